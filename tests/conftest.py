@@ -1,9 +1,14 @@
+import os
+
 import pytest
 import torch
 import toy_language
 from hypothesis import settings
 
 from fewmax import lm
+
+if not torch.cuda.is_available():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")

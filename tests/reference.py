@@ -70,6 +70,6 @@ def batch_losses(loss, hidden, weight, bias, target, candidates, log_z=None):
 
 def assert_near(actual, expected, tolerance=2e-5):
     """Equal to within `tolerance` of the largest expected value, or of 1."""
-    actual, expected = actual.detach().to_dense().double(), expected.detach().to_dense().double()
+    actual, expected = (each.detach().to_dense().cpu().double() for each in (actual, expected))
     scale = max(1.0, float(expected.abs().max())) if expected.numel() else 1.0
     torch.testing.assert_close(actual, expected, rtol=0, atol=tolerance * scale)

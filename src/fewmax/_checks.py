@@ -34,6 +34,11 @@ def as_ids(name: str, ids: Tensor) -> Tensor:
     return ids.long()
 
 
+def check_device(name: str, tensor: Tensor, like: Tensor) -> None:
+    if tensor.device != like.device:
+        raise ValueError(f"{name} is on {tensor.device}, but the weight is on {like.device}")
+
+
 def check_range(name: str, ids: Tensor, limit: int) -> None:
     """Raise unless 0 <= ids < limit. Off the CPU, the device asserts it without a wait."""
     if not can_read(ids):

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fewmax import _kernels
 from fewmax._checks import refuse_second_derivatives
 from fewmax._scores import all_scores, widen
 
@@ -15,6 +16,7 @@ Link = Callable[[Tensor], Tensor]
 # Examples and classes in a block. A CPU's block fits its cache; a GPU's keeps it busy.
 CPU_BLOCK = (512, 2048)
 DEVICE_BLOCK = (4096, 8192)
+TOPK_GROUP = 64
 
 
 def _blocks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, list[slice]]]:
@@ -38,16 +40,27 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     return nullcontext()
 
 
+def _add_to_log_sums(log_sums: Tensor, scores: Tensor, backend: str) -> None:
+    if _kernels.serves_log_sums(backend, log_sums):
+        from fewmax._kernels.gpu.partition import add_to_log_sums
+
+        add_to_log_sums(log_sums, scores)
+    else:
+        log_sums.copy_(torch.logaddexp(log_sums, scores.logsumexp(1)))
+
+
 class _LogPartition(torch.autograd.Function):
     """The backward pass computes each block again, so that memory stays bounded there too."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, link: Link) -> Tensor:
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, link: Link, backend: str
+    ) -> Tensor:
         log_z = _new_scores(hidden, weight)
         for examples, runs in _blocks(hidden, weight):
             for classes in runs:
                 scores = link(all_scores(hidden[examples], weight[classes], bias[classes]))
-                log_z[examples] = torch.logaddexp(log_z[examples], scores.logsumexp(1))
+                _add_to_log_sums(log_z[examples], scores, backend)
         ctx.link = link
         ctx.save_for_backward(hidden, weight, bias, log_z)
         return log_z
@@ -70,16 +83,31 @@ class _LogPartition(torch.autograd.Function):
                 grads = torch.autograd.grad(scores, leaves, shares)
                 for index, grad in zip(wanted, grads, strict=True):
                     totals[index][parts[index]] += grad
-        return totals.get(0), totals.get(1), totals.get(2), None
+        return totals.get(0), totals.get(1), totals.get(2), None, None
 
 
-def log_partition(hidden: Tensor, weight: Tensor, bias: Tensor, link: Link) -> Tensor:
+def log_partition(hidden: Tensor, weight: Tensor, bias: Tensor, link: Link, backend: str) -> Tensor:
     """log Σ_w exp(link(s(w))) for each row of `hidden`."""
-    return _LogPartition.apply(hidden, weight, bias, link)
+    return _LogPartition.apply(hidden, weight, bias, link, backend)
+
+
+def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`scores.topk(k)`, unsorted. They lie in the k groups with the highest peaks, and to find
+    those takes one read, where a search of every score takes several."""
+    count, width = scores.shape
+    if width % TOPK_GROUP or 4 * k * TOPK_GROUP > width:
+        return scores.topk(min(k, width), sorted=False)
+    groups = scores.reshape(count, -1, TOPK_GROUP)
+    chosen = groups.amax(2).topk(k, sorted=False).indices
+    members = groups.gather(1, chosen[..., None].expand(-1, -1, TOPK_GROUP))
+    top, places = members.flatten(1).topk(k, sorted=False)
+    return top, chosen.gather(1, places // TOPK_GROUP) * TOPK_GROUP + places % TOPK_GROUP
 
 
 @torch.no_grad()
-def topk(hidden: Tensor, weight: Tensor, bias: Tensor, link: Link, k: int) -> tuple[Tensor, Tensor]:
+def topk(
+    hidden: Tensor, weight: Tensor, bias: Tensor, link: Link, k: int, backend: str
+) -> tuple[Tensor, Tensor]:
     """The k largest log-probabilities of each row of `hidden`, and their classes."""
     log_probs = _new_scores(hidden, weight, k)
     indices = torch.empty_like(log_probs, dtype=torch.long)
@@ -88,8 +116,8 @@ def topk(hidden: Tensor, weight: Tensor, bias: Tensor, link: Link, k: int) -> tu
         best, best_ids = log_probs[examples, :0], indices[examples, :0]
         for classes in runs:
             scores = link(all_scores(hidden[examples], weight[classes], bias[classes]))
-            log_z[examples] = torch.logaddexp(log_z[examples], scores.logsumexp(1))
-            top, ids = scores.topk(min(k, scores.shape[1]), sorted=False)
+            _add_to_log_sums(log_z[examples], scores, backend)
+            top, ids = _largest(scores, k)
             pool = torch.cat([best, top], 1)
             best, places = pool.topk(min(k, pool.shape[1]))
             best_ids = torch.cat([best_ids, ids + classes.start], 1).gather(1, places)

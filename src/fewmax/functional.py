@@ -1,11 +1,13 @@
 """The sampled loss as a function, for tables that are tied or computed."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from fewmax import _kernels
-from fewmax._batch import REDUCTIONS, Batch
-from fewmax._checks import as_ids, check_choice, check_range
+from fewmax._batch import REDUCTIONS, Batch, flatten_hidden, flatten_target, unflatten
+from fewmax._checks import as_ids, can_read, check_choice, check_device, check_range
 from fewmax._scores import candidate_scores
 from fewmax.candidates import Candidates
 from fewmax.losses.base import SampledLoss, fused_formula
@@ -53,30 +55,56 @@ def sampled_loss(
         raise TypeError(f"loss must be a sampled loss, such as losses.NCE(); got {loss!r}")
     check_choice("reduction", reduction, REDUCTIONS)
     _check_table(weight, bias)
-    batch = Batch(hidden, weight, target, ignore_index)
-    candidates = _select_candidates(candidates, batch, len(weight))
-    log_z = _select_log_z(log_z, loss, batch)
+    flat, target = flatten_hidden(hidden, weight), flatten_target(target, hidden)
+    candidates = _flatten_candidates(candidates, hidden)
+    log_z = _flatten_log_z(log_z, loss, hidden)
 
-    formula = fused_formula(loss)
-    if _kernels.serves_loss(backend, formula, batch.hidden, weight, bias, candidates, sparse):
+    formula, tables = fused_formula(loss), [weight] if bias is None else [weight, bias]
+    backend = _kernels.loss_backend(backend, formula, flat, tables, log_z, candidates, sparse)
+    if backend == "triton":  # its kernels see to padding, bad ids and the reduction
+        from fewmax._kernels.gpu import autograd, problem
+
         assert formula is not None
-        losses = _kernels.sampled_loss(
+        if can_read(target):  # under the interpreter: a CPU names a bad id at once
+            batch = Batch(flat.detach(), target, len(weight), ignore_index)
+            _select_candidates(candidates, batch, len(weight))
+        inputs = (flat, weight, bias, log_z, target, candidates, formula, ignore_index, reduction)
+        return unflatten(autograd.sampled_loss(problem.pose(*inputs), sparse), hidden, reduction)
+
+    batch = Batch(flat, target, len(weight), ignore_index)
+    candidates = _select_candidates(candidates, batch, len(weight))
+    log_z = None if log_z is None else batch.select(log_z)
+    if backend == "numba":
+        assert formula is not None
+        losses = _kernels.cpu_loss(
             batch.hidden, weight, bias, log_z, batch.target, candidates, formula, sparse
         )
     else:
-        target_scores, noise_scores = candidate_scores(
-            batch.hidden, weight, bias, batch.target, candidates.ids, sparse
-        )
-        if log_z is not None:
-            target_scores, noise_scores = target_scores - log_z, noise_scores - log_z[:, None]
-        candidates = Candidates(
-            candidates.ids,
-            candidates.log_q.to(noise_scores.dtype),
-            candidates.target_log_q.to(target_scores.dtype),
-            candidates.replaces,
-        )
-        losses = loss(target_scores, noise_scores, batch.target, candidates)
-    return batch.reduce(losses, reduction)
+        losses = _plain_losses(batch, weight, bias, log_z, candidates, loss, sparse)
+    return unflatten(batch.reduce(losses, reduction), hidden, reduction)
+
+
+def _plain_losses(
+    batch: Batch,
+    weight: Tensor,
+    bias: Tensor | None,
+    log_z: Tensor | None,
+    candidates: Candidates,
+    loss: SampledLoss,
+    sparse: bool,
+) -> Tensor:
+    target_scores, noise_scores = candidate_scores(
+        batch.hidden, weight, bias, batch.target, candidates.ids, sparse
+    )
+    if log_z is not None:
+        target_scores, noise_scores = target_scores - log_z, noise_scores - log_z[:, None]
+    candidates = Candidates(
+        candidates.ids,
+        candidates.log_q.to(noise_scores.dtype),
+        candidates.target_log_q.to(target_scores.dtype),
+        candidates.replaces,
+    )
+    return loss(target_scores, noise_scores, batch.target, candidates)
 
 
 def _check_table(weight: Tensor, bias: Tensor | None) -> None:
@@ -84,40 +112,57 @@ def _check_table(weight: Tensor, bias: Tensor | None) -> None:
         raise ValueError(f"weight has shape {tuple(weight.shape)}; expected (V, d), both above 0")
     if bias is not None and bias.shape != weight.shape[:1]:
         raise ValueError(f"bias has shape {tuple(bias.shape)}; expected ({len(weight)},)")
+    if bias is not None:
+        check_device("bias", bias, weight)
 
 
-def _per_example(name: str, values: Tensor, batch: Batch, *tail: int) -> Tensor:
-    """Check that `values` has an entry for each example, and select those that count."""
-    flat_shape = (batch.shape.numel(), *tail)
-    if values.shape not in (flat_shape, (*batch.shape, *tail)):
-        raise ValueError(
-            f"{name} has shape {tuple(values.shape)}; expected {(*batch.shape, *tail)}"
-        )
-    return batch.select(values.reshape(flat_shape))
+def _per_example(name: str, values: Tensor, hidden: Tensor, *tail: int) -> Tensor:
+    """Check that `values` has an entry for each example, and flatten it to (N, *tail)."""
+    check_device(name, values, hidden)
+    shape = hidden.shape[:-1]
+    flat_shape = (math.prod(shape), *tail)
+    if values.shape == flat_shape:
+        return values
+    if values.shape != (*shape, *tail):
+        raise ValueError(f"{name} has shape {tuple(values.shape)}; expected {(*shape, *tail)}")
+    return values.reshape(flat_shape)
 
 
-def _select_candidates(candidates: Candidates, batch: Batch, num_classes: int) -> Candidates:
+def _flatten_candidates(candidates: Candidates, hidden: Tensor) -> Candidates:
     ids, log_q, replaces = as_ids("candidates.ids", candidates.ids), candidates.log_q, None
     if ids.dim() == 0 or log_q.shape != ids.shape:
         raise ValueError(
             "candidates.ids and candidates.log_q must both be (k,) or both (N, k); "
             f"got {tuple(ids.shape)} and {tuple(log_q.shape)}"
         )
-    k = ids.shape[-1]
+    check_device("candidates.ids", ids, hidden)
+    check_device("candidates.log_q", log_q, hidden)
     if ids.dim() > 1:
-        ids = _per_example("candidates.ids", ids, batch, k)
-        log_q = _per_example("candidates.log_q", log_q, batch, k)
-    check_range("candidate", ids, num_classes)
+        log_q = _per_example("candidates.ids", log_q, hidden, ids.shape[-1])
+        ids = ids.reshape(log_q.shape)
     if candidates.replaces is not None:
         replaces = as_ids("candidates.replaces", candidates.replaces)
-        replaces = _per_example("candidates.replaces", replaces, batch)
-        check_range("candidates.replaces position", replaces, k)
-    target_log_q = _per_example("candidates.target_log_q", candidates.target_log_q, batch)
+        replaces = _per_example("candidates.replaces", replaces, hidden)
+    target_log_q = _per_example("candidates.target_log_q", candidates.target_log_q, hidden)
     return Candidates(ids, log_q, target_log_q, replaces)
 
 
-def _select_log_z(log_z: Tensor | float | None, loss: SampledLoss, batch: Batch) -> Tensor | None:
-    """log Z for each example that counts, or None where there is nothing to subtract."""
+def _select_candidates(candidates: Candidates, batch: Batch, num_classes: int) -> Candidates:
+    """The draw for the examples that count, checked for range."""
+    ids, log_q, replaces = candidates.ids, candidates.log_q, candidates.replaces
+    if ids.dim() > 1:
+        ids, log_q = batch.select(ids), batch.select(log_q)
+    check_range("candidate", ids, num_classes)
+    if replaces is not None:
+        replaces = batch.select(replaces)
+        check_range("candidates.replaces position", replaces, ids.shape[-1])
+    return Candidates(ids, log_q, batch.select(candidates.target_log_q), replaces)
+
+
+def _flatten_log_z(
+    log_z: Tensor | float | None, loss: SampledLoss, hidden: Tensor
+) -> Tensor | None:
+    """log Z for each example, or None where there is nothing to subtract."""
     if log_z is None:
         if isinstance(loss.log_z, str):
             raise ValueError(f"{loss!r} learns its log Z: pass the current value as log_z=")
@@ -127,8 +172,7 @@ def _select_log_z(log_z: Tensor | float | None, loss: SampledLoss, batch: Batch)
     elif loss.log_z is None:
         raise ValueError(f"log_z was given, but {loss!r} has no use for one")
     if not isinstance(log_z, Tensor):
-        dtype = torch.promote_types(batch.hidden.dtype, torch.float32)
-        log_z = batch.hidden.new_full((), log_z, dtype=dtype)
+        log_z = hidden.new_full((), log_z, dtype=torch.promote_types(hidden.dtype, torch.float32))
     if log_z.numel() == 1:
-        return log_z.reshape(1).expand(len(batch.target))
-    return _per_example("log_z", log_z, batch)
+        return log_z.to(hidden.device).reshape(1).expand(math.prod(hidden.shape[:-1]))
+    return _per_example("log_z", log_z, hidden)

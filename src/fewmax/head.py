@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fewmax import _exact, _kernels
-from fewmax._batch import REDUCTIONS, Batch, flatten_hidden
+from fewmax._batch import REDUCTIONS, Batch, flatten_hidden, flatten_target, unflatten
 from fewmax._checks import as_ids, as_size, check_choice, check_range
 from fewmax._exact import without_autocast
 from fewmax._scores import all_scores, gather_rows, paired_scores, widen
@@ -133,9 +133,10 @@ class Head(nn.Module):
         if isinstance(self.loss, ExhaustiveLoss):
             if candidates is not None:
                 raise ValueError(f"{self.loss!r} visits every class, and takes no candidates")
-            batch = Batch(hidden, self.weight, target, self.ignore_index)
-            scores = all_scores(batch.hidden, self.weight, self.bias)
-            return batch.reduce(self.loss(scores, batch.target), self.reduction)
+            flat, target = flatten_hidden(hidden, self.weight), flatten_target(target, hidden)
+            batch = Batch(flat, target, self.num_classes, self.ignore_index)
+            losses = self.loss(all_scores(batch.hidden, self.weight, self.bias), batch.target)
+            return unflatten(batch.reduce(losses, self.reduction), hidden, self.reduction)
         if candidates is None:
             assert self.sampler is not None
             candidates = self.sampler(target, hidden=hidden)
@@ -189,7 +190,8 @@ class Head(nn.Module):
         """log Σ_w exp(score(w)), (...): zero when self-normalised. Memory is bounded."""
         flat = flatten_hidden(hidden, self.weight)
         with without_autocast(flat.device):
-            total = _exact.log_partition(flat, self.weight, self._class_offsets(), self.loss.link)
+            offsets = self._class_offsets()
+            total = _exact.log_partition(flat, self.weight, offsets, self.loss.link, self.backend)
             return (total - self._log_z(flat)).view(hidden.shape[:-1])
 
     def nll(self, hidden: Tensor, target: Tensor) -> Tensor:
@@ -216,7 +218,8 @@ class Head(nn.Module):
             raise ValueError(f"k is {k}, but there are only {self.num_classes} classes")
         flat = flatten_hidden(hidden, self.weight)
         with without_autocast(flat.device):
-            best, indices = _exact.topk(flat, self.weight, self._class_offsets(), self.loss.link, k)
+            offsets = self._class_offsets()
+            best, indices = _exact.topk(flat, self.weight, offsets, self.loss.link, k, self.backend)
         shape = (*hidden.shape[:-1], k)
         return best.view(shape), indices.view(shape)
 

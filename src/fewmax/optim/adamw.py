@@ -1,5 +1,7 @@
 """AdamW that updates only the rows that a sparse gradient names."""
 
+from collections import defaultdict
+
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
@@ -8,7 +10,7 @@ from torch.optim.optimizer import ParamsT
 from fewmax import _kernels
 from fewmax._checks import check_non_negative
 from fewmax._scores import widen
-from fewmax.optim.base import Group, RowOptimizer, State, per_row
+from fewmax.optim.base import Group, RowOptimizer, State, can_fuse, per_row
 
 
 class AdamW(RowOptimizer):
@@ -27,6 +29,9 @@ class AdamW(RowOptimizer):
     at once. Lazy Adam gives it a tenth of that, and never lets v decay, so rare rows learn
     too slowly.
     """
+
+    _gpu_rule = "adamw"
+    _has_fused_dense_update = True
 
     def __init__(
         self,
@@ -47,19 +52,19 @@ class AdamW(RowOptimizer):
         return {name: _kernels.table_like(parameter).zero_() for name in ("exp_avg", "exp_avg_sq")}
 
     def _update_dense(self, parameters: list[Tensor], grads: list[Tensor], group: Group) -> None:
+        alike = defaultdict(list)
+        for parameter, grad in zip(parameters, grads, strict=True):
+            alike[parameter.device, can_fuse(parameter, grad)].append((parameter, grad))
+        for (_, fused), pairs in alike.items():
+            self._call_torch([pair[0] for pair in pairs], [pair[1] for pair in pairs], group, fused)
+
+    def _call_torch(
+        self, parameters: list[Tensor], grads: list[Tensor], group: Group, fused: bool
+    ) -> None:
         states = [self.state[parameter] for parameter in parameters]
-        fused = all(
-            tensor.is_contiguous()
-            and tensor.is_floating_point()
-            and (tensor.is_cpu or tensor.is_cuda)
-            for tensor in (*parameters, *grads)
-        )
-        # PyTorch counts this step itself, in float32, and on the device when it is fused.
-        steps = [
-            torch.full((), int(state["step"]) - 1, dtype=torch.float32, device=device)
-            for state in states
-            for device in [state["exp_avg"].device if fused else "cpu"]
-        ]
+        # PyTorch counts this step itself, in float32.
+        steps = list(torch.stack([state["step"] for state in states]).sub(1).float())
+        grad_scale, found_inf = self._scaling()
         adamw(
             parameters,
             grads,
@@ -68,6 +73,9 @@ class AdamW(RowOptimizer):
             [],
             steps,
             fused=fused or None,
+            capturable=parameters[0].is_cuda,
+            grad_scale=grad_scale,
+            found_inf=found_inf,
             has_complex=any(parameter.is_complex() for parameter in parameters),
             amsgrad=False,
             beta1=group["betas"][0],
@@ -87,7 +95,7 @@ class AdamW(RowOptimizer):
         step_size = lr / (1 - beta1**step)
         variance_scale = 1 / (1 - beta2**step)
         shrink = 1 - lr * group["weight_decay"]
-        if _kernels.serves_update(parameter, exp_avg, exp_avg_sq):
+        if _kernels.serves_cpu_update(parameter, exp_avg, exp_avg_sq):
             settings = (step_size, variance_scale, beta1, beta2, eps, shrink)
             _kernels.adamw_rows((parameter, exp_avg, exp_avg_sq), rows, grads, gaps, settings)
             return

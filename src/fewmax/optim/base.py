@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -18,8 +18,12 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
     """Updates only the rows that a sparse gradient names.
 
     A parameter's state has "step", and after its first sparse gradient "last_step": the step at
-    which each row was last updated. A row's gap is the number of steps since then.
+    which each row was last updated. A row's gap is the number of steps since then. A GPU counts
+    its own steps, so that a CUDA graph goes on counting.
     """
+
+    _gpu_rule: ClassVar[str]
+    _has_fused_dense_update: ClassVar[bool] = False
 
     @abstractmethod
     def _initial_state(self, parameter: Tensor, group: Group) -> State: ...
@@ -43,29 +47,78 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
             for option in ("maximize", "amsgrad"):
                 if group.get(option):
                     raise ValueError(f"{type(self).__name__} does not support {option}=True")
-            dense, dense_grads = [], []
-            for parameter in group["params"]:
-                if parameter.grad is None:
-                    continue
-                state = self.state[parameter]
-                if not state:
-                    state.update(self._initial_state(parameter, group))
-                    state["step"] = torch.zeros((), dtype=torch.long, device="cpu")
-                _check_state(parameter, state)
-                state["step"] += 1
-                if is_row_sparse(parameter.grad) or "last_step" in state:
-                    rows, grads = _rows_of(parameter.grad)
-                    step = int(state["step"])
-                    if "last_step" not in state:
-                        state["last_step"] = rows.new_full((len(parameter),), step - 1)
-                    gaps = _kernels.renew_rows(state["last_step"], rows, step)
-                    self._update_rows(parameter, rows, grads, gaps, group)
-                else:
-                    dense.append(parameter)
-                    dense_grads.append(parameter.grad.to_dense())
+            grads = {each: each.grad for each in group["params"] if each.grad is not None}
+            self._count_step([self._ready_state(*pair, group) for pair in grads.items()])
+            dense = [each for each, grad in grads.items() if not self._by_rows(each, grad, group)]
             if dense:
-                self._update_dense(dense, dense_grads, group)
+                self._update_dense(dense, [grads[each].to_dense() for each in dense], group)
         return loss
+
+    def _ready_state(self, parameter: Tensor, grad: Tensor, group: Group) -> State:
+        state = self.state[parameter]
+        if not state:
+            if parameter.is_cuda and torch.cuda.is_current_stream_capturing():
+                raise RuntimeError(
+                    "take a step before capturing a CUDA graph: the first one creates the "
+                    "optimizer's state, which every replay would reset"
+                )
+            state.update(self._initial_state(parameter, group))
+            state["step"] = torch.zeros((), dtype=torch.long, device=_step_device(parameter))
+        _check_state(parameter, state)
+        state["step"] = state["step"].to(_step_device(parameter))
+        if is_row_sparse(grad) and "last_step" not in state:
+            state["last_step"] = state["step"].to(parameter.device).repeat(len(parameter))
+        return state
+
+    def _count_step(self, states: list[State]) -> None:
+        steps, found_inf = [state["step"] for state in states], self._scaling()[1]
+        if not steps:
+            return
+        if found_inf is None:
+            torch._foreach_add_(steps, 1)
+        else:
+            torch._foreach_add_(steps, [found_inf.eq(0).long()] * len(steps))
+
+    def _by_rows(self, parameter: Tensor, grad: Tensor, group: Group) -> bool:
+        """Update `parameter` row by row, or return False if it is for `_update_dense`."""
+        state = self.state[parameter]
+        if self._takes_gpu_kernel(parameter, grad):
+            from fewmax._kernels.gpu.updates import update_rows
+
+            grad = grad if is_row_sparse(grad) else grad.to_dense()
+            update_rows(self._gpu_rule, parameter, grad, state, group, *self._scaling())
+        elif "last_step" in state:
+            rows, grads = _rows_of(grad)
+            gaps = _kernels.renew_rows(state["last_step"], rows, int(state["step"]))
+            self._update_rows(parameter, rows, grads, gaps, group)
+        else:
+            return False
+        return True
+
+    def _takes_fused_dense_update(self, parameter: Tensor, grad: Tensor) -> bool:
+        state = self.state.get(parameter, {})
+        return self._has_fused_dense_update and not is_row_sparse(grad) and "last_step" not in state
+
+    def _takes_gpu_kernel(self, parameter: Tensor, grad: Tensor) -> bool:
+        if self._takes_fused_dense_update(parameter, grad):
+            return False
+        return _kernels.serves_gpu_update(self._gpu_rule, parameter, self.state.get(parameter, {}))
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Whether `GradScaler` may leave unscaling and skipping to `step`, and so need not wait."""
+        parameters = chain.from_iterable(group["params"] for group in self.param_groups)
+        grads = {each: each.grad for each in parameters if each.grad is not None}
+        return len({each.device for each in grads}) == 1 and all(
+            _kernels.is_gpu(each) and can_fuse(each, grad)
+            if self._takes_fused_dense_update(each, grad)
+            else self._takes_gpu_kernel(each, grad)
+            for each, grad in grads.items()
+        )
+
+    def _scaling(self) -> tuple[Tensor | None, Tensor | None]:
+        """What `GradScaler` has set for this step: the gradients' scale, and whether to skip."""
+        return getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         super().load_state_dict(state_dict)
@@ -75,12 +128,27 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
         for key, parameter in zip(keys, parameters, strict=True):
             for name, saved in state_dict["state"].get(key, {}).items():
                 if name in ("step", "last_step"):
-                    device = "cpu" if name == "step" else parameter.device
+                    device = _step_device(parameter) if name == "step" else parameter.device
                     self.state[parameter][name] = saved.to(device, torch.long, copy=True)
 
 
 def is_row_sparse(grad: Tensor) -> bool:
     return grad.is_sparse and grad.sparse_dim() == 1
+
+
+def can_fuse(parameter: Tensor, grad: Tensor) -> bool:
+    """Whether PyTorch's fused optimizers take these."""
+    return (
+        (parameter.is_cpu or parameter.is_cuda)
+        and parameter.is_floating_point()
+        and parameter.is_contiguous()
+        and not grad.is_sparse
+        and grad.is_contiguous()
+    )
+
+
+def _step_device(parameter: Tensor) -> torch.device | str:
+    return parameter.device if parameter.is_cuda else "cpu"
 
 
 def _check_state(parameter: Tensor, state: State) -> None:

@@ -33,10 +33,10 @@ def clip_grad_norm_(
         if grad is None:
             continue
         if is_row_sparse(grad):
-            grad = parameter.grad = _kernels.row_sparse(*_kernels.merged_rows(grad), grad.shape)
+            grad = parameter.grad = _kernels.merged(grad)
         elif grad.is_sparse:
             grad = parameter.grad = grad.coalesce()
-        grads.append(grad.values() if grad.is_sparse else grad)
+        grads.append(grad._values() if grad.is_sparse else grad)
     grads = [grad for grad in grads if grad.numel()]
     norm = torch.nn.utils.get_total_norm(grads, norm_type, error_if_nonfinite, foreach)
     scale = (max_norm / (norm + 1e-6)).clamp(max=1.0)

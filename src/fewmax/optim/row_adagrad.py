@@ -22,6 +22,8 @@ class RowAdagrad(RowOptimizer):
     decoupled, as in `AdamW`.
     """
 
+    _gpu_rule = "adagrad"
+
     def __init__(
         self,
         params: ParamsT,
@@ -56,7 +58,7 @@ class RowAdagrad(RowOptimizer):
     ) -> None:
         sums = self.state[parameter]["sum"]
         shrink = 1 - float(group["lr"]) * group["weight_decay"]
-        if _kernels.serves_update(parameter, sums):
+        if _kernels.serves_cpu_update(parameter, sums):
             settings = (group["lr"], group["eps"], shrink)
             _kernels.adagrad_rows((parameter, sums), rows, grads, gaps, settings)
             return

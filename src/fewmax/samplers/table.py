@@ -9,6 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fewmax import _kernels
 from fewmax._checks import as_ids, can_read, check_choice, check_range
 from fewmax._kernels.cpu.alias import RANDOM_RANGE, build_alias_tables, split_into_strata
 from fewmax.candidates import Candidates
@@ -79,9 +80,15 @@ class TableSampler(Sampler):
     ) -> Candidates:
         target = as_ids("target", target)
         shape = (target.numel(), self.num_samples) if self.per_example else (self.num_samples,)
-        random = torch.randint(
-            RANDOM_RANGE, (2, *shape), generator=generator, device=self.class_log_q.device
-        )
+        # With `generator=None`, torch.compile cannot draw for a batch whose size varies.
+        source: dict[str, Any] = {} if generator is None else {"generator": generator}
+        random = torch.randint(RANDOM_RANGE, (2, *shape), device=self.class_log_q.device, **source)
+        if _kernels.serves_draw(random, target, self.draw == "stratified"):
+            from fewmax._kernels.gpu.draw import draw
+
+            slot_tables = (self.slot_classes, self.slot_thresholds, self.stratum_bounds)
+            tables = (*slot_tables, self.class_log_q, self.class_strata)
+            return draw(random, target, tables, self.draw == "stratified")
         # What follows reads the same for tensors and for arrays, whose calls cost far less.
         view: Callable[[Tensor], Any] = Tensor.numpy if can_read(random) else Tensor.detach
         (picks, coins), bounds = view(random), view(self.stratum_bounds)

@@ -13,9 +13,10 @@ from fewmax._checks import refuse_second_derivatives
 from fewmax._kernels.cpu import memory
 from fewmax._kernels.cpu.batch_loss import Examples, per_example_losses, shared_losses, shared_tasks
 from fewmax._kernels.cpu.jit import Floats, Ints, array
-from fewmax._kernels.cpu.rows import group_rows, row_sparse, sum_rows
+from fewmax._kernels.cpu.rows import group_rows, sum_rows
 from fewmax._kernels.cpu.tiles import HEIGHT, WIDTH, pack_rows
 from fewmax._kernels.formula import Formula
+from fewmax._kernels.sparse import row_sparse
 from fewmax.candidates import Candidates
 
 
@@ -145,5 +146,5 @@ def _shared_noise_grads(
 
 def _table_grad(rows: Ints, sums: Tensor, shape: torch.Size, sparse: bool) -> Tensor:
     if sparse:
-        return row_sparse(torch.from_numpy(rows), sums, shape)
+        return row_sparse(torch.from_numpy(rows), sums, shape, merged=True)
     return memory.empty(*shape).zero_().index_copy_(0, torch.from_numpy(rows), sums)

@@ -13,6 +13,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fewmax._kernels import formula
+
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
 Arguments = ParamSpec("Arguments")
@@ -34,7 +36,7 @@ _launching_process: int | None = None
 
 # Numba notices a change only in a kernel's own file, not in the helpers compiled into it.
 # With this in each kernel's name, a change to any of them starts a new cache.
-_SOURCES = sorted(Path(__file__).parent.parent.rglob("*.py"))
+_SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(formula.__file__)]
 _SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:12]
 
 

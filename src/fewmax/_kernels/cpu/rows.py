@@ -87,13 +87,6 @@ def sum_rows(
     return sums
 
 
-def row_sparse(rows: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
-    """A sparse tensor from distinct rising `rows`, sharing the memory of `values`."""
-    return torch.sparse_coo_tensor(
-        rows[None], values, shape, is_coalesced=True, check_invariants=False
-    )
-
-
 def merged_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
     """The distinct rows of a row-sparse tensor, rising, and their summed values."""
     rows, values = grad._indices()[0], grad._values()

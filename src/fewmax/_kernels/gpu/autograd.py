@@ -1,0 +1,156 @@
+"""The fused loss as a differentiable function, and as an operator that `torch.compile` can hold.
+
+An operator's dispatch costs as much as several launches, so eager code goes around it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewmax._checks import refuse_second_derivatives
+from fewmax._kernels.gpu import per_example, shared
+from fewmax._kernels.gpu.problem import Problem, Saved, Wanted
+from fewmax._kernels.gpu.targets import reduce
+from fewmax._kernels.sparse import row_sparse
+
+
+def sampled_loss(problem: Problem, sparse: bool) -> Tensor:
+    """The reduced loss, or (N,) losses, in float32."""
+    if not torch.compiler.is_compiling():
+        return _TritonLoss.apply(*problem[:4], problem, sparse)
+    if sparse:  # a compiled graph cannot give a sparse gradient
+        return _outside_graph(*problem[:4], problem, sparse)
+    return _forward_operator(*problem)[0]
+
+
+def forward(problem: Problem) -> tuple[Tensor, Saved]:
+    saved = Saved.empty(problem)
+    losses = (shared if problem.ids.dim() == 1 else per_example).forward(problem, saved)
+    return reduce(losses, saved, problem.reduction), saved
+
+
+def backward(
+    upstream: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    saved: Saved,
+    wanted: Wanted,
+    k: int,
+    sparse: bool,
+) -> list[Tensor | None]:
+    """The gradients of hidden, weight, bias and log Z. Autograd gives each its input's type."""
+    if saved.rows.dim() == 1:
+        grads = shared.backward(upstream, hidden, weight, saved, wanted, k)
+    else:
+        grads = per_example.backward(upstream, hidden, weight, saved, wanted, sparse)
+    weight_grad = _table_grad(grads.rows, grads.weight, len(weight), sparse)
+    # Whoever changes one gradient's indices in place must not change the other's.
+    rows = grads.rows.clone() if sparse and wanted.bias and grads.rows is not None else grads.rows
+    bias_grad = _table_grad(rows, grads.bias, len(weight), sparse)
+    return [grads.hidden, weight_grad, bias_grad, grads.log_z]
+
+
+def _table_grad(
+    rows: Tensor | None, values: Tensor | None, size: int, sparse: bool
+) -> Tensor | None:
+    if rows is None or values is None:
+        return values
+    shape = (size, *values.shape[1:])
+    if sparse:
+        return row_sparse(rows, values, shape, merged=False)
+    return values.new_zeros(shape).index_add_(0, rows, values)
+
+
+class _TritonLoss(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        *_, problem, ctx.sparse = inputs
+        value, saved = forward(problem)
+        ctx.k = problem.ids.shape[-1]
+        ctx.save_for_backward(problem.hidden, problem.weight, *saved)
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives("use backend='torch'")
+        hidden, weight, *saved = ctx.saved_tensors
+        wanted = Wanted(*ctx.needs_input_grad[:4])
+        grads = backward(upstream, hidden, weight, Saved(*saved), wanted, ctx.k, ctx.sparse)
+        return *grads, None, None
+
+
+_outside_graph = torch.compiler.disable(_TritonLoss.apply)
+
+
+@torch.library.custom_op(
+    "fewmax::sampled_loss",
+    mutates_args=(),
+    schema="(Tensor hidden, Tensor weight, Tensor? bias, Tensor? log_z, Tensor target, Tensor ids, "
+    "Tensor? log_q, Tensor? target_log_q, Tensor? replaces, bool softmax, bool removes_hits, "
+    "float z_penalty, int ignore_index, str reduction, ScalarType product_dtype) -> Tensor[]",
+)
+def _forward_operator(*fields: Any) -> list[Tensor]:
+    value, saved = forward(Problem(*map(_contiguous, fields)))
+    return [value, *saved]
+
+
+@_forward_operator.register_fake
+def _forward_shapes(*fields: Any) -> list[Tensor]:
+    problem = Problem(*fields)
+    saved = Saved.empty(problem)
+    value = saved.target_slopes if problem.reduction == "none" else saved.divisor
+    return [torch.empty_like(value), *saved]
+
+
+@torch.library.custom_op("fewmax::sampled_loss_backward", mutates_args=())
+def _backward_operator(
+    upstream: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    saved: list[Tensor],
+    wanted: list[bool],
+    k: int,
+) -> list[Tensor]:
+    """The dense gradients that are wanted."""
+    tensors = (hidden.contiguous(), weight.contiguous(), Saved(*map(_contiguous, saved)))
+    grads = backward(upstream, *tensors, Wanted(*wanted), k, sparse=False)
+    return [grad for grad in grads if grad is not None]
+
+
+@_backward_operator.register_fake
+def _backward_shapes(
+    upstream: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    saved: list[Tensor],
+    wanted: list[bool],
+    k: int,
+) -> list[Tensor]:
+    floats = Saved(*saved).target_slopes
+    grads = [hidden.new_empty(hidden.shape)]
+    grads += map(floats.new_empty, (weight.shape, weight.shape[:1], floats.shape))
+    return [grad for grad, is_wanted in zip(grads, wanted, strict=True) if is_wanted]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    problem = Problem(*inputs)
+    ctx.k = problem.ids.shape[-1]
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.save_for_backward(problem.hidden, problem.weight, *output[1:])
+
+
+def _differentiate(ctx: Any, upstreams: list[Tensor]) -> tuple[Tensor | None, ...]:
+    hidden, weight, *saved = ctx.saved_tensors
+    wanted = [*ctx.needs_input_grad[:4]]
+    grads = iter(_backward_operator(upstreams[0], hidden, weight, saved, wanted, ctx.k))
+    wanted += [False] * (len(Problem._fields) - len(wanted))
+    return tuple(next(grads) if is_wanted else None for is_wanted in wanted)
+
+
+def _contiguous(value: Any) -> Any:
+    """A compiler is free to choose the strides of what it passes."""
+    return value.contiguous() if isinstance(value, Tensor) else value
+
+
+_forward_operator.register_autograd(_differentiate, setup_context=_save)

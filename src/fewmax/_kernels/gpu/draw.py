@@ -1,0 +1,71 @@
+"""A draw from alias tables, with its log Q and the targets', in one launch.
+
+`samplers/table.py` has the definition, which gives the same classes for the same random numbers.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fewmax._kernels.gpu.blocks import load_each, program_range, within
+from fewmax._kernels.gpu.launch import ceil_div, launch
+from fewmax.candidates import Candidates
+
+BLOCK = 256
+
+
+@triton.jit(do_not_specialize=["num_classes", "num_strata", "num_draws", "num_targets"])
+def _draw(
+    random: tl.tensor,
+    target: tl.tensor,
+    slot_classes: tl.tensor,
+    slot_thresholds: tl.tensor,
+    stratum_bounds: tl.tensor,
+    class_log_q: tl.tensor,
+    class_strata: tl.tensor,
+    ids: tl.tensor,
+    log_q: tl.tensor,
+    target_log_q: tl.tensor,
+    replaces: tl.tensor,
+    num_classes: tl.tensor,
+    num_strata: tl.tensor,
+    num_draws: tl.tensor,
+    num_targets: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    places = program_range(BLOCK)
+    drawing, is_target = places < num_draws, places < num_targets
+    picks = tl.load(random + places, drawing, other=0)
+    coins = tl.load(random + num_draws + places, drawing, other=0)
+    known = tl.load(target + places, is_target, other=0)
+    known = tl.minimum(tl.maximum(known, 0), num_classes - 1)
+
+    bounds = stratum_bounds + places % num_strata
+    first = tl.load(bounds)
+    slots = first + picks % tl.maximum(tl.load(bounds + 1) - first, 1)
+    is_slot = drawing & within(slots, num_classes)  # tables from a damaged file may point anywhere
+    takes_alias = coins >= tl.load(slot_thresholds + slots, is_slot, other=0)
+    drawn = tl.load(slot_classes + 2 * slots + takes_alias.to(tl.int64), is_slot, other=-1)
+    tl.store(log_q + places, load_each(class_log_q, drawn, within(drawn, num_classes)), drawing)
+    tl.store(ids + places, drawn, drawing)
+
+    tl.store(target_log_q + places, load_each(class_log_q, known, is_target), is_target)
+    if replaces is not None:
+        tl.store(replaces + places, tl.load(class_strata + known, is_target), is_target)
+
+
+@torch.compiler.disable
+def draw(
+    random: Tensor, target: Tensor, tables: tuple[Tensor, ...], stratified: bool
+) -> Candidates:
+    """`random` is (2, ...): picks and coins. `tables` are in the kernel's order."""
+    _, _, stratum_bounds, class_log_q, _ = tables
+    target, ids = target.contiguous(), random.new_empty(random.shape[1:])
+    log_q, target_log_q = class_log_q.new_empty(ids.shape), class_log_q.new_empty(target.shape)
+    replaces = target.new_empty(target.shape) if stratified else None
+    sizes = (len(class_log_q), len(stratum_bounds) - 1, ids.numel(), target.numel())
+    if count := max(ids.numel(), target.numel()):
+        outputs = (ids, log_q, target_log_q, replaces)
+        launch(_draw, (ceil_div(count, BLOCK),), random, target, *tables, *outputs, *sizes, BLOCK)
+    return Candidates(ids, log_q, target_log_q, replaces)

@@ -1,0 +1,149 @@
+"""Small problems, solved by the kernels and again in float64 on the CPU. A mismatch raises.
+
+Each builds the kernels that its settings call for. The margin allows for bfloat16 products: these
+look for a broken build, and the tests check the mathematics.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fewmax._kernels.gpu import autograd
+from fewmax._kernels.gpu.draw import draw as draw_candidates
+from fewmax._kernels.gpu.merge import merge_rows
+from fewmax._kernels.gpu.partition import add_to_log_sums
+from fewmax._kernels.gpu.problem import Problem, Wanted
+from fewmax._kernels.gpu.updates import update_rows
+from fewmax._kernels.sparse import row_sparse
+
+CLASSES, EXAMPLES, MARGIN = 11, 6, 0.03
+REPEATED_ROWS = [3, 0, 3, 1, 2, 3, 0]  # of a table of four
+
+
+class _Inputs:
+    """Random tensors that leave the caller's random numbers alone."""
+
+    def __init__(self) -> None:
+        self._generator = torch.Generator().manual_seed(0)
+
+    def floats(self, *shape: int, dtype: torch.dtype = torch.float32, scale: float = 1) -> Tensor:
+        return (scale * torch.randn(shape, generator=self._generator)).to(dtype)
+
+    def ids(self, limit: int, *shape: int) -> Tensor:
+        return torch.randint(limit, shape, generator=self._generator)
+
+
+def _compare(actual: Tensor, expected: Tensor) -> None:
+    error = (actual.cpu().to_dense().double() - expected).norm()
+    if not error <= MARGIN * max(1, expected.double().norm()):
+        raise ArithmeticError("a known problem got a wrong answer")
+
+
+def loss(
+    device: torch.device,
+    dtypes: tuple[torch.dtype, torch.dtype, torch.dtype],
+    sizes: tuple[int, int],
+    present: tuple[bool, ...],
+    switches: tuple[bool, ...],
+) -> None:
+    (hidden_dtype, weight_dtype, product_dtype), (dim, k), new = dtypes, sizes, _Inputs()
+    has_bias, has_log_z, has_log_q, has_replaces = present
+    softmax, removes_hits, has_penalty, shared, sparse = switches
+    ids = new.ids(CLASSES, k) if shared else new.ids(CLASSES, EXAMPLES, k)
+    problem = Problem(
+        new.floats(EXAMPLES, dim, dtype=hidden_dtype),
+        new.floats(CLASSES, dim, dtype=weight_dtype, scale=dim**-0.5),
+        new.floats(CLASSES, dtype=weight_dtype) if has_bias else None,
+        new.floats(EXAMPLES) if has_log_z else None,
+        new.ids(CLASSES, EXAMPLES),
+        ids,
+        new.floats(*ids.shape) if has_log_q else None,
+        new.floats(EXAMPLES) if has_log_q else None,
+        new.ids(k, EXAMPLES) if has_replaces else None,
+        *(softmax, removes_hits, 0.1 * has_penalty, -100, "mean", product_dtype),
+    )
+    moved = Problem._make(part.to(device) if isinstance(part, Tensor) else part for part in problem)
+    value, saved = autograd.forward(moved)
+    wanted, upstream = Wanted(True, True, has_bias, has_log_z), torch.ones_like(value)
+    grads = autograd.backward(upstream, moved.hidden, moved.weight, saved, wanted, k, sparse)
+
+    leaves = [None if part is None else part.double().requires_grad_() for part in problem[:4]]
+    expected = _mean_loss(Problem._make([*leaves, *problem[4:]]))
+    expected.backward()
+    _compare(value, expected.detach())
+    for grad, leaf in zip(grads, leaves, strict=True):
+        if grad is not None and leaf is not None and leaf.grad is not None:
+            _compare(grad, leaf.grad)
+
+
+def _mean_loss(problem: Problem) -> Tensor:
+    target, ids = problem.target[:, None], problem.ids.expand(EXAMPLES, -1)
+    scores = F.linear(problem.hidden, problem.weight, problem.bias)
+    if problem.log_z is not None:
+        scores = scores - problem.log_z[:, None]
+    positive, noise = scores.gather(1, target), scores.gather(1, ids)
+    target_score = positive
+    if problem.log_q is not None and problem.target_log_q is not None:
+        positive, noise = positive - problem.target_log_q[:, None], noise - problem.log_q
+    others = noise.masked_fill(ids == target, -torch.inf)
+    rivals = others if problem.removes_hits else noise
+    if problem.replaces is not None:
+        rivals = rivals.scatter(1, problem.replaces[:, None], -torch.inf)
+    if not problem.softmax:
+        return F.softplus(torch.cat([-positive, rivals], 1)).sum(1).mean()
+    penalty = problem.z_penalty * torch.cat([target_score, others], 1).logsumexp(1).square()
+    return (penalty - torch.cat([positive, rivals], 1).log_softmax(1)[:, 0]).mean()
+
+
+def _repeated_rows(device: torch.device, dtype: torch.dtype, dim: int) -> tuple[Tensor, Tensor]:
+    """A sparse gradient on `device`, and its dense form on the CPU."""
+    rows, values = torch.tensor(REPEATED_ROWS), _Inputs().floats(7, dim, dtype=dtype)
+    grad = row_sparse(rows.to(device), values.to(device), (4, dim), merged=False)
+    return grad, torch.zeros(4, dim).double().index_add_(0, rows, values.double())
+
+
+def merge(device: torch.device, dtype: torch.dtype, dim: int) -> None:
+    grad, dense = _repeated_rows(device, dtype, dim)
+    distinct, sums = merge_rows(grad)
+    rows = distinct.cpu()
+    _compare(rows.sort().values, torch.tensor([-1, -1, -1, 0, 1, 2, 3]))
+    _compare(sums, dense[rows] * (rows >= 0)[:, None])
+
+
+def update(device: torch.device, dtype: torch.dtype, dim: int, rule: str) -> None:
+    """The first step, from weights of 1."""
+    grad, dense = _repeated_rows(device, dtype, dim)
+    parameter = torch.ones(4, dim, dtype=dtype, device=device)
+    state = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
+    state["sum"] = parameter.new_zeros(4)
+    state["step"] = parameter.new_ones((), dtype=torch.long)
+    state["last_step"] = parameter.new_zeros(4, dtype=torch.long)
+    group = {"lr": 1.0, "betas": (0.9, 0.99), "eps": 0.1, "weight_decay": 0.25}
+    update_rows(rule, parameter, grad, state, group)
+    squares = dense.square() if rule == "adamw" else dense.square().mean(1, keepdim=True)
+    _compare(parameter, 0.75 - dense / (squares.sqrt() + 0.1))
+    _compare(state["last_step"], torch.ones(4))
+
+
+def draw(device: torch.device, stratified: bool) -> None:
+    """Two strata, of one class and of three, or a single one."""
+    new, count = _Inputs(), 300
+    classes, thresholds, log_q = new.ids(4, 4, 2).int(), new.ids(2**62, 4), new.floats(4)
+    bounds, strata = torch.tensor([0, 1, 4] if stratified else [0, 4]), new.ids(2, 4).int()
+    random, target = new.ids(2**62, 2, count, 2), new.ids(4, count)
+    tables = tuple(table.to(device) for table in (classes, thresholds, bounds, log_q, strata))
+    drawn = draw_candidates(random.to(device), target.to(device), tables, stratified)
+    slots = bounds[:-1] + random[0] % bounds.diff()
+    ids = classes[slots, (random[1] >= thresholds[slots]).long()].long()
+    _compare(drawn.ids, ids)
+    _compare(drawn.log_q, log_q[ids])
+    _compare(drawn.target_log_q, log_q[target])
+    if drawn.replaces is not None:
+        _compare(drawn.replaces, strata[target])
+
+
+def partition(device: torch.device) -> None:
+    scores = _Inputs().floats(EXAMPLES, 8192)
+    log_sums = torch.full((EXAMPLES,), 9.0, dtype=torch.float32, device=device)
+    add_to_log_sums(log_sums, scores.to(device))
+    _compare(log_sums - 9, F.softplus(scores.double().logsumexp(1) - 9))

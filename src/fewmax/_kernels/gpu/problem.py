@@ -1,0 +1,153 @@
+"""What the kernels of one sampled loss take, and what they keep for its backward pass."""
+
+import operator
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
+
+from fewmax._kernels.formula import Formula
+from fewmax._kernels.gpu.launch import ceil_div
+from fewmax.candidates import Candidates
+
+# cuBLAS's fast kernels and Triton's wide loads both need rows that start on such a multiple.
+ALIGNMENT = 16
+LARGEST_TRIAL_DRAW = 16384
+
+
+class Problem(NamedTuple):
+    """Contiguous tensors, with None for all that the formula leaves out, and then settings."""
+
+    hidden: Tensor  # (N, d)
+    weight: Tensor
+    bias: Tensor | None
+    log_z: Tensor | None  # (N,)
+    target: Tensor  # (N,), unchecked
+    ids: Tensor  # (k,) or (N, k), unchecked
+    log_q: Tensor | None
+    target_log_q: Tensor | None
+    replaces: Tensor | None
+    softmax: bool
+    removes_hits: bool
+    z_penalty: float
+    ignore_index: int
+    reduction: str
+    product_dtype: torch.dtype
+
+
+def pose(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    log_z: Tensor | None,
+    target: Tensor,
+    candidates: Candidates,
+    formula: Formula,
+    ignore_index: int,
+    reduction: str,
+) -> Problem:
+    return Problem(
+        hidden.contiguous(),
+        weight.contiguous(),
+        None if bias is None else bias.contiguous(),
+        None if log_z is None else log_z.contiguous(),
+        target.contiguous(),
+        candidates.ids.contiguous(),
+        candidates.log_q.contiguous() if formula.subtracts_log_q else None,
+        candidates.target_log_q.contiguous() if formula.subtracts_log_q else None,
+        candidates.replaces.contiguous()
+        if formula.removes_replaced and candidates.replaces is not None
+        else None,
+        formula.softmax,
+        formula.removes_hits,
+        formula.z_penalty,
+        ignore_index,
+        reduction,
+        _product_dtype(hidden, weight),
+    )
+
+
+def _product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    device = "cuda" if hidden.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return hidden.dtype if hidden.dtype == weight.dtype else torch.float32
+
+
+def trial_settings(
+    hidden: Tensor,
+    tables: list[Tensor],
+    log_z: Tensor | None,
+    candidates: Candidates,
+    formula: Formula,
+    sparse: bool,
+) -> tuple[Any, ...]:
+    """All that decides which kernels a call builds, as `known_answers.loss` takes it."""
+    weight, k = tables[0], 1
+    while k < candidates.ids.shape[-1] and k < LARGEST_TRIAL_DRAW:  # a compiler guards the range
+        k *= 2
+    has_replaces = formula.removes_replaced and candidates.replaces is not None
+    has_penalty, shared = bool(formula.z_penalty > 0), candidates.ids.dim() == 1
+    return (
+        (hidden.dtype, weight.dtype, _product_dtype(hidden, weight)),
+        (operator.index(weight.shape[1]), k),
+        (len(tables) > 1, log_z is not None, formula.subtracts_log_q, has_replaces),
+        (formula.softmax, formula.removes_hits, has_penalty, shared, sparse),
+    )
+
+
+class Saved(NamedTuple):
+    """A slope is the derivative of an example's loss by a score.
+
+    A shared draw is padded to `width` candidates, with scores of −∞.
+    """
+
+    classes: Tensor  # (N,): each target, or a negative mark
+    target_slopes: Tensor  # (N,)
+    slope_totals: Tensor  # (N,): of the target and the candidates; filled if there is a log Z
+    divisor: Tensor  # (): of a reduced loss
+    slopes: Tensor  # (N, width): the candidates' scores, and then their slopes
+    # Shared: the rows of the gradient, (N + width,), and the candidates' weights, (width, d).
+    # Otherwise: each example's rows, (N, 1 + k), and Σ slope · weight over its candidates, (N, d).
+    rows: Tensor
+    vectors: Tensor
+
+    @classmethod
+    def empty(cls, problem: Problem) -> Self:
+        (count, dim), k = problem.hidden.shape, problem.ids.shape[-1]
+
+        def new(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            return problem.hidden.new_empty(shape, dtype=dtype)
+
+        if problem.ids.dim() == 1:
+            width, dtype = ceil_div(k, ALIGNMENT) * ALIGNMENT, problem.product_dtype
+            slopes, vectors = new(count, width, dtype=dtype), new(width, dim, dtype=dtype)
+            rows = new(count + width, dtype=torch.long)
+        else:
+            slopes, vectors = new(count, k), new(count, dim)
+            rows = new(count, 1 + k, dtype=index_dtype(problem.weight.shape[0]))
+        classes = new(count, dtype=torch.long)
+        return cls(classes, new(count), new(count), new(), slopes, rows, vectors)
+
+
+class Wanted(NamedTuple):
+    """The gradients to compute."""
+
+    hidden: bool
+    weight: bool
+    bias: bool
+    log_z: bool
+
+
+class Gradients(NamedTuple):
+    """The tables' are float32 values for `rows`, which may repeat, or whole if `rows` is None."""
+
+    hidden: Tensor | None
+    weight: Tensor | None
+    bias: Tensor | None
+    log_z: Tensor | None
+    rows: Tensor | None
+
+
+def index_dtype(largest: int) -> torch.dtype:
+    return torch.int32 if largest < 2**31 else torch.long

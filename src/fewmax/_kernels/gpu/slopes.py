@@ -1,0 +1,181 @@
+"""One pass over all scores: correction, hits, each example's loss, and its gradient in place."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fewmax._kernels.gpu.blocks import exp, load_each, program_range, within
+from fewmax._kernels.gpu.formulas import (
+    add_exponentials,
+    remove,
+    softmax_loss,
+    softplus_and_sigmoid,
+)
+from fewmax._kernels.gpu.launch import MAX_TILE_ROWS, ceil_div, launch, next_power_of_two
+from fewmax._kernels.gpu.problem import Problem, Saved
+from fewmax._kernels.gpu.targets import BAD, IGNORED
+
+# Up to this many candidates stay in registers: the compiler joins the two sweeps of a softmax.
+MAX_BLOCK = 8192
+SMALLEST_TILE = 512
+
+
+@triton.jit
+def _load_block(
+    row_starts: tl.tensor,
+    offsets: tl.tensor,
+    id_starts: tl.tensor,
+    target: tl.tensor,
+    replaced: tl.tensor,
+    level: tl.tensor,
+    columns: tl.tensor,
+    width: tl.tensor,
+    k: tl.tensor,
+    REMOVES_HITS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """x for the target's rivals, and for the whole draw less the target."""
+    counts, inside = (target >= 0)[:, None], (columns < width)[None, :]
+    x = tl.load(row_starts[:, None] + columns[None, :], counts & inside, other=float("-inf"))
+    x = x.to(tl.float32)
+    if offsets is not None:
+        x += load_each(offsets, columns[None, :], inside)
+    if level is not None:
+        x -= level[:, None]
+    others = x
+    if id_starts is not None:
+        ids = tl.load(id_starts[:, None] + columns[None, :], counts & (columns < k)[None, :], -1)
+        others = remove(x, ids == target[:, None])
+    rivals = others if REMOVES_HITS else x
+    if replaced is not None:
+        rivals = remove(rivals, columns[None, :] == replaced[:, None])
+    return rivals, others
+
+
+@triton.jit(do_not_specialize=["count"])
+def _scores_to_slopes(
+    scores: tl.tensor,
+    offsets: tl.tensor,
+    ids: tl.tensor,
+    classes: tl.tensor,
+    target_scores: tl.tensor,
+    target_log_q: tl.tensor,
+    log_z: tl.tensor,
+    replaces: tl.tensor,
+    losses: tl.tensor,
+    target_slopes: tl.tensor,
+    slope_totals: tl.tensor,
+    z_penalty: tl.tensor,
+    count: tl.tensor,
+    width: tl.tensor,
+    k: tl.tensor,
+    SHARED: tl.constexpr,
+    SOFTMAX: tl.constexpr,
+    REMOVES_HITS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    BLOCKS: tl.constexpr,
+) -> None:
+    examples = program_range(ROWS)
+    present = examples < count
+    target = tl.load(classes + examples, present, other=IGNORED)
+    target_score = load_each(target_scores, examples, present)
+    level, replaced, id_starts = None, None, None
+    if log_z is not None:
+        level = load_each(log_z, examples, target >= 0)
+        target_score -= level
+    if replaces is not None:
+        replaced = tl.load(replaces + examples, present, other=0)
+        target = tl.where((target >= 0) & ~within(replaced, k), BAD, target)
+        replaced = replaced.to(tl.int32)
+    if ids is not None:
+        id_starts = ids + examples * (0 if SHARED else k)
+    counts, row_starts = target >= 0, scores + examples * width
+    positive = target_score - load_each(target_log_q, examples, counts)
+
+    if SOFTMAX:
+        peak, total = positive, tl.zeros([ROWS], tl.float32)
+        z_peak, z_total = target_score, tl.zeros([ROWS], tl.float32)
+        for block in range(BLOCKS):
+            columns = block * BLOCK + tl.arange(0, BLOCK)
+            rivals, others = _load_block(
+                row_starts, offsets, id_starts, target, replaced, level, columns, width, k,
+                REMOVES_HITS,
+            )  # fmt: skip
+            peak, total = add_exponentials(peak, total, rivals)
+            if z_penalty is not None:
+                z_peak, z_total = add_exponentials(z_peak, z_total, others)
+        loss, scale = softmax_loss(positive, peak, total)
+        target_slope = -total * scale
+        if z_penalty is not None:
+            excess, z_scale = softmax_loss(target_score, z_peak, z_total)
+            pull = 2 * z_penalty * (target_score + excess)
+            loss += 0.5 * pull * (target_score + excess)
+            z_scale *= pull
+            target_slope += z_scale * exp(target_score - z_peak)
+    else:
+        loss, miss = softplus_and_sigmoid(-positive)
+        target_slope = -miss
+
+    slope_total = target_slope
+    for block in range(BLOCKS):
+        columns = block * BLOCK + tl.arange(0, BLOCK)
+        rivals, others = _load_block(
+            row_starts, offsets, id_starts, target, replaced, level, columns, width, k,
+            REMOVES_HITS,
+        )  # fmt: skip
+        if SOFTMAX:
+            slopes = exp(rivals - peak[:, None]) * scale[:, None]
+            if z_penalty is not None:
+                slopes += exp(others - z_peak[:, None]) * z_scale[:, None]
+        else:
+            terms, slopes = softplus_and_sigmoid(rivals)
+            loss += tl.sum(terms, 1)
+        if log_z is not None:
+            slope_total += tl.sum(slopes, 1)
+        tl.debug_barrier()  # in a small tile, several warps read one score
+        inside = present[:, None] & (columns < width)[None, :]
+        tl.store(row_starts[:, None] + columns[None, :], slopes, inside)
+
+    loss = tl.where(counts, loss, tl.where(target == BAD, float("nan"), 0.0))
+    tl.store(losses + examples, loss, present)
+    tl.store(target_slopes + examples, tl.where(counts, target_slope, 0.0), present)
+    if log_z is not None:
+        tl.store(slope_totals + examples, tl.where(counts, slope_total, 0.0), present)
+
+
+def scores_to_slopes(
+    problem: Problem, saved: Saved, target_scores: Tensor, offsets: Tensor | None = None
+) -> Tensor:
+    """Each example's loss. `saved.slopes` comes in as the scores, still without `offsets`."""
+    (count, width), losses = saved.slopes.shape, torch.empty_like(target_scores)
+    block = min(next_power_of_two(width), MAX_BLOCK)
+    rows = max(1, min(SMALLEST_TILE // block, MAX_TILE_ROWS))
+    launch(
+        _scores_to_slopes,
+        (ceil_div(count, rows),),
+        saved.slopes,
+        offsets,
+        problem.ids if problem.removes_hits or problem.z_penalty else None,
+        saved.classes,
+        target_scores,
+        problem.target_log_q,
+        problem.log_z,
+        problem.replaces,
+        losses,
+        saved.target_slopes,
+        saved.slope_totals,
+        problem.z_penalty or None,
+        count,
+        width,
+        problem.ids.shape[-1],
+        SHARED=problem.ids.dim() == 1,
+        SOFTMAX=problem.softmax,
+        REMOVES_HITS=problem.removes_hits,
+        ROWS=rows,
+        BLOCK=block,
+        BLOCKS=ceil_div(width, block),
+        num_warps=max(4, block // 1024),
+        registers=128 if problem.z_penalty else 80,  # 80 fits three programs on a multiprocessor
+    )
+    return losses

@@ -1,0 +1,127 @@
+"""The tables' gradients under per-example draws: N·(1 + k) terms, each a slope times `hidden`.
+
+Adding each term to its row atomically would move every row through memory many times. Sorted by
+row, the terms are summed in registers from `hidden`, which stays in the cache.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fewmax._kernels.gpu.blocks import add_to_rows, load_each, load_rows, program_range
+from fewmax._kernels.gpu.launch import MAX_TILE_ROWS, TILE_SIZE, ceil_div, launch, next_power_of_two
+from fewmax._kernels.gpu.problem import Saved, Wanted
+
+# Every lane takes this many terms, so a row that all examples drew holds up no one.
+RUN = 32
+MAX_COLUMNS = 256
+
+
+@triton.jit(do_not_specialize=["num_classes", "k", "count"])
+def _list_terms(
+    rows: tl.tensor,
+    order: tl.tensor,
+    scales: tl.tensor,
+    target_slopes: tl.tensor,
+    slopes: tl.tensor,
+    examples: tl.tensor,
+    factors: tl.tensor,
+    opens_row: tl.tensor,
+    num_classes: tl.tensor,
+    k: tl.tensor,
+    count: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    ranks = program_range(BLOCK)
+    present = ranks < count
+    row = tl.load(rows + ranks, present, other=num_classes)
+    position = tl.load(order + ranks, present, other=0)
+    example = position // (1 + k)
+    place, used = position - example * (1 + k) - 1, row < num_classes
+    slope = load_each(target_slopes, example, used & (place < 0))
+    slope += load_each(slopes, example * k + place, used & (place >= 0))
+    factor = slope * load_each(scales, example, used)
+    tl.store(examples + ranks, tl.where(used, example, -1), present)
+    tl.store(factors + ranks, factor, present)
+    if opens_row is not None:
+        previous = tl.load(rows + tl.maximum(ranks - 1, 0), present)
+        tl.store(opens_row + ranks, (row != previous).to(tl.int32), present)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _sum_runs(
+    hidden: tl.tensor,
+    rows: tl.tensor,
+    slots: tl.tensor,
+    examples: tl.tensor,
+    factors: tl.tensor,
+    weight_grad: tl.tensor,
+    bias_grad: tl.tensor,
+    slot_rows: tl.tensor,
+    count: tl.tensor,
+    DIM: tl.constexpr,
+    LANES: tl.constexpr,
+    RUN: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    firsts = program_range(LANES) * RUN
+    columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
+    totals, bias_totals = tl.zeros([LANES, COLUMNS], tl.float32), tl.zeros([LANES], tl.float32)
+    for step in range(RUN):
+        ranks = firsts + step
+        present = ranks < count
+        example = tl.load(examples + ranks, present, other=-1)
+        factor = load_each(factors, ranks, present)
+        slot = tl.load(slots + ranks, present, other=-1)
+        following = tl.load(slots + ranks + 1, (ranks + 1 < count) & (step + 1 < RUN), other=-1)
+        ends = (example >= 0) & (following != slot)
+        if weight_grad is not None:
+            totals += factor[:, None] * load_rows(hidden, example, example >= 0, columns, DIM)
+            add_to_rows(weight_grad, slot, ends, columns, totals, DIM)
+            totals = tl.where(ends[:, None], 0.0, totals)
+        once = tl.where(tl.program_id(1) == 0, ends, False)
+        if bias_grad is not None:
+            bias_totals += factor
+            tl.atomic_add(bias_grad + slot, bias_totals, once, sem="relaxed")
+            bias_totals = tl.where(ends, 0.0, bias_totals)
+        if slot_rows is not None:
+            tl.store(slot_rows + slot, tl.load(rows + ranks, once), once)
+
+
+def table_grads(
+    hidden: Tensor, scales: Tensor, saved: Saved, num_classes: int, wanted: Wanted, sparse: bool
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """The gradients of weight and bias, and their rows if `sparse`.
+
+    The host cannot know how many rows are distinct. It makes room for all that could be, and
+    what is left over adds zeros to the first.
+    """
+    rows, order = saved.rows.view(-1).sort()
+    count, dim, block = len(rows), hidden.shape[1], 512
+    examples, factors = rows.new_empty(count, dtype=torch.int32), scales.new_empty(count)
+    opens_row = torch.empty_like(rows) if sparse else None
+    inputs = (rows, order, scales, saved.target_slopes, saved.slopes)
+    sizes = (num_classes, saved.slopes.shape[1], count)
+    grid = (ceil_div(count, block),)
+    launch(_list_terms, grid, *inputs, examples, factors, opens_row, *sizes, BLOCK=block)
+    del order, inputs
+
+    slots, slot_rows, size = rows, None, num_classes
+    if opens_row is not None:
+        slots, size = opens_row.cumsum(0, dtype=rows.dtype), min(count, num_classes)
+        slot_rows = rows[:1].long().clamp(max=num_classes - 1).repeat(size)
+    weight_grad = scales.new_zeros(size, dim) if wanted.weight else None
+    bias_grad = scales.new_zeros(size) if wanted.bias else None
+    columns = min(next_power_of_two(dim), MAX_COLUMNS)
+    lanes = min(TILE_SIZE // columns, MAX_TILE_ROWS)
+    launch(
+        _sum_runs,
+        (ceil_div(count, lanes * RUN), ceil_div(dim, columns)),
+        *(hidden, rows, slots, examples, factors, weight_grad, bias_grad, slot_rows, count),
+        DIM=dim,
+        LANES=lanes,
+        RUN=RUN,
+        COLUMNS=columns,
+    )
+    return weight_grad, bias_grad, slot_rows

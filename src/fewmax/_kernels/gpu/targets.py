@@ -1,0 +1,166 @@
+"""The work that costs one row for each example: its target's score, and gradients through it."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fewmax._kernels.gpu.blocks import load_each, load_rows, program_range, store_rows, within
+from fewmax._kernels.gpu.launch import launch, launch_rows
+from fewmax._kernels.gpu.problem import Problem, Saved, Wanted
+
+# Marks in `Saved.classes`. Neither gets a gradient. Padding has a loss of 0, a bad target NaN.
+IGNORED = tl.constexpr(-1)
+BAD = tl.constexpr(-2)
+
+
+@triton.jit(do_not_specialize=["num_classes", "ignore_index", "count"])
+def _score_targets(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    target: tl.tensor,
+    classes: tl.tensor,
+    scores: tl.tensor,
+    hidden_copy: tl.tensor,
+    num_classes: tl.tensor,
+    ignore_index: tl.tensor,
+    count: tl.tensor,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    examples = program_range(ROWS)
+    present = examples < count
+    ids = tl.load(target + examples, present, other=-1)
+    ids = tl.where(ids == ignore_index, IGNORED, tl.where(within(ids, num_classes), ids, BAD))
+    counts = ids >= 0
+    totals = load_each(bias, ids, counts)
+    for start in range(0, DIM, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        vectors = load_rows(hidden, examples, counts, columns, DIM)
+        totals += tl.sum(vectors * load_rows(weight, ids, counts, columns, DIM), 1)
+        if hidden_copy is not None:
+            store_rows(hidden_copy, examples, present, columns, vectors, DIM)
+    tl.store(classes + examples, ids, present)
+    tl.store(scores + examples, totals, present)
+
+
+def score_targets(problem: Problem, saved: Saved, hidden_copy: Tensor | None = None) -> Tensor:
+    """The targets' scores. Fills `saved.classes`, and casts `hidden` into `hidden_copy`."""
+    scores = torch.empty_like(saved.target_slopes)
+    inputs = (problem.hidden, problem.weight, problem.bias, problem.target)
+    limits = (len(problem.weight), problem.ignore_index)
+    launch_rows(
+        _score_targets, *problem.hidden.shape, *inputs, saved.classes, scores, hidden_copy, *limits
+    )
+    return scores
+
+
+@triton.jit(do_not_specialize=["count"])
+def _reduce(
+    losses: tl.tensor,
+    classes: tl.tensor,
+    value: tl.tensor,
+    divisor: tl.tensor,
+    count: tl.tensor,
+    MEAN: tl.constexpr,
+    BLOCK: tl.constexpr,
+) -> None:
+    totals, kept = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.int32)
+    for start in range(0, count, BLOCK):
+        examples = start + tl.arange(0, BLOCK)
+        totals += load_each(losses, examples, examples < count)
+        marks = tl.load(classes + examples, examples < count, other=IGNORED)
+        kept += (marks != IGNORED).to(tl.int32)
+    share = tl.maximum(tl.sum(kept), 1).to(tl.float32) if MEAN else 1.0
+    tl.store(divisor, share)
+    tl.store(value, tl.sum(totals) / share)
+
+
+def reduce(losses: Tensor, saved: Saved, reduction: str) -> Tensor:
+    if reduction == "none":
+        return losses
+    value = losses.new_empty(())
+    arguments = (losses, saved.classes, value, saved.divisor, len(losses))
+    launch(_reduce, (1,), *arguments, MEAN=reduction == "mean", BLOCK=4096, num_warps=16)
+    return value
+
+
+@triton.jit(do_not_specialize=["count"])
+def _spread_upstream(
+    upstream: tl.tensor,
+    divisor: tl.tensor,
+    classes: tl.tensor,
+    target_slopes: tl.tensor,
+    slope_totals: tl.tensor,
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    noise_grad: tl.tensor,
+    scales: tl.tensor,
+    hidden_grad: tl.tensor,
+    log_z_grad: tl.tensor,
+    scaled_hidden: tl.tensor,
+    weight_grad: tl.tensor,
+    bias_grad: tl.tensor,
+    count: tl.tensor,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    examples = program_range(ROWS)
+    present = examples < count
+    ids = tl.load(classes + examples, present, other=IGNORED)
+    counts = ids >= 0
+    if divisor is None:
+        scale = load_each(upstream, examples, counts)
+    else:
+        scale = tl.where(counts, tl.load(upstream).to(tl.float32) / tl.load(divisor), 0.0)
+    slope = scale * load_each(target_slopes, examples, counts)
+    for start in range(0, DIM, COLUMNS):
+        columns = start + tl.arange(0, COLUMNS)
+        if weight_grad is not None:  # before any store, which would hold the load back
+            vectors = load_rows(hidden, examples, counts, columns, DIM)
+        if hidden_grad is not None:
+            grads = scale[:, None] * load_rows(noise_grad, examples, counts, columns, DIM)
+            grads += slope[:, None] * load_rows(weight, ids, counts, columns, DIM)
+            store_rows(hidden_grad, examples, present, columns, grads, DIM)
+        if weight_grad is not None:
+            store_rows(scaled_hidden, examples, present, columns, scale[:, None] * vectors, DIM)
+            store_rows(weight_grad, examples, present, columns, slope[:, None] * vectors, DIM)
+    tl.store(scales + examples, scale, present)
+    if bias_grad is not None:
+        tl.store(bias_grad + examples, slope, present)
+    if log_z_grad is not None:
+        tl.store(log_z_grad + examples, -scale * load_each(slope_totals, examples, counts), present)
+
+
+def spread_upstream(
+    upstream: Tensor,
+    hidden: Tensor,
+    weight: Tensor,
+    saved: Saved,
+    wanted: Wanted,
+    noise_grad: Tensor | None,
+    scaled_hidden: Tensor | None = None,
+    weight_grad: Tensor | None = None,
+    bias_grad: Tensor | None = None,
+) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    """Each example's share of `upstream`, and the gradients of `hidden` and of log Z.
+
+    Args:
+        upstream: (N,), or () for a reduced loss.
+        hidden, weight, saved, wanted: those of the loss.
+        noise_grad: Σ slope · weight over each example's candidates.
+        scaled_hidden: gets `hidden` times those shares.
+        weight_grad, bias_grad: their first N rows get the targets' terms.
+    """
+    scales = torch.empty_like(saved.target_slopes)
+    hidden_grad = torch.empty_like(hidden) if wanted.hidden else None
+    log_z_grad = torch.empty_like(scales) if wanted.log_z else None
+    divisor = None if upstream.dim() else saved.divisor
+    per_example = (saved.classes, saved.target_slopes, saved.slope_totals)
+    inputs = (upstream.contiguous(), divisor, *per_example, hidden, weight, noise_grad)
+    outputs = (scales, hidden_grad, log_z_grad, scaled_hidden, weight_grad, bias_grad)
+    launch_rows(_spread_upstream, *hidden.shape, *inputs, *outputs)
+    return scales, hidden_grad, log_z_grad

@@ -1,0 +1,66 @@
+"""Before a kernel's first use on a card, build it there and check its answers.
+
+This is the one module here that can be imported without Triton.
+"""
+
+import importlib
+import threading
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+
+_faults: dict[tuple[Any, ...], str] = {}
+_lock = threading.Lock()
+
+
+@torch.compiler.assume_constant_result
+def fault(check: str, device: torch.device, *settings: Any) -> str:
+    """Why the function `check` of `known_answers` fails on `device`, or "" if it passes."""
+    key = (check, device, *settings)
+    if key not in _faults:
+        if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            return import_fault()  # reading a result would spoil the capture
+        with _lock:
+            _faults[key] = found = import_fault() or _run(check, device, settings)
+        if found:
+            message = f"fewmax takes its slower plain PyTorch path on {device}: {found}"
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
+    return _faults[key]
+
+
+@torch.compiler.assume_constant_result
+def import_fault() -> str:
+    try:
+        importlib.import_module("triton")
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})"
+    return ""
+
+
+@torch.compiler.assume_constant_result
+def is_interpreting() -> bool:
+    """Whether `TRITON_INTERPRET=1` makes kernels run in NumPy, on tensors of any device."""
+    return not import_fault() and bool(importlib.import_module("triton").knobs.runtime.interpret)
+
+
+def _run(check: str, device: torch.device, settings: tuple[Any, ...]) -> str:
+    # Building a kernel waits for the device in any case, so this wait is no step's to answer for.
+    sync_mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
+    try:
+        if sync_mode:
+            torch.cuda.set_sync_debug_mode(0)
+        checks = importlib.import_module("fewmax._kernels.gpu.known_answers")
+        # A new thread is free of the caller's autocast, inference mode, hooks and tracing.
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(getattr(checks, check), device, *settings).result()
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a missing C compiler, an old card, a wrong answer
+        lines = str(error).strip().splitlines()
+        return f"the {check} kernels failed ({type(error).__name__}: {' '.join(lines[-2:])})"
+    finally:
+        if sync_mode:
+            torch.cuda.set_sync_debug_mode(sync_mode)
+    return ""

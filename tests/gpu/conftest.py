@@ -1,0 +1,84 @@
+"""These tests run on a GPU where there is one, and otherwise in Triton's interpreter."""
+
+import contextlib
+import math
+import mmap
+import sys
+import warnings
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fewmax import _checks, _kernels
+
+HAS_GPU = torch.cuda.is_available()
+
+
+def pytest_runtest_setup(item):
+    pytest.importorskip("triton")
+    if item.get_closest_marker("card") and not HAS_GPU:
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture
+def device(monkeypatch):
+    """Without a GPU, the CPU plays one: it takes the same route, and no value is read."""
+    import fewmax.head  # noqa: F401
+    import fewmax.optim  # noqa: F401
+
+    if not HAS_GPU:
+        monkeypatch.setattr(_kernels, "is_gpu", lambda tensor: True)
+        can_read = _checks.can_read
+        for name, module in list(sys.modules.items()):
+            if name.startswith("fewmax.") and vars(module).get("can_read") is can_read:
+                monkeypatch.setattr(module, "can_read", lambda tensor: False)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton|numpy")
+        # A fallback would pass most tests, and prove nothing.
+        warnings.filterwarnings("error", "fewmax takes its slower")
+        yield torch.device("cuda:0" if HAS_GPU else "cpu")
+
+
+class RefuseWaits(TorchDispatchMode):
+    """Raises at the operations whose result's value or size the host would have to wait for."""
+
+    NAMES = frozenset(
+        "_local_scalar_dense nonzero masked_select _coalesce _unique2 unique_consecutive "
+        "unique_dim equal is_nonzero bincount repeat_interleave".split()
+    )
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        name = function.overloadpacket.__name__
+        masks = name.startswith("index") and isinstance(args[1], list | tuple)
+        if name in self.NAMES or (masks and any(i.dtype == torch.bool for i in args[1])):
+            raise RuntimeError(f"called a synchronizing operation: {name}")
+        return function(*args, **(kwargs or {}))
+
+
+@pytest.fixture
+def refusing_waits():
+    @contextlib.contextmanager
+    def sync_debug_mode():
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    return sync_debug_mode if HAS_GPU else RefuseWaits
+
+
+@pytest.fixture
+def huge_table(device):
+    """More than 2³¹ float32 numbers, none of them written."""
+    shape = (2**25 + 64, 64)
+    if device.type == "cpu":
+        try:
+            memory = mmap.mmap(-1, 4 * math.prod(shape), flags=mmap.MAP_PRIVATE)
+        except OSError:
+            pytest.skip("needs 8 GiB of address space")
+        return torch.frombuffer(memory, dtype=torch.float32).view(shape)
+    if torch.cuda.get_device_properties(device).total_memory < 20 * 2**30:
+        pytest.skip("needs 20 GiB on the GPU")
+    return torch.empty(shape, device=device)

@@ -1,0 +1,101 @@
+"""Compile the kernels that a piece of code launches, for a card that is not there.
+
+    python tests/gpu/offline.py 90
+
+It needs a process without `TRITON_INTERPRET`. Meta tensors give it real sizes at no cost.
+"""
+
+import contextlib
+import re
+import sys
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from fewmax import Candidates, losses
+from fewmax._kernels.gpu import autograd, draw, partition, problem, updates
+from fewmax.losses.base import fused_formula
+
+
+@contextlib.contextmanager
+def compiling(capability):
+    """Yields the list of compiled kernels, one for each launch."""
+    compiled, run = [], triton.JITFunction.run
+    card = SimpleNamespace(
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+        get_current_device=lambda: capability,  # Triton keeps its builds by device
+        get_current_stream=lambda device: 0,
+    )
+
+    def build_only(kernel, *arguments, warmup, **options):
+        compiled.append(run(kernel, *arguments, warmup=True, **options))
+
+    with (
+        mock.patch.object(type(triton.runtime.driver), "active", card),
+        mock.patch.object(triton.JITFunction, "run", build_only),
+        torch.device("meta"),
+    ):
+        yield compiled
+
+
+def loss_step(loss, n, d, classes, k, dtype, per_example=False, bias=True, reduction="mean"):
+    """Forward and backward, with `dtype` for hidden and the products."""
+    hidden, weight = torch.empty(n, d, dtype=dtype), torch.empty(classes, d)
+    target, ids = torch.empty(n).long(), torch.empty((n, k) if per_example else k).long()
+    candidates = Candidates(ids, ids.float(), target.float(), target)
+    tables = (weight, torch.empty(classes) if bias else None)
+    log_z, formula = target.float() if loss.log_z else None, fused_formula(loss)
+    posed = problem.pose(hidden, *tables, log_z, target, candidates, formula, -100, reduction)
+    value, saved = autograd.forward(posed._replace(product_dtype=dtype))
+    wanted = problem.Wanted(True, True, bias, log_z is not None)
+    return autograd.backward(value, hidden, weight, saved, wanted, k, sparse=bias or n > 999)
+
+
+def update_step(rule, shape, dtype=torch.float32, sparse=True, scaled=False):
+    parameter, number = torch.empty(shape, dtype=dtype), torch.empty(())
+    state = {"exp_avg": parameter, "exp_avg_sq": parameter, "step": number.long()}
+    state["sum"], grad = parameter.new_empty(shape[:1]), parameter
+    if sparse:
+        state["last_step"] = state["sum"].long()
+        rows, values = torch.empty(1, 999).long(), parameter.new_empty(999, *shape[1:])
+        grad = torch.sparse_coo_tensor(rows, values, shape, check_invariants=False)
+    group = {"lr": number if scaled else 1, "betas": (0, 0.999), "eps": 1e-8, "weight_decay": 0}
+    updates.update_rows(rule, parameter, grad, state, group, *[number if scaled else None] * 2)
+
+
+def draw_step(stratified):
+    ids = torch.empty(1000).long()
+    tables = (ids.int(), ids, ids, ids.float(), ids.int())
+    draw.draw(ids.view(2, -1), ids, tables, stratified)
+
+
+def partition_step():
+    partition.add_to_log_sums(torch.empty(4096), torch.empty(4096, 8192))
+
+
+def every_kernel():
+    """The benchmarks' sizes, tables past 2³¹ numbers, sizes of one, and sizes past a block."""
+    half, brain, single = torch.float16, torch.bfloat16, torch.float32
+    loss_step(losses.SampledSoftmax(), 8192, 512, 10**7, 8192, brain, bias=False)
+    loss_step(losses.SampledSoftmax(0.1, remove_hits=True), 100, 1100, 3 * 10**9, 9000, half)
+    loss_step(losses.NCE(log_z=1), 1, 1, 1, 1, single, reduction="none")
+    loss_step(losses.SampledSoftmax(0.1), 25_600, 128, 10**6, 256, single, per_example=True)
+    loss_step(losses.NCE(log_z=1), 3, 5000, 3 * 10**9, 1, brain, per_example=True)
+    loss_step(losses.NegativeSampling(), 3, 1, 9, 5, half, True, bias=False, reduction="sum")
+    for rule in ("adamw", "adagrad"):
+        update_step(rule, (10**7, 512))
+        update_step(rule, (1,), brain, sparse=rule == "adamw", scaled=True)
+    draw_step(stratified=True)
+    draw_step(stratified=False)
+    partition_step()
+
+
+if __name__ == "__main__":
+    with compiling(int(sys.argv[1])) as built:
+        every_kernel()
+    for kernel in built:
+        assert kernel.asm["cubin"]
+        print(kernel.name, *re.findall(r"\.target (\w+)", kernel.asm["ptx"]))

@@ -1,0 +1,94 @@
+"""`backend="auto"` gives right results where the kernels are missing, broken or not wanted."""
+
+import copy
+import sys
+
+import pytest
+import torch
+from reference import assert_near
+
+from fewmax import Head, losses, samplers
+from fewmax._kernels.gpu import trial
+from fewmax.optim import AdamW, clip_grad_norm_
+
+
+@pytest.fixture(autouse=True)
+def _first_use(monkeypatch):
+    monkeypatch.setattr(trial, "_faults", {})
+
+
+def assert_trains_rightly(device):
+    exact = Head(6, 20, loss=losses.NCE(), sampler=samplers.Uniform(20, 20), sparse=True).double()
+    hidden, target, results = torch.randn(4, 6), torch.tensor([1, -100, 7, 7]), []
+    for head in (copy.deepcopy(exact).to(device, torch.float32), exact):
+        inputs = hidden.to(head.weight), target.to(head.weight.device)
+        optimizer = AdamW(head.parameters(), lr=0.1, eps=0.01)
+        for _ in range(2):
+            optimizer.zero_grad()
+            head(*inputs).backward()
+            clip_grad_norm_(head.parameters(), 1.0)
+            optimizer.step()
+        results.append(head.nll(*inputs))
+    assert_near(*results)
+
+
+def test_without_triton(device, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.warns(RuntimeWarning, match="Triton cannot be imported"):
+        assert_trains_rightly(device)
+    head = Head(6, 20, backend="triton", device=device)
+    with pytest.raises(ValueError, match="'triton' cannot serve: Triton cannot be imported"):
+        head(torch.ones(2, 6, device=device), torch.arange(2, device=device))
+
+
+def test_when_no_kernel_builds(device, monkeypatch):
+    def fail(kernel, grid):
+        raise RuntimeError("Failed to find C compiler")
+
+    monkeypatch.setattr("triton.runtime.jit.KernelInterface.__getitem__", fail)
+    with pytest.warns(RuntimeWarning, match="Failed to find C compiler") as caught:
+        assert_trains_rightly(device)
+    for kernels in ("draw", "loss", "merge", "update", "partition"):
+        assert any(f"the {kernels} kernels failed" in str(each.message) for each in caught)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "checks"),
+    [
+        ("shared._sum_columns", {"loss"}),
+        ("merge._add_repeats", {"merge", "update"}),
+        ("updates._adamw", {"update"}),
+        ("partition._add_to_log_sums", {"partition"}),
+    ],
+)
+def test_when_a_kernel_gives_a_wrong_answer(device, monkeypatch, kernel, checks):
+    class Spoiled:
+        def __getitem__(self, grid):
+            def run(*arguments, **options):
+                if kernel.startswith("merge"):
+                    arguments[4].fill_(-1)
+
+            return run
+
+    monkeypatch.setattr(f"fewmax._kernels.gpu.{kernel}", Spoiled())
+    with pytest.warns(RuntimeWarning, match="wrong answer"):
+        assert_trains_rightly(device)
+    assert {key[0] for key, fault in trial._faults.items() if fault} == checks
+
+
+def test_deterministic_algorithms_take_the_plain_path(device):
+    head = Head(6, 20, backend="triton", device=device)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        assert_trains_rightly(device)
+        assert {key[0] for key in trial._faults} == {"draw", "partition"}
+        with pytest.raises(ValueError, match="deterministic"):
+            head(torch.ones(2, 6, device=device), torch.arange(2, device=device))
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_a_cpu_tensor_is_refused_outside_the_interpreter(monkeypatch):
+    monkeypatch.setattr(trial, "is_interpreting", lambda: False)
+    with pytest.raises(ValueError, match="needs a GPU, or TRITON_INTERPRET=1"):
+        Head(6, 20, backend="triton")(torch.ones(2, 6), torch.arange(2))

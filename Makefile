@@ -3,13 +3,18 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint format install
+.PHONY: demo test gpu lint format install
 
 demo: install
 	$(BIN)/fewmax demo
 
 test: $(VENV)/.dev
-	$(BIN)/pytest -q
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
+
+# Add WIKITEXT="wiki.train.tokens wiki.valid.tokens" to train the language models too.
+gpu: $(VENV)/.dev
+	$(PIP) cut-cross-entropy
+	$(BIN)/python benchmarks/gpu_all.py build/gpu $(if $(WIKITEXT),--wikitext $(WIKITEXT))
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

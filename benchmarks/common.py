@@ -1,5 +1,7 @@
 """Timing and reporting that the benchmarks share."""
 
+import argparse
+import importlib.metadata
 import platform
 import statistics
 import time
@@ -10,7 +12,12 @@ import numba
 import torch
 
 
-def describe_machine() -> str:
+def describe_machine(device: str = "cpu") -> str:
+    if device != "cpu":
+        return (
+            f"{torch.cuda.get_device_name()}, CUDA {torch.version.cuda}, "
+            f"Triton {importlib.metadata.version('triton')}; {describe_machine()}"
+        )
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     names = [line.split(":")[1].strip() for line in lines if line.startswith("model name")]
@@ -42,3 +49,19 @@ def print_table(header: list[str], rows: Iterable[Iterable[object]]) -> None:
     for row in [header, ["---"] * len(header), *rows]:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print()
+
+
+def run_parts(usage: str, functions: list[Callable[[], None]], device: str = "cpu") -> None:
+    """Run the functions that the command line names, or all of them."""
+    parts = {function.__name__.replace("_", "-"): function for function in functions}
+    parser = argparse.ArgumentParser(description=usage)
+    parser.add_argument("parts", nargs="*", metavar="PART", help=f"any of {', '.join(parts)}")
+    chosen = parser.parse_args().parts or list(parts)
+    if unknown := set(chosen) - set(parts):
+        parser.error(f"unknown part: {', '.join(unknown)}")
+    if device != "cpu" and not torch.cuda.is_available():
+        parser.error("this needs a CUDA GPU")
+    torch.manual_seed(0)
+    print(describe_machine(device), end="\n\n")
+    for name in chosen:
+        parts[name]()

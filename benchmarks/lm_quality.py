@@ -1,9 +1,10 @@
 """Exact validation perplexity on WikiText-2 after each sampled loss, beside the full softmax.
 
     python benchmarks/lm_quality.py TRAIN VALID OUT [--epochs 4] [--only nce sampled-softmax peer]
+        [--device cuda]
 
 The models are saved under OUT. On two cores a sampled loss takes about 10 minutes, and the peer
-about two hours.
+about two hours. `--only softmax` is fewmax's own full softmax; the peer always runs on the CPU.
 """
 
 import argparse
@@ -30,7 +31,9 @@ def recipe(loss: str, epochs: int) -> lm.Settings:
     )
 
 
-def run_fewmax(settings: lm.Settings, train: Path, valid: Path, out: Path) -> dict[str, float]:
+def run_fewmax(
+    settings: lm.Settings, train: Path, valid: Path, out: Path, device: str
+) -> dict[str, float]:
     epochs = []
 
     def report(event: object) -> None:
@@ -39,8 +42,10 @@ def run_fewmax(settings: lm.Settings, train: Path, valid: Path, out: Path) -> di
         if not isinstance(event, lm.Progress):
             print(event, flush=True)
 
-    lm.train(train, out, valid=valid, settings=settings, overwrite=True, report=report)
-    return vars(epochs[-1].validation)
+    lm.train(
+        train, out, valid=valid, settings=settings, device=device, overwrite=True, report=report
+    )
+    return vars(epochs[-1].validation) | {"speed": epochs[-1].tokens_per_second}
 
 
 if __name__ == "__main__":
@@ -49,15 +54,18 @@ if __name__ == "__main__":
         parser.add_argument(name, type=Path)
     parser.add_argument("--only", nargs="+", default=["nce", "sampled-softmax", "peer"])
     parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
-    print(describe_machine())
+    print(describe_machine(arguments.device))
     rows = []
     for name in arguments.only:
         if name == "peer":
             result = peer.run(arguments.train, arguments.valid, arguments.epochs)
         else:
             settings = recipe(name, arguments.epochs)
-            result = run_fewmax(settings, arguments.train, arguments.valid, arguments.out / name)
+            files = (arguments.train, arguments.valid, arguments.out / name)
+            result = run_fewmax(settings, *files, arguments.device)
         log_z = f"{result['log_z_mean']:+.2f} ± {result['log_z_std']:.2f}"
-        rows.append((name, f"{result['perplexity']:.1f}", log_z))
-    print_table(["loss", "perplexity", "log Z"], rows)
+        speed = f"{result['speed']:,.0f}" if "speed" in result else ""
+        rows.append((name, f"{result['perplexity']:.1f}", log_z, speed))
+    print_table(["loss", "perplexity", "log Z", "tokens a second"], rows)

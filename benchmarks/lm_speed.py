@@ -54,6 +54,7 @@ def training(folder: Path, text: Path) -> None:
 def scoring(folder: Path, text: Path) -> None:
     def run(*flags: str) -> tuple[float, list[np.ndarray]]:
         command = [sys.executable, "-m", "fewmax", "lm", "score", folder, text, "--json", *flags]
+        command += ["--device", "cpu"]
         start = time.perf_counter()
         output = subprocess.run(command, capture_output=True, check=True).stdout
         seconds = time.perf_counter() - start

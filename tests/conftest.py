@@ -19,6 +19,14 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _keep_to_the_cpu(request, monkeypatch):
+    """`device="auto"` would take a GPU, which only the tests in `gpu/` and the docs expect."""
+    if request.path.parent.name != "gpu" and request.path.name != "test_docs.py":
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
 @pytest.fixture(params=["torch", "numba"])
 def backend(request):
     return request.param
@@ -38,6 +46,10 @@ def toy_model(toy_text):
     """The folder of an NCE model of the toy language."""
     chosen = lm.Settings(dim=64, learning_rate=0.01, dropout=0.0)
     lm.train(
-        toy_text / "train.txt", toy_text / "model", valid=toy_text / "valid.txt", settings=chosen
+        toy_text / "train.txt",
+        toy_text / "model",
+        valid=toy_text / "valid.txt",
+        settings=chosen,
+        device="cpu",
     )
     return toy_text / "model"

@@ -100,6 +100,19 @@ def test_batches_of_one_and_of_none(shape):
     assert head.topk(hidden, 3)[1].shape == (*shape, 3)
 
 
+@pytest.mark.parametrize("k", [1, 8, 9])
+@pytest.mark.parametrize("layout", ["random", "rising", "flat"])
+def test_topk_through_groups_of_classes(k, layout):
+    head, hidden = Head(3, 5000), torch.randn(600, 3)
+    if layout != "random":  # the best classes share a group, or all are tied
+        nn.init.zeros_(head.weight)
+        head.bias.data = torch.arange(5000.0).roll(1000) * (layout == "rising") / 100
+    log_probs, (best, indices) = head.log_prob(hidden), head.topk(hidden, k)
+    assert_near(best, log_probs.topk(k).values)
+    assert_near(log_probs.gather(1, indices), best)
+    assert (indices.sort().values.diff() > 0).all()
+
+
 def test_classes_ruled_out_by_the_bias_have_no_probability(small_blocks):
     head, hidden = random_head(losses.Softmax()), torch.randn(5, 6)
     head.bias.data[:20] = -math.inf

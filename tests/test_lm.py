@@ -15,6 +15,7 @@ from fewmax import InputError, lm
 from fewmax.lm import inference
 from fewmax.lm.settings import LOSSES
 from fewmax.lm.trainer import Trainer
+from fewmax.lm.training import _read_losses
 from fewmax.text.corpus import load_corpus
 
 LINES = ["the noun1 verb2 like1", "", "the zebra verb0", "the noun3 verb1 like3 " * 9, "like2"]
@@ -22,7 +23,7 @@ LINES = ["the noun1 verb2 like1", "", "the zebra verb0", "the noun3 verb1 like3 
 
 @pytest.fixture(scope="module")
 def model(toy_model):
-    return lm.load(toy_model)
+    return lm.load(toy_model, device="cpu")
 
 
 def plain_pytorch(folder, tokens):
@@ -190,6 +191,20 @@ def test_bad_settings_are_named(setting):
 def test_a_model_too_large_for_memory_is_refused(toy_text):
     with pytest.raises(InputError, match=r"needs [\d,]+ GiB"):
         lm.train(toy_text / "valid.txt", settings=lm.Settings(dim=10**7))
+
+
+def test_losses_that_are_read_together_keep_their_order():
+    steps = ((torch.tensor(float(number)), 10 * number) for number in range(9))
+    assert list(_read_losses(steps, 3)) == [(number, 10 * number) for number in range(9)]
+
+
+def test_a_full_gpu_is_named(toy_text, monkeypatch):
+    def run_out(*arguments):
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB")
+
+    monkeypatch.setattr(Trainer, "epoch", run_out)
+    with pytest.raises(InputError, match=r"GPU ran out of memory.*--dim"):
+        lm.train(toy_text / "valid.txt", settings=lm.Settings(dim=8))
 
 
 def test_validation_text_of_unknown_words_is_no_divergence(tmp_path):

@@ -38,7 +38,7 @@ class Batch:
     """Of `hidden` (N, d) and `target` (N,), the examples that count, every target in range.
 
     On a CPU, ignored examples are dropped, so padding costs nothing. Elsewhere dropping would
-    wait for the device, so they stay as zeros, and `reduce` masks them.
+    wait for the device, so they stay, with `hidden` at zero, and `reduce` masks them.
     """
 
     def __init__(self, hidden: Tensor, target: Tensor, num_classes: int, ignore_index: int) -> None:
@@ -54,7 +54,13 @@ class Batch:
             return per_example
         if can_read(self._kept):
             return per_example[self._kept]
-        return torch.where(self._kept.view(-1, *[1] * (per_example.dim() - 1)), per_example, 0)
+        kept = self._kept.view(-1, *[1] * (per_example.dim() - 1))
+        zeroed = torch.where(kept, per_example, 0)
+        if zeroed.is_floating_point() or not len(zeroed):
+            return zeroed
+        # Padding borrows a real example's ids, or it would wake row 0 of a sparse table.
+        first = self._kept.int().argmax(0, keepdim=True)
+        return torch.where(kept, zeroed, zeroed.index_select(0, first))
 
     def reduce(self, losses: Tensor, reduction: str) -> Tensor:
         """To one number, or to (N,). Ignored examples give zero, and so does the mean of none."""

@@ -24,7 +24,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def device(monkeypatch):
     """Without a GPU, the CPU plays one: it takes the same route, and no value is read."""
-    import fewmax.head  # noqa: F401
+    import fewmax.head
     import fewmax.optim  # noqa: F401
 
     if not HAS_GPU:
@@ -44,8 +44,19 @@ class RefuseWaits(TorchDispatchMode):
     """Raises at the operations whose result's value or size the host would have to wait for."""
 
     NAMES = frozenset(
-        "_local_scalar_dense nonzero masked_select _coalesce _unique2 unique_consecutive "
-        "unique_dim equal is_nonzero bincount repeat_interleave".split()
+        [
+            "_local_scalar_dense",
+            "nonzero",
+            "masked_select",
+            "_coalesce",
+            "_unique2",
+            "unique_consecutive",
+            "unique_dim",
+            "equal",
+            "is_nonzero",
+            "bincount",
+            "repeat_interleave",
+        ]
     )
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):

@@ -160,7 +160,8 @@ def test_a_cuda_graph_draws_anew_at_each_replay(device):
     ("compiler", "backend", "sparse", "per_example"),
     [
         ("inductor", "auto", False, False),
-        ("aot_eager", "triton", False, True),
+        ("aot_eager", "auto", False, True),
+        ("aot_eager", "triton", False, False),
         ("aot_eager", "auto", True, False),
         ("aot_eager", "triton", True, True),
     ],
@@ -170,7 +171,8 @@ def test_torch_compile_is_one_graph_if_dense_and_right_if_sparse(
     device, compiler, backend, sparse, per_example
 ):
     torch.compiler.reset()
-    exact = Model(losses.NCE("context"), per_example=per_example, sparse=sparse).double()
+    loss = losses.SampledSoftmax(0.1) if per_example else losses.NCE("context")
+    exact = Model(loss, per_example=per_example, sparse=sparse).double()
     model = copy.deepcopy(exact).to(device, torch.float32)
     model.head.backend = backend
     compiled = torch.compile(model, backend=compiler, fullgraph=not sparse, dynamic=per_example)
@@ -186,6 +188,20 @@ def test_torch_compile_is_one_graph_if_dense_and_right_if_sparse(
         grads = [torch.autograd.grad(output, [*each.parameters()]) for output, each in pairs]
         for grad, expected_grad in zip(*grads, strict=True):
             assert_near(grad, expected_grad)
+
+
+@pytest.mark.parametrize("optimizer_type", [AdamW, RowAdagrad])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_an_optimizers_step_can_be_compiled(device, optimizer_type):
+    torch.compiler.reset()
+    model, inputs = Model().to(device), batch(device)
+    twin = copy.deepcopy(model)
+    for each in (model, twin):
+        each(*inputs).backward()
+        step = optimizer_type(each.parameters(), 0.1, eps=0.01).step
+        (step if each is model else torch.compile(step, backend="aot_eager"))()
+    for actual, expected in zip(twin.parameters(), model.parameters(), strict=True):
+        assert_near(actual, expected)
 
 
 def test_the_first_call_may_be_inside_a_checkpoint_or_inference_mode(device, monkeypatch):
@@ -212,7 +228,7 @@ def test_exact_methods(device, monkeypatch, refusing_waits, loss):
     exact.bias.data[:4700] = -math.inf
     head = copy.deepcopy(exact).to(device, torch.float32)
     hidden, target = torch.randn(3, 4), torch.tensor([4999, 4700, 4800])
-    inputs = hidden.to(device).requires_grad_(), target.to(device)
+    inputs = hidden.to(device, copy=True).requires_grad_(), target.to(device)
     with refusing_waits():
         nll, (best, indices) = head.nll(*inputs), head.topk(inputs[0], 3)
     log_probs = exact.log_prob(hidden.requires_grad_())

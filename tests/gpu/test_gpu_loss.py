@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 
 import pytest
 import torch
@@ -206,11 +207,12 @@ def test_nan_is_never_hidden(device, loss, per_example, row):
 
 @each_family
 @each_sharing
-def test_padding_leaks_nothing_and_names_no_row_of_its_own(device, loss, per_example):
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+def test_padding_leaks_nothing_and_names_no_row_of_its_own(device, loss, per_example, backend):
     hidden, weight, bias, target, candidates = problem(classes=500, k=3, per_example=per_example)
     target[1], hidden[1] = -100, math.nan
     inputs = (hidden, weight, bias, target, candidates)
-    value, leaves = solve(device, loss, *inputs, sparse=True)
+    value, leaves = solve(device, loss, *inputs, sparse=True, backend=backend)
     grads = torch.autograd.grad(value, leaves)
     assert all(tensor.to_dense().isfinite().all() for tensor in (value, *grads))
     assert not grads[0][1].any()
@@ -277,7 +279,7 @@ def test_a_table_past_two_billion_numbers(device, per_example, huge_table):
     assert_near(torch.zeros_like(weight).index_add_(0, rows, values), exact[1].grad)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="the interpreter is off")
+@pytest.mark.skipif(os.environ.get("TRITON_INTERPRET") != "1", reason="the interpreter is off")
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_the_interpreter_takes_cpu_tensors_and_names_a_bad_target():
     *tensors, target, candidates = inputs = problem()

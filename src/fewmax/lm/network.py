@@ -1,6 +1,8 @@
 """The LSTM and its head."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -67,6 +69,17 @@ def check_fits_in_memory(vocabulary_size: int, settings: Settings) -> None:
             f"this model needs {needed >> 30:,} GiB to train, and the machine has "
             f"{available >> 30:,}; lower --dim or --layers, or raise --min-count"
         )
+
+
+@contextmanager
+def naming_full_memory() -> Iterator[None]:
+    """A GPU is shared with other programs, so only trying shows whether a model fits."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise InputError(
+            "the GPU ran out of memory; lower --dim, --batch-size or --samples, or use --device cpu"
+        ) from None
 
 
 def resolve_device(name: str) -> torch.device:

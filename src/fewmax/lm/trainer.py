@@ -93,4 +93,4 @@ class Trainer:
         for first, last in pairwise(self._bounds):
             times = np.arange(first, last + 1)
             ids = self._ids[(starts + times[:, None]) % len(self._ids)]
-            yield torch.from_numpy(ids).to(self.network.device, torch.long)
+            yield torch.from_numpy(ids).to(self.network.device, torch.long, non_blocking=True)

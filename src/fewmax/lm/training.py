@@ -3,7 +3,8 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from fewmax._errors import InputError
 from fewmax.lm import storage
 from fewmax.lm.inference import evaluate_stream, perplexity
 from fewmax.lm.model import LanguageModel
-from fewmax.lm.network import check_fits_in_memory, resolve_device
+from fewmax.lm.network import check_fits_in_memory, naming_full_memory, resolve_device
 from fewmax.lm.results import Epoch, Progress, Start
 from fewmax.lm.settings import Settings
 from fewmax.lm.trainer import Trainer, fit_to_corpus
@@ -23,6 +24,7 @@ Report = Callable[[Start | Progress | Epoch], object]
 
 # Even a badly overfitted model is not this much worse than both uniform and unigram guesses.
 DIVERGED_PERPLEXITY_RATIO = 100
+STEPS_BETWEEN_DEVICE_READS = 16
 
 
 def train(
@@ -68,7 +70,10 @@ def train(
     report = report or (lambda event: None)
     settings = fit_to_corpus(settings, corpus)
     check_fits_in_memory(len(corpus.vocabulary), settings)
-    with torch.random.fork_rng(devices=[where] if where.type == "cuda" else []):
+    with (
+        torch.random.fork_rng(devices=[where] if where.type == "cuda" else []),
+        naming_full_memory(),
+    ):
         torch.manual_seed(settings.seed)
         trainer = Trainer(corpus, settings, where)
         start = Start(
@@ -94,6 +99,7 @@ def _run_epochs(
     settings, best = start.settings, math.inf
     limit = DIVERGED_PERPLEXITY_RATIO * max(len(vocabulary), start.unigram_perplexity)
     best_weights: dict[str, torch.Tensor] = {}
+    steps_between_reads = 1 if network.device.type == "cpu" else STEPS_BETWEEN_DEVICE_READS
 
     def diverged(symptom: str) -> InputError:
         kept = f" The best model so far is still in {folder}." if folder and best_weights else ""
@@ -103,8 +109,8 @@ def _run_epochs(
         )
 
     for epoch in range(1, trainer.epochs + 1):
-        for step_loss, tokens in trainer.epoch():
-            if not math.isfinite(loss := float(step_loss)):
+        for loss, tokens in _read_losses(trainer.epoch(), steps_between_reads):
+            if not math.isfinite(loss):
                 raise diverged(f"the loss is {loss}")
             clock.count_step(tokens)
             report(Progress(epoch, clock.step, loss, clock.speed(), clock.seconds_left(epoch)))
@@ -120,6 +126,17 @@ def _run_epochs(
         report(Epoch(epoch, validation, clock.speed(), is_best))
         clock.end_epoch()
     network.load_state_dict(best_weights)
+
+
+def _read_losses(
+    steps: Iterator[tuple[torch.Tensor, int]], together: int
+) -> Iterator[tuple[float, int]]:
+    """Reading a loss waits for its device. The first is read alone, so that it is timed alone."""
+    size = 1
+    while run := list(islice(steps, size)):
+        losses, tokens = zip(*run, strict=True)
+        yield from zip(torch.stack(losses).tolist(), tokens, strict=True)
+        size = together
 
 
 def _unigram_perplexity(trainer: Trainer, corpus: Corpus) -> float:

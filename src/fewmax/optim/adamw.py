@@ -28,6 +28,8 @@ class AdamW(RowOptimizer):
     Dense Adam spreads a gradient over the steps that follow it. A rare row gets the same total
     at once. Lazy Adam gives it a tenth of that, and never lets v decay, so rare rows learn
     too slowly.
+
+    `lr` may be a tensor on the parameters' GPU, which a CUDA graph reads anew at each replay.
     """
 
     _gpu_rule = "adamw"

@@ -65,7 +65,8 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
             state.update(self._initial_state(parameter, group))
             state["step"] = torch.zeros((), dtype=torch.long, device=_step_device(parameter))
         _check_state(parameter, state)
-        state["step"] = state["step"].to(_step_device(parameter))
+        if state["step"].is_cuda != parameter.is_cuda:  # the rest of the state was moved by hand
+            state["step"] = state["step"].to(_step_device(parameter))
         if is_row_sparse(grad) and "last_step" not in state:
             state["last_step"] = state["step"].to(parameter.device).repeat(len(parameter))
         return state
@@ -85,7 +86,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
         if self._takes_gpu_kernel(parameter, grad):
             from fewmax._kernels.gpu.updates import update_rows
 
-            grad = grad if is_row_sparse(grad) else grad.to_dense()
+            grad = grad.to_dense() if grad.is_sparse and not is_row_sparse(grad) else grad
             update_rows(self._gpu_rule, parameter, grad, state, group, *self._scaling())
         elif "last_step" in state:
             rows, grads = _rows_of(grad)

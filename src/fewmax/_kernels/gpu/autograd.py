@@ -44,10 +44,10 @@ def backward(
         grads = shared.backward(upstream, hidden, weight, saved, wanted, k)
     else:
         grads = per_example.backward(upstream, hidden, weight, saved, wanted, sparse)
-    weight_grad = _table_grad(grads.rows, grads.weight, len(weight), sparse)
+    weight_grad = _table_grad(grads.rows, grads.weight, weight.shape[0], sparse)
     # Whoever changes one gradient's indices in place must not change the other's.
     rows = grads.rows.clone() if sparse and wanted.bias and grads.rows is not None else grads.rows
-    bias_grad = _table_grad(rows, grads.bias, len(weight), sparse)
+    bias_grad = _table_grad(rows, grads.bias, weight.shape[0], sparse)
     return [grads.hidden, weight_grad, bias_grad, grads.log_z]
 
 

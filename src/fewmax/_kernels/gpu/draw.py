@@ -64,7 +64,7 @@ def draw(
     target, ids = target.contiguous(), random.new_empty(random.shape[1:])
     log_q, target_log_q = class_log_q.new_empty(ids.shape), class_log_q.new_empty(target.shape)
     replaces = target.new_empty(target.shape) if stratified else None
-    sizes = (len(class_log_q), len(stratum_bounds) - 1, ids.numel(), target.numel())
+    sizes = (class_log_q.shape[0], stratum_bounds.shape[0] - 1, ids.numel(), target.numel())
     if count := max(ids.numel(), target.numel()):
         outputs = (ids, log_q, target_log_q, replaces)
         launch(_draw, (ceil_div(count, BLOCK),), random, target, *tables, *outputs, *sizes, BLOCK)

@@ -31,7 +31,10 @@ def launch(
     """Run `kernel` on the device of `first`. Triton itself would take the current one."""
     if torch.version.hip is None:
         options["maxnreg"] = registers
-    with torch.cuda.device(first.get_device()):
+    if first.is_cuda and first.get_device() != torch.cuda.current_device():
+        with torch.cuda.device(first.device):
+            kernel[grid](first, *rest, **options)
+    else:
         kernel[grid](first, *rest, **options)
 
 

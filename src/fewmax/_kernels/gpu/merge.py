@@ -73,8 +73,10 @@ def merge_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
     ids, values = grad._indices()[0].contiguous(), grad._values().contiguous()
     distinct, sums = torch.empty_like(ids), torch.empty_like(values, dtype=torch.float32)
     if values.numel():
-        num_rows, sizes = len(grad), (len(ids), math.prod(grad.shape[1:]))
-        winners = ids.new_empty(num_rows, dtype=index_dtype(len(ids)))  # read only where written
+        num_rows, sizes = grad.shape[0], (ids.shape[0], math.prod(grad.shape[1:]))
+        winners = ids.new_empty(
+            num_rows, dtype=index_dtype(ids.shape[0])
+        )  # read only where written
         launch_rows(_claim_rows, *sizes, ids, values, winners, sums, num_rows)
         launch_rows(_add_repeats, *sizes, ids, values, winners, sums, distinct, num_rows)
     return distinct, sums

@@ -3,6 +3,7 @@
 The forward pass takes a row's score and its part in ∂hidden together, as flash attention does.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -190,8 +191,9 @@ def forward(problem: Problem, saved: Saved) -> Tensor:
 def backward(
     upstream: Tensor, hidden: Tensor, weight: Tensor, saved: Saved, wanted: Wanted, sparse: bool
 ) -> Gradients:
-    scales, hidden_grad, log_z_grad = spread_upstream(
-        upstream, hidden, weight, saved, wanted, saved.vectors
+    hidden_grad = torch.empty_like(hidden) if wanted.hidden else None
+    scales, log_z_grad = spread_upstream(
+        upstream, hidden, weight, saved, wanted, saved.vectors, hidden_grad
     )
     weight_grad = bias_grad = rows = None
     if wanted.weight or wanted.bias:

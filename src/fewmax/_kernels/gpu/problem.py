@@ -87,7 +87,9 @@ def trial_settings(
     while k < candidates.ids.shape[-1] and k < LARGEST_TRIAL_DRAW:  # a compiler guards the range
         k *= 2
     has_replaces = formula.removes_replaced and candidates.replaces is not None
-    has_penalty, shared = bool(formula.z_penalty > 0), candidates.ids.dim() == 1
+    # A compiler must branch here: it would keep the result of `bool` symbolic.
+    has_penalty = True if formula.z_penalty > 0 else False  # noqa: SIM210
+    shared = candidates.ids.dim() == 1
     return (
         (hidden.dtype, weight.dtype, _product_dtype(hidden, weight)),
         (operator.index(weight.shape[1]), k),

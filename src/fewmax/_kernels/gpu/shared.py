@@ -68,9 +68,9 @@ def forward(problem: Problem, saved: Saved) -> Tensor:
     if hidden.dtype != problem.product_dtype:
         hidden = hidden_copy = torch.empty_like(hidden, dtype=problem.product_dtype)
     target_scores = score_targets(problem, saved, hidden_copy)
-    offsets = target_scores.new_empty(len(saved.vectors))
+    offsets = target_scores.new_empty(saved.vectors.shape[0])
     inputs = (problem.weight, problem.bias, problem.ids, problem.log_q, saved.classes)
-    sizes = (len(problem.weight), len(hidden), len(problem.ids))
+    sizes = (problem.weight.shape[0], hidden.shape[0], problem.ids.shape[0])
     launch_rows(
         _gather_candidates,
         *saved.vectors.shape,
@@ -118,22 +118,26 @@ def backward(
     upstream: Tensor, hidden: Tensor, weight: Tensor, saved: Saved, wanted: Wanted, k: int
 ) -> Gradients:
     (count, dim), floats = hidden.shape, saved.target_slopes
-    noise_grad = scaled_hidden = weight_grad = bias_grad = None
+    noise_grad = hidden_grad = scaled_hidden = weight_grad = bias_grad = None
     if wanted.hidden:
         noise_grad = _product(saved.slopes, saved.vectors, floats.new_empty(count, dim))
+        hidden_grad = noise_grad if hidden.dtype == floats.dtype else torch.empty_like(hidden)
     if wanted.weight:
         scaled_hidden = saved.slopes.new_empty(count, dim)
-        weight_grad = floats.new_empty(len(saved.rows), dim)
+        weight_grad = floats.new_empty(saved.rows.shape[0], dim)
     if wanted.bias:
-        bias_grad = floats.new_zeros(len(saved.rows))
-    scales, hidden_grad, log_z_grad = spread_upstream(
-        upstream, hidden, weight, saved, wanted, noise_grad, scaled_hidden, weight_grad, bias_grad
+        bias_grad = floats.new_zeros(saved.rows.shape[0])
+    outputs = (hidden_grad, scaled_hidden, weight_grad, bias_grad)
+    scales, log_z_grad = spread_upstream(
+        upstream, hidden, weight, saved, wanted, noise_grad, *outputs
     )
-    used = slice(count + k)  # without the padding of the draw
     if weight_grad is not None and scaled_hidden is not None:
         _product(saved.slopes.T, scaled_hidden, weight_grad[count:])
-        weight_grad = weight_grad[used]
     if bias_grad is not None:
         _add_candidates_bias(saved.slopes, scales, bias_grad)
-        bias_grad = bias_grad[used]
-    return Gradients(hidden_grad, weight_grad, bias_grad, log_z_grad, saved.rows[used])
+    rows = saved.rows
+    if k < saved.slopes.shape[1]:  # leave out the padding of the draw
+        rows = rows[: count + k]
+        weight_grad = None if weight_grad is None else weight_grad[: count + k]
+        bias_grad = None if bias_grad is None else bias_grad[: count + k]
+    return Gradients(hidden_grad, weight_grad, bias_grad, log_z_grad, rows)

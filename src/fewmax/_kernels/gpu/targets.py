@@ -50,7 +50,7 @@ def score_targets(problem: Problem, saved: Saved, hidden_copy: Tensor | None = N
     """The targets' scores. Fills `saved.classes`, and casts `hidden` into `hidden_copy`."""
     scores = torch.empty_like(saved.target_slopes)
     inputs = (problem.hidden, problem.weight, problem.bias, problem.target)
-    limits = (len(problem.weight), problem.ignore_index)
+    limits = (problem.weight.shape[0], problem.ignore_index)
     launch_rows(
         _score_targets, *problem.hidden.shape, *inputs, saved.classes, scores, hidden_copy, *limits
     )
@@ -82,7 +82,7 @@ def reduce(losses: Tensor, saved: Saved, reduction: str) -> Tensor:
     if reduction == "none":
         return losses
     value = losses.new_empty(())
-    arguments = (losses, saved.classes, value, saved.divisor, len(losses))
+    arguments = (losses, saved.classes, value, saved.divisor, losses.shape[0])
     launch(_reduce, (1,), *arguments, MEAN=reduction == "mean", BLOCK=4096, num_warps=16)
     return value
 
@@ -142,25 +142,26 @@ def spread_upstream(
     saved: Saved,
     wanted: Wanted,
     noise_grad: Tensor | None,
+    hidden_grad: Tensor | None,
     scaled_hidden: Tensor | None = None,
     weight_grad: Tensor | None = None,
     bias_grad: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """Each example's share of `upstream`, and the gradients of `hidden` and of log Z.
+) -> tuple[Tensor, Tensor | None]:
+    """Each example's share of `upstream`, and the gradient of log Z.
 
     Args:
         upstream: (N,), or () for a reduced loss.
         hidden, weight, saved, wanted: those of the loss.
         noise_grad: Σ slope · weight over each example's candidates.
+        hidden_grad: gets the gradient of `hidden`. It may be `noise_grad` itself.
         scaled_hidden: gets `hidden` times those shares.
         weight_grad, bias_grad: their first N rows get the targets' terms.
     """
     scales = torch.empty_like(saved.target_slopes)
-    hidden_grad = torch.empty_like(hidden) if wanted.hidden else None
     log_z_grad = torch.empty_like(scales) if wanted.log_z else None
     divisor = None if upstream.dim() else saved.divisor
     per_example = (saved.classes, saved.target_slopes, saved.slope_totals)
     inputs = (upstream.contiguous(), divisor, *per_example, hidden, weight, noise_grad)
     outputs = (scales, hidden_grad, log_z_grad, scaled_hidden, weight_grad, bias_grad)
     launch_rows(_spread_upstream, *hidden.shape, *inputs, *outputs)
-    return scales, hidden_grad, log_z_grad
+    return scales, log_z_grad

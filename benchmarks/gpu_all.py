@@ -1,0 +1,42 @@
+"""Every GPU test and benchmark, each in a process of its own.
+
+    python benchmarks/gpu_all.py OUT [--wikitext TRAIN VALID]
+
+Tables go to standard output, and the picture and the language models to the folder OUT.
+"""
+
+import argparse
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+HERE = Path(__file__).parent
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--wikitext", nargs=2, type=Path, metavar=("TRAIN", "VALID"))
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.error("this needs a CUDA GPU; without one, `make test` runs Triton's interpreter")
+    arguments.out.mkdir(parents=True, exist_ok=True)
+    picture = arguments.out / "step-against-classes.png"
+    jobs = {
+        "tests": ["-m", "pytest", "-q", "-n", "4", HERE.parent / "tests/gpu"],
+        "steps": [HERE / "gpu_step.py"],
+        "picture": [HERE / "step_against_classes.py", picture, "--device", "cuda"],
+    }
+    if arguments.wikitext:
+        options = ["--device", "cuda", "--only", "nce", "sampled-softmax", "softmax"]
+        jobs["language models"] = [
+            HERE / "lm_quality.py",
+            *arguments.wikitext,
+            arguments.out,
+            *options,
+        ]
+    else:
+        print("The language models are left out: they need --wikitext.", flush=True)
+    if failed := [name for name, job in jobs.items() if subprocess.call([sys.executable, *job])]:
+        sys.exit(f"failed: {', '.join(failed)}")

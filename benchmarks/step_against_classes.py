@@ -1,0 +1,94 @@
+"""Draw a step's time against V, for fewmax and its peers.
+
+    python benchmarks/step_against_classes.py PICTURE [--device cuda]
+
+A rival stops at the first V where a step takes ten seconds or does not fit. On a CPU this needs
+about 12 GB of memory.
+"""
+
+import argparse
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import torch
+from common import describe_machine, median_seconds, print_table
+from cpu_step import SHARED as CPU_TASK
+from gpu_step import SHARED as GPU_TASK
+from gpu_step import seconds_a_call
+from matplotlib import ticker
+from matplotlib.figure import Figure
+from steps import Step, Task, fewmax_step, full_softmax_step, hand_written_step
+
+CLASSES = [1024, 2048, 4096, 8192, 16_384, 32_768, 100_000, 300_000, 1_000_000]
+LONGEST_SECONDS = 10
+RIVALS = {
+    "full softmax": full_softmax_step,
+    "hand-written sampled softmax, dense Adam": partial(hand_written_step, sparse=False),
+    "hand-written sampled softmax, SparseAdam": hand_written_step,
+    "fewmax": fewmax_step,
+}
+COLOURS = ["#555555", "#e69f00", "#009e73", "#0072b2"]
+Curves = dict[str, dict[int, float]]
+
+
+def time_steps(task: Task, names: list[str]) -> dict[str, float]:
+    if task.device == "cpu":
+        steps: dict[str, Step] = {name: RIVALS[name](task) for name in names}
+        return median_seconds(steps, rounds=8 if task.classes < 10_000 else 2, warm_up=2, burst=3)
+    seconds = {}
+    for name in names:
+        try:
+            seconds[name] = seconds_a_call(RIVALS[name](task))
+        except torch.OutOfMemoryError:
+            torch.cuda.empty_cache()
+    return seconds
+
+
+def measure(task: Task) -> Curves:
+    curves: Curves = {name: {} for name in RIVALS}
+    names, sizes = list(RIVALS), CLASSES if task.device == "cpu" else [*CLASSES, 3_000_000]
+    for classes, following in zip(sizes, [*sizes[1:], 0], strict=True):
+        seconds = time_steps(replace(task, classes=classes), names)
+        for name, time in seconds.items():
+            curves[name][classes] = 1e3 * time
+        names = [name for name in seconds if seconds[name] * following / classes < LONGEST_SECONDS]
+    return curves
+
+
+def draw(curves: Curves, task: Task, picture: Path) -> None:
+    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for (name, curve), colour in zip(curves.items(), COLOURS, strict=True):
+        width = 2.5 if name == "fewmax" else 1.3
+        axes.loglog(curve.keys(), curve.values(), ".-", label=name, color=colour, linewidth=width)
+    where = f"{torch.get_num_threads()} CPU cores"
+    where = where if task.device == "cpu" else torch.cuda.get_device_name()
+    sizes = f"N = {task.batch:,}, d = {task.dim}, k = {task.samples:,}"
+    axes.set(xlabel="classes, V", ylabel="ms a step", title=f"{sizes}, on {where}")
+    for axis in (axes.xaxis, axes.yaxis):
+        axis.set_major_formatter(ticker.StrMethodFormatter("{x:,.10g}"))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)
+    axes.legend(frameon=False)
+    figure.savefig(picture, dpi=130, metadata={"Software": None})
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("picture", type=Path, help="a PNG file")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    arguments = parser.parse_args()
+    task = CPU_TASK if arguments.device == "cpu" else GPU_TASK
+    torch.manual_seed(0)
+    print(describe_machine(task.device), end="\n\n")
+    curves = measure(task)
+    rows = [
+        [
+            f"{size:,}",
+            *(f"{curve[size]:,.2f}" if size in curve else "" for curve in curves.values()),
+        ]
+        for size in curves["fewmax"]
+    ]
+    print_table(["V", *curves], rows)
+    draw(curves, task, arguments.picture)

@@ -2,11 +2,12 @@
 
     python benchmarks/step_against_classes.py PICTURE [--device cuda]
 
-A rival stops at the first V where a step takes ten seconds or does not fit. On a CPU this needs
-about 12 GB of memory.
+Each point is the best of three sweeps over V, since a machine's speed drifts in the course of one.
+A rival stops where a step would take ten seconds or does not fit. It needs about 12 GB of memory.
 """
 
 import argparse
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -21,7 +22,7 @@ from matplotlib.figure import Figure
 from steps import Step, Task, fewmax_step, full_softmax_step, hand_written_step
 
 CLASSES = [1024, 2048, 4096, 8192, 16_384, 32_768, 100_000, 300_000, 1_000_000]
-LONGEST_SECONDS = 10
+SWEEPS, LONGEST_SECONDS = 3, 10
 RIVALS = {
     "full softmax": full_softmax_step,
     "hand-written sampled softmax, dense Adam": partial(hand_written_step, sparse=False),
@@ -35,7 +36,7 @@ Curves = dict[str, dict[int, float]]
 def time_steps(task: Task, names: list[str]) -> dict[str, float]:
     if task.device == "cpu":
         steps: dict[str, Step] = {name: RIVALS[name](task) for name in names}
-        return median_seconds(steps, rounds=8 if task.classes < 10_000 else 2, warm_up=2, burst=3)
+        return median_seconds(steps, rounds=3 if task.classes < 10_000 else 1, warm_up=2, burst=3)
     seconds = {}
     for name in names:
         try:
@@ -45,19 +46,17 @@ def time_steps(task: Task, names: list[str]) -> dict[str, float]:
     return seconds
 
 
-def measure(task: Task) -> Curves:
-    curves: Curves = {name: {} for name in RIVALS}
+def sweep(task: Task, curves: Curves) -> None:
     names, sizes = list(RIVALS), CLASSES if task.device == "cpu" else [*CLASSES, 3_000_000]
     for classes, following in zip(sizes, [*sizes[1:], 0], strict=True):
         seconds = time_steps(replace(task, classes=classes), names)
         for name, time in seconds.items():
-            curves[name][classes] = 1e3 * time
+            curves[name][classes] = min(1e3 * time, curves[name].get(classes, math.inf))
         names = [name for name in seconds if seconds[name] * following / classes < LONGEST_SECONDS]
-    return curves
 
 
 def draw(curves: Curves, task: Task, picture: Path) -> None:
-    figure = Figure(figsize=(7, 3.8), layout="constrained")
+    figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
     for (name, curve), colour in zip(curves.items(), COLOURS, strict=True):
         width = 2.5 if name == "fewmax" else 1.3
@@ -70,7 +69,7 @@ def draw(curves: Curves, task: Task, picture: Path) -> None:
         axis.set_major_formatter(ticker.StrMethodFormatter("{x:,.10g}"))
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    axes.legend(frameon=False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize="small")
     figure.savefig(picture, dpi=130, metadata={"Software": None})
 
 
@@ -82,7 +81,9 @@ if __name__ == "__main__":
     task = CPU_TASK if arguments.device == "cpu" else GPU_TASK
     torch.manual_seed(0)
     print(describe_machine(task.device), end="\n\n")
-    curves = measure(task)
+    curves: Curves = {name: {} for name in RIVALS}
+    for _ in range(SWEEPS):
+        sweep(task, curves)
     rows = [
         [
             f"{size:,}",

@@ -21,6 +21,21 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture(autouse=True)
+def _quicker_interpreter(monkeypatch):
+    """It patches all of `triton.language` again at each call of a helper, to no effect on ours."""
+    from triton.runtime.interpreter import InterpretedFunction
+
+    call = InterpretedFunction.__call__
+
+    def call_directly(helper, *arguments, **options):
+        if helper.fn.__module__.startswith("fewmax."):
+            return helper.rewrite()(*arguments, **options)
+        return call(helper, *arguments, **options)
+
+    monkeypatch.setattr(InterpretedFunction, "__call__", call_directly)
+
+
 @pytest.fixture
 def device(monkeypatch):
     """Without a GPU, the CPU plays one: it takes the same route, and no value is read."""

@@ -12,6 +12,9 @@ from fewmax._kernels.gpu import trial
 from fewmax.optim import AdamW, clip_grad_norm_
 
 
+pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")  # the interpreter's NumPy
+
+
 @pytest.fixture(autouse=True)
 def _first_use(monkeypatch):
     monkeypatch.setattr(trial, "_faults", {})

@@ -54,6 +54,8 @@ def _run(check: str, device: torch.device, settings: tuple[Any, ...]) -> str:
         checks = importlib.import_module("fewmax._kernels.gpu.known_answers")
         # A new thread is free of the caller's autocast, inference mode, hooks and tracing.
         with ThreadPoolExecutor(1) as thread:
+            if device.type == "cuda":
+                thread.submit(torch.cuda.set_device, device).result()
             thread.submit(getattr(checks, check), device, *settings).result()
     except torch.OutOfMemoryError:
         raise

@@ -8,6 +8,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 demo: install
 	$(BIN)/fewmax demo
 
+# Two workers share the cores, so a waiting thread must not spin.
 test: $(VENV)/.dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 

@@ -24,7 +24,7 @@ if __name__ == "__main__":
     arguments.out.mkdir(parents=True, exist_ok=True)
     picture = arguments.out / "step-against-classes.png"
     jobs = {
-        "tests": ["-m", "pytest", "-q", "-n", "4", HERE.parent / "tests/gpu"],
+        "tests": ["-m", "pytest", "-q", "-n", "4", "--dist=loadfile", HERE.parent / "tests/gpu"],
         "steps": [HERE / "gpu_step.py"],
         "picture": [HERE / "step_against_classes.py", picture, "--device", "cuda"],
     }

@@ -11,7 +11,6 @@ from fewmax import Head, losses, samplers
 from fewmax._kernels.gpu import trial
 from fewmax.optim import AdamW, clip_grad_norm_
 
-
 pytestmark = pytest.mark.filterwarnings("ignore:overflow encountered")  # the interpreter's NumPy
 
 

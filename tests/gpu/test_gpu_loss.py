@@ -252,6 +252,16 @@ def test_a_bad_id_gives_nan_and_stays_inside_the_table(device, per_example, fiel
     assert field == "ids" or grad._values().isfinite().all()
 
 
+def test_a_class_can_be_the_ignored_index(device):
+    *tensors, _, candidates = problem()
+    target = torch.tensor([3, 0, 5, 0])
+    expected = batch_losses(
+        losses.NCE(), *tensors, target.masked_fill(target == 0, -100), candidates
+    )
+    value, _ = solve(device, losses.NCE(), *tensors, target, candidates, ignore_index=0)
+    assert_near(value, expected.sum() / 2)
+
+
 def test_backward_can_run_twice_but_gives_no_second_derivative(device):
     value, leaves = solve(device, losses.NCE(), *problem())
     first = torch.autograd.grad(value, leaves, retain_graph=True)

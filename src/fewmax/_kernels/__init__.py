@@ -25,7 +25,7 @@ __all__ = [
     "cpu_loss",
     "is_gpu",
     "loss_backend",
-    "merged",
+    "merged_gradient",
     "merged_rows",
     "renew_rows",
     "serves_cpu_update",
@@ -192,7 +192,7 @@ def merged_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
     return coalesced.indices()[0], coalesced.values()
 
 
-def merged(grad: Tensor) -> Tensor:
+def merged_gradient(grad: Tensor) -> Tensor:
     """An equal row-sparse gradient, with each row's sum in one entry, and zeros in any other."""
     if (
         is_gpu(grad)

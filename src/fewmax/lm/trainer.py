@@ -89,8 +89,9 @@ class Trainer:
 
     def _windows(self) -> Iterator[Tensor]:
         """(window + 1, streams) ids. The text is a ring, entered at a new place each epoch."""
+        device = self.network.device
         starts = self._stream_starts + int(torch.randint(len(self._ids), ()))
         for first, last in pairwise(self._bounds):
             times = np.arange(first, last + 1)
             ids = self._ids[(starts + times[:, None]) % len(self._ids)]
-            yield torch.from_numpy(ids).to(self.network.device, torch.long, non_blocking=True)
+            yield torch.from_numpy(ids).to(device, torch.long, non_blocking=device.type == "cuda")

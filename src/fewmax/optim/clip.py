@@ -33,7 +33,7 @@ def clip_grad_norm_(
         if grad is None:
             continue
         if is_row_sparse(grad):
-            grad = parameter.grad = _kernels.merged(grad)
+            grad = parameter.grad = _kernels.merged_gradient(grad)
         elif grad.is_sparse:
             grad = parameter.grad = grad.coalesce()
         grads.append(grad._values() if grad.is_sparse else grad)

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import itertools
 import platform
 import statistics
 import time
@@ -46,7 +47,7 @@ def median_seconds(
 
 
 def print_table(header: list[str], rows: Iterable[Iterable[object]]) -> None:
-    for row in [header, ["---"] * len(header), *rows]:
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
     print()
 

@@ -10,7 +10,7 @@ import gc
 import importlib.util
 import time
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
@@ -96,18 +96,20 @@ def measure(build: Callable[[], Run]) -> tuple[float, str]:
 
 
 def report(title: object, rivals: dict[str, Callable[[], Run]]) -> None:
-    """The first rival is the unit."""
-    print("|", title, "| ms a step | × the first | extra GiB |\n| --- | --- | --- | --- |")
-    unit = None
-    for name, build in rivals.items():
-        try:
-            seconds, memory = measure(build)
-            unit = unit or seconds
-            cells = f"{1e3 * seconds:,.3f} | {seconds / unit:,.2f} | {memory}"
-        except torch.OutOfMemoryError:
-            cells = "out of memory | |"
-        print(f"| {name} | {cells} |", flush=True)
-    print()
+    """The first rival is the unit. Each row is printed as soon as it is measured."""
+
+    def rows() -> Iterator[tuple[str, ...]]:
+        unit = None
+        for name, build in rivals.items():
+            try:
+                seconds, memory = measure(build)
+            except torch.OutOfMemoryError:
+                yield name, "out of memory", "", ""
+            else:
+                unit = unit or seconds
+                yield name, f"{1e3 * seconds:,.3f}", f"{seconds / unit:,.2f}", memory
+
+    print_table([str(title), "ms a step", "× the first", "extra GiB"], rows())
 
 
 def scaling() -> None:

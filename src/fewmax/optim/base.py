@@ -49,7 +49,16 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
                     raise ValueError(f"{type(self).__name__} does not support {option}=True")
             grads = {each: each.grad for each in group["params"] if each.grad is not None}
             self._count_step([self._ready_state(*pair, group) for pair in grads.items()])
-            dense = [each for each, grad in grads.items() if not self._by_rows(each, grad, group)]
+            dense = []
+            for parameter, grad in grads.items():
+                if self._takes_gpu_kernel(parameter, grad):
+                    self._update_on_gpu(parameter, grad, group)
+                elif "last_step" in (state := self.state[parameter]):
+                    rows, values = _rows_of(grad)
+                    gaps = _kernels.renew_rows(state["last_step"], rows, int(state["step"]))
+                    self._update_rows(parameter, rows, values, gaps, group)
+                else:
+                    dense.append(parameter)
             if dense:
                 self._update_dense(dense, [grads[each].to_dense() for each in dense], group)
         return loss
@@ -80,21 +89,11 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
         else:
             torch._foreach_add_(steps, [found_inf.eq(0).long()] * len(steps))
 
-    def _by_rows(self, parameter: Tensor, grad: Tensor, group: Group) -> bool:
-        """Update `parameter` row by row, or return False if it is for `_update_dense`."""
-        state = self.state[parameter]
-        if self._takes_gpu_kernel(parameter, grad):
-            from fewmax._kernels.gpu.updates import update_rows
+    def _update_on_gpu(self, parameter: Tensor, grad: Tensor, group: Group) -> None:
+        from fewmax._kernels.gpu.updates import update_rows
 
-            grad = grad.to_dense() if grad.is_sparse and not is_row_sparse(grad) else grad
-            update_rows(self._gpu_rule, parameter, grad, state, group, *self._scaling())
-        elif "last_step" in state:
-            rows, grads = _rows_of(grad)
-            gaps = _kernels.renew_rows(state["last_step"], rows, int(state["step"]))
-            self._update_rows(parameter, rows, grads, gaps, group)
-        else:
-            return False
-        return True
+        grad = grad.to_dense() if grad.is_sparse and not is_row_sparse(grad) else grad
+        update_rows(self._gpu_rule, parameter, grad, self.state[parameter], group, *self._scaling())
 
     def _takes_fused_dense_update(self, parameter: Tensor, grad: Tensor) -> bool:
         state = self.state.get(parameter, {})

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fewmax._checks import refuse_second_derivatives
 from fewmax._kernels.gpu import per_example, shared
-from fewmax._kernels.gpu.problem import Problem, Saved, Wanted
+from fewmax._kernels.gpu.problem import Problem, Saved, Wanted, contiguous
 from fewmax._kernels.gpu.targets import reduce
 from fewmax._kernels.sparse import row_sparse
 
@@ -91,7 +91,8 @@ _outside_graph = torch.compiler.disable(_TritonLoss.apply)
     "float z_penalty, int ignore_index, str reduction, ScalarType product_dtype) -> Tensor[]",
 )
 def _forward_operator(*fields: Any) -> list[Tensor]:
-    value, saved = forward(Problem(*map(_contiguous, fields)))
+    # A compiler is free to choose the strides of what it passes.
+    value, saved = forward(Problem(*map(contiguous, fields)))
     return [value, *saved]
 
 
@@ -113,7 +114,7 @@ def _backward_operator(
     k: int,
 ) -> list[Tensor]:
     """The dense gradients that are wanted."""
-    tensors = (hidden.contiguous(), weight.contiguous(), Saved(*map(_contiguous, saved)))
+    tensors = (hidden.contiguous(), weight.contiguous(), Saved(*map(contiguous, saved)))
     grads = backward(upstream, *tensors, Wanted(*wanted), k, sparse=False)
     return [grad for grad in grads if grad is not None]
 
@@ -146,11 +147,6 @@ def _differentiate(ctx: Any, upstreams: list[Tensor]) -> tuple[Tensor | None, ..
     grads = iter(_backward_operator(upstreams[0], hidden, weight, saved, wanted, ctx.k))
     wanted += [False] * (len(Problem._fields) - len(wanted))
     return tuple(next(grads) if is_wanted else None for is_wanted in wanted)
-
-
-def _contiguous(value: Any) -> Any:
-    """A compiler is free to choose the strides of what it passes."""
-    return value.contiguous() if isinstance(value, Tensor) else value
 
 
 _forward_operator.register_autograd(_differentiate, setup_context=_save)

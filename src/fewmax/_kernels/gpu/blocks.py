@@ -26,12 +26,21 @@ def load_each(values: tl.tensor, places: tl.tensor, mask: tl.tensor) -> tl.tenso
 
 
 @triton.jit
+def _tile(
+    rows: tl.tensor, mask: tl.tensor, columns: tl.tensor, DIM: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The offsets of `[rows, columns]` in a table, and which of them to touch."""
+    places = rows.to(tl.int64)[:, None] * DIM + columns[None, :]
+    return places, mask[:, None] & (columns < DIM)[None, :]
+
+
+@triton.jit
 def load_rows(
     table: tl.tensor, rows: tl.tensor, mask: tl.tensor, columns: tl.tensor, DIM: tl.constexpr
 ) -> tl.tensor:
     """`table[rows, columns]`, with zeros for masked rows and past the last column."""
-    places = rows.to(tl.int64)[:, None] * DIM + columns[None, :]
-    return tl.load(table + places, mask[:, None] & (columns < DIM)[None, :], other=0).to(tl.float32)
+    places, inside = _tile(rows, mask, columns, DIM)
+    return tl.load(table + places, inside, other=0).to(tl.float32)
 
 
 @triton.jit
@@ -43,8 +52,8 @@ def store_rows(
     values: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    places = rows.to(tl.int64)[:, None] * DIM + columns[None, :]
-    tl.store(table + places, values, mask[:, None] & (columns < DIM)[None, :])
+    places, inside = _tile(rows, mask, columns, DIM)
+    tl.store(table + places, values, inside)
 
 
 @triton.jit
@@ -56,8 +65,8 @@ def add_to_rows(
     values: tl.tensor,
     DIM: tl.constexpr,
 ) -> None:
-    places = rows.to(tl.int64)[:, None] * DIM + columns[None, :]
-    tl.atomic_add(table + places, values, mask[:, None] & (columns < DIM)[None, :], sem="relaxed")
+    places, inside = _tile(rows, mask, columns, DIM)
+    tl.atomic_add(table + places, values, inside, sem="relaxed")
 
 
 @triton.jit

@@ -20,6 +20,12 @@ def next_power_of_two(size: int) -> int:
     return 1 << (size - 1).bit_length()
 
 
+def tile_shape(dim: int, max_columns: int = MAX_TILE_COLUMNS) -> tuple[int, int]:
+    """The rows and columns that a program holds at once, of rows of `dim` numbers."""
+    columns = min(next_power_of_two(dim), max_columns)
+    return min(TILE_SIZE // columns, MAX_TILE_ROWS), columns
+
+
 def launch(
     kernel: Any,
     grid: tuple[int, ...],
@@ -40,7 +46,6 @@ def launch(
 
 def launch_rows(kernel: Any, count: int, dim: int, *arguments: Any, **options: Any) -> None:
     """Run `kernel` on `count` rows of `dim` numbers: ROWS to a program, COLUMNS at a time."""
-    columns = min(next_power_of_two(dim), MAX_TILE_COLUMNS)
-    rows = min(TILE_SIZE // columns, MAX_TILE_ROWS)
+    rows, columns = tile_shape(dim)
     grid = (ceil_div(count, rows),)
     launch(kernel, grid, *arguments, count=count, DIM=dim, ROWS=rows, COLUMNS=columns, **options)

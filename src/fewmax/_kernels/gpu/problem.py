@@ -46,18 +46,13 @@ def pose(
     ignore_index: int,
     reduction: str,
 ) -> Problem:
-    return Problem(
-        hidden.contiguous(),
-        weight.contiguous(),
-        None if bias is None else bias.contiguous(),
-        None if log_z is None else log_z.contiguous(),
-        target.contiguous(),
-        candidates.ids.contiguous(),
-        candidates.log_q.contiguous() if formula.subtracts_log_q else None,
-        candidates.target_log_q.contiguous() if formula.subtracts_log_q else None,
-        candidates.replaces.contiguous()
-        if formula.removes_replaced and candidates.replaces is not None
-        else None,
+    tensors = (
+        *(hidden, weight, bias, log_z, target, candidates.ids),
+        candidates.log_q if formula.subtracts_log_q else None,
+        candidates.target_log_q if formula.subtracts_log_q else None,
+        candidates.replaces if formula.removes_replaced else None,
+    )
+    settings = (
         formula.softmax,
         formula.removes_hits,
         formula.z_penalty,
@@ -65,6 +60,11 @@ def pose(
         reduction,
         _product_dtype(hidden, weight),
     )
+    return Problem(*map(contiguous, (*tensors, *settings)))
+
+
+def contiguous(value: Any) -> Any:
+    return value.contiguous() if isinstance(value, Tensor) else value
 
 
 def _product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fewmax._kernels.gpu.blocks import add_to_rows, load_each, load_rows, program_range
-from fewmax._kernels.gpu.launch import MAX_TILE_ROWS, TILE_SIZE, ceil_div, launch, next_power_of_two
+from fewmax._kernels.gpu.launch import ceil_div, launch, tile_shape
 from fewmax._kernels.gpu.problem import Saved, Wanted
 
 # Every lane takes this many terms, so a row that all examples drew holds up no one.
@@ -113,8 +113,7 @@ def table_grads(
         slot_rows = rows[:1].long().clamp(max=num_classes - 1).repeat(size)
     weight_grad = scales.new_zeros(size, dim) if wanted.weight else None
     bias_grad = scales.new_zeros(size) if wanted.bias else None
-    columns = min(next_power_of_two(dim), MAX_COLUMNS)
-    lanes = min(TILE_SIZE // columns, MAX_TILE_ROWS)
+    lanes, columns = tile_shape(dim, MAX_COLUMNS)
     launch(
         _sum_runs,
         (ceil_div(count, lanes * RUN), ceil_div(dim, columns)),

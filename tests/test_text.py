@@ -29,7 +29,7 @@ FORMS = {
     "UTF-16": CLEAN.encode("utf-16"),
     "UTF-16 big-endian": ("\ufeff" + CLEAN).encode("utf-16-be"),
     "UTF-32": CLEAN.encode("utf-32"),
-    "gzip": gzip.compress(CLEAN.encode()),
+    "gzip": gzip.compress(CLEAN.encode(), mtime=0),
     "bzip2": bz2.compress(CLEAN.encode()),
     "xz of UTF-16": lzma.compress(CLEAN.encode("utf-16")),
 }

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewmax import _kernels
 from fewmax._checks import refuse_second_derivatives
+from fewmax._kernels import backends
 from fewmax._scores import all_scores, widen
 
 Link = Callable[[Tensor], Tensor]
@@ -41,7 +41,7 @@ def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
 
 
 def _add_to_log_sums(log_sums: Tensor, scores: Tensor, backend: str) -> None:
-    if _kernels.serves_log_sums(backend, log_sums):
+    if backends.serves_log_sums(backend, log_sums):
         from fewmax._kernels.gpu.partition import add_to_log_sums
 
         add_to_log_sums(log_sums, scores)

@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from fewmax import _kernels
 from fewmax._batch import REDUCTIONS, Batch, flatten_hidden, flatten_target, unflatten
 from fewmax._checks import as_ids, can_read, check_choice, check_device, check_range
+from fewmax._kernels import backends
 from fewmax._scores import candidate_scores
 from fewmax.candidates import Candidates
 from fewmax.losses.base import SampledLoss, fused_formula
@@ -60,7 +60,7 @@ def sampled_loss(
     log_z = _flatten_log_z(log_z, loss, hidden)
 
     formula, tables = fused_formula(loss), [weight] if bias is None else [weight, bias]
-    backend = _kernels.loss_backend(backend, formula, flat, tables, log_z, candidates, sparse)
+    backend = backends.loss_backend(backend, formula, flat, tables, log_z, candidates, sparse)
     if backend == "triton":  # its kernels see to padding, bad ids and the reduction
         from fewmax._kernels.gpu import autograd, problem
 
@@ -76,7 +76,7 @@ def sampled_loss(
     log_z = None if log_z is None else batch.select(log_z)
     if backend == "numba":
         assert formula is not None
-        losses = _kernels.cpu_loss(
+        losses = backends.cpu_loss(
             batch.hidden, weight, bias, log_z, batch.target, candidates, formula, sparse
         )
     else:

@@ -6,10 +6,11 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from fewmax import _exact, _kernels
+from fewmax import _exact
 from fewmax._batch import REDUCTIONS, Batch, flatten_hidden, flatten_target, unflatten
 from fewmax._checks import as_ids, as_size, check_choice, check_range
 from fewmax._exact import without_autocast
+from fewmax._kernels import backends
 from fewmax._scores import all_scores, gather_rows, paired_scores, widen
 from fewmax.candidates import Candidates
 from fewmax.functional import sampled_loss
@@ -74,7 +75,7 @@ class Head(nn.Module):
         if not isinstance(self.loss, SampledLoss | ExhaustiveLoss):
             raise TypeError(f"loss must be a loss object, such as losses.NCE(); got {loss!r}")
         check_choice("reduction", reduction, REDUCTIONS)
-        _kernels.check_backend(backend, fused_formula(self.loss))
+        backends.check_backend(backend, fused_formula(self.loss))
         self._has_default_sampler = sampler is None
         if sampler is None and isinstance(self.loss, SampledLoss):
             sampler = Uniform(num_classes, DEFAULT_NUM_SAMPLES)
@@ -92,7 +93,7 @@ class Head(nn.Module):
         def new_parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
-        self.weight = nn.Parameter(_kernels.table_like(new_parameter(num_classes, in_features)))
+        self.weight = nn.Parameter(backends.table_like(new_parameter(num_classes, in_features)))
         self.register_parameter("bias", new_parameter(num_classes) if bias else None)
         by_context, learned = self.loss.log_z == "context", isinstance(self.loss.log_z, str)
         self.register_parameter("log_z_weight", new_parameter(in_features) if by_context else None)

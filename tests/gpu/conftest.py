@@ -10,7 +10,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fewmax import _checks, _kernels
+from fewmax import _checks
+from fewmax._kernels import backends
 
 HAS_GPU = torch.cuda.is_available()
 
@@ -43,7 +44,7 @@ def device(monkeypatch):
     import fewmax.optim  # noqa: F401
 
     if not HAS_GPU:
-        monkeypatch.setattr(_kernels, "is_gpu", lambda tensor: True)
+        monkeypatch.setattr(backends, "is_gpu", lambda tensor: True)
         can_read = _checks.can_read
         for name, module in list(sys.modules.items()):
             if name.startswith("fewmax.") and vars(module).get("can_read") is can_read:

@@ -25,7 +25,7 @@ def test_the_kernel_draws_what_the_definition_does(device, monkeypatch, draw, pe
     sampler = samplers.Unigram(COUNTS, 9, draw=draw, per_example=per_example).to(device)
     target = torch.randint(-2, V + 2, shape).to(device)
     actual = sampler(target, generator=torch.Generator(device).manual_seed(1))
-    monkeypatch.setattr("fewmax._kernels.serves_draw", lambda *arguments: False)
+    monkeypatch.setattr("fewmax._kernels.backends.serves_draw", lambda *arguments: False)
     expected = sampler(target, generator=torch.Generator(device).manual_seed(1))
     torch.testing.assert_close(vars(actual), vars(expected), rtol=0, atol=0)
 

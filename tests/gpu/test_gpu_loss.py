@@ -23,7 +23,7 @@ def problem(n=4, d=5, classes=12, k=6, **sampler_options):
     target = torch.randint(classes, (n,))
     sampler = samplers.Unigram(torch.rand(classes) ** 3 + 0.01, k, **sampler_options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("fewmax._kernels.serves_draw", lambda *arguments: False)
+        patch.setattr("fewmax._kernels.backends.serves_draw", lambda *arguments: False)
         return hidden, weight, bias, target, sampler(target)
 
 

@@ -7,8 +7,8 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
-from fewmax import _kernels
 from fewmax._checks import check_non_negative
+from fewmax._kernels import backends
 from fewmax._scores import widen
 from fewmax.optim.base import Group, RowOptimizer, State, can_fuse, per_row
 
@@ -51,7 +51,7 @@ class AdamW(RowOptimizer):
         super().__init__(params, {**settings, "betas": betas})
 
     def _initial_state(self, parameter: Tensor, group: Group) -> State:
-        return {name: _kernels.table_like(parameter).zero_() for name in ("exp_avg", "exp_avg_sq")}
+        return {name: backends.table_like(parameter).zero_() for name in ("exp_avg", "exp_avg_sq")}
 
     def _update_dense(self, parameters: list[Tensor], grads: list[Tensor], group: Group) -> None:
         alike = defaultdict(list)
@@ -97,9 +97,9 @@ class AdamW(RowOptimizer):
         step_size = lr / (1 - beta1**step)
         variance_scale = 1 / (1 - beta2**step)
         shrink = 1 - lr * group["weight_decay"]
-        if _kernels.serves_cpu_update(parameter, exp_avg, exp_avg_sq):
+        if backends.serves_cpu_update(parameter, exp_avg, exp_avg_sq):
             settings = (step_size, variance_scale, beta1, beta2, eps, shrink)
-            _kernels.adamw_rows((parameter, exp_avg, exp_avg_sq), rows, grads, gaps, settings)
+            backends.adamw_rows((parameter, exp_avg, exp_avg_sq), rows, grads, gaps, settings)
             return
         grads = widen(grads)
         gaps = per_row(gaps, grads)

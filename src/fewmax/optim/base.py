@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from fewmax import _kernels
+from fewmax._kernels import backends
 
 Group = dict[str, Any]
 State = dict[str, Tensor]
@@ -55,7 +55,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
                     self._update_on_gpu(parameter, grad, group)
                 elif "last_step" in (state := self.state[parameter]):
                     rows, values = _rows_of(grad)
-                    gaps = _kernels.renew_rows(state["last_step"], rows, int(state["step"]))
+                    gaps = backends.renew_rows(state["last_step"], rows, int(state["step"]))
                     self._update_rows(parameter, rows, values, gaps, group)
                 else:
                     dense.append(parameter)
@@ -102,7 +102,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
     def _takes_gpu_kernel(self, parameter: Tensor, grad: Tensor) -> bool:
         if self._takes_fused_dense_update(parameter, grad):
             return False
-        return _kernels.serves_gpu_update(self._gpu_rule, parameter, self.state.get(parameter, {}))
+        return backends.serves_gpu_update(self._gpu_rule, parameter, self.state.get(parameter, {}))
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -110,7 +110,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
         parameters = chain.from_iterable(group["params"] for group in self.param_groups)
         grads = {each: each.grad for each in parameters if each.grad is not None}
         return len({each.device for each in grads}) == 1 and all(
-            _kernels.is_gpu(each) and can_fuse(each, grad)
+            backends.is_gpu(each) and can_fuse(each, grad)
             if self._takes_fused_dense_update(each, grad)
             else self._takes_gpu_kernel(each, grad)
             for each, grad in grads.items()
@@ -164,7 +164,7 @@ def _check_state(parameter: Tensor, state: State) -> None:
 
 def _rows_of(grad: Tensor) -> tuple[Tensor, Tensor]:
     if is_row_sparse(grad):
-        return _kernels.merged_rows(grad)
+        return backends.merged_rows(grad)
     return torch.arange(len(grad), device=grad.device), grad.to_dense()
 
 

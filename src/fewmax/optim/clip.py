@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from fewmax import _kernels
 from fewmax._checks import can_read
+from fewmax._kernels import backends
 from fewmax.optim.base import is_row_sparse
 
 
@@ -33,7 +33,7 @@ def clip_grad_norm_(
         if grad is None:
             continue
         if is_row_sparse(grad):
-            grad = parameter.grad = _kernels.merged_gradient(grad)
+            grad = parameter.grad = backends.merged_gradient(grad)
         elif grad.is_sparse:
             grad = parameter.grad = grad.coalesce()
         grads.append(grad._values() if grad.is_sparse else grad)

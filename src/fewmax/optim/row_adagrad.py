@@ -5,8 +5,8 @@ import math
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fewmax import _kernels
 from fewmax._checks import check_non_negative
+from fewmax._kernels import backends
 from fewmax._scores import widen
 from fewmax.optim.base import Group, RowOptimizer, State, per_row
 
@@ -58,9 +58,9 @@ class RowAdagrad(RowOptimizer):
     ) -> None:
         sums = self.state[parameter]["sum"]
         shrink = 1 - float(group["lr"]) * group["weight_decay"]
-        if _kernels.serves_cpu_update(parameter, sums):
+        if backends.serves_cpu_update(parameter, sums):
             settings = (group["lr"], group["eps"], shrink)
-            _kernels.adagrad_rows((parameter, sums), rows, grads, gaps, settings)
+            backends.adagrad_rows((parameter, sums), rows, grads, gaps, settings)
             return
         new_sums, change = _adagrad(sums[rows], widen(grads), group)
         sums[rows] = new_sums.to(sums.dtype)

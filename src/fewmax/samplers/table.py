@@ -9,8 +9,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fewmax import _kernels
 from fewmax._checks import as_ids, can_read, check_choice, check_range
+from fewmax._kernels import backends
 from fewmax._kernels.cpu.alias import RANDOM_RANGE, build_alias_tables, split_into_strata
 from fewmax.candidates import Candidates
 from fewmax.samplers.base import Sampler
@@ -83,7 +83,7 @@ class TableSampler(Sampler):
         # With `generator=None`, torch.compile cannot draw for a batch whose size varies.
         source: dict[str, Any] = {} if generator is None else {"generator": generator}
         random = torch.randint(RANDOM_RANGE, (2, *shape), device=self.class_log_q.device, **source)
-        if _kernels.serves_draw(random, target, self.draw == "stratified"):
+        if backends.serves_draw(random, target, self.draw == "stratified"):
             from fewmax._kernels.gpu.draw import draw
 
             slot_tables = (self.slot_classes, self.slot_thresholds, self.stratum_bounds)

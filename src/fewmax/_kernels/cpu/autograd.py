@@ -11,9 +11,11 @@ from torch import Tensor
 
 from fewmax._checks import refuse_second_derivatives
 from fewmax._kernels.cpu import memory
+from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS
 from fewmax._kernels.cpu.batch_loss import Examples, per_example_losses, shared_losses, shared_tasks
-from fewmax._kernels.cpu.jit import Floats, Ints, array
+from fewmax._kernels.cpu.jit import Floats, Ints
 from fewmax._kernels.cpu.rows import group_rows, sum_rows
+from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.cpu.tiles import HEIGHT, WIDTH, pack_rows
 from fewmax._kernels.formula import Formula
 from fewmax._kernels.sparse import row_sparse
@@ -72,7 +74,7 @@ class _SampledLoss(torch.autograd.Function):
 
         losses, target_slopes = memory.empty(count), memory.empty(count)
         # One more cache line a row keeps the rows of a tile out of each other's cache sets.
-        padded = memory.empty(count + -count % HEIGHT, k + -k % WIDTH + memory.CACHE_LINE_FLOATS)
+        padded = memory.empty(count + -count % HEIGHT, k + -k % WIDTH + CACHE_LINE_FLOATS)
         hidden_grads = memory.empty(*hidden.shape)
         inputs = (array(hidden), targets, target_bias, target_log_q, replaces, log_zs)
         outputs = (losses, target_slopes, padded, hidden_grads)

@@ -10,7 +10,8 @@ import numpy as np
 from numba import prange
 
 from fewmax._kernels.cpu.example_loss import example_loss
-from fewmax._kernels.cpu.jit import TASKS, Floats, Ints, parallel, serial, signed
+from fewmax._kernels.cpu.jit import Floats, Ints, serial
+from fewmax._kernels.cpu.threads import TASKS, parallel, signed
 from fewmax._kernels.cpu.tiles import HEIGHT, WIDTH, multiply
 from fewmax._kernels.cpu.vector import add_scaled, dot, f32, prefetch_row, set_scaled
 from fewmax._kernels.formula import Formula

@@ -9,7 +9,8 @@ from numba import prange
 from torch import Tensor
 
 from fewmax._kernels.cpu import memory
-from fewmax._kernels.cpu.jit import RUN, TASKS, Floats, Ints, array, exact, parallel, signed
+from fewmax._kernels.cpu.jit import Floats, Ints, exact
+from fewmax._kernels.cpu.threads import RUN, TASKS, array, parallel, signed
 from fewmax._kernels.cpu.vector import add_scaled, set_scaled
 
 RADIX_BITS = 11

@@ -13,7 +13,8 @@ from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from fewmax._kernels.cpu import memory
-from fewmax._kernels.cpu.jit import Floats, Ints, parallel, serial, signed
+from fewmax._kernels.cpu.jit import Floats, Ints, serial
+from fewmax._kernels.cpu.threads import parallel, signed
 from fewmax._kernels.cpu.vector import prefetch_row
 
 # Numba keys its disk cache by these features, so a cached kernel always has the right WIDTH.

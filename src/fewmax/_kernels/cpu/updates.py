@@ -9,7 +9,8 @@ import torch
 from numba import prange
 from torch import Tensor
 
-from fewmax._kernels.cpu.jit import RUN, TASKS, Floats, Ints, array, exact, parallel, serial, signed
+from fewmax._kernels.cpu.jit import Floats, Ints, exact, serial
+from fewmax._kernels.cpu.threads import RUN, TASKS, array, parallel, signed
 from fewmax._kernels.cpu.vector import dot, f32, prefetch_row
 
 PREFETCH_DISTANCE = 2

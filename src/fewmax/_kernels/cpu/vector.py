@@ -8,8 +8,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
+from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS
 from fewmax._kernels.cpu.jit import Floats, serial
-from fewmax._kernels.cpu.memory import CACHE_LINE_FLOATS
 
 f32 = np.float32
 i32 = np.int32

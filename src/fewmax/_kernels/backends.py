@@ -1,0 +1,227 @@
+"""The one place that decides whether a fused kernel or plain PyTorch serves a call.
+
+`gpu/` is imported at its first use: Triton may be missing, and is slow to import.
+"""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewmax._checks import check_choice, check_range, is_transforming
+from fewmax._kernels.cpu import memory, rows, updates
+from fewmax._kernels.cpu.autograd import sampled_loss as cpu_loss
+from fewmax._kernels.cpu.threads import array, can_launch
+from fewmax._kernels.cpu.updates import adagrad_rows, adamw_rows
+from fewmax._kernels.formula import Formula
+from fewmax._kernels.sparse import row_sparse
+from fewmax.candidates import Candidates
+
+__all__ = [
+    "adagrad_rows",
+    "adamw_rows",
+    "check_backend",
+    "cpu_loss",
+    "is_gpu",
+    "loss_backend",
+    "merged_gradient",
+    "merged_rows",
+    "renew_rows",
+    "serves_cpu_update",
+    "serves_draw",
+    "serves_gpu_update",
+    "serves_log_sums",
+    "table_like",
+]
+
+BACKENDS = ("auto", "torch", "numba", "triton")
+GPU_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+def is_gpu(tensor: Tensor) -> bool:
+    return tensor.is_cuda
+
+
+def check_backend(backend: str, formula: Formula | None) -> None:
+    """Raise if `backend` cannot serve this loss, whatever the tensors."""
+    check_choice("backend", backend, BACKENDS)
+    if backend in ("numba", "triton") and formula is None:
+        raise ValueError(
+            f"backend {backend!r} cannot serve: it has kernels for the built-in sampled losses "
+            "only; use 'auto'"
+        )
+
+
+def loss_backend(
+    backend: str,
+    formula: Formula | None,
+    hidden: Tensor,
+    tables: list[Tensor],
+    log_z: Tensor | None,
+    candidates: Candidates,
+    sparse: bool,
+) -> str:
+    """The back end that takes this call. Raises if one was asked for by name and cannot."""
+    check_backend(backend, formula)
+    if backend == "torch" or formula is None:
+        return "torch"
+    chosen = backend if backend != "auto" else "triton" if is_gpu(hidden) else "numba"
+    if backend == "auto" and chosen == "numba" and torch.compiler.is_compiling() and not sparse:
+        return "torch"  # the definition compiles as one graph, and a Numba kernel would break it
+    obstacle = _loss_obstacle(hidden, tables, candidates, sparse) or (
+        _numba_obstacle(tables) if chosen == "numba" else _triton_obstacle(hidden, *tables)
+    )
+    if backend == "triton":
+        from fewmax._kernels.gpu.trial import import_fault
+
+        obstacle = import_fault() or obstacle
+    if obstacle and backend != "auto":
+        raise ValueError(f"backend {backend!r} cannot serve: {obstacle}; use 'auto'")
+    if obstacle or (chosen == "triton" and 0 in (len(hidden), candidates.ids.shape[-1])):
+        return "torch"
+    if backend == "auto" and chosen == "triton":
+        from fewmax._kernels.gpu.problem import trial_settings
+
+        settings = trial_settings(hidden, tables, log_z, candidates, formula, sparse)
+        return "triton" if _passes("loss", hidden, *settings) else "torch"
+    return chosen
+
+
+def _loss_obstacle(
+    hidden: Tensor, tables: list[Tensor], candidates: Candidates, sparse: bool
+) -> str | None:
+    if hidden.dtype == torch.float64:
+        return "it computes in float32, and hidden is torch.float64"
+    if sparse and not all(table.is_contiguous() for table in tables):
+        return "with sparse=True it needs contiguous tables"
+    if is_transforming():
+        return "it does not support torch.func"
+    if candidates.log_q.requires_grad or candidates.target_log_q.requires_grad:
+        return "it gives log Q no gradient"
+    return None
+
+
+def _numba_obstacle(tables: list[Tensor]) -> str | None:
+    for table in tables:
+        if not table.is_cpu or table.dtype != torch.float32:
+            return f"it needs float32 tables on the CPU, not {table.dtype} on {table.device}"
+    if not torch.compiler.is_compiling() and not can_launch():
+        return "its threads did not survive a fork (start processes with 'spawn')"
+    return None
+
+
+def _triton_obstacle(*tensors: Tensor) -> str | None:
+    from fewmax._kernels.gpu import trial
+
+    for tensor in tensors:
+        if tensor.dtype not in GPU_FLOATS:
+            return f"it needs float32, bfloat16 or float16, not {tensor.dtype}"
+        if type(tensor) not in PLAIN_TENSORS:
+            return "it does not support subclasses of Tensor"
+    if not (is_gpu(tensors[0]) or (tensors[0].is_cpu and trial.is_interpreting())):
+        return (
+            f"it needs a GPU, or TRITON_INTERPRET=1 on a CPU; the input is on {tensors[0].device}"
+        )
+    if torch.are_deterministic_algorithms_enabled():
+        return "its sums run in no fixed order, and deterministic algorithms are switched on"
+    return None
+
+
+def _passes(check: str, tensor: Tensor, *settings: Any) -> bool:
+    from fewmax._kernels.gpu import trial
+
+    return not trial.fault(check, tensor.device, *settings)
+
+
+def _runs_eagerly_on_gpu(tensor: Tensor) -> bool:
+    """A compiler fuses the plain path by itself."""
+    return (
+        is_gpu(tensor)
+        and not torch.compiler.is_compiling()
+        and not is_transforming()
+        and type(tensor) in PLAIN_TENSORS
+    )
+
+
+def serves_draw(random: Tensor, target: Tensor, stratified: bool) -> bool:
+    """Whether `gpu.draw` takes this draw."""
+    return (
+        _runs_eagerly_on_gpu(random)
+        and _runs_eagerly_on_gpu(target)
+        and target.device == random.device
+        and _passes("draw", random, stratified)
+    )
+
+
+def serves_log_sums(backend: str, log_sums: Tensor) -> bool:
+    """Whether `gpu.partition` takes these sums."""
+    return (
+        backend != "torch"
+        and log_sums.dtype == torch.float32
+        and _runs_eagerly_on_gpu(log_sums)
+        and _passes("partition", log_sums)
+    )
+
+
+def serves_gpu_update(rule: str, parameter: Tensor, state: dict[str, Tensor]) -> bool:
+    """Whether `gpu.updates` can work in place on a parameter and its state."""
+    return (
+        is_gpu(parameter)
+        and not _triton_obstacle(parameter)
+        and parameter.is_contiguous()
+        and all(part.is_contiguous() and part.device == parameter.device for part in state.values())
+        and _passes("update", parameter, parameter.dtype, _row_size(parameter), rule)
+    )
+
+
+def serves_cpu_update(*tensors: Tensor) -> bool:
+    """Whether the Numba row kernels can work in place on a parameter and its state."""
+    return can_launch() and all(
+        tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()
+        for tensor in tensors
+    )
+
+
+def merged_rows(grad: Tensor) -> tuple[Tensor, Tensor]:
+    """The distinct rows of a row-sparse gradient, and each one's summed values. A GPU waits."""
+    if serves_cpu_update(grad._values()):
+        return rows.merged_rows(grad)
+    coalesced = grad.coalesce()
+    return coalesced.indices()[0], coalesced.values()
+
+
+def merged_gradient(grad: Tensor) -> Tensor:
+    """An equal row-sparse gradient, with each row's sum in one entry, and zeros in any other."""
+    if (
+        is_gpu(grad)
+        and not _triton_obstacle(grad)
+        and _passes("merge", grad, grad.dtype, _row_size(grad))
+    ):
+        from fewmax._kernels.gpu.merge import merge_rows
+
+        sums = merge_rows(grad)[1].to(grad.dtype)
+        return row_sparse(grad._indices()[0], sums, grad.shape, merged=False)
+    return row_sparse(*merged_rows(grad), grad.shape, merged=True)
+
+
+def _row_size(table: Tensor) -> int:
+    return max(1, math.prod(table.shape[1:]))
+
+
+def renew_rows(last_step: Tensor, ids: Tensor, step: int) -> Tensor:
+    """Mark distinct rows as updated at `step`, and return the steps since their last update."""
+    check_range("gradient row", ids, len(last_step))
+    if last_step.is_cpu:
+        return torch.from_numpy(updates.renew_rows(last_step.numpy(), array(ids), step))
+    gaps = step - last_step[ids]
+    last_step.index_fill_(0, ids, step)
+    return gaps
+
+
+def table_like(tensor: Tensor) -> Tensor:
+    """`torch.empty_like`, in the memory that is quickest to visit a random row at a time."""
+    if serves_cpu_update(tensor) and type(tensor) in PLAIN_TENSORS:
+        return memory.empty(*tensor.shape)
+    return torch.empty_like(tensor)

@@ -6,10 +6,20 @@ from fewmax._errors import InputError
 from fewmax._lazy import lazy_exports
 
 __version__ = "0.1.0"
-__all__ = ["Candidates", "Head", "InputError", "functional", "lm", "losses", "optim", "samplers"]
+__all__ = [
+    "Candidates",
+    "Head",
+    "InputError",
+    "functional",
+    "lm",
+    "losses",
+    "optim",
+    "samplers",
+    "vectors",
+]
 
 if TYPE_CHECKING:
-    from fewmax import functional, lm, losses, optim, samplers
+    from fewmax import functional, lm, losses, optim, samplers, vectors
     from fewmax.candidates import Candidates
     from fewmax.head import Head
 else:

@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from fewmax import Candidates, losses
-from fewmax._kernels.gpu import autograd, draw, partition, problem, updates
+from fewmax._kernels.gpu import autograd, draw, partition, problem, updates, word2vec
 from fewmax.losses.base import fused_formula
 
 
@@ -76,6 +76,14 @@ def partition_step():
     partition.add_to_log_sums(torch.empty(4096), torch.empty(4096, 8192))
 
 
+def word2vec_step(dim, is_cbow, has_offsets):
+    table, numbers, ids = torch.empty(10**7, dim), torch.empty(10**7), torch.empty(999).int()
+    offsets = numbers if has_offsets else None
+    model = word2vec.Model(table, table, numbers, numbers, offsets, ids.long())
+    plan = word2vec.Plan(19, 0, 1, 54, 5, 1, 0, 5.0, 0.1, 0.1)
+    word2vec.train_tiles(model, word2vec.Text(ids, ids, ids), plan, numbers.double(), is_cbow, 132)
+
+
 def every_kernel():
     """The benchmarks' sizes, tables past 2³¹ numbers, sizes of one, and sizes past a block."""
     half, brain, single = torch.float16, torch.bfloat16, torch.float32
@@ -91,6 +99,8 @@ def every_kernel():
     draw_step(stratified=True)
     draw_step(stratified=False)
     partition_step()
+    word2vec_step(112, is_cbow=False, has_offsets=False)
+    word2vec_step(304, is_cbow=True, has_offsets=True)
 
 
 if __name__ == "__main__":

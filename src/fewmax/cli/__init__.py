@@ -8,7 +8,7 @@ import typer
 
 from fewmax import __version__
 from fewmax._errors import InputError
-from fewmax.cli import demo, lm
+from fewmax.cli import demo, lm, vectors
 from fewmax.cli.output import note, printable
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 app.add_typer(lm.app, name="lm")
+app.add_typer(vectors.app, name="vectors")
 app.command()(demo.demo)
 
 

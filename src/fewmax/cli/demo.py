@@ -6,7 +6,8 @@ from typing import Annotated
 
 from typer import Option
 
-from fewmax.cli.lm import Device, Overwrite
+from fewmax.cli.lm import Overwrite
+from fewmax.cli.options import Device
 from fewmax.cli.output import describe_log_z, note, printable
 
 
@@ -17,16 +18,16 @@ def demo(
     overwrite: Overwrite = False,
 ) -> None:
     """Train a language model on Python's standard library, in about two minutes."""
-    from fewmax.cli.progress import TrainingDisplay
+    from fewmax._devices import resolve_device
+    from fewmax.cli.progress import LanguageModelDisplay
     from fewmax.lm.demo import PROMPTS, SETTINGS, training_speeds, write_standard_library
-    from fewmax.lm.network import resolve_device
     from fewmax.lm.training import train
 
     note("Training an LSTM with noise contrastive estimation on Python's standard library.")
     with tempfile.TemporaryDirectory() as scratch:
         text = Path(scratch, "standard-library.txt")
         write_standard_library(text, characters)
-        with TrainingDisplay() as display:
+        with LanguageModelDisplay() as display:
             model = train(
                 text, out, settings=SETTINGS, device=device, overwrite=overwrite, report=display
             )

@@ -10,20 +10,17 @@ import typer
 from typer import Argument, Option
 
 from fewmax import lm
+from fewmax.cli.options import Device, Encoding, Json, Tokenizer
 from fewmax.cli.output import describe_log_z, note, printable
 from fewmax.lm.settings import LOSSES
 from fewmax.text.reader import STANDARD_INPUT, read_line_batches
-from fewmax.text.tokenizers import TOKENIZERS
 
 app = typer.Typer(help="Train and use language models.", no_args_is_help=True)
 
 DEFAULTS = lm.Settings()
 BY_SIZE = "Chosen by the size of the text if not given."
 Folder = Annotated[Path, Argument(metavar="DIR", help="A folder from `fewmax lm train`.")]
-Device = Annotated[str, Option(help="cpu, cuda, ...; auto takes a GPU if there is one.")]
-Encoding = Annotated[str, Option(help="The encoding of the text.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace a model in DIR.")]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
 
 
 @app.command()
@@ -48,16 +45,14 @@ def train(
         int | None,
         Option(help="Rarer words become <unk>. The default is 2, or 1 if the text has <unk>."),
     ] = None,
-    tokenizer: Annotated[
-        str, Option(help=f"One of auto, {', '.join(TOKENIZERS)}.")
-    ] = DEFAULTS.tokenizer,
+    tokenizer: Tokenizer = DEFAULTS.tokenizer,
     seed: Annotated[int, Option(help="Seeds the weights and the draws.")] = DEFAULTS.seed,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
     """Train an LSTM language model, and keep its best epoch."""
-    from fewmax.cli.progress import TrainingDisplay
+    from fewmax.cli.progress import LanguageModelDisplay
 
     settings = lm.Settings(
         loss=loss,
@@ -73,7 +68,7 @@ def train(
         tokenizer=tokenizer,
         seed=seed,
     )
-    with TrainingDisplay() as display:
+    with LanguageModelDisplay() as display:
         lm.train(
             files,
             out,

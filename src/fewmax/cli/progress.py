@@ -7,18 +7,13 @@ from typing import Self
 from rich import progress
 from rich.console import Console
 
+from fewmax import lm, vectors
 from fewmax.cli.output import describe_log_z, note
-from fewmax.lm.results import Epoch, Progress, Start
 
 SECONDS_BETWEEN_LOG_LINES = 15
 
 
-class TrainingDisplay:
-    """The `report` of `lm.train`. It keeps the `start` and the `best` epoch."""
-
-    start: Start
-    best: Epoch
-
+class _Display:
     def __init__(self) -> None:
         console = Console(stderr=True)
         self._bar = progress.Progress(
@@ -42,16 +37,42 @@ class TrainingDisplay:
         if self._is_interactive:
             self._bar.stop()
 
-    def __call__(self, event: Start | Progress | Epoch) -> None:
+    def _show_status(self, done: float, status: str, *, is_news: bool) -> None:
+        self._bar.update(self._task, total=1, completed=done, description=status)
+        is_due = time.monotonic() - self._last_line > SECONDS_BETWEEN_LOG_LINES
+        if not self._is_interactive and (is_due or is_news):
+            self._last_line = time.monotonic()
+            note(status)
+
+    def _show_preparing(self) -> None:
+        self._bar.update(self._task, total=1, description="preparing the kernels")
+
+
+def _status(epoch: int, epochs: int | None, done: float, speed: float, seconds_left: float) -> str:
+    left = timedelta(seconds=round(seconds_left))
+    return f"epoch {epoch}/{epochs}  {done:.0%}  {speed:,.0f} tokens/s  {left} left"
+
+
+class LanguageModelDisplay(_Display):
+    """The `report` of `lm.train`. It keeps the `start` and the `best` epoch."""
+
+    start: lm.Start
+    best: lm.Epoch
+
+    def __call__(self, event: lm.Start | lm.Progress | lm.Epoch) -> None:
         match event:
-            case Start():
+            case lm.Start():
                 self._show_start(event)
-            case Progress():
-                self._show_progress(event)
-            case Epoch():
+            case lm.Progress() if event.step > 1:  # the first step's time is compilation
+                done, epochs = event.step / self.start.steps, self.start.settings.epochs
+                status = _status(
+                    event.epoch, epochs, done, event.tokens_per_second, event.seconds_left
+                )
+                self._show_status(done, status, is_news=event.step == 10)
+            case lm.Epoch():
                 self._show_epoch(event)
 
-    def _show_start(self, start: Start) -> None:
+    def _show_start(self, start: lm.Start) -> None:
         self.start, settings = start, start.settings
         samples = f", k = {min(settings.samples, start.vocabulary_size):,}"
         note(
@@ -63,24 +84,55 @@ class TrainingDisplay:
             f"{settings.epochs} epochs, {start.steps:,} steps, on {start.device}; "
             f"the unigram model's perplexity is {start.unigram_perplexity:,.1f}"
         )
-        self._bar.update(self._task, total=start.steps, description="preparing the kernels")
+        self._show_preparing()
 
-    def _show_progress(self, step: Progress) -> None:
-        left = timedelta(seconds=round(step.seconds_left))
-        status = (
-            f"epoch {step.epoch}/{self.start.settings.epochs}  {step.step / self.start.steps:.0%}  "
-            f"{step.tokens_per_second:,.0f} tokens/s  {left} left"
-        )
-        self._bar.update(self._task, completed=step.step, description=status)
-        is_due = time.monotonic() - self._last_line > SECONDS_BETWEEN_LOG_LINES
-        if not self._is_interactive and step.step > 1 and (is_due or step.step == 10):
-            self._last_line = time.monotonic()
-            note(status)
-
-    def _show_epoch(self, epoch: Epoch) -> None:
+    def _show_epoch(self, epoch: lm.Epoch) -> None:
         if epoch.is_best:
             self.best = epoch
         note(
             f"epoch {epoch.epoch}: validation perplexity {epoch.validation.perplexity:,.2f}, "
             f"log Z {describe_log_z(epoch.validation)}, {epoch.tokens_per_second:,.0f} tokens/s"
         )
+
+
+class VectorsDisplay(_Display):
+    """The `report` of `vectors.train`."""
+
+    def __init__(self, resume: bool) -> None:
+        super().__init__()
+        self._resume, self._epochs, self._has_progress = resume, 0, False
+        self._is_resumable = False
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        if exception[0] is KeyboardInterrupt and self._is_resumable:
+            note("stopped; the same command with --resume goes on from the last whole epoch")
+
+    def __call__(self, event: vectors.Start | vectors.Progress | vectors.Epoch) -> None:
+        match event:
+            case vectors.Start():
+                self._show_start(event)
+            case vectors.Progress(epoch, done, speed, seconds_left):
+                status = _status(epoch, self._epochs, done, speed, seconds_left)
+                self._show_status(done, status, is_news=not self._has_progress)
+                self._has_progress = True
+            case vectors.Epoch(epoch, loss, _, speed):
+                self._is_resumable = True
+                outcome = "subsampling left no examples" if loss is None else f"loss {loss:.4f}"
+                note(f"epoch {epoch}: {outcome}, {speed:,.0f} tokens/s")
+
+    def _show_start(self, start: vectors.Start) -> None:
+        settings, self._epochs = start.settings, start.settings.epochs
+        note(
+            f"{start.tokens:,} tokens; vocabulary {start.vocabulary_size:,} "
+            f"(tokenizer {settings.tokenizer}); min-count {settings.min_count} leaves out "
+            f"{start.rare_words:,} words, {start.rare_tokens / start.tokens:.1%} of the text\n"
+            f"{settings.model}, loss {settings.loss}, k = {settings.samples:,}; "
+            f"{settings.epochs} epochs, on {start.device}"
+        )
+        if start.first_epoch > 1:
+            self._is_resumable = True
+            note(f"resuming after epoch {start.first_epoch - 1}")
+        elif self._resume:
+            note("there is no checkpoint to resume from, so this starts at the beginning")
+        self._show_preparing()

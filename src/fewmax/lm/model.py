@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from fewmax._errors import InputError
+from fewmax._settings import MAX_SEED
 from fewmax.lm.inference import TOKENS_AT_ONCE, evaluate_stream, score_lines
 from fewmax.lm.network import Network, State
 from fewmax.lm.results import END_OF_LINE_LABEL, Evaluation, LineScore
-from fewmax.lm.settings import MAX_SEED, Settings
+from fewmax.lm.settings import Settings
 from fewmax.text.corpus import encode_file
 from fewmax.text.reader import Source
 from fewmax.text.tokenizers import Tokenizer

@@ -1,14 +1,10 @@
 """The LSTM and its head."""
 
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 import torch
 from torch import Tensor, nn
 
 from fewmax import losses, samplers
-from fewmax._errors import InputError
+from fewmax._system import check_memory
 from fewmax.head import Head
 from fewmax.lm.settings import LOSSES, Settings
 from fewmax.text.vocabulary import Vocabulary
@@ -60,34 +56,5 @@ class Network(nn.Module):
 
 def check_fits_in_memory(vocabulary_size: int, settings: Settings) -> None:
     """Refuse at once a model whose weights and Adam state exceed the machine's memory."""
-    if not hasattr(os, "sysconf"):
-        return
     parameters = 2 * vocabulary_size * settings.dim + 8 * settings.layers * settings.dim**2
-    needed, available = 12 * parameters, os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if needed > available:
-        raise InputError(
-            f"this model needs {needed >> 30:,} GiB to train, and the machine has "
-            f"{available >> 30:,}; lower --dim or --layers, or raise --min-count"
-        )
-
-
-@contextmanager
-def naming_full_memory() -> Iterator[None]:
-    """A GPU is shared with other programs, so only trying shows whether a model fits."""
-    try:
-        yield
-    except torch.OutOfMemoryError:
-        raise InputError(
-            "the GPU ran out of memory; lower --dim, --batch-size or --samples, or use --device cpu"
-        ) from None
-
-
-def resolve_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    try:
-        torch.zeros(1, device=name).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).splitlines()[0]
-        raise InputError(f"device {name!r} cannot be used ({cause}); try --device cpu") from None
-    return torch.device(name)
+    check_memory(12 * parameters, "lower --dim or --layers, or raise --min-count")

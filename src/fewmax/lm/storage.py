@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import os
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +10,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from fewmax._devices import resolve_device
 from fewmax._errors import InputError
+from fewmax._system import check_can_write_in, staging
 from fewmax.lm.model import LanguageModel
-from fewmax.lm.network import Network, resolve_device
+from fewmax.lm.network import Network
 from fewmax.lm.settings import Settings
 from fewmax.text.reader import Source
 from fewmax.text.tokenizers import TOKENIZERS, UNKNOWN
@@ -31,11 +31,7 @@ def check_writable(folder: Path, overwrite: bool) -> None:
         raise InputError(
             f"{folder} already holds {present[0]}; choose another --out, or pass --overwrite"
         )
-    nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
-    try:
-        tempfile.TemporaryFile(dir=nearest).close()
-    except OSError as error:
-        raise InputError(f"cannot write to {folder}: {error.strerror}") from None
+    check_can_write_in(folder)
 
 
 def save(model: LanguageModel, folder: Source, *, overwrite: bool = False) -> None:
@@ -57,20 +53,11 @@ def write(
         },
     }
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as temporary:
-            staging = Path(temporary)
+        with staging(folder) as place:
             for name, document in documents.items():
                 text = json.dumps(document, indent=1, ensure_ascii=False)
-                (staging / name).write_text(text + "\n", encoding="utf-8")
-            save_file(tensors, staging / WEIGHTS)
-            # safetensors makes its file private, whatever the umask says.
-            (staging / WEIGHTS).chmod((staging / SETTINGS).stat().st_mode)
-            for name in FILES:
-                with (staging / name).open("r+b") as file:
-                    os.fsync(file.fileno())
-            for name in FILES:
-                (staging / name).replace(folder / name)
+                (place / name).write_text(text + "\n", encoding="utf-8")
+            save_file(tensors, place / WEIGHTS)
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot save the model in {folder}: {error}") from None
 

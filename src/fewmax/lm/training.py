@@ -9,11 +9,12 @@ from pathlib import Path
 
 import torch
 
+from fewmax._devices import naming_full_memory, resolve_device
 from fewmax._errors import InputError
 from fewmax.lm import storage
 from fewmax.lm.inference import evaluate_stream, perplexity
 from fewmax.lm.model import LanguageModel
-from fewmax.lm.network import check_fits_in_memory, naming_full_memory, resolve_device
+from fewmax.lm.network import check_fits_in_memory
 from fewmax.lm.results import Epoch, Progress, Start
 from fewmax.lm.settings import Settings
 from fewmax.lm.trainer import Trainer, fit_to_corpus
@@ -72,7 +73,7 @@ def train(
     check_fits_in_memory(len(corpus.vocabulary), settings)
     with (
         torch.random.fork_rng(devices=[where] if where.type == "cuda" else []),
-        naming_full_memory(),
+        naming_full_memory("lower --dim, --batch-size or --samples"),
     ):
         torch.manual_seed(settings.seed)
         trainer = Trainer(corpus, settings, where)

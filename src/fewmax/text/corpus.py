@@ -1,19 +1,16 @@
-"""Turn text files into a vocabulary and streams of ids, with an end token after every line."""
+"""A language model's text: a vocabulary and streams of ids, with an end token after every line."""
 
-from array import array
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, count
 
 import numpy as np
 
 from fewmax._errors import InputError
-from fewmax.text.reader import Source, name_of, read_lines
-from fewmax.text.tokenizers import UNKNOWN, Tokenizer, choose_tokenizer
-from fewmax.text.vocabulary import END_OF_LINE, Ids, Vocabulary
+from fewmax.text.reader import Source, name_of
+from fewmax.text.stream import END_ID, LEFT_OUT, Stream, stream_files
+from fewmax.text.tokenizers import UNKNOWN, Tokenizer
+from fewmax.text.vocabulary import Ids, Vocabulary
 
-SAMPLE_CHARACTERS = 200_000
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT_TOKENS = 100_000
 MAX_HELD_OUT_PASSAGES = 20
@@ -30,10 +27,10 @@ class Corpus:
 
 
 def encode_file(source: Source, encoding: str, tokenizer: Tokenizer, vocabulary: Vocabulary) -> Ids:
-    ids = vocabulary.encode(_tokens(read_lines(source, encoding), tokenizer))
-    if not len(ids):
+    stream, _ = stream_files([source], tokenizer.name, encoding)
+    if not len(stream.ids):
         raise InputError(f"{name_of(source)} is empty")
-    return ids
+    return stream.renumber(vocabulary.encode(stream.tokens))
 
 
 def load_corpus(
@@ -50,27 +47,12 @@ def load_corpus(
     new word is. A text that already marks unknown words keeps all of its own.
     """
     names = ", ".join(map(name_of, sources))
-    lines: Iterator[str] = chain.from_iterable(read_lines(source, encoding) for source in sources)
-    if tokenizer_name == "auto":
-        opening = _opening(lines)
-        tokenizer_name = choose_tokenizer("\n".join(opening)[:SAMPLE_CHARACTERS])
-        lines = chain(opening, lines)
-    tokenizer = Tokenizer(tokenizer_name)
-
-    # One pass, as a pipe allows: number tokens as they come, and renumber them afterwards.
-    numbers: defaultdict[str, int] = defaultdict(count(1).__next__, {END_OF_LINE: 0})
-    stream = np.frombuffer(
-        array("i", map(numbers.__getitem__, _tokens(lines, tokenizer))), np.int32
-    )
-    if len(numbers) == 1:
+    stream, tokenizer = stream_files(sources, tokenizer_name, encoding)
+    if len(stream.tokens) == 1:
         raise InputError(f"there are no words in {names}")
-    held_out = np.zeros(len(stream), bool)
-    if valid is None:
-        for passage in _passages_to_hold_out(stream == 0):
-            held_out[passage] = True
-    train = stream[~held_out]
-
-    counts = dict(zip(numbers, np.bincount(train, minlength=len(numbers)).tolist(), strict=True))
+    held_out = _hold_out(stream) if valid is None else np.empty(0, np.int32)
+    train_counts = stream.counts - np.bincount(held_out, minlength=len(stream.tokens))
+    counts = dict(zip(stream.tokens, train_counts.tolist(), strict=True))
     if min_count is None:
         min_count = 1 if counts.get(UNKNOWN) else 2
     vocabulary = Vocabulary.from_counts(counts, min_count)
@@ -79,38 +61,32 @@ def load_corpus(
             f"no word occurs {min_count} times or more in {names}; "
             "give more text, or lower --min-count"
         )
-    new_ids = vocabulary.encode(numbers)
+    new_ids = vocabulary.encode(stream.tokens)
     if valid is not None:
         valid_ids = encode_file(valid, encoding, tokenizer, vocabulary)
-    elif held_out.any():
-        valid_ids = new_ids[stream[held_out]]
+    elif len(held_out):
+        valid_ids = new_ids[held_out]
     else:
         raise InputError(
-            f"{names} has only {len(stream)} tokens, too few to hold some out for validation; "
-            "give more text, or pass --valid"
+            f"{names} has only {len(stream.ids)} tokens, too few to hold some out for "
+            "validation; give more text, or pass --valid"
         )
-    return Corpus(tokenizer, vocabulary, min_count, new_ids[train], valid_ids)
+    train = stream.renumber(np.append(new_ids, np.int32(LEFT_OUT)))
+    return Corpus(tokenizer, vocabulary, min_count, train, valid_ids)
 
 
-def _tokens(lines: Iterable[str], tokenizer: Tokenizer) -> Iterator[str]:
-    for line in lines:
-        yield from tokenizer.split(line)
-        yield END_OF_LINE
+def _hold_out(stream: Stream) -> Ids:
+    """Take ids out of the stream, and leave in their places the id after the last token's."""
+    taken, gap = [np.empty(0, np.int32)], len(stream.tokens)
+    for passage in [stream.ids[place] for place in _passages_to_hold_out(stream.ids)]:
+        taken.append(passage[passage != gap])
+        passage[:] = gap
+    return np.concatenate(taken)
 
 
-def _opening(lines: Iterator[str]) -> list[str]:
-    opening, size = [], 0
-    for line in lines:
-        opening.append(line)
-        size += len(line) + 1
-        if size >= SAMPLE_CHARACTERS:
-            break
-    return opening
-
-
-def _passages_to_hold_out(is_end: np.ndarray) -> Iterator[slice]:
+def _passages_to_hold_out(ids: Ids) -> Iterator[slice]:
     """Passages spread over the text, since its end alone may not be like the rest."""
-    total = len(is_end)
+    total = len(ids)
     if total < MIN_TOKENS_TO_HOLD_OUT:
         return
     size = min(int(total * HELD_OUT_SHARE), MAX_HELD_OUT_TOKENS)
@@ -120,7 +96,7 @@ def _passages_to_hold_out(is_end: np.ndarray) -> Iterator[slice]:
     def line_start_before(position: int) -> int:
         """Or `position` itself, where lines are much longer than a passage."""
         first = max(0, position - 2 * length)
-        ends = np.flatnonzero(is_end[first:position])
+        ends = np.flatnonzero(ids[first:position] == END_ID)
         return first + int(ends[-1]) + 1 if len(ends) else position
 
     for passage in range(1, passages + 1):

@@ -1,7 +1,8 @@
-"""Read lines from files and pipes, whatever their compression and line ends."""
+"""Read text from files and pipes, whatever their compression and line ends."""
 
 import bz2
 import codecs
+import functools
 import gzip
 import io
 import lzma
@@ -9,8 +10,9 @@ import os
 import re
 import sys
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -38,17 +40,9 @@ def name_of(source: Source) -> str:
     return "standard input" if source == STANDARD_INPUT else str(source)
 
 
-def read_line_batches(source: Source, encoding: str = "utf-8") -> Iterator[list[str]]:
-    """The lines of a file, or of standard input for "-", without their line ends.
-
-    Each batch holds the lines that have arrived, so a reader of a pipe never waits for more
-    than it needs. A byte-order mark overrides `encoding`.
-    """
-    name = name_of(source)
-    try:
-        "".encode(encoding)
-    except (LookupError, UnicodeError):
-        raise InputError(f"{encoding!r} is not a text encoding; try utf-8 or cp1252") from None
+@contextmanager
+def open_bytes(source: Source) -> Iterator[io.BufferedReader]:
+    """A file, or standard input for "-", decompressed if need be. A failed read is explained."""
     try:
         with ExitStack() as files:
             stream: Any
@@ -62,18 +56,45 @@ def read_line_batches(source: Source, encoding: str = "utf-8") -> Iterator[list[
             for magic, decompress in _COMPRESSIONS.items():
                 if magic.match(start):
                     stream = files.enter_context(decompress(stream))
-            yield from _split_lines(stream, name, encoding)
+            yield stream
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
         cause = getattr(error, "strerror", None) or f"it is damaged or cut short ({error})"
-        raise InputError(f"cannot read {name}: {cause}") from None
+        raise InputError(f"cannot read {name_of(source)}: {cause}") from None
 
 
-def _split_lines(stream: io.BufferedReader, name: str, encoding: str) -> Iterator[list[str]]:
-    start = stream.peek(4)
-    marked = (codec for mark, codec in _BYTE_ORDER_MARKS.items() if start.startswith(mark))
-    encoding = next(marked, encoding)
-    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), True)
-    unfinished: list[str] = []  # in pieces, so that one huge line takes linear time
+def marked_encoding(start: bytes) -> str | None:
+    """The encoding that a byte-order mark at `start` names."""
+    return next((name for mark, name in _BYTE_ORDER_MARKS.items() if start.startswith(mark)), None)
+
+
+def check_encoding(encoding: str) -> None:
+    try:
+        "".encode(encoding)
+    except (LookupError, UnicodeError):
+        raise InputError(f"{encoding!r} is not a text encoding; try utf-8 or cp1252") from None
+
+
+def read_blocks(source: Source, encoding: str = "utf-8") -> Iterator[str]:
+    """Text as it arrives, cut anywhere, with "\\n" after every line.
+
+    A byte-order mark overrides `encoding`.
+    """
+    check_encoding(encoding)
+    with open_bytes(source) as stream:
+        encoding, last = marked_encoding(stream.peek(4)) or encoding, "\n"
+        chunks = iter(functools.partial(stream.read1, CHUNK_BYTES), b"")
+        for block in decode(chunks, name_of(source), encoding):
+            last = block[-1]
+            yield block
+        if last != "\n":
+            yield "\n"
+
+
+def decode(
+    chunks: Iterable[bytes], name: str, encoding: str, errors: str = "strict"
+) -> Iterator[str]:
+    """Blocks of text, none empty, with every kind of line end as "\\n"."""
+    decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(errors), True)
     lines_read = 0
 
     def refuse(text_before: str, problem: str) -> InputError:
@@ -83,8 +104,7 @@ def _split_lines(stream: io.BufferedReader, name: str, encoding: str) -> Iterato
             "pass --encoding, for example cp1252, gb18030 or utf-16-le"
         )
 
-    while True:
-        chunk = stream.read1(CHUNK_BYTES)
+    for chunk in chain(filter(None, chunks), [b""]):
         try:
             text = decoder.decode(chunk, final=not chunk)
         except UnicodeError as error:
@@ -94,17 +114,26 @@ def _split_lines(stream: io.BufferedReader, name: str, encoding: str) -> Iterato
             raise refuse(before, f"this is not valid {encoding}") from None
         if "\0" in text:
             raise refuse(text[: text.index("\0")], "there is a NUL byte, as in a binary file")
-        *lines, rest = text.split("\n")
+        lines_read += text.count("\n")
+        if text:
+            yield text
+
+
+def read_line_batches(source: Source, encoding: str = "utf-8") -> Iterator[list[str]]:
+    """The lines that have arrived, without their ends: a reader of a pipe never waits for more."""
+    return split_lines(read_blocks(source, encoding))
+
+
+def split_lines(blocks: Iterable[str]) -> Iterator[list[str]]:
+    """The lines that each block brings to an end."""
+    unfinished: list[str] = []  # in pieces, so that one huge line takes linear time
+    for block in blocks:
+        *lines, rest = block.split("\n")
         if lines:
             lines[0] = "".join([*unfinished, lines[0]])
             unfinished.clear()
-            lines_read += len(lines)
             yield lines
         unfinished.append(rest)
-        if not chunk:
-            break
-    if last := "".join(unfinished):
-        yield [last]
 
 
 def read_lines(source: Source, encoding: str = "utf-8") -> Iterator[str]:

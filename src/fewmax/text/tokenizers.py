@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 UNKNOWN = "<unk>"
 TOKENIZERS = ("whitespace", "words", "chars")
+APOSTROPHES = "['’]"
 
 # Thai, Lao, Burmese, Khmer, kana and Chinese characters: scripts with no spaces between words.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
@@ -17,12 +18,17 @@ _CHARACTER = re.compile(f"{UNKNOWN}|.")
 
 
 @functools.cache
-def _word_pattern() -> re.Pattern[str]:
+def letter_pattern() -> str:
     # `\w` leaves out combining marks, and would cut a Hindi or Arabic word at each vowel.
     characters = map(chr, range(min(sys.maxunicode, 0xFFFF)))
     marks = "".join(c for c in characters if unicodedata.category(c)[0] == "M")
-    letters = rf"[\w{marks}\u200c\u200d]+"
-    return re.compile(rf"{UNKNOWN}|{letters}(?:['’]{letters})*|\S")
+    return rf"[\w{marks}\u200c\u200d]+"
+
+
+@functools.cache
+def _word_pattern() -> re.Pattern[str]:
+    letters = letter_pattern()
+    return re.compile(rf"{UNKNOWN}|{letters}(?:{APOSTROPHES}{letters})*|\S")
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from fewmax.text.tokenizers import UNKNOWN
 
@@ -11,6 +11,14 @@ Ids = NDArray[np.int32]
 
 # No tokenizer can produce this, so no word of a text is ever taken for it.
 END_OF_LINE = "\n"
+
+
+def by_falling_count(
+    tokens: Sequence[str], counts: ArrayLike, chosen: ArrayLike
+) -> NDArray[np.intp]:
+    """Sort `chosen` positions. Ties go by spelling, so ids never depend on the order of reading."""
+    spelled = np.array(sorted(np.asarray(chosen).tolist(), key=tokens.__getitem__), np.intp)
+    return spelled[np.argsort(-np.asarray(counts)[spelled], kind="stable")]
 
 
 class Vocabulary:
@@ -33,7 +41,8 @@ class Vocabulary:
         for token, count in counts.items():
             key = token if count >= min_count or token == END_OF_LINE else UNKNOWN
             kept[key] = kept.get(key, 0) + count
-        tokens = sorted(kept, key=lambda token: (-kept[token], token))
+        found = list(kept)
+        tokens = [found[i] for i in by_falling_count(found, [*kept.values()], range(len(found)))]
         return cls(tokens, [kept[token] for token in tokens])
 
     def __len__(self) -> int:

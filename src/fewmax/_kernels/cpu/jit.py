@@ -45,3 +45,8 @@ def serial(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
     It counts no references: threads would fight over the counts of the arrays that they share.
     """
     return compile_kernel(function, fastmath=FAST_MATH, _nrt=False)
+
+
+def inlined(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`serial`, for a helper whose many arguments would cost more to pass than it does to run."""
+    return compile_kernel(function, fastmath=FAST_MATH, _nrt=False, forceinline=True)

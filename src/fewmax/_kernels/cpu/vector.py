@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS
-from fewmax._kernels.cpu.jit import Floats, serial
+from fewmax._kernels.cpu.jit import Floats, inlined, serial
 
 f32 = np.float32
 i32 = np.int32
@@ -30,18 +30,18 @@ def _power_of_two(typing_context: Any, exponent: Any) -> Any:
     return types.float32(types.float32), generate
 
 
-@intrinsic  # type: ignore[untyped-decorator]
-def _prefetch(typing_context: Any, address: Any) -> Any:
+@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
+def _prefetch(typing_context: Any, address: Any, for_writing: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         int32 = ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
         function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        for_reading, keep_close, is_data = int32(0), int32(3), int32(1)
+        purpose, keep_close, is_data = int32(int(for_writing.literal_value)), int32(3), int32(1)
         pointer = builder.inttoptr(args[0], cgutils.voidptr_t)
-        builder.call(function, [pointer, for_reading, keep_close, is_data])
+        builder.call(function, [pointer, purpose, keep_close, is_data])
         return context.get_dummy_value()
 
-    return types.void(types.uintp), generate
+    return types.void(types.uintp, for_writing), generate
 
 
 @serial
@@ -49,7 +49,15 @@ def prefetch_row(table: Floats, row: int) -> None:
     """Start loading a row that is needed soon: the hardware cannot guess random rows."""
     address = table.ctypes.data + np.uintp(row * table.strides[0])
     for column in range(0, table.shape[1], CACHE_LINE_FLOATS):
-        _prefetch(address + np.uintp(4 * column))
+        _prefetch(address + np.uintp(4 * column), False)
+
+
+@inlined
+def prefetch_row_to_write(table: Floats, row: int) -> None:
+    """`prefetch_row`, which also takes the row away from any other core's cache."""
+    address = table.ctypes.data + np.uintp(row * table.strides[0])
+    for column in range(0, table.shape[1], CACHE_LINE_FLOATS):
+        _prefetch(address + np.uintp(4 * column), True)
 
 
 @serial

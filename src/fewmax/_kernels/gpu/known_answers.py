@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fewmax._kernels.gpu import autograd
+from fewmax._kernels.gpu import word2vec as tiles
 from fewmax._kernels.gpu.draw import draw as draw_candidates
 from fewmax._kernels.gpu.merge import merge_rows
 from fewmax._kernels.gpu.partition import add_to_log_sums
@@ -147,3 +148,29 @@ def partition(device: torch.device) -> None:
     log_sums = torch.full((EXAMPLES,), 9.0, dtype=torch.float32, device=device)
     add_to_log_sums(log_sums, scores.to(device))
     _compare(log_sums - 9, F.softplus(scores.double().logsumexp(1) - 9))
+
+
+def word2vec(device: torch.device, dim: int, is_cbow: bool, has_offsets: bool) -> None:
+    """Pairs of words on lines of their own, where the two models agree. Word 0 is all the noise."""
+    new, samples, rate = _Inputs(), 3.0, 0.5
+    tables = [new.floats(CLASSES, dim, scale=dim**-0.5) for _ in range(2)]
+    offsets, words = new.floats(CLASSES) * has_offsets, new.ids(CLASSES, 2 * EXAMPLES)
+    inputs, outputs = (table.double().requires_grad_() for table in tables)
+    scores = inputs[words.view(-1, 2).flip(1).flatten()] @ outputs.T + offsets
+    losses = F.softplus(-scores.gather(1, words[:, None])[:, 0]) + samples * F.softplus(
+        scores[:, 0]
+    )
+    gradients = torch.autograd.grad(losses.sum(), (inputs, outputs))
+
+    crowds, noise = torch.zeros(CLASSES, device=device), words.new_zeros(CLASSES, 2).to(device)
+    moved = [table.to(device, copy=True) for table in tables]
+    given = offsets.to(device) if has_offsets else None
+    model = tiles.Model(moved[0], moved[1], crowds, crowds, given, noise)
+    parts = (words, torch.arange(len(words)) // 2, torch.ones_like(words))
+    text = tiles.Text(*(part.to(device, torch.int32) for part in parts))
+    plan = tiles.Plan(1, 0, 1, len(words), 1, 1, 0, samples, rate, rate)
+    tallies = torch.zeros(2, dtype=torch.float64, device=device)
+    tiles.train_tiles(model, text, plan, tallies, is_cbow, programs=1)
+    _compare(tallies, torch.tensor([losses.sum().item(), len(words)]))
+    for table, after, gradient in zip(tables, moved, gradients, strict=True):
+        _compare(table - after.cpu(), rate * gradient)

@@ -23,7 +23,7 @@ def fault(check: str, device: torch.device, *settings: Any) -> str:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return import_fault()  # reading a result would spoil the capture
         with _lock:
-            _faults[key] = found = import_fault() or _run(check, device, settings)
+            _faults[key] = found = find_fault(check, device, *settings)
         if found:
             message = f"fewmax takes its slower plain PyTorch path on {device}: {found}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -45,7 +45,10 @@ def is_interpreting() -> bool:
     return not import_fault() and bool(importlib.import_module("triton").knobs.runtime.interpret)
 
 
-def _run(check: str, device: torch.device, settings: tuple[Any, ...]) -> str:
+def find_fault(check: str, device: torch.device, *settings: Any) -> str:
+    """`fault`, tried anew and without a warning."""
+    if found := import_fault():
+        return found
     # Building a kernel waits for the device in any case, so this wait is no step's to answer for.
     sync_mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
     try:

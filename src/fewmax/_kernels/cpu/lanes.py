@@ -1,0 +1,121 @@
+"""Eight floats in a register, for intrinsics: arithmetic on `Lanes` writes LLVM's instructions."""
+
+from collections.abc import Sequence
+from typing import Any, Union
+
+from llvmlite import ir
+from numba.core import cgutils
+
+LANES = 8
+_INT = ir.IntType(32)
+_FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
+_MAY_FUSE = ("contract",)
+
+Operand = Union["Lanes", float]
+
+
+class Lanes:
+    def __init__(self, builder: Any, value: Any) -> None:
+        self._builder, self._value = builder, value
+
+    @classmethod
+    def load(cls, builder: Any, address: Any) -> "Lanes":
+        return cls(builder, builder.load(builder.bitcast(address, _FLOATS.as_pointer()), align=4))
+
+    @classmethod
+    def repeat(cls, builder: Any, number: Any) -> "Lanes":
+        """A constant, or one of LLVM's floats, in every lane."""
+        if isinstance(number, int | float):
+            return cls(builder, _FLOATS([float(number)] * LANES))
+        first = builder.insert_element(_FLOATS(None), number, _INT(0))
+        return cls(builder, builder.shuffle_vector(first, first, _INTS(None)))
+
+    def store(self, address: Any) -> None:
+        home = self._builder.bitcast(address, _FLOATS.as_pointer())
+        self._builder.store(self._value, home, align=4)
+
+    def __add__(self, other: Operand) -> "Lanes":
+        return self._apply(self._builder.fadd, other)
+
+    def __sub__(self, other: Operand) -> "Lanes":
+        return self._apply(self._builder.fsub, other)
+
+    def __mul__(self, other: Operand) -> "Lanes":
+        return self._apply(self._builder.fmul, other)
+
+    def __truediv__(self, other: Operand) -> "Lanes":
+        return self._apply(self._builder.fdiv, other)
+
+    def __abs__(self) -> "Lanes":
+        kind = ir.FunctionType(_FLOATS, [_FLOATS])
+        fabs = cgutils.get_or_insert_function(self._builder.module, kind, f"llvm.fabs.v{LANES}f32")
+        return Lanes(self._builder, self._builder.call(fabs, [self._value]))
+
+    def where_above(self, limit: Operand, above: Operand, otherwise: Operand) -> "Lanes":
+        is_above = self._builder.fcmp_ordered(">", self._value, self._raw(limit))
+        choice = self._builder.select(is_above, self._raw(above), self._raw(otherwise))
+        return Lanes(self._builder, choice)
+
+    def polynomial(self, coefficients: Sequence[float]) -> "Lanes":
+        """From the constant term up. Terms go in pairs, which do not wait for each other."""
+        terms, power = [Lanes.repeat(self._builder, each) for each in coefficients], self
+        while len(terms) > 1:
+            odd_one = terms[len(terms) // 2 * 2 :]
+            pairs = zip(terms[::2], terms[1::2], strict=False)
+            terms, power = [low + high * power for low, high in pairs] + odd_one, power * power
+        return terms[0]
+
+    def exp2(self) -> "Lanes":
+        """2ˣ to 3e-7 of itself, for -126 <= x <= 0."""
+        # Adding 1.5·2²³ rounds x, and leaves the whole number in the low bits.
+        shift = 1.5 * 2**23 + 127
+        rounded = self + shift
+        bits = self._builder.shl(self._builder.bitcast(rounded._value, _INTS), _INTS([23] * LANES))
+        fit = (1.00000008, 0.693147188, 0.240221075, 0.0555035711, 0.00967603192, 0.00133908634)
+        fraction = (self - (rounded - shift)).polynomial(fit)
+        return fraction * Lanes(self._builder, self._builder.bitcast(bits, _FLOATS))
+
+    def total(self) -> Any:
+        """The sum of the lanes, as one float."""
+        value = self
+        for step in (4, 2, 1):
+            value = value + value._pick(value, [lane ^ step for lane in range(LANES)])
+        return self._builder.extract_element(value._value, _INT(0))
+
+    @staticmethod
+    def totals(parts: Sequence["Lanes"]) -> "Lanes":
+        """Lane i is the sum of the lanes of `parts[i]`. Lanes past the last part repeat others."""
+        for low, high in (
+            ([0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]),
+            ([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
+            ([0, 1, 2, 3, 12, 13, 14, 15], [4, 5, 6, 7, 8, 9, 10, 11]),
+        ):
+            pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
+            parts = [one._pick(two, low) + one._pick(two, high) for one, two in pairs]
+        return parts[0]
+
+    def _pick(self, other: "Lanes", lanes: list[int]) -> "Lanes":
+        picked = self._builder.shuffle_vector(self._value, other._value, _INTS(lanes))
+        return Lanes(self._builder, picked)
+
+    def _raw(self, operand: Operand) -> Any:
+        lanes = operand if isinstance(operand, Lanes) else Lanes.repeat(self._builder, operand)
+        return lanes._value
+
+    def _apply(self, operation: Any, other: Operand) -> "Lanes":
+        return Lanes(self._builder, operation(self._value, self._raw(other), flags=_MAY_FUSE))
+
+
+class Sum:
+    """A total that outlives the turns of a loop. LLVM keeps it in a register."""
+
+    def __init__(self, builder: Any) -> None:
+        self._builder = builder
+        self._home = cgutils.alloca_once_value(builder, _FLOATS(None))
+
+    def add(self, lanes: Lanes) -> None:
+        (self.value + lanes).store(self._home)
+
+    @property
+    def value(self) -> Lanes:
+        return Lanes.load(self._builder, self._home)

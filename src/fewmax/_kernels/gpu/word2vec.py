@@ -1,0 +1,268 @@
+"""Skip-gram and CBOW by SGD, a tile of text at a time, with atomic updates.
+
+A tile's inputs are TILE words in a row. Its outputs are TILE centres and TILE noise words, and one
+product scores all against all. Every example meets all of the noise words, each with a weight of
+samples / TILE: the expected gradient is word2vec's, at a fraction of its reads and writes.
+
+Many tiles are under way at once, and their changes to a frequent word add up unseen by each other.
+That would overshoot, so a row's rate is capped at 1 / its `crowd`.
+"""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fewmax._kernels.gpu.blocks import add_to_rows, exp, load_each, log1p_unit, within
+from fewmax._kernels.gpu.launch import launch
+
+TILE = 64
+_TILE, _COLUMNS = tl.constexpr(TILE), tl.constexpr(64)
+WARPS, REGISTERS = 8, 255
+
+
+class Model(NamedTuple):
+    """`noise` is (V, 2): a threshold and an alias."""
+
+    inputs: Tensor
+    outputs: Tensor
+    input_crowds: Tensor
+    output_crowds: Tensor
+    offsets: Tensor | None
+    noise: Tensor
+
+
+class Text(NamedTuple):
+    """For each word that subsampling kept: its id, its line, and how far its window reaches."""
+
+    words: Tensor
+    lines: Tensor
+    reaches: Tensor
+
+
+class Plan(NamedTuple):
+    """Turn i takes the `centres` words of tile (first_tile + i·stride) mod tiles.
+
+    Their windows lie within `margin` words. A tile meets `rounds` sets of noise.
+    """
+
+    tiles: int
+    first_tile: int
+    stride: int
+    centres: int
+    margin: int
+    rounds: int
+    first_draw: int
+    samples: float
+    first_rate: float
+    last_rate: float
+
+
+@triton.jit
+def _current_rows(
+    table: tl.tensor, rows: tl.tensor, columns: tl.tensor, DIM: tl.constexpr
+) -> tl.tensor:
+    """Zeros for row −1. It reads past the first-level cache, which atomic additions leave stale."""
+    places = rows.to(tl.int64)[:, None] * DIM + columns[None, :]
+    inside = (rows >= 0)[:, None] & (columns < DIM)[None, :]
+    return tl.load(table + places, inside, other=0, cache_modifier=".cg")
+
+
+@triton.jit
+def _outputs(targets: tl.tensor, noise: tl.tensor, size: tl.tensor, draw: tl.tensor) -> tl.tensor:
+    """`targets` with its second half drawn. The plastic ratio's steps cover the table evenly."""
+    places = tl.arange(0, 2 * _TILE)
+    numbers = draw * _TILE + places & 0x7FFFFFFF
+    slots = (numbers * 0xC13FA9A9 & 0xFFFFFFFF) * size >> 32
+    is_own = (numbers * 0x91E10DA5 & 0xFFFFFFFF) < tl.load(noise + 2 * slots)
+    drawn = tl.where(is_own, slots, tl.load(noise + 2 * slots + 1))
+    return tl.where(places < _TILE, targets, drawn.to(tl.int32))
+
+
+@triton.jit
+def _context(
+    text: tl.tuple, start: tl.tensor, count: tl.tensor, first: tl.tensor, SLOTS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """TILE words from `first` on, and a 1 for each in the window of a centre from `start` on."""
+    words, lines, reaches, length = text
+    places, centres = first + tl.arange(0, _TILE), start + tl.arange(0, SLOTS)
+    exists, is_centre = within(places, length), centres < start + count
+    distances = tl.abs(places[:, None] - centres[None, :])
+    own_lines = tl.load(lines + centres, is_centre, other=-2)
+    is_pair = tl.load(lines + places, exists, other=-1)[:, None] == own_lines[None, :]
+    is_pair &= distances <= tl.load(reaches + centres, is_centre, other=0)[None, :]
+    return tl.load(words + places, exists, other=-1), (is_pair & (distances > 0)).to(tl.float32)
+
+
+@triton.jit
+def _scores(model: tl.tuple, ids: tl.tensor, output_ids: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    inputs, outputs, _, _ = model
+    scores = tl.zeros((_TILE, 2 * _TILE), tl.float32)
+    for start in range(0, DIM, _COLUMNS):
+        columns = start + tl.arange(0, _COLUMNS)
+        right = tl.trans(_current_rows(outputs, output_ids, columns, DIM))
+        scores = tl.dot(_current_rows(inputs, ids, columns, DIM), right, scores)
+    return scores
+
+
+@triton.jit
+def _slopes(
+    scores: tl.tensor, weights: tl.tensor, offsets: tl.tensor, output_ids: tl.tensor
+) -> tuple[tl.tensor, tl.tensor]:
+    """weight·sign·σ(−z) for z = sign·(score + offset), and each row's sum of −weight·log σ(z)."""
+    signs = tl.where(tl.arange(0, 2 * _TILE) < _TILE, 1.0, -1.0)[None, :]
+    z = signs * (scores + load_each(offsets, output_ids, output_ids >= 0)[None, :])
+    small = exp(-tl.abs(z))
+    losses = tl.sum(weights * (0.5 * (tl.abs(z) - z) + log1p_unit(small)), 1)
+    return weights * signs * tl.where(z > 0, small, 1) / (1 + small), losses
+
+
+@triton.jit
+def _capped(rate: tl.tensor, crowds: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    return (rate / tl.maximum(1, rate * load_each(crowds, ids, ids >= 0)))[:, None]
+
+
+@triton.jit
+def _update(
+    model: tl.tuple,
+    ids: tl.tensor,
+    output_ids: tl.tensor,
+    input_slopes: tl.tensor,
+    output_slopes: tl.tensor,
+    rate: tl.tensor,
+    DIM: tl.constexpr,
+) -> None:
+    """Both kinds of slopes are (inputs, outputs)."""
+    inputs, outputs, input_crowds, output_crowds = model
+    input_steps = input_slopes * _capped(rate, input_crowds, ids)
+    output_steps = tl.trans(output_slopes) * _capped(rate, output_crowds, output_ids)
+    for start in range(0, DIM, _COLUMNS):
+        columns = start + tl.arange(0, _COLUMNS)
+        input_change = tl.dot(input_steps, _current_rows(outputs, output_ids, columns, DIM))
+        output_change = tl.dot(output_steps, _current_rows(inputs, ids, columns, DIM))
+        add_to_rows(inputs, ids, ids >= 0, columns, input_change, DIM)
+        add_to_rows(outputs, output_ids, output_ids >= 0, columns, output_change, DIM)
+
+
+@triton.jit
+def _skipgram(
+    model: tl.tuple,
+    offsets: tl.tensor,
+    text: tl.tuple,
+    tile: tl.tuple,
+    output_ids: tl.tensor,
+    target_weight: tl.tensor,
+    noise_weights: tl.tensor,
+    DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Returns the losses and the examples, in TILE parts each."""
+    start, count, margin, rate = tile
+    losses, examples = tl.zeros((_TILE,), tl.float32), tl.zeros((_TILE,), tl.float32)
+    for first in range(start - margin, start + count + margin, _TILE):
+        ids, pairs = _context(text, start, count, first, 2 * _TILE)
+        uses = tl.sum(pairs, 1)
+        weights = pairs * target_weight + uses[:, None] * noise_weights[None, :]
+        slopes, more = _slopes(_scores(model, ids, output_ids, DIM), weights, offsets, output_ids)
+        _update(model, ids, output_ids, slopes, slopes, rate, DIM)
+        losses, examples = losses + more, examples + uses
+    return losses, examples
+
+
+@triton.jit
+def _cbow(
+    model: tl.tuple,
+    offsets: tl.tensor,
+    text: tl.tuple,
+    tile: tl.tuple,
+    output_ids: tl.tensor,
+    target_weight: tl.tensor,
+    noise_weights: tl.tensor,
+    DIM: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """A mean's score is the mean of its words' scores, so no mean is ever built."""
+    start, count, margin, rate = tile
+    sums, sizes = tl.zeros((_TILE, 2 * _TILE), tl.float32), tl.zeros((_TILE,), tl.float32)
+    for first in range(start - margin, start + count + margin, _TILE):
+        ids, pairs = _context(text, start, count, first, _TILE)
+        sums = tl.dot(tl.trans(pairs), _scores(model, ids, output_ids, DIM), sums)
+        sizes += tl.sum(pairs, 0)
+    examples, shares = tl.minimum(sizes, 1), 1 / tl.maximum(sizes, 1)[:, None]
+    is_target = tl.arange(0, _TILE)[:, None] == tl.arange(0, 2 * _TILE)[None, :]
+    weights = tl.where(is_target, target_weight, noise_weights[None, :]) * examples[:, None]
+    slopes, losses = _slopes(sums * shares, weights, offsets, output_ids)
+    for first in range(start - margin, start + count + margin, _TILE):
+        ids, pairs = _context(text, start, count, first, _TILE)
+        # As in word2vec, every word of a context gets the whole of the mean's change.
+        whole, shared = tl.dot(pairs, slopes), tl.dot(pairs, slopes * shares)
+        _update(model, ids, output_ids, whole, shared, rate, DIM)
+    return losses, examples
+
+
+@triton.jit(do_not_specialize=["size", "length", *Plan._fields])
+def _train_tiles(
+    inputs: tl.tensor,
+    outputs: tl.tensor,
+    input_crowds: tl.tensor,
+    output_crowds: tl.tensor,
+    offsets: tl.tensor,
+    noise: tl.tensor,
+    size: tl.tensor,
+    words: tl.tensor,
+    lines: tl.tensor,
+    reaches: tl.tensor,
+    length: tl.tensor,
+    tiles: tl.tensor,
+    first_tile: tl.tensor,
+    stride: tl.tensor,
+    centres: tl.tensor,
+    margin: tl.tensor,
+    rounds: tl.tensor,
+    first_draw: tl.tensor,
+    samples: tl.tensor,
+    first_rate: tl.tensor,
+    last_rate: tl.tensor,
+    tallies: tl.tensor,
+    IS_CBOW: tl.constexpr,
+    DIM: tl.constexpr,
+) -> None:
+    model, text = (inputs, outputs, input_crowds, output_crowds), (words, lines, reaches, length)
+    slots = tl.arange(0, 2 * _TILE)
+    noise_weights = tl.where(slots < _TILE, 0, samples / (_TILE * rounds))
+    losses, examples = tl.zeros((_TILE,), tl.float64), tl.zeros((_TILE,), tl.float64)
+    for turn in range(tl.program_id(0), tiles, tl.num_programs(0)):
+        number = tl.cast(turn, tl.int64)
+        start = ((first_tile + number * stride) % tiles * centres).to(tl.int32)
+        count = tl.minimum(centres, length - start)
+        rate = first_rate + (last_rate - first_rate) * ((number.to(tl.float32) + 0.5) / tiles)
+        tile, targets = (
+            (start, count, margin, rate),
+            tl.load(words + start + slots, slots < count, other=-1),
+        )
+        for repeat in range(rounds):
+            weight = tl.where(repeat == 0, 1.0, 0.0)  # later rounds are for noise alone
+            ids = _outputs(targets, noise, size, first_draw + number * rounds + repeat)
+            if IS_CBOW:
+                more, new = _cbow(model, offsets, text, tile, ids, weight, noise_weights, DIM)
+            else:
+                more, new = _skipgram(model, offsets, text, tile, ids, weight, noise_weights, DIM)
+            losses += more.to(tl.float64)
+            examples += (weight * new).to(tl.float64)
+    tl.atomic_add(tallies, tl.sum(losses), sem="relaxed")
+    tl.atomic_add(tallies + 1, tl.sum(examples), sem="relaxed")
+
+
+def train_tiles(
+    model: Model, text: Text, plan: Plan, tallies: Tensor, is_cbow: bool, programs: int
+) -> None:
+    """Train on all of `text`, and add the loss and the examples to float64 `tallies`."""
+    size, dim = model.inputs.shape
+    launch(
+        _train_tiles,
+        (programs,),
+        *(*model, size, *text, len(text.words), *plan, tallies),
+        IS_CBOW=is_cbow,
+        DIM=dim,
+        num_warps=WARPS,
+        registers=REGISTERS,
+    )

@@ -1,0 +1,47 @@
+"""The checks that both commands' settings share."""
+
+from collections.abc import Sequence
+from numbers import Integral, Real
+
+from fewmax._errors import InputError
+
+MAX_SEED = 2**63 - 1
+
+
+class CheckedSettings:
+    """A base for dataclasses whose fields are flags, so that an error can name the flag."""
+
+    def _use_plain_numbers(self) -> None:
+        """NumPy's numbers become ones that JSON can store."""
+        for name, value in vars(self).items():
+            if isinstance(value, Real):
+                vars(self)[name] = int(value) if isinstance(value, Integral) else float(value)
+
+    def _require(self, name: str, holds: bool, expected: str) -> None:
+        if not holds:
+            raise InputError(f"{flag(name)} must be {expected}; got {getattr(self, name)!r}")
+
+    def _require_choice(self, name: str, choices: Sequence[str]) -> None:
+        self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
+
+    def _require_count(self, name: str) -> None:
+        value = getattr(self, name)
+        self._require(name, type(value) is int and value >= 1, "a whole number, 1 or more")
+
+    def _require_range(self, name: str, least: int, most: int) -> None:
+        value = getattr(self, name)
+        self._require(
+            name, type(value) is int and least <= value <= most, f"from {least} to {most}"
+        )
+
+    def _require_share(self, name: str) -> None:
+        value = getattr(self, name)
+        self._require(name, isinstance(value, int | float) and 0 <= value < 1, "from 0 to below 1")
+
+    def _require_positive(self, name: str) -> None:
+        value = getattr(self, name)
+        self._require(name, isinstance(value, int | float) and 0 < value < float("inf"), "above 0")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

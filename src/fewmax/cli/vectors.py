@@ -1,0 +1,165 @@
+"""`fewmax vectors`."""
+
+import dataclasses
+import json
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from fewmax import vectors
+from fewmax.cli.options import Device, Encoding, Json, Tokenizer
+from fewmax.cli.output import note, printable
+from fewmax.vectors.settings import LOSSES, MODELS
+
+app = typer.Typer(help="Train and use word vectors.", no_args_is_help=True)
+
+DEFAULTS = vectors.Settings()
+File = Annotated[
+    str, Argument(metavar="FILE", help="Vectors: word2vec text or binary, GloVe, or fastText .vec.")
+]
+Top = Annotated[int, Option(min=1, help="How many words to show.")]
+Limit = Annotated[int | None, Option(help="Read only this many words of FILE.")]
+WordEncoding = Annotated[str, Option(help="The encoding of the words.")]
+
+
+@app.command()
+def train(
+    files: Annotated[
+        list[str], Argument(metavar="FILE...", help="Text. No window crosses the end of a line.")
+    ],
+    out: Annotated[
+        Path, Option(metavar="FILE", help="word2vec binary if it ends in .bin, and otherwise text.")
+    ],
+    model: Annotated[str, Option(help=f"One of {', '.join(MODELS)}.")] = DEFAULTS.model,
+    loss: Annotated[str, Option(help=f"One of {', '.join(LOSSES)}.")] = DEFAULTS.loss,
+    dim: Annotated[int, Option(help="Size of a vector.")] = DEFAULTS.dim,
+    window: Annotated[int, Option(help="The most context words on each side.")] = DEFAULTS.window,
+    samples: Annotated[int, Option(help="Negatives for each target, k.")] = DEFAULTS.samples,
+    power: Annotated[float, Option(help="Noise is the counts to this power.")] = DEFAULTS.power,
+    subsample: Annotated[
+        float, Option(help="Thin out words more frequent than this; 0 keeps all.")
+    ] = DEFAULTS.subsample,
+    min_count: Annotated[int, Option(help="Rarer words are left out.")] = DEFAULTS.min_count,
+    epochs: Annotated[int, Option(help="Passes over the text.")] = DEFAULTS.epochs,
+    learning_rate: Annotated[
+        float, Option(help="The first rate. It falls to 0.0001.")
+    ] = DEFAULTS.learning_rate,
+    tokenizer: Tokenizer = DEFAULTS.tokenizer,
+    seed: Annotated[
+        int, Option(help="With --threads 1, the same seed gives the same bytes.")
+    ] = DEFAULTS.seed,
+    threads: Annotated[int | None, Option(help="All cores if not given.")] = None,
+    encoding: Encoding = "utf-8",
+    device: Device = "cpu",
+    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing --out.")] = False,
+) -> None:
+    """Train word vectors by skip-gram or CBOW."""
+    from fewmax.cli.progress import VectorsDisplay
+
+    settings = vectors.Settings(
+        model=model,
+        loss=loss,
+        dim=dim,
+        window=window,
+        samples=samples,
+        power=power,
+        subsample=subsample,
+        min_count=min_count,
+        epochs=epochs,
+        learning_rate=learning_rate,
+        tokenizer=tokenizer,
+        seed=seed,
+    )
+    with VectorsDisplay(resume) as display:
+        trained = vectors.train(
+            files,
+            out,
+            settings=settings,
+            threads=threads,
+            encoding=encoding,
+            device=device,
+            resume=resume,
+            overwrite=overwrite,
+            report=display,
+        )
+    print(f"saved {len(trained):,} vectors of {trained.dim} numbers in {printable(str(out))}")
+
+
+@app.command()
+def near(
+    file: File,
+    word: Annotated[str, Argument(metavar="WORD")],
+    top: Top = 10,
+    limit: Limit = None,
+    encoding: WordEncoding = "utf-8",
+) -> None:
+    """Print the words closest to a word, with their cosines."""
+    _print_words(_load(file, limit, encoding).near(word, top=top))
+
+
+@app.command()
+def analogy(
+    file: File,
+    a: Annotated[str, Argument(metavar="A")],
+    b: Annotated[str, Argument(metavar="B")],
+    c: Annotated[str, Argument(metavar="C")],
+    top: Top = 10,
+    limit: Limit = None,
+    encoding: WordEncoding = "utf-8",
+) -> None:
+    """A is to B as C is to what? For example: man king woman."""
+    _print_words(_load(file, limit, encoding).analogy(a, b, c, top=top))
+
+
+@app.command("eval")
+def evaluate(
+    file: File,
+    sets: Annotated[
+        list[str],
+        Argument(
+            metavar="SET...", help="Lines of two words and a rating, or of an analogy's four."
+        ),
+    ],
+    sections: Annotated[bool, Option("--sections", help="Show each kind of analogy.")] = False,
+    as_json: Json = False,
+    limit: Limit = None,
+    encoding: WordEncoding = "utf-8",
+) -> None:
+    """Score vectors on rated pairs and analogies, and show how much of each set they cover."""
+    model = _load(file, limit, encoding)
+    scores = {name: vectors.evaluate(model, name, encoding=encoding) for name in sets}
+    if as_json:
+        print(json.dumps({name: dataclasses.asdict(score) for name, score in scores.items()}))
+        return
+    for name, score in scores.items():
+        print(f"{_describe(score)}  {printable(name)}")
+        if sections and isinstance(score, vectors.AnalogyScore):
+            for section, part in score.sections.items():
+                print(f"{_describe(part)}    {printable(section)}")
+
+
+def _load(file: str, limit: int | None, encoding: str) -> "vectors.Vectors":
+    with warnings.catch_warnings(record=True) as remarks:
+        warnings.simplefilter("always", UserWarning)
+        model = vectors.load(file, limit=limit, encoding=encoding)
+    for remark in remarks:
+        note(f"fewmax: warning: {printable(str(remark.message))}")
+    return model
+
+
+def _print_words(words: list[tuple[str, float]]) -> None:
+    for word, cosine in words:
+        print(f"{cosine:.4f}\t{printable(word)}")
+
+
+def _describe(score: vectors.PairScore | vectors.AnalogyScore) -> str:
+    if isinstance(score, vectors.PairScore):
+        figure = "Spearman " + ("-" if score.spearman is None else f"{score.spearman:.3f}")
+    else:
+        figure = "accuracy " + ("-" if score.accuracy is None else f"{score.accuracy:.1%}")
+    coverage = f"{score.covered / score.total:.1%} ({score.covered:,} of {score.total:,})"
+    return f"{figure:<16} coverage {coverage:<25}"

@@ -1,0 +1,93 @@
+"""`Tokenizer.split` and a dictionary of counts, compiled, for text that comes in blocks."""
+
+import functools
+import re
+import sys
+import unicodedata
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from fewmax._kernels.cpu import scan
+from fewmax._kernels.cpu.jit import Ints
+from fewmax.text.tokenizers import APOSTROPHES, UNKNOWN, Tokenizer, letter_pattern
+from fewmax.text.vocabulary import END_OF_LINE, Ids
+
+FIRST_CAPACITY = 1 << 14
+
+
+class Scanner:
+    """Numbers tokens in the order of their first use. END_OF_LINE is 0."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._name = tokenizer.name
+        self._slots = np.zeros(2 * FIRST_CAPACITY, np.uint64)
+        self._entries = np.zeros((FIRST_CAPACITY, 2), np.int64)
+        self._spellings = np.zeros(0, np.uint8)
+        self._distinct = 0
+        self._number(_bytes(END_OF_LINE), np.array([[0, 1]]))
+        self._entries[0, 1] = 0
+
+    def encode(self, blocks: Iterable[str]) -> Iterator[Ids]:
+        state, unbroken, keeps_spaces = scan.AFTER_LINE_END, _bytes(UNKNOWN), self._name == "chars"
+        spans = np.empty((0, 2), np.int64)
+        for block in _cut_between_tokens(blocks, self._name):
+            text = _bytes(unicodedata.normalize("NFC", block) + " ")
+            kinds = _kinds(self._name, 128 if block.isascii() else sys.maxunicode + 1)
+            if len(spans) < len(text):
+                spans = np.empty((2 * len(text), 2), np.int64)
+            count, state = scan.split(text, kinds, unbroken, keeps_spaces, state, spans)
+            yield self._number(text, spans[:count])
+
+    def tokens(self) -> list[str]:
+        size = self._entries[self._distinct, 0] - 1
+        return self._spellings[:size].tobytes().decode("utf-8", "surrogatepass").split("\0")
+
+    def counts(self) -> Ints:
+        return self._entries[: self._distinct, 1].copy()
+
+    def _number(self, text: scan.Bytes, spans: Ints) -> Ids:
+        ids, done = np.empty(len(spans), np.int32), 0
+        room = self._entries[self._distinct, 0] + len(text) + len(spans)
+        if len(self._spellings) < room:
+            self._spellings = np.pad(self._spellings, (0, room))
+        while True:
+            table = (self._slots, self._spellings, self._entries, self._distinct)
+            count, self._distinct = scan.number(text, spans[done:], *table, ids[done:])
+            done += count
+            if done == len(spans):
+                return ids
+            self._entries = np.pad(self._entries, ((0, len(self._entries)), (0, 0)))
+            old, self._slots = self._slots, np.zeros(2 * len(self._entries), np.uint64)
+            scan.move_slots(old, self._slots)
+
+
+def _bytes(text: str) -> scan.Bytes:
+    return np.frombuffer(text.encode("utf-8", "surrogatepass"), np.uint8)
+
+
+def _cut_between_tokens(blocks: Iterable[str], tokenizer_name: str) -> Iterator[str]:
+    """The same text, cut only before characters that neither join a token nor compose."""
+    boundaries = " \t\n" if tokenizer_name == "whitespace" else " \t\n,，。"
+    unfinished: list[str] = []
+    for block in blocks:
+        cut = max(map(block.rfind, boundaries))
+        if cut >= 0:
+            yield "".join([*unfinished, block[:cut]])
+            unfinished.clear()
+        unfinished.append(block[max(cut, 0) :])
+    yield "".join(unfinished)
+
+
+@functools.cache
+def _kinds(tokenizer_name: str, size: int) -> scan.Bytes:
+    """What each of the first `size` code points is to a tokenizer."""
+    characters = np.arange(size, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+    kinds = np.full(size, scan.LETTER if tokenizer_name == "whitespace" else scan.SINGLE, np.uint8)
+    patterns = {r"\s+": scan.SPACE, END_OF_LINE: scan.LINE_END}
+    if tokenizer_name == "words":
+        patterns |= {letter_pattern(): scan.LETTER, APOSTROPHES: scan.APOSTROPHE}
+    for pattern, kind in patterns.items():
+        for run in re.finditer(pattern, characters):
+            kinds[run.start() : run.end()] = kind
+    return kinds

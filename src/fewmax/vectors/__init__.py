@@ -1,0 +1,43 @@
+"""Word vectors from text: what `fewmax vectors` does, from Python. A CPU needs no torch.
+
+>>> model = vectors.train("corpus.txt", "words.vec", settings=vectors.Settings(dim=300))
+>>> vectors.load("words.vec").near("cat")
+"""
+
+from typing import TYPE_CHECKING
+
+from fewmax._lazy import lazy_exports
+from fewmax.vectors.results import AnalogyScore, Epoch, PairScore, Progress, Start
+from fewmax.vectors.settings import Settings
+
+__all__ = [
+    "AnalogyScore",
+    "Epoch",
+    "PairScore",
+    "Progress",
+    "Settings",
+    "Start",
+    "Vectors",
+    "evaluate",
+    "load",
+    "save",
+    "train",
+]
+
+if TYPE_CHECKING:
+    from fewmax.vectors.evaluation import evaluate
+    from fewmax.vectors.model import Vectors
+    from fewmax.vectors.reading import load
+    from fewmax.vectors.training import train
+    from fewmax.vectors.writing import save
+else:
+    __getattr__, __dir__ = lazy_exports(
+        globals(),
+        {
+            "Vectors": "model",
+            "evaluate": "evaluation",
+            "load": "reading",
+            "save": "writing",
+            "train": "training",
+        },
+    )

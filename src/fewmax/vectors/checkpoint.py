@@ -1,0 +1,128 @@
+"""The checkpoint beside a vector file: one safetensors file, with both tables and the words.
+
+Random numbers follow from the seed and the epoch, so there is no state of them to store.
+"""
+
+import dataclasses
+import glob
+import json
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from fewmax._errors import InputError
+from fewmax._settings import flag
+from fewmax._system import staging
+from fewmax.vectors.model import Floats
+from fewmax.vectors.settings import Settings
+from fewmax.vectors.writing import all_finite
+
+FORMAT, FORMAT_VERSION = "fewmax-vectors-checkpoint", 1
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """The state after `epoch`. Columns past `settings.dim` are padding."""
+
+    settings: Settings
+    text_digest: str
+    epoch: int
+    words: list[str]
+    inputs: Floats
+    outputs: Floats
+
+    def check_continues(self, settings: Settings, text_digest: str, path: Path) -> None:
+        differences = [
+            f"{flag(name)} {value}, not {getattr(settings, name)}"
+            for name, value in dataclasses.asdict(self.settings).items()
+            if value != getattr(settings, name)
+        ]
+        if not differences and text_digest != self.text_digest:
+            differences = ["another text"]
+        if differences:
+            raise InputError(
+                f"cannot resume: {path} was trained with {' and '.join(differences)}. "
+                "Give the same again, or start afresh with --overwrite in place of --resume"
+            )
+
+
+def beside(out: Path) -> Path:
+    return out.with_name(out.name + ".checkpoint")
+
+
+def is_checkpoint(start: bytes) -> bool:
+    return start[8:9] == b"{" and FORMAT.encode() in start
+
+
+def write(checkpoint: Checkpoint, path: Path) -> None:
+    description = {
+        "format_version": FORMAT_VERSION,
+        "settings": dataclasses.asdict(checkpoint.settings),
+        "text_digest": checkpoint.text_digest,
+        "epoch": checkpoint.epoch,
+    }
+    tensors: dict[str, Any] = {
+        "inputs": checkpoint.inputs,
+        "outputs": checkpoint.outputs,
+        "words": np.frombuffer("\n".join(checkpoint.words).encode(), np.uint8),
+    }
+    try:
+        with staging(path.parent, _staging_prefix(path)) as folder:
+            save_file(tensors, folder / path.name, {FORMAT: json.dumps(description)})
+    except (OSError, SafetensorError) as error:
+        raise InputError(f"cannot save a checkpoint in {path}: {error}") from None
+
+
+def remove(path: Path) -> None:
+    """Also whatever a run that was killed during a save has left."""
+    path.unlink(missing_ok=True)
+    for leftover in path.parent.glob(glob.escape(_staging_prefix(path)) + "*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def _staging_prefix(path: Path) -> str:
+    return f".{path.name}.saving-"
+
+
+def read(path: Path) -> Checkpoint:
+    """Nothing in the file is run or unpickled."""
+
+    def damaged(cause: object) -> InputError:
+        return InputError(
+            f"{path} is damaged, or is no checkpoint: {cause}. Restore it from a copy, or train "
+            "afresh with --overwrite"
+        )
+
+    try:
+        with safe_open(path, "numpy") as file:
+            description = json.loads((file.metadata() or {})[FORMAT])
+            is_newer = (version := description["format_version"]) > FORMAT_VERSION
+            if not is_newer:
+                settings = Settings(**description["settings"])
+                digest, epoch = description["text_digest"], description["epoch"]
+                words = file.get_tensor("words").tobytes().decode().split("\n")
+                tables = [
+                    file.get_tensor(name)[:, : settings.dim] for name in ("inputs", "outputs")
+                ]
+    except KeyError as error:
+        raise damaged(f"it has no {error}") from None
+    except (OSError, SafetensorError, ValueError, TypeError, IndexError, RecursionError) as error:
+        raise damaged(error) from None
+    if is_newer:
+        raise InputError(
+            f"{path} has format version {version}, and this fewmax reads up to {FORMAT_VERSION}; "
+            "upgrade fewmax"
+        )
+    if type(epoch) is not int or not 1 <= epoch <= settings.epochs:
+        raise damaged(f"its epoch is {epoch!r:.40}")
+    for table in tables:
+        if table.shape != (len(words), settings.dim) or table.dtype != np.float32:
+            raise damaged("its tables do not match its words and settings")
+        if not all_finite(table):
+            raise damaged("it holds NaN or infinity")
+    return Checkpoint(settings, digest, epoch, words, *tables)

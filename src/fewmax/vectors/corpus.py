@@ -1,0 +1,125 @@
+"""The text to train on: its words, their ids, and the chances of keeping and of drawing each."""
+
+import functools
+import hashlib
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewmax._errors import InputError
+from fewmax._kernels.cpu.alias import RANDOM_RANGE, build_alias_tables
+from fewmax._kernels.cpu.windows import LINE_END
+from fewmax.text.reader import Source, name_of
+from fewmax.text.stream import BLOCK_IDS, END_ID, LEFT_OUT, stream_files, stream_lines
+from fewmax.text.vocabulary import Ids, by_falling_count
+from fewmax.vectors.model import Floats, Word
+from fewmax.vectors.settings import Settings
+
+Text = Source | Iterable[Source] | Iterable[Iterable[Word]]
+Chances = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Corpus:
+    """`ids` has LINE_END after each line, and lacks the rare words, which `tokens` counts too."""
+
+    words: list[str]
+    counts: NDArray[np.int64]
+    ids: Ids
+    tokens: int
+    rare_words: int
+    tokenizer: str
+
+    @functools.cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256("\n".join(self.words).encode())
+        digest.update(self.ids.astype("<i4", copy=False).data)
+        return digest.hexdigest()
+
+    def keep_chances(self, settings: Settings) -> Chances:
+        """word2vec's subsampling: √(t/f) + t/f for a word of frequency f, at most 1."""
+        if not settings.subsample:
+            return np.ones(len(self.counts))
+        ratio = settings.subsample * self.counts.sum() / self.counts
+        return np.minimum(1, np.sqrt(ratio) + ratio)
+
+    def kept_counts(self, settings: Settings) -> Chances:
+        return self.counts * self.keep_chances(settings)
+
+    def noise_chances(self, settings: Settings) -> Chances:
+        weights = self.counts ** float(settings.power)
+        return weights / weights.sum()
+
+    def alias_table(self, settings: Settings) -> NDArray[np.uint32]:
+        """For each word's slot, a threshold out of 2³², and the word that is drawn above it."""
+        chances = self.noise_chances(settings)
+        order = np.argsort(-chances, kind="stable")
+        thresholds, aliases = build_alias_tables(chances[order], np.array([0, len(order)]))
+        table = np.empty((len(order), 2), np.uint32)
+        table[order, 0] = np.minimum(thresholds // (RANDOM_RANGE >> 32), 2**32 - 1)
+        table[order, 1] = order[aliases]
+        return table
+
+    def offsets(self, settings: Settings) -> Floats | None:
+        """What NCE adds to a dot product: a fixed bias of log p(w), less log Q(w)."""
+        if settings.loss != "nce":
+            return None
+        kept, expected = self.kept_counts(settings), settings.samples * self.noise_chances(settings)
+        return np.log(kept / kept.sum() / expected).astype(np.float32)
+
+
+def sort_out(text: Text) -> tuple[list[Source], Iterable[Any]]:
+    """The files that `text` names, or else its lines. One of the two is empty."""
+    if isinstance(text, str | os.PathLike):
+        return [text], ()
+    items = iter(text)
+    for first in items:
+        if not isinstance(first, str | os.PathLike):
+            return [], chain([first], items)
+        files: list[Any] = [first, *items]
+        if not all(isinstance(file, str | os.PathLike) for file in files):
+            raise InputError("give either files or lists of tokens, and not both")
+        return files, ()
+    raise InputError("there is no text to train on: give files, or lists of tokens")
+
+
+def load_corpus(
+    files: list[Source], lines: Iterable[Iterable[Word]], settings: Settings, encoding: str
+) -> Corpus:
+    if files:
+        stream, tokenizer = stream_files(files, settings.tokenizer, encoding)
+        names, tokenizer_name = ", ".join(map(name_of, files)), tokenizer.name
+    else:
+        stream, names, tokenizer_name = stream_lines(lines), "the text", settings.tokenizer
+    counts = stream.counts.copy()
+    counts[END_ID] = 0
+    if tokenizer_name == "chars" and files and " " in stream.tokens:  # a space is not a word
+        counts[stream.tokens.index(" ")] = 0
+    if not counts.any():
+        raise InputError(f"there are no words in {names}")
+    if counts.max() < settings.min_count:
+        raise InputError(
+            f"no word occurs {settings.min_count} times or more in {names}; "
+            "give more text, or lower --min-count"
+        )
+    kept = by_falling_count(stream.tokens, counts, np.flatnonzero(counts >= settings.min_count))
+    new_ids = np.full(len(counts), LEFT_OUT, np.int32)
+    new_ids[kept], new_ids[END_ID] = np.arange(len(kept)), LINE_END
+    ids = stream.renumber(new_ids)
+    if not _has_neighbours(ids):
+        raise InputError(
+            f"no line of {names} has two words that occur {settings.min_count} times or more, so "
+            "there is nothing to learn; check --tokenizer, or lower --min-count"
+        )
+    words, rare_words = [stream.tokens[i] for i in kept], int(np.count_nonzero(counts)) - len(kept)
+    return Corpus(words, counts[kept], ids, int(counts.sum()), rare_words, tokenizer_name)
+
+
+def _has_neighbours(ids: Ids) -> bool:
+    blocks = (ids[start : start + BLOCK_IDS + 1] for start in range(0, len(ids), BLOCK_IDS))
+    return any((np.minimum(block[1:], block[:-1]) != LINE_END).any() for block in blocks)

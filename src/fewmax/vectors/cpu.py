@@ -1,0 +1,120 @@
+"""Train on the CPU's cores: threads take jobs in turn, and share the tables without locks."""
+
+import threading
+from collections.abc import Generator, Iterator
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+
+import numpy as np
+
+from fewmax._kernels.cpu import word2vec
+from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS, aligned_empty
+from fewmax._kernels.cpu.lanes import LANES
+from fewmax._kernels.cpu.windows import Text
+from fewmax.vectors.corpus import Corpus
+from fewmax.vectors.model import Floats
+from fewmax.vectors.schedule import Schedule, Tally, even_stride
+from fewmax.vectors.settings import Settings
+
+JOB_IDS = 1 << 16
+# Short chunks mix the text well. A huge text gets longer ones, which a disk reads faster.
+MIN_CHUNK_IDS, CHUNKS_WANTED = 256, 1 << 16
+# Cores would fight over the rows of the most frequent words. A thread has its own copies of those
+# during a job, and the threads' changes are averaged. Only words with uses to spare can afford it.
+MAX_OWN_ROWS, MIN_USES_PER_THREAD = 256, 2000
+SECONDS_BETWEEN_TALLIES = 0.1
+
+
+def padded(dim: int) -> int:
+    """Rows fill whole cache lines, so that no two share one."""
+    return dim + -dim % CACHE_LINE_FLOATS
+
+
+class CpuTrainer:
+    def __init__(self, corpus: Corpus, settings: Settings, threads: int) -> None:
+        self._ids, self._window, self._size = corpus.ids, settings.window, len(corpus.words)
+        self._chunk = min(max(MIN_CHUNK_IDS, len(corpus.ids) // CHUNKS_WANTED), JOB_IDS)
+        self._chunks = -(-len(corpus.ids) // self._chunk)
+        self._jobs = range(0, self._chunks, JOB_IDS // self._chunk)
+        self._keep = (np.append(corpus.keep_chances(settings), 1) * (2**32 - 1)).astype(np.uint32)
+        threads = min(threads, len(self._jobs))
+        self.device = f"{threads} thread{'s' * (threads > 1)}"
+
+        uses = corpus.kept_counts(settings)[: MAX_OWN_ROWS if threads > 1 else 0]
+        own = int((uses >= MIN_USES_PER_THREAD * threads).sum())
+        shape = (self._size + threads * own, padded(settings.dim))
+        offsets = corpus.offsets(settings)
+        self._model = word2vec.Model(
+            inputs=aligned_empty(*shape),
+            outputs=aligned_empty(*shape),
+            offsets=np.empty(0, np.float32)
+            if offsets is None
+            else np.concatenate([offsets, *[offsets[:own]] * threads]),
+            noise=corpus.alias_table(settings),
+            signs=word2vec.signs_for(settings.samples),
+            width=settings.dim + -settings.dim % LANES,
+            is_cbow=settings.model == "cbow",
+        )
+        reach = min(settings.window, len(corpus.ids))
+        self._workers = [
+            word2vec.new_worker(self._model, self._chunk, reach, own, self._size + thread * own)
+            for thread in range(threads)
+        ]
+        self._lock = threading.Lock()
+        self._tally = Tally(0, 0, 0)
+
+    def tables(self) -> tuple[Floats, Floats]:
+        """The inputs and outputs themselves, with their padding."""
+        return self._model.inputs[: self._size], self._model.outputs[: self._size]
+
+    def prepare(self) -> None:
+        """Compile the kernel, or load it, so that no epoch's time includes that."""
+        self._run(range(0), Schedule(0, 0, 0), self._workers[0])
+
+    def epoch(self, schedule: Schedule) -> Generator[Tally, None, None]:
+        jobs, stop, self._tally = iter(self._jobs), threading.Event(), Tally(0, 0, 0)
+        with ThreadPoolExecutor(len(self._workers)) as pool:
+            try:
+                running = {pool.submit(self._work, jobs, schedule, w, stop) for w in self._workers}
+                while running:
+                    ended, running = wait(running, SECONDS_BETWEEN_TALLIES, FIRST_EXCEPTION)
+                    for thread in ended:
+                        thread.result()
+                    yield self._tally
+            finally:
+                stop.set()
+
+    def _work(
+        self,
+        jobs: Iterator[int],
+        schedule: Schedule,
+        worker: word2vec.Worker,
+        stop: threading.Event,
+    ) -> None:
+        shared = [table[: worker.own_rows] for table in (self._model.inputs, self._model.outputs)]
+        own = [
+            table[worker.own_shift :][: worker.own_rows]
+            for table in (self._model.inputs, self._model.outputs)
+        ]
+        while not stop.is_set():
+            with self._lock:
+                if (first := next(jobs, None)) is None:
+                    return
+                before = np.stack(shared)
+            own[0][:], own[1][:] = before
+            turns = range(first, min(first + self._jobs.step, self._chunks))
+            loss, examples = self._run(turns, schedule, worker)
+            with np.errstate(all="ignore"), self._lock:  # divergence is reported from the loss
+                for rows, new, old in zip(shared, own, before, strict=True):
+                    rows += (new - old) / len(self._workers)
+                done = self._tally.done + len(turns) / self._chunks
+                self._tally = Tally(done, self._tally.loss + loss, self._tally.examples + examples)
+
+    def _run(self, turns: range, schedule: Schedule, worker: word2vec.Worker) -> tuple[float, int]:
+        numbers = np.arange(turns.start, turns.stop, dtype=np.int64)
+        places = (schedule.key % self._chunks + numbers * even_stride(self._chunks)) % self._chunks
+        rates = schedule.rate((numbers + 0.5) / self._chunks).astype(np.float32)
+        text = Text(self._ids, self._keep, self._window, np.uint64(schedule.key))
+        first_draw = schedule.key + turns.start * self._chunk
+        return word2vec.train_chunks(
+            text, places * self._chunk, self._chunk, rates, first_draw, self._model, worker
+        )

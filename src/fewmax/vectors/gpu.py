@@ -1,0 +1,149 @@
+"""Train on a GPU: subsample a segment of the text there, and give it to the Triton kernel."""
+
+import math
+from collections.abc import Generator
+
+import numpy as np
+import torch
+
+from fewmax._devices import naming_full_memory, resolve_device
+from fewmax._errors import InputError
+from fewmax._kernels import backends
+from fewmax._kernels.cpu.windows import LINE_END
+from fewmax._kernels.gpu import trial
+from fewmax.vectors.corpus import Corpus
+from fewmax.vectors.cpu import padded
+from fewmax.vectors.model import Floats
+from fewmax.vectors.schedule import Schedule, Tally, even_stride
+from fewmax.vectors.settings import Settings
+
+SEGMENT_IDS = 1 << 24
+# A small text gets fewer programs, since it needs many steps that follow each other.
+MIN_TURNS = 256
+# The most that a row's rate times the weight of its examples under way may come to.
+MAX_PULL = 2.0
+# The most negatives, by weight, that one set of noise words stands for at each centre.
+MAX_NOISE_WEIGHT = 32
+MEND = "lower --dim, raise --min-count"
+
+
+def choose_gpu(name: str, settings: Settings) -> torch.device | None:
+    """None for the CPU. Raises if a GPU is asked for by name, and the kernel cannot run there."""
+    device = resolve_device(name)
+    if backends.is_gpu(torch.empty(0, device=device)):
+        kind = (padded(settings.dim), settings.model == "cbow", settings.loss == "nce")
+        fault = trial.find_fault("word2vec", device, *kind)
+    else:
+        fault = "word vectors train on a CPU or a CUDA GPU"
+    if fault and name != "auto" and device.type != "cpu":
+        raise InputError(f"device {name!r} cannot be used: {fault}; try --device cpu")
+    return None if fault else device
+
+
+class GpuTrainer:
+    def __init__(self, corpus: Corpus, settings: Settings, device: torch.device) -> None:
+        from fewmax._kernels.gpu import word2vec
+
+        self.device, self._device, self._corpus, self._settings = (
+            str(device),
+            device,
+            corpus,
+            settings,
+        )
+        shape = (len(corpus.words), padded(settings.dim))
+        self._tables = (np.empty(shape, np.float32), np.empty(shape, np.float32))
+        self._resident: torch.Tensor | None = None
+        segments = -(-len(corpus.ids) // SEGMENT_IDS)
+        self._bounds = [len(corpus.ids) * i // segments for i in range(segments + 1)]
+        cores = 1
+        if device.type == "cuda":
+            cores = torch.cuda.get_device_properties(device).multi_processor_count
+        turns = int(corpus.kept_counts(settings).sum()) // (word2vec.TILE * MIN_TURNS)
+        self.programs = max(1, min(cores, turns))
+
+    def tables(self) -> tuple[Floats, Floats]:
+        """Copies on the host, as they were after the last whole epoch."""
+        return self._tables
+
+    def prepare(self) -> None:
+        from fewmax._kernels.gpu import word2vec
+
+        corpus, settings = self._corpus, self._settings
+        kept = corpus.kept_counts(settings)
+        shares, noise = kept / kept.sum(), corpus.noise_chances(settings)
+        # Each centre under way brings this many examples, unless its line is short.
+        self._examples = 1.0
+        if settings.model == "skipgram":
+            line_ends = len(corpus.ids) - corpus.counts.sum()
+            self._examples = max(1, min(settings.window + 1, kept.sum() / line_ends))
+        crowd = self.programs * word2vec.TILE * self._examples / MAX_PULL
+        offsets = corpus.offsets(settings)
+        with naming_full_memory(MEND):
+            self._keep = self._upload(np.append(corpus.keep_chances(settings), 0))
+            self._model = word2vec.Model(
+                inputs=self._upload(self._tables[0]),
+                outputs=self._upload(self._tables[1]),
+                input_crowds=self._upload(crowd * shares * (1 + settings.samples)),
+                output_crowds=self._upload(crowd * (shares + settings.samples * noise)),
+                offsets=None if offsets is None else self._upload(offsets),
+                noise=torch.tensor(
+                    corpus.alias_table(settings).astype(np.int64), device=self._device
+                ),
+            )
+
+    def epoch(self, schedule: Schedule) -> Generator[Tally, None, None]:
+        segments = len(self._bounds) - 1
+        with naming_full_memory(MEND):
+            tallies = torch.zeros(2, dtype=torch.float64, device=self._device)
+            for turn in range(segments):
+                rates = schedule.rate(turn / segments), schedule.rate((turn + 1) / segments)
+                ids = self._segment((schedule.key + turn * even_stride(segments)) % segments)
+                self._train(ids, Schedule(schedule.key + turn, *rates), tallies)
+                loss, examples = tallies.tolist()
+                yield Tally((turn + 1) / segments, loss, round(examples))
+        for copy, table in zip(self._tables, self._model[:2], strict=True):
+            torch.from_numpy(copy).copy_(table)
+
+    def _upload(self, values: np.ndarray) -> torch.Tensor:
+        return torch.tensor(values, dtype=torch.float32, device=self._device)
+
+    def _segment(self, index: int) -> torch.Tensor:
+        if self._resident is not None:
+            return self._resident
+        start, end = self._bounds[index : index + 2]
+        ids = torch.from_numpy(self._corpus.ids[start:end]).to(self._device)
+        self._resident = ids if len(self._bounds) == 2 else None
+        return ids
+
+    def _train(self, ids: torch.Tensor, schedule: Schedule, tallies: torch.Tensor) -> None:
+        from fewmax._kernels.gpu import word2vec
+
+        settings, device, tile = self._settings, self._device, word2vec.TILE
+        random = torch.Generator(device).manual_seed(schedule.key)
+        chances = torch.rand(len(ids), generator=random, device=device, dtype=torch.float32)
+        kept = (chances < self._keep[ids]).nonzero()[:, 0]
+        lines = (ids == LINE_END).cumsum(0, dtype=torch.int32)[kept]
+        reaches = torch.randint(
+            1, settings.window + 1, kept.shape, generator=random, device=device, dtype=torch.int32
+        )
+        margin = settings.window
+        if 4 * margin > tile:  # a window may be meant to hold a whole line, however short
+            margin = min(margin, int(lines.bincount(minlength=1).max()))
+        centres = tile - 2 * margin if 4 * margin <= tile else tile
+        tiles = -(-len(kept) // centres)
+        plan = word2vec.Plan(
+            tiles=tiles,
+            first_tile=schedule.key % max(1, tiles),
+            stride=even_stride(max(1, tiles)),
+            centres=centres,
+            margin=margin,
+            rounds=math.ceil(settings.samples * min(self._examples, tile) / MAX_NOISE_WEIGHT),
+            first_draw=schedule.key % 2**31,
+            samples=float(settings.samples),
+            first_rate=float(schedule.first_rate),
+            last_rate=float(schedule.last_rate),
+        )
+        text = word2vec.Text(ids[kept], lines, reaches)
+        word2vec.train_tiles(
+            self._model, text, plan, tallies, settings.model == "cbow", self.programs
+        )

@@ -1,0 +1,137 @@
+"""Words and their vectors: look-up, neighbours and analogies."""
+
+import difflib
+import functools
+import unicodedata
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from numbers import Integral
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from fewmax._errors import InputError
+
+Floats = NDArray[np.float32]
+Word = str | int
+
+SUGGESTIONS = 5
+MAX_WORDS_TO_COMPARE = 200_000  # files put frequent words first
+
+
+class UnknownWordError(InputError, KeyError):
+    __str__ = InputError.__str__  # KeyError's would put quotes round the message
+
+
+class Vectors:
+    """`matrix[i]` is the vector of `words[i]`. Closeness is the cosine.
+
+    A whole number stands for the word that `str` makes of it. An unknown word raises an error
+    that suggests close spellings, and is both an `InputError` and a `KeyError`.
+    """
+
+    def __init__(self, words: Iterable[str], matrix: ArrayLike) -> None:
+        self.words = [str(word) for word in words]
+        self.matrix: Floats = np.asarray(matrix, np.float32).view()
+        self.matrix.flags.writeable = False  # the rows' lengths are cached
+        if self.matrix.ndim != 2 or len(self.matrix) != len(self.words) or not self.matrix.size:
+            raise InputError(
+                f"the matrix needs a row for each of {len(self.words)} words, and cannot be "
+                f"empty; its shape is {self.matrix.shape}"
+            )
+        self._ids = {word: index for index, word in enumerate(self.words)}
+        if len(self._ids) < len(self.words):
+            raise InputError(f"the word {Counter(self.words).most_common(1)[0][0]!r} is repeated")
+
+    @property
+    def dim(self) -> int:
+        return self.matrix.shape[1]
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.words)
+
+    def __contains__(self, word: object) -> bool:
+        return self._find(word) is not None
+
+    def __getitem__(self, words: Word | Iterable[Word]) -> Floats:
+        """A word's vector, or a row for each of several words."""
+        if isinstance(words, Iterable) and not isinstance(words, str):
+            return self.matrix[[self.index(word) for word in words]]
+        return self.matrix[self.index(words)].copy()
+
+    def __repr__(self) -> str:
+        return f"<Vectors: {len(self):,} words, dim {self.dim}>"
+
+    def index(self, word: Word) -> int:
+        """The row of `word` in `matrix`."""
+        if (index := self._find(word)) is None:
+            close = ", ".join(map(repr, self._close_spellings(str(word))))
+            raise UnknownWordError(
+                f"{word!r} is not among the {len(self):,} words"
+                + (f"; close spellings: {close}" if close else "")
+            )
+        return index
+
+    def similarity(self, first: Word, second: Word) -> float:
+        one, other = self._directions([self.index(first), self.index(second)])
+        return float(one @ other)
+
+    def near(self, word: Word | ArrayLike, *, top: int = 10) -> list[tuple[str, float]]:
+        """The words closest to another word, or to a vector, with their cosines."""
+        if isinstance(word, str | int | np.integer):
+            index = self.index(str(word))
+            return self._closest(self.matrix[index], [index], top)
+        vector = np.asarray(word, np.float32)
+        if vector.shape != (self.dim,) or not np.isfinite(vector).all():
+            raise InputError(f"a vector needs {self.dim} finite numbers; got shape {vector.shape}")
+        return self._closest(vector, [], top)
+
+    def analogy(self, a: Word, b: Word, c: Word, *, top: int = 10) -> list[tuple[str, float]]:
+        """`a` is to `b` as `c` is to these: the other words closest to b − a + c, at length 1."""
+        given = [self.index(word) for word in (a, b, c)]
+        first, second, third = self._directions(given)
+        return self._closest(second - first + third, given, top)
+
+    def _find(self, word: object) -> int | None:
+        if not isinstance(word, str | Integral):
+            return None
+        return self._ids.get(str(word), self._ids.get(unicodedata.normalize("NFC", str(word))))
+
+    def _close_spellings(self, word: str) -> list[str]:
+        folded = word.casefold()
+        other_cases = [each for each in self.words if each.casefold() == folded]
+        rivals = [each for each in self.words[:MAX_WORDS_TO_COMPARE] if len(each) < 100]
+        close = difflib.get_close_matches(folded[:100], rivals, SUGGESTIONS, cutoff=0.65)
+        return list(dict.fromkeys(other_cases + close))[:SUGGESTIONS]
+
+    @functools.cached_property
+    def _inverse_lengths(self) -> Floats:
+        return _inverse_lengths(self.matrix)
+
+    def _directions(self, ids: ArrayLike) -> Floats:
+        rows = np.asarray(ids, np.intp)
+        return self.matrix[rows] * self._inverse_lengths[rows, None]
+
+    def _cosines(self, queries: Floats) -> Floats:
+        """(queries, words)."""
+        cosines = (queries * _inverse_lengths(queries)[:, None]) @ self.matrix.T
+        cosines *= self._inverse_lengths
+        return cosines
+
+    def _closest(self, query: Floats, left_out: list[int], top: int) -> list[tuple[str, float]]:
+        if top < 1:
+            raise InputError(f"--top must be 1 or more; got {top}")
+        cosines = self._cosines(query[None])[0]
+        enough = min(top + len(left_out), len(self))
+        best = np.flatnonzero(cosines >= np.partition(cosines, -enough)[-enough])
+        best = best[np.argsort(-cosines[best], kind="stable")][:enough]
+        return [(self.words[i], float(cosines[i])) for i in best if i not in left_out][:top]
+
+
+def _inverse_lengths(rows: Floats) -> Floats:
+    """0 for a row of zeros, so that its cosines are 0."""
+    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
+    return (1 / np.where(lengths > 1e-30, lengths, np.inf)).astype(np.float32)

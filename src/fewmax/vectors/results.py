@@ -1,0 +1,68 @@
+"""What word vectors and their training report."""
+
+from dataclasses import dataclass
+
+from fewmax.vectors.settings import Settings
+
+
+@dataclass(frozen=True)
+class Start:
+    """Training is about to begin, at `first_epoch`: above 1 if it resumes.
+
+    `tokens` counts the whole text. Of them, `rare_tokens` are left out: the uses of `rare_words`
+    words that occur fewer than `settings.min_count` times.
+    """
+
+    settings: Settings
+    vocabulary_size: int
+    tokens: int
+    rare_words: int
+    rare_tokens: int
+    first_epoch: int
+    device: str
+
+
+@dataclass(frozen=True)
+class Progress:
+    """`done` runs from 0 to 1 over all epochs. Speeds count tokens before any are dropped."""
+
+    epoch: int
+    done: float
+    tokens_per_second: float
+    seconds_left: float
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """An epoch has ended, and is saved.
+
+    `loss` is the mean over its `examples`, each a target with its negatives. It is None if
+    subsampling left a tiny text no example.
+    """
+
+    epoch: int
+    loss: float | None
+    examples: int
+    tokens_per_second: float
+
+
+@dataclass(frozen=True)
+class PairScore:
+    """Spearman's correlation of cosines with ratings, on the `covered` of `total` pairs.
+
+    It is None where too few pairs are covered to rank.
+    """
+
+    spearman: float | None
+    covered: int
+    total: int
+
+
+@dataclass(frozen=True)
+class AnalogyScore:
+    """The share of right answers among the `covered` of `total` questions, or None of none."""
+
+    accuracy: float | None
+    covered: int
+    total: int
+    sections: dict[str, "AnalogyScore"]

@@ -1,0 +1,127 @@
+"""Parse the rows of a vector file, a batch at a time. Bad bytes in a word become surrogates."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+
+from fewmax._errors import InputError
+from fewmax.text.reader import split_lines
+from fewmax.vectors.model import Floats
+
+Batch = tuple[list[str], Floats]
+
+# Only these part fields. Any other space, such as a no-break one, belongs to a word.
+_GAP = re.compile("[ \t]+")
+_NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.I | re.A)
+
+
+class Rows(NamedTuple):
+    """`promised` is the header's number of rows, each of `least_bytes` or more."""
+
+    batches: Iterator[Batch]
+    promised: int | None
+    least_bytes: int
+
+
+def binary_rows(chunks: Iterable[bytes], name: str, encoding: str, dim: int) -> Iterator[Batch]:
+    """A word, a space and little-endian floats. Some writers put a newline after each row."""
+    unread, rows_read, searched = bytearray(), 0, 0
+    for chunk in chunks:
+        unread += chunk
+        words, values, start = [], bytearray(), 0
+        while 0 <= (space := unread.find(b" ", max(start, searched))) < len(unread) - 4 * dim:
+            words.append(unread[start:space].lstrip(b"\r\n").decode(encoding, "surrogateescape"))
+            start = space + 1 + 4 * dim
+            values += unread[space + 1 : start]
+        searched = (space if space >= 0 else len(unread)) - start
+        del unread[:start]
+        if words:
+            rows_read += len(words)
+            yield words, np.frombuffer(values, "<f4").reshape(-1, dim)
+    if unread.strip():
+        raise InputError(
+            f"{name} is cut short, or its header is wrong: it ends inside row {rows_read + 1:,}"
+        )
+
+
+def text_rows(blocks: Iterable[str], name: str, dim: int | None) -> Iterator[Batch]:
+    """A word and its numbers on each line. Without `dim`, the first row sets it."""
+    lines_read, end = 0, "\0"  # no text holds a NUL, so it can mark the end of the last line
+    for lines in split_lines(chain(blocks, [end + "\n"])):
+        if is_last := lines[-1].endswith(end):
+            lines[-1] = lines[-1].removesuffix(end)
+        rows = {
+            number: line for number, line in enumerate(lines, lines_read + 1) if line.strip(" \t")
+        }
+        lines_read += len(lines)
+        if not rows:
+            continue
+        dim = dim or _count_numbers(*next(iter(rows.items())), name)
+        if is_last and _looks_cut(lines[-1], dim):
+            raise InputError(
+                f"{name} is cut short: it ends inside line {lines_read:,}. If that line is whole, "
+                "add a line end after it"
+            )
+        yield _parse_regular(rows.values(), dim) or _parse_each(rows, name, dim)
+
+
+def _fields(line: str) -> list[str]:
+    return _GAP.split(line.strip(" \t"))
+
+
+def _count_numbers(number: int, line: str, name: str) -> int:
+    fields = _fields(line)[:0:-1]
+    dim = next((i for i, field in enumerate(fields) if not _NUMBER.fullmatch(field)), len(fields))
+    if not dim:
+        raise InputError(
+            f"{name} is not a vector file: line {number} is neither a header nor a word with "
+            f"numbers; it starts {line[:60]!r}"
+        )
+    return dim
+
+
+def _looks_cut(unended_line: str, dim: int) -> bool:
+    """Whether numbers are missing, or the last has fewer decimals than all the others."""
+    if not unended_line.strip(" \t"):
+        return False
+    fields = _fields(unended_line)
+    if len(fields) <= dim or not _NUMBER.fullmatch(fields[-1]):
+        return True
+    *others, last = (len(field.partition(".")[2]) for field in fields[-dim:])
+    return last < min(others, default=0) and not unended_line.endswith((" ", "\t"))
+
+
+def _parse_regular(lines: Iterable[str], dim: int) -> Batch | None:
+    """NumPy's quick parser, or None if a line needs a closer look."""
+    parts = [_GAP.split(line, maxsplit=1) for line in lines]
+    if not all(len(each) == 2 and each[1].strip() for each in parts):
+        return None
+    try:
+        matrix = np.loadtxt([numbers for _, numbers in parts], "<f4", comments=None, ndmin=2)
+    except ValueError:
+        return None
+    return ([word for word, _ in parts], matrix) if matrix.shape == (len(parts), dim) else None
+
+
+def _parse_each(rows: dict[int, str], name: str, dim: int) -> Batch:
+    words, values = [], []
+    for number, line in rows.items():
+        fields = _fields(line)
+        if len(fields) == dim and line[0] in " \t":  # the word is itself a space, or empty
+            fields.insert(0, "")
+        # Some of GloVe's words hold spaces, so the numbers are counted from the end.
+        word, numbers = fields[:-dim], fields[-dim:]
+        if not word or (len(word) > 1 and _NUMBER.fullmatch(word[-1])):
+            raise InputError(
+                f"{name}, line {number:,}: {fields[0]!r:.60} has {len(fields) - 1:,} numbers, "
+                f"not {dim:,}; the file is cut short or damaged"
+            )
+        if bad := [field for field in numbers if not _NUMBER.fullmatch(field)]:
+            raise InputError(f"{name}, line {number:,}: {bad[0]!r:.60} is not a number")
+        words.append(" ".join(word))
+        values.append(list(map(float, numbers)))
+    with np.errstate(over="ignore"):
+        return words, np.array(values, "<f4")

@@ -1,0 +1,48 @@
+"""An epoch's plan, whatever the device: its random key, its rates, and its order of visits."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from fewmax.vectors.settings import Settings
+
+LAST_RATE = 1e-4
+
+
+class Tally(NamedTuple):
+    """An epoch so far: the share of it that is done, the summed loss, and the examples."""
+
+    done: float
+    loss: float
+    examples: int
+
+
+@dataclass(frozen=True)
+class Schedule:
+    key: int
+    first_rate: float
+    last_rate: float
+
+    @classmethod
+    def of_epoch(cls, epoch: int, settings: Settings) -> Self:
+        """The rate falls in a straight line over the run."""
+        key = np.random.SeedSequence([settings.seed, epoch]).generate_state(1, np.uint64)[0]
+        rate = settings.learning_rate
+        fall = (rate - min(LAST_RATE, rate / 10)) / settings.epochs
+        return cls(int(key) >> 2, rate - fall * (epoch - 1), rate - fall * epoch)
+
+    def rate(self, done: Any) -> Any:
+        return self.first_rate + (self.last_rate - self.first_rate) * done
+
+
+def even_stride(count: int) -> int:
+    """Steps of this length round a ring of `count` visit every place once, and all parts evenly.
+
+    A text in any order, such as a dictionary's, then trains as well as a shuffled one.
+    """
+    stride = max(1, round(count * (math.sqrt(5) - 1) / 2))
+    while math.gcd(stride, count) > 1:
+        stride += 1
+    return stride

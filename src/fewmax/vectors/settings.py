@@ -1,0 +1,46 @@
+"""What a user can set about word vectors and their training."""
+
+from dataclasses import dataclass
+
+from fewmax._settings import MAX_SEED, CheckedSettings
+from fewmax.text.tokenizers import TOKENIZERS
+
+MODELS = ("skipgram", "cbow")
+LOSSES = ("negative-sampling", "nce")
+MAX_WINDOW, MAX_SAMPLES = 10**9, 10**6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(CheckedSettings):
+    """Each field is the `fewmax vectors train` flag of the same name.
+
+    The defaults are gensim's, but for `model`.
+    """
+
+    model: str = "skipgram"
+    loss: str = "negative-sampling"
+    dim: int = 100
+    window: int = 5
+    samples: int = 5
+    power: float = 0.75
+    subsample: float = 1e-3
+    min_count: int = 5
+    epochs: int = 5
+    learning_rate: float = 0.025
+    tokenizer: str = "auto"
+    seed: int = 1
+
+    def __post_init__(self) -> None:
+        self._use_plain_numbers()
+        self._require_choice("model", MODELS)
+        self._require_choice("loss", LOSSES)
+        self._require_choice("tokenizer", ("auto", *TOKENIZERS))
+        for name in ("dim", "min_count", "epochs"):
+            self._require_count(name)
+        self._require_range("window", 1, MAX_WINDOW)
+        self._require_range("samples", 1, MAX_SAMPLES)
+        self._require_range("seed", 0, MAX_SEED)
+        self._require_share("subsample")
+        self._require_positive("learning_rate")
+        power = self.power
+        self._require("power", isinstance(power, int | float) and abs(power) <= 2, "from -2 to 2")

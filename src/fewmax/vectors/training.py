@@ -1,0 +1,220 @@
+"""From text to vectors: epochs, checkpoints, and a watch for divergence."""
+
+import dataclasses
+import math
+import time
+from collections.abc import Callable, Generator
+from contextlib import closing
+from pathlib import Path
+from typing import Protocol
+
+import numpy as np
+
+from fewmax._errors import InputError
+from fewmax._system import check_memory, usable_cores
+from fewmax.text.reader import Source
+from fewmax.vectors import checkpoint, writing
+from fewmax.vectors.checkpoint import Checkpoint
+from fewmax.vectors.corpus import Corpus, Text, load_corpus, sort_out
+from fewmax.vectors.cpu import CpuTrainer, padded
+from fewmax.vectors.model import Floats, Vectors
+from fewmax.vectors.results import Epoch, Progress, Start
+from fewmax.vectors.schedule import Schedule, Tally
+from fewmax.vectors.settings import Settings
+
+Report = Callable[[Start | Progress | Epoch], object]
+
+# The length of a first input vector. Outputs start at zero.
+FIRST_LENGTH = 0.45
+FIRST_ROWS_AT_ONCE = 1024
+# Even a rate that is far too high to be useful stays below this multiple of the untrained loss.
+DIVERGED_LOSS_RATIO = 10
+
+
+class Trainer(Protocol):
+    device: str
+
+    def tables(self) -> tuple[Floats, Floats]:
+        """Inputs and outputs, with padded rows. Before `prepare`, the caller fills them."""
+
+    def prepare(self) -> None: ...
+
+    def epoch(self, schedule: Schedule) -> Generator[Tally, None, None]: ...
+
+
+def train(
+    text: Text,
+    out: Source | None = None,
+    *,
+    settings: Settings | None = None,
+    threads: int | None = None,
+    encoding: str = "utf-8",
+    device: str = "cpu",
+    resume: bool = False,
+    overwrite: bool = False,
+    report: Report | None = None,
+) -> Vectors:
+    """Train word vectors by skip-gram or CBOW.
+
+    Args:
+        text: a file, several files, or any iterable of lists of tokens. It is read once. A token
+            is a string or a whole number, and no window crosses the end of a line or list.
+        out: where to save the vectors, as `save` does. A checkpoint is kept beside it until then.
+        settings: the model and its training.
+        threads: all cores by default. With one, the same seed gives the same bytes.
+        encoding: that of the files.
+        device: "cpu", or a GPU such as "cuda". "auto" takes a GPU if there is one.
+        resume: go on from the checkpoint of `out`, or from the start if there is none.
+        overwrite: replace a file at `out`, and without `resume` its checkpoint too.
+        report: called with a `Start`, then with each `Progress` and `Epoch`.
+
+    Raises:
+        InputError: the text or a setting cannot be used, or training diverged.
+    """
+    settings, threads = settings or Settings(), usable_cores() if threads is None else threads
+    if not isinstance(threads, int | np.integer) or threads < 1:
+        raise InputError(f"--threads must be a whole number, 1 or more; got {threads!r}")
+    files, lines = sort_out(text)
+    path = None if out is None else Path(out)
+    saved = _open_checkpoint(path, files, resume, overwrite)
+    new_trainer = _choose_trainer(device, settings, int(threads))
+    corpus = load_corpus(files, lines, settings, encoding)
+    settings = dataclasses.replace(settings, tokenizer=corpus.tokenizer)
+    if path:
+        writing.check_words(corpus.words)
+        if saved:
+            saved.check_continues(settings, corpus.digest, checkpoint.beside(path))
+    check_memory(8 * len(corpus.words) * padded(settings.dim), "lower --dim, or raise --min-count")
+
+    run = _Run(new_trainer(corpus, settings), corpus, settings, path, report)
+    run.begin(saved)
+    del saved
+    model = Vectors(corpus.words, run.finish())
+    if path:
+        writing.write(model, path, int(threads))
+        checkpoint.remove(checkpoint.beside(path))
+    return model
+
+
+def _open_checkpoint(
+    out: Path | None, files: list[Source], resume: bool, overwrite: bool
+) -> Checkpoint | None:
+    """The checkpoint to resume from. Raises if the run would lose something, or could not save."""
+    if out is None:
+        if resume:
+            raise InputError("resuming needs `out`, beside which the checkpoint lies")
+        return None
+    if out.exists() and any(Path(file).exists() and out.samefile(file) for file in files):
+        raise InputError(f"{out} is the text to train on; choose another --out")
+    is_unfinished = bool(out.name) and checkpoint.beside(out).exists()
+    writing.check_writable(out, overwrite)
+    if is_unfinished and not (resume or overwrite):
+        raise InputError(
+            f"{checkpoint.beside(out)} holds an unfinished run; pass --resume to go on with it, "
+            "or --overwrite to start afresh"
+        )
+    return checkpoint.read(checkpoint.beside(out)) if resume and is_unfinished else None
+
+
+def _choose_trainer(
+    device: str, settings: Settings, threads: int
+) -> Callable[[Corpus, Settings], Trainer]:
+    if device != "cpu":
+        from fewmax.vectors.gpu import GpuTrainer, choose_gpu
+
+        if gpu := choose_gpu(device, settings):
+            return lambda corpus, settings: GpuTrainer(corpus, settings, gpu)
+    return lambda corpus, settings: CpuTrainer(corpus, settings, threads)
+
+
+class _Run:
+    def __init__(
+        self,
+        trainer: Trainer,
+        corpus: Corpus,
+        settings: Settings,
+        out: Path | None,
+        report: Report | None,
+    ) -> None:
+        self._trainer, self._corpus, self._settings, self._out = trainer, corpus, settings, out
+        self._report: Report = report or (lambda event: None)
+        self._first_epoch, self._saved_epoch = 1, 0
+
+    def begin(self, saved: Checkpoint | None) -> None:
+        corpus, dim = self._corpus, self._settings.dim
+        inputs, outputs = self._trainer.tables()
+        inputs[:], outputs[:] = 0, 0
+        if saved:
+            inputs[:, :dim], outputs[:, :dim] = saved.inputs, saved.outputs
+            self._first_epoch, self._saved_epoch = saved.epoch + 1, saved.epoch
+        else:
+            random = np.random.default_rng(self._settings.seed)
+            for start in range(0, len(inputs), FIRST_ROWS_AT_ONCE):
+                rows = inputs[start : start + FIRST_ROWS_AT_ONCE, :dim]
+                rows[:] = (random.random(rows.shape, np.float32) - 0.5) * (
+                    FIRST_LENGTH * math.sqrt(12 / dim)
+                )
+        self._report(
+            Start(
+                settings=self._settings,
+                vocabulary_size=len(corpus.words),
+                tokens=corpus.tokens,
+                rare_words=corpus.rare_words,
+                rare_tokens=corpus.tokens - int(corpus.counts.sum()),
+                first_epoch=self._first_epoch,
+                device=self._trainer.device,
+            )
+        )
+        self._trainer.prepare()
+
+    def finish(self) -> Floats:
+        """Run the remaining epochs, and return the input vectors."""
+        settings, began, examples = self._settings, time.perf_counter(), 0
+        for epoch in range(self._first_epoch, settings.epochs + 1):
+            tally, speed = self._epoch(epoch, began)
+            examples += tally.examples
+            inputs, outputs = self._trainer.tables()
+            if not (writing.all_finite(inputs) and writing.all_finite(outputs)):
+                raise self._diverged(epoch, "the vectors hold NaN or infinity")
+            if self._out and (examples or self._saved_epoch):
+                words, digest = self._corpus.words, self._corpus.digest
+                state = Checkpoint(settings, digest, epoch, words, inputs, outputs)
+                checkpoint.write(state, checkpoint.beside(self._out))
+                self._saved_epoch = epoch
+            loss = tally.loss / tally.examples if tally.examples else None
+            self._report(Epoch(epoch, loss, tally.examples, speed))
+        if not examples and self._first_epoch == 1:
+            raise InputError(
+                "subsampling left no two words of a line, so nothing was learned; "
+                "give more text, or pass --subsample 0"
+            )
+        return np.ascontiguousarray(self._trainer.tables()[0][:, : settings.dim])
+
+    def _epoch(self, epoch: int, run_began: float) -> tuple[Tally, float]:
+        settings, began = self._settings, time.perf_counter()
+        limit = DIVERGED_LOSS_RATIO * (1 + settings.samples) * math.log(2)
+        with closing(self._trainer.epoch(Schedule.of_epoch(epoch, settings))) as tallies:
+            for tally in tallies:
+                if not tally.loss <= limit * tally.examples:
+                    raise self._diverged(
+                        epoch, f"the loss is {tally.loss / max(1, tally.examples):.3g}"
+                    )
+                now, done = time.perf_counter(), epoch - 1 + min(1, tally.done)
+                speed = tally.done * self._corpus.tokens / (now - began)
+                if tally.done:
+                    left = (
+                        (now - run_began)
+                        * (settings.epochs - done)
+                        / (done + 1 - self._first_epoch)
+                    )
+                    self._report(Progress(epoch, done / settings.epochs, speed, left))
+        return tally, speed
+
+    def _diverged(self, epoch: int, symptom: str) -> InputError:
+        kept = ""
+        if self._out and self._saved_epoch:
+            kept = f" Epoch {self._saved_epoch} is still in {checkpoint.beside(self._out)}."
+        return InputError(
+            f"training diverged in epoch {epoch}: {symptom}. "
+            f"Use a --learning-rate below {self._settings.learning_rate:g}.{kept}"
+        )

@@ -1,11 +1,15 @@
+import io
 import os
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
 import toy_language
+import toy_topics
 from hypothesis import settings
 
-from fewmax import lm
+from fewmax import cli, lm
 
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported
@@ -53,3 +57,27 @@ def toy_model(toy_text):
         device="cpu",
     )
     return toy_text / "model"
+
+
+@pytest.fixture
+def fewmax(monkeypatch, capsys):
+    """Runs the command in this process."""
+
+    def run(*arguments, stdin="", status=0):
+        monkeypatch.setattr(sys, "argv", ["fewmax", *map(str, arguments)])
+        stream = io.BytesIO(stdin.encode())
+        monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=stream))
+        with pytest.raises(SystemExit) as ending:
+            cli.main()
+        output = capsys.readouterr()
+        assert ending.value.code == status, output.err
+        return output
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def topic_text(tmp_path_factory):
+    path = tmp_path_factory.mktemp("topics") / "topics.txt"
+    path.write_text("".join(" ".join(line) + "\n" for line in toy_topics.lines(3000)))
+    return path

@@ -1,34 +1,17 @@
 """The `fewmax` command."""
 
-import io
 import json
 import re
 import select
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 
-from fewmax import cli, lm
+from fewmax import lm
 
 COMMAND = [sys.executable, "-m", "fewmax"]
 HOSTILE = "\x1b[2Jwipe"
-
-
-@pytest.fixture
-def fewmax(monkeypatch, capsys):
-    def run(*arguments, stdin="", status=0):
-        monkeypatch.setattr(sys, "argv", ["fewmax", *map(str, arguments)])
-        stream = io.BytesIO(stdin.encode())
-        monkeypatch.setattr(sys, "stdin", SimpleNamespace(buffer=stream))
-        with pytest.raises(SystemExit) as ending:
-            cli.main()
-        output = capsys.readouterr()
-        assert ending.value.code == status, output.err
-        return output
-
-    return run
 
 
 def test_train_reports_progress_and_eval_agrees(fewmax, toy_text, tmp_path):

@@ -14,6 +14,7 @@ from fewmax import InputError
 from fewmax.text import reader
 from fewmax.text.corpus import load_corpus
 from fewmax.text.reader import read_lines
+from fewmax.text.stream import stream_files
 from fewmax.text.tokenizers import TOKENIZERS, Tokenizer, choose_tokenizer
 from fewmax.text.vocabulary import Vocabulary
 
@@ -50,8 +51,10 @@ def corpus_of(path, valid=None, min_count=None):
 def test_every_form_gives_the_clean_tokens(tmp_path, monkeypatch, form, tokenizer, chunk_bytes):
     monkeypatch.setattr(reader, "CHUNK_BYTES", chunk_bytes)
     split = Tokenizer(tokenizer).split
-    lines = read_lines(write(tmp_path, FORMS[form]))
-    assert list(map(split, lines)) == list(map(split, CLEAN.splitlines()))
+    path, clean = write(tmp_path, FORMS[form]), list(map(split, CLEAN.splitlines()))
+    assert list(map(split, read_lines(path))) == clean
+    stream, _ = stream_files([path], tokenizer, "utf-8")
+    assert [stream.tokens[i] for i in stream.ids] == [t for line in clean for t in [*line, "\n"]]
 
 
 def test_only_line_ends_end_lines(tmp_path):

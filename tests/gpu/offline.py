@@ -19,6 +19,8 @@ from fewmax import Candidates, losses
 from fewmax._kernels.gpu import autograd, draw, partition, problem, updates, word2vec
 from fewmax.losses.base import fused_formula
 
+MAX_SHARED_BYTES = 99 * 1024  # what consumer cards give a program; only a launch would check it
+
 
 @contextlib.contextmanager
 def compiling(capability):
@@ -108,4 +110,5 @@ if __name__ == "__main__":
         every_kernel()
     for kernel in built:
         assert kernel.asm["cubin"]
+        assert kernel.metadata.shared <= MAX_SHARED_BYTES, (kernel.name, kernel.metadata.shared)
         print(kernel.name, *re.findall(r"\.target (\w+)", kernel.asm["ptx"]))

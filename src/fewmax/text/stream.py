@@ -21,6 +21,7 @@ END_ID = 0
 LEFT_OUT = np.iinfo(np.int32).min
 SAMPLE_CHARACTERS = 200_000
 BLOCK_IDS = 1 << 18
+_TOKEN_KINDS = "a token must be a string or a whole number"
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,11 @@ def stream_lines(lines: Iterable[Iterable[str | int]]) -> Stream:
         for index, line in enumerate(lines):
             if isinstance(line, str | bytes) or not isinstance(line, Iterable):
                 raise InputError(f"line {index} must be a list of tokens; got {line!r:.60}")
-            block.extend(map(numbers.__getitem__, line))
+            tokens = line if isinstance(line, list) else list(line)
+            try:
+                block.extend(map(numbers.__getitem__, tokens))
+            except TypeError:
+                raise InputError(f"line {index} is not flat: {_TOKEN_KINDS}") from None
             block.append(END_ID)
             if len(block) >= BLOCK_IDS:
                 yield np.frombuffer(block, np.int32)
@@ -92,7 +97,7 @@ def stream_lines(lines: Iterable[Iterable[str | int]]) -> Stream:
 
 def _spell(token: object) -> str:
     if not isinstance(token, str | Integral):
-        raise InputError(f"a token must be a string or a whole number; got {token!r:.60}")
+        raise InputError(f"{_TOKEN_KINDS}; got {token!r:.60}")
     return str(token)
 
 

@@ -18,9 +18,11 @@ from fewmax.vectors.settings import Settings
 JOB_IDS = 1 << 16
 # Short chunks mix the text well. A huge text gets longer ones, which a disk reads faster.
 MIN_CHUNK_IDS, CHUNKS_WANTED = 256, 1 << 16
-# Cores would fight over the rows of the most frequent words. A thread has its own copies of those
-# during a job, and the threads' changes are averaged. Only words with uses to spare can afford it.
-MAX_OWN_ROWS, MIN_USES_PER_THREAD = 256, 2000
+# Cores would fight over the rows of the most frequent words, so a thread has its own copies of those
+# during a job. Each thread may have moved a row all the way, and a sum of more than twice that would
+# diverge: all of their changes together count OWN_WEIGHT times. That slows a row's learning, which
+# only a word with uses to spare can afford.
+MAX_OWN_ROWS, MIN_USES_PER_THREAD, OWN_WEIGHT = 256, 2000, 1.5
 SECONDS_BETWEEN_TALLIES = 0.1
 
 
@@ -105,7 +107,7 @@ class CpuTrainer:
             loss, examples = self._run(turns, schedule, worker)
             with np.errstate(all="ignore"), self._lock:  # divergence is reported from the loss
                 for rows, new, old in zip(shared, own, before, strict=True):
-                    rows += (new - old) / len(self._workers)
+                    rows += (new - old) * (OWN_WEIGHT / len(self._workers))
                 done = self._tally.done + len(turns) / self._chunks
                 self._tally = Tally(done, self._tally.loss + loss, self._tally.examples + examples)
 

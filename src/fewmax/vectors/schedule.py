@@ -29,7 +29,7 @@ class Schedule:
     def of_epoch(cls, epoch: int, settings: Settings) -> Self:
         """The rate falls in a straight line over the run."""
         key = np.random.SeedSequence([settings.seed, epoch]).generate_state(1, np.uint64)[0]
-        rate = settings.learning_rate
+        rate = min(settings.learning_rate, 1e30)  # float32 holds it, and it diverges all the same
         fall = (rate - min(LAST_RATE, rate / 10)) / settings.epochs
         return cls(int(key) >> 2, rate - fall * (epoch - 1), rate - fall * epoch)
 

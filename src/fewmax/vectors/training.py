@@ -107,7 +107,7 @@ def _open_checkpoint(
     if out.exists() and any(Path(file).exists() and out.samefile(file) for file in files):
         raise InputError(f"{out} is the text to train on; choose another --out")
     is_unfinished = bool(out.name) and checkpoint.beside(out).exists()
-    writing.check_writable(out, overwrite)
+    writing.check_writable(out, overwrite or is_unfinished)
     if is_unfinished and not (resume or overwrite):
         raise InputError(
             f"{checkpoint.beside(out)} holds an unfinished run; pass --resume to go on with it, "

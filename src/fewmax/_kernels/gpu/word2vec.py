@@ -6,6 +6,9 @@ samples / TILE: the expected gradient is word2vec's, at a fraction of its reads 
 
 Many tiles are under way at once, and their changes to a frequent word add up unseen by each other.
 That would overshoot, so a row's rate is capped at 1 / its `crowd`.
+
+Tables and sums are float32. Factors are float16, which is as exact as TensorFloat-32 and takes half
+the shared memory.
 """
 
 from typing import NamedTuple
@@ -66,7 +69,7 @@ def _current_rows(
     """Zeros for row −1. It reads past the first-level cache, which atomic additions leave stale."""
     places = rows.to(tl.int64)[:, None] * DIM + columns[None, :]
     inside = (rows >= 0)[:, None] & (columns < DIM)[None, :]
-    return tl.load(table + places, inside, other=0, cache_modifier=".cg")
+    return tl.load(table + places, inside, other=0, cache_modifier=".cg").to(tl.float16)
 
 
 @triton.jit
@@ -92,7 +95,7 @@ def _context(
     own_lines = tl.load(lines + centres, is_centre, other=-2)
     is_pair = tl.load(lines + places, exists, other=-1)[:, None] == own_lines[None, :]
     is_pair &= distances <= tl.load(reaches + centres, is_centre, other=0)[None, :]
-    return tl.load(words + places, exists, other=-1), (is_pair & (distances > 0)).to(tl.float32)
+    return tl.load(words + places, exists, other=-1), (is_pair & (distances > 0)).to(tl.float16)
 
 
 @triton.jit
@@ -115,7 +118,7 @@ def _slopes(
     z = signs * (scores + load_each(offsets, output_ids, output_ids >= 0)[None, :])
     small = exp(-tl.abs(z))
     losses = tl.sum(weights * (0.5 * (tl.abs(z) - z) + log1p_unit(small)), 1)
-    return weights * signs * tl.where(z > 0, small, 1) / (1 + small), losses
+    return (weights * signs * tl.where(z > 0, small, 1) / (1 + small)).to(tl.float16), losses
 
 
 @triton.jit
@@ -135,14 +138,14 @@ def _update(
 ) -> None:
     """Both kinds of slopes are (inputs, outputs)."""
     inputs, outputs, input_crowds, output_crowds = model
-    input_steps = input_slopes * _capped(rate, input_crowds, ids)
-    output_steps = tl.trans(output_slopes) * _capped(rate, output_crowds, output_ids)
+    input_rates = _capped(rate, input_crowds, ids)
+    output_rates = _capped(rate, output_crowds, output_ids)
     for start in range(0, DIM, _COLUMNS):
         columns = start + tl.arange(0, _COLUMNS)
-        input_change = tl.dot(input_steps, _current_rows(outputs, output_ids, columns, DIM))
-        output_change = tl.dot(output_steps, _current_rows(inputs, ids, columns, DIM))
-        add_to_rows(inputs, ids, ids >= 0, columns, input_change, DIM)
-        add_to_rows(outputs, output_ids, output_ids >= 0, columns, output_change, DIM)
+        to_inputs = tl.dot(input_slopes, _current_rows(outputs, output_ids, columns, DIM))
+        to_outputs = tl.dot(tl.trans(output_slopes), _current_rows(inputs, ids, columns, DIM))
+        add_to_rows(inputs, ids, ids >= 0, columns, input_rates * to_inputs, DIM)
+        add_to_rows(outputs, output_ids, output_ids >= 0, columns, output_rates * to_outputs, DIM)
 
 
 @triton.jit
@@ -161,8 +164,8 @@ def _skipgram(
     losses, examples = tl.zeros((_TILE,), tl.float32), tl.zeros((_TILE,), tl.float32)
     for first in range(start - margin, start + count + margin, _TILE):
         ids, pairs = _context(text, start, count, first, 2 * _TILE)
-        uses = tl.sum(pairs, 1)
-        weights = pairs * target_weight + uses[:, None] * noise_weights[None, :]
+        uses = tl.sum(pairs.to(tl.float32), 1)
+        weights = pairs.to(tl.float32) * target_weight + uses[:, None] * noise_weights[None, :]
         slopes, more = _slopes(_scores(model, ids, output_ids, DIM), weights, offsets, output_ids)
         _update(model, ids, output_ids, slopes, slopes, rate, DIM)
         losses, examples = losses + more, examples + uses
@@ -185,8 +188,8 @@ def _cbow(
     sums, sizes = tl.zeros((_TILE, 2 * _TILE), tl.float32), tl.zeros((_TILE,), tl.float32)
     for first in range(start - margin, start + count + margin, _TILE):
         ids, pairs = _context(text, start, count, first, _TILE)
-        sums = tl.dot(tl.trans(pairs), _scores(model, ids, output_ids, DIM), sums)
-        sizes += tl.sum(pairs, 0)
+        sums = tl.dot(tl.trans(pairs), _scores(model, ids, output_ids, DIM).to(tl.float16), sums)
+        sizes += tl.sum(pairs.to(tl.float32), 0)
     examples, shares = tl.minimum(sizes, 1), 1 / tl.maximum(sizes, 1)[:, None]
     is_target = tl.arange(0, _TILE)[:, None] == tl.arange(0, 2 * _TILE)[None, :]
     weights = tl.where(is_target, target_weight, noise_weights[None, :]) * examples[:, None]
@@ -194,7 +197,8 @@ def _cbow(
     for first in range(start - margin, start + count + margin, _TILE):
         ids, pairs = _context(text, start, count, first, _TILE)
         # As in word2vec, every word of a context gets the whole of the mean's change.
-        whole, shared = tl.dot(pairs, slopes), tl.dot(pairs, slopes * shares)
+        whole = tl.dot(pairs, slopes).to(tl.float16)
+        shared = tl.dot(pairs, (slopes * shares).to(tl.float16)).to(tl.float16)
         _update(model, ids, output_ids, whole, shared, rate, DIM)
     return losses, examples
 
@@ -264,5 +268,6 @@ def train_tiles(
         IS_CBOW=is_cbow,
         DIM=dim,
         num_warps=WARPS,
+        num_stages=1,
         registers=REGISTERS,
     )

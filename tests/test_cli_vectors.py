@@ -1,0 +1,98 @@
+"""The `fewmax vectors` commands."""
+
+import json
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+import toy_topics
+
+from fewmax import vectors
+
+HOSTILE = "\x1b[2J[/red]"
+
+
+@pytest.fixture
+def file(tmp_path):
+    rows = {"man": [1, 0, 0], "woman": [0, 1, 0], "king": [1, 0, 1], HOSTILE: [0, 1, 1]}
+    vectors.save(vectors.Vectors(rows, list(rows.values())), tmp_path / "words")
+    return tmp_path / "words"
+
+
+@pytest.mark.parametrize("name", ["words.vec", "new/words.bin"])
+def test_train_reports_as_it_goes_and_saves(fewmax, topic_text, tmp_path, name):
+    options = ["--out", tmp_path / name, "--dim", 10, "--subsample", 0, "--epochs", 2]
+    output = fewmax("vectors", "train", topic_text, "-", *options, stdin="rare words words")
+    assert "30,003 tokens; vocabulary 48 " in output.err
+    assert "leaves out 2 words" in output.err
+    assert re.search(r"tokens/s +\d+:\d\d:\d\d left", output.err)
+    assert len(re.findall(r"epoch \d: loss \d\.\d{4}", output.err)) == 2
+    assert output.out.startswith("saved 48 vectors of 10 numbers")
+    assert toy_topics.knows_the_topics(vectors.load(tmp_path / name))
+    assert (tmp_path / name).read_bytes().isascii() == name.endswith(".vec")
+    again = fewmax("vectors", "train", topic_text, *options, status=1)
+    assert "--overwrite" in again.err
+
+
+def test_every_setting_has_its_flag(fewmax, monkeypatch):
+    given = []
+    model = vectors.Vectors("a", [[1]])
+    monkeypatch.setattr(vectors, "train", lambda *_, **options: given.append(options) or model)
+    chosen = {"model": "cbow", "loss": "nce", "tokenizer": "chars", "subsample": 0.5, "power": 1}
+    settings = {name: chosen.get(name, 20 + n) for n, name in enumerate(vars(vectors.Settings()))}
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    fewmax("vectors", "train", "text", "--out", "out", "--threads", 3, *flags)
+    assert (given[0]["settings"], given[0]["threads"]) == (vectors.Settings(**settings), 3)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends signals")
+@pytest.mark.parametrize("how", ["SIGINT", "SIGKILL"])
+def test_a_stopped_run_resumes(fewmax, topic_text, tmp_path, how):
+    arguments = ["vectors", "train", topic_text, "--threads=1", "--epochs=100", "--dim=8", "--out"]
+    code = (
+        "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); "
+        "from fewmax.cli import main; main()"
+    )
+    command = [sys.executable, "-c", code, *arguments, tmp_path / "out"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        next(line for line in process.stderr if line.startswith("epoch 2:"))
+        process.send_signal(getattr(signal, how))
+        rest = process.stderr.read()
+    assert "Traceback" not in rest
+    assert ("--resume" in rest) == (how == "SIGINT")
+    assert "resuming after epoch" in fewmax(*arguments, tmp_path / "out", "--resume").err
+    assert "no checkpoint" in fewmax(*arguments, tmp_path / "whole", "--resume").err
+    assert (tmp_path / "out").read_bytes() == (tmp_path / "whole").read_bytes()
+
+
+def test_near_and_analogy_print_words_as_text(fewmax, file):
+    assert fewmax("vectors", "near", file, "man", "--top", 1).out == "0.7071\tking\n"
+    assert fewmax("vectors", "near", file, "man", "--limit", 2).out == "0.0000\twoman\n"
+    answer = fewmax("vectors", "analogy", file, "man", "king", "woman").out
+    assert answer.endswith("\t\\x1b[2J[/red]\n")
+    assert "close spellings: 'woman'" in fewmax("vectors", "near", file, "womn", status=1).err
+    assert "\x1b" not in fewmax("vectors", "near", file, HOSTILE + "x", status=1).err
+
+
+def test_a_readers_warning_is_one_plain_line(fewmax):
+    output = fewmax("vectors", "near", "-", "a", stdin="a 1 0\nb 1 1\na 0 1\n")
+    assert re.fullmatch("fewmax: warning: standard input has .* repeat a word.*\n", output.err)
+
+
+def test_eval_shows_coverage(fewmax, file, tmp_path):
+    (pairs := tmp_path / "pairs").write_text("man king 9\nman woman 1\nman zebra 5\n")
+    (questions := tmp_path / "questions").write_text(
+        f": {HOSTILE}\nman king woman {HOSTILE}\n: zoo\nman king zebra lion\n"
+    )
+    lines = fewmax("vectors", "eval", file, pairs, questions, "--sections").out.splitlines()
+    assert [line.split() for line in lines] == [
+        ["Spearman", "1.000", "coverage", "66.7%", "(2", "of", "3)", str(pairs)],
+        ["accuracy", "100.0%", "coverage", "50.0%", "(1", "of", "2)", str(questions)],
+        ["accuracy", "100.0%", "coverage", "100.0%", "(1", "of", "1)", "\\x1b[2J[/red]"],
+        ["accuracy", "-", "coverage", "0.0%", "(0", "of", "1)", "zoo"],
+    ]
+    scores = json.loads(fewmax("vectors", "eval", file, pairs, questions, "--json").out)
+    assert scores[str(pairs)] == {"spearman": pytest.approx(1), "covered": 2, "total": 3}
+    assert scores[str(questions)]["sections"]["zoo"]["accuracy"] is None

@@ -1,0 +1,139 @@
+"""Look-up, neighbours, analogies and evaluation, against gensim and worked examples."""
+
+import re
+
+import numpy as np
+import pytest
+
+from fewmax import InputError, vectors
+from fewmax.vectors import Vectors, evaluation
+
+ROYALS = Vectors(
+    ["man", "woman", "king", "queen", "café", "Paris", "nothing", "7"],
+    [[1, 0, 0], [0, 2, 0], [3, 0, 3], [0, 1, 1], [-1, 0, 0], [-1, -1, 0], [0, 0, 0], [0, 0, -1]],
+)
+PAIRS = "man woman 2.5\nman king 7.5\nking queen 7.5\nman CAFÉ 1.5\nman zebra 9.5\n"
+
+
+@pytest.fixture
+def evaluate(tmp_path):
+    def write_and_evaluate(content, model=ROYALS):
+        (tmp_path / "set").write_text(content, encoding="utf-8")
+        return vectors.evaluate(model, tmp_path / "set")
+
+    return write_and_evaluate
+
+
+@pytest.fixture
+def twins():
+    """The same random vectors in fewmax and in gensim. Some words differ only in case."""
+    words = [f"w{n}" for n in range(20)] + [f"W{n}" for n in range(12, 26)]
+    matrix = np.random.default_rng(0).normal(size=(len(words), 4)).astype(np.float32)
+    peer = pytest.importorskip("gensim.models").KeyedVectors(4)
+    peer.add_vectors(words, matrix)
+    return Vectors(words, matrix), peer
+
+
+def test_look_up():
+    assert (len(ROYALS), ROYALS.dim, ROYALS.index("king")) == (8, 3, 2)
+    assert ROYALS["king"].tolist() == [3, 0, 3]
+    assert ROYALS[["cafe\u0301", 7]].tolist() == [[-1, 0, 0], [0, 0, -1]]
+    assert [word in ROYALS for word in ("man", "Man", None)] == [True, False, False]
+    ROYALS["man"][0] = 5
+    assert ROYALS["man"][0] == 1
+
+
+def test_neighbours_and_analogies():
+    assert ROYALS.near("man", top=1) == [("king", pytest.approx(0.5**0.5))]
+    assert ROYALS.near([0, 5, 0], top=1) == [("woman", 1)]
+    assert ROYALS.analogy("man", "king", "woman")[0][0] == "queen"
+    assert len(ROYALS.analogy("man", "king", "man", top=99)) == 6
+    assert ROYALS.similarity("man", "café") == -1
+    assert {cosine for _, cosine in ROYALS.near("nothing")} == {0}
+
+
+@pytest.mark.parametrize(
+    ("word", "message"),
+    [("qeen", "spellings: 'queen'$"), ("PARIS", "spellings: 'Paris'"), ("zebra", "the 8 words$")],
+)
+def test_an_unknown_word_gets_close_spellings(word, message):
+    for kind in (KeyError, InputError):
+        with pytest.raises(kind, match=f"^'{word}' is not among.*{message}"):
+            ROYALS.near(word)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (lambda: Vectors("ab", [[1]]), "a row for each of 2 words"),
+        (lambda: Vectors("aba", np.ones((3, 1))), "'a' is repeated"),
+        (lambda: ROYALS.near([1, 2]), "3 finite numbers"),
+        (lambda: ROYALS.near("man", top=0), "--top"),
+    ],
+)
+def test_mistakes_are_named(mistake, message):
+    with pytest.raises(InputError, match=message):
+        mistake()
+
+
+def test_answers_are_gensims(twins):
+    model, peer = twins
+    for ours, theirs in [
+        (model.near("w3"), peer.most_similar("w3")),
+        (model.analogy("w1", "w2", "w3"), peer.most_similar(["w2", "w3"], ["w1"])),
+    ]:
+        assert ours == [(word, pytest.approx(cosine, abs=1e-6)) for word, cosine in theirs]
+
+
+def test_scores_are_gensims(twins, evaluate, tmp_path, monkeypatch):
+    (model, peer), random = twins, np.random.default_rng(1)
+    monkeypatch.setattr(evaluation, "COSINES_AT_ONCE", 1000)
+    rows = [random.choice(28, 4, replace=False) for _ in range(600)]
+    score = evaluate("".join(f"w{a}\tW{b}\t{c % 9}\n" for a, b, c, _ in rows), model)
+    _, (spearman, _), unknown_percent = peer.evaluate_word_pairs(tmp_path / "set")
+    assert score.spearman == pytest.approx(spearman, abs=1e-5)
+    assert 100 * (1 - score.covered / score.total) == pytest.approx(unknown_percent)
+
+    lines = ["w{} w{} W{} w{}\n".format(*row) for row in rows]
+    score = evaluate("".join([": one\n", *lines[:200], ": two\n", *lines[200:]]), model)
+    accuracy, parts = peer.evaluate_word_analogies(str(tmp_path / "set"))
+    assert score.accuracy == accuracy > 0
+    for ours, theirs in zip([*score.sections.values(), score], parts, strict=True):
+        assert ours.covered == len(theirs["correct"]) + len(theirs["incorrect"]) < ours.total
+        assert ours.accuracy == len(theirs["correct"]) / ours.covered
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        PAIRS,
+        "# a comment\n\n" + PAIRS.replace(" ", "\t"),
+        "Word 1,Word 2,Human (mean)\n" + PAIRS.replace(" ", ",") + ",,\n",
+        PAIRS.replace(" ", ";").replace(".", ","),
+        PAIRS.replace(" ", ",").replace("king", '"king"'),
+        "a b POS rating spread\n" + re.sub(r"(\S+)\n", r"N \1 0\n", PAIRS),
+    ],
+)
+def test_rated_pairs_in_any_layout(evaluate, content):
+    # The cosines rank 2, 4, 3, 1, and the ratings 2, 3.5, 3.5, 1.
+    assert evaluate(content) == vectors.PairScore(pytest.approx(0.9**0.5), 4, 5)
+
+
+def test_a_set_that_is_not_covered_has_no_score(evaluate):
+    assert evaluate("a b 1\nman king 2\n") == vectors.PairScore(None, 1, 2)
+    assert evaluate("a b 1\n") == vectors.PairScore(None, 0, 1)
+    assert evaluate("1 2 3 4\n") == vectors.AnalogyScore(None, 0, 1, {})
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("# nothing\n", "has no questions"),
+        ("just two\n", "line 1: expected two words and a rating, or"),
+        ("a b 1\na b high\na b 2\n", "line 2: expected two words and a rating; got 'a b high'"),
+        (": s\na b c d\na b c\n", "line 3: expected the four words"),
+    ],
+)
+def test_a_bad_set_is_explained(evaluate, content, message):
+    with pytest.raises(InputError, match=message):
+        evaluate(content)

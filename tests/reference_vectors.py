@@ -6,16 +6,14 @@ import numpy as np
 from scipy.special import expit
 
 
-def gradients(
-    inputs, outputs, words, lines, reaches, noise, samples, is_cbow, offsets, centres=None
-):
+def gradients(inputs, outputs, words, lines, reaches, noise, samples, is_cbow, offsets):
     """Negatives are the distribution `noise` itself. Negative `words` are line ends.
 
     As in word2vec's CBOW, each word of a context gets the whole gradient of their mean.
     """
     result = SimpleNamespace(loss=0, examples=0, tables=np.zeros((2, *inputs.shape)))
     places = np.arange(len(words))
-    for centre in places[words >= 0] if centres is None else centres:
+    for centre in places[words >= 0]:
         is_near = (places != centre) & (abs(places - centre) <= reaches[centre])
         context = words[is_near & (lines == lines[centre]) & (words >= 0)]
         for group in [context] if is_cbow and len(context) else context[:, None]:

@@ -52,9 +52,9 @@ def test_the_scanner_agrees_on_characters_from_every_plane(name):
 
 
 def test_words_with_the_same_hash_stay_apart():
-    """Among so many words, about 29 pairs share all 32 bits."""
-    words = [f"w{number:06}" for number in range(500_000)]
-    assert scanned("whitespace", [" ".join(words), " w000007\n"]) == [*words, "w000007", "\n"]
+    """Among so many words, about 29 pairs share all 32 bits, and their first 8 bytes."""
+    words = [f"same-start-{number}" for number in range(500_000)]
+    assert scanned("whitespace", [" ".join(words), f" {words[7]}\n"]) == [*words, words[7], "\n"]
 
 
 def test_a_word_is_not_taken_for_one_that_starts_with_it():

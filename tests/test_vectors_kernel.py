@@ -80,7 +80,7 @@ def test_a_pass_follows_the_float64_gradient(is_cbow, dim, window, samples, chun
     noise = np.eye(SIZE)[NOISE_WORD]
     expected = gradients(*before, words, (words < 0).cumsum(), reaches, noise, **options)
     assert (loss, examples) == (pytest.approx(expected.loss, rel=1e-6), expected.examples)
-    changes = -tables[before == 0] / rate
+    changes = -tables[before == 0].astype(float) / rate
     assert changes == pytest.approx(expected.tables[before == 0], abs=1e-5 * abs(changes).max())
 
 

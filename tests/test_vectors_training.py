@@ -195,7 +195,7 @@ def test_divergence_is_named_and_the_last_good_model_stays(topic_text, tmp_path,
     assert list(tmp_path.iterdir()) == [out]
 
 
-@pytest.mark.parametrize("after", [1, 3])
+@pytest.mark.parametrize("after", [1, 2])
 def test_a_resumed_run_ends_with_the_bytes_of_an_unbroken_one(topic_text, tmp_path, after):
     settings, out, threads = changed(subsample=0.01), tmp_path / "out", threading.active_count()
     vectors.train(topic_text, tmp_path / "whole", settings=settings, threads=1, resume=True)

@@ -1,5 +1,7 @@
 """The `fewmax` command: parsing and printing only. Commands import torch when they run."""
 
+import atexit
+import gc
 import os
 import sys
 from typing import Annotated
@@ -40,11 +42,18 @@ def _options(
     pass
 
 
+def _skip_last_collection() -> None:
+    """It takes 0.3 s over Numba's objects. Triton would report its own as leaks."""
+    if "triton" not in sys.modules:
+        gc.freeze()
+
+
 def main() -> None:
     # Huge pages for torch's large tensors: faulting in its logits slows the full softmax badly.
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if hasattr(sys.stdout, "reconfigure"):  # a word that the terminal lacks must not end the run
         sys.stdout.reconfigure(errors="backslashreplace")
+    atexit.register(_skip_last_collection)
     try:
         app(prog_name="fewmax")
     except (InputError, OSError) as error:

@@ -21,18 +21,22 @@ class Scanner:
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._name = tokenizer.name
-        self._slots = np.zeros(2 * FIRST_CAPACITY, np.uint64)
+        self._slots = np.zeros((2 * FIRST_CAPACITY, 2), np.uint64)
         self._entries = np.zeros((FIRST_CAPACITY, 2), np.int64)
         self._spellings = np.zeros(0, np.uint8)
         self._distinct = 0
-        self._number(_bytes(END_OF_LINE), np.array([[0, 1]]))
+        self._number(_padded(END_OF_LINE), np.array([[0, 1]]))
         self._entries[0, 1] = 0
 
     def encode(self, blocks: Iterable[str]) -> Iterator[Ids]:
-        state, unbroken, keeps_spaces = scan.AFTER_LINE_END, _bytes(UNKNOWN), self._name == "chars"
+        state, unbroken, keeps_spaces = (
+            scan.AFTER_LINE_END,
+            _padded(UNKNOWN)[: len(UNKNOWN)],
+            self._name == "chars",
+        )
         spans = np.empty((0, 2), np.int64)
         for block in _cut_between_tokens(blocks, self._name):
-            text = _bytes(unicodedata.normalize("NFC", block) + " ")
+            text = _padded(unicodedata.normalize("NFC", block))
             kinds = _kinds(self._name, 128 if block.isascii() else sys.maxunicode + 1)
             if len(spans) < len(text):
                 spans = np.empty((2 * len(text), 2), np.int64)
@@ -51,19 +55,20 @@ class Scanner:
         room = self._entries[self._distinct, 0] + len(text) + len(spans)
         if len(self._spellings) < room:
             self._spellings = np.pad(self._spellings, (0, room))
+        octets: scan.Octets = np.ndarray(len(text) - 7, np.uint64, text, strides=(1,))
         while True:
             table = (self._slots, self._spellings, self._entries, self._distinct)
-            count, self._distinct = scan.number(text, spans[done:], *table, ids[done:])
+            count, self._distinct = scan.number(text, octets, spans[done:], *table, ids[done:])
             done += count
             if done == len(spans):
                 return ids
             self._entries = np.pad(self._entries, ((0, len(self._entries)), (0, 0)))
-            old, self._slots = self._slots, np.zeros(2 * len(self._entries), np.uint64)
+            old, self._slots = self._slots, np.zeros((2 * len(self._entries), 2), np.uint64)
             scan.move_slots(old, self._slots)
 
 
-def _bytes(text: str) -> scan.Bytes:
-    return np.frombuffer(text.encode("utf-8", "surrogatepass"), np.uint8)
+def _padded(text: str) -> scan.Bytes:
+    return np.frombuffer(text.encode("utf-8", "surrogatepass") + b" " * scan.PADDING, np.uint8)
 
 
 def _cut_between_tokens(blocks: Iterable[str], tokenizer_name: str) -> Iterator[str]:

@@ -7,6 +7,8 @@ import dataclasses
 import glob
 import json
 import shutil
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -59,7 +61,11 @@ def is_checkpoint(start: bytes) -> bool:
     return start[8:9] == b"{" and FORMAT.encode() in start
 
 
-def write(checkpoint: Checkpoint, path: Path) -> None:
+def write(checkpoint: Checkpoint, path: Path) -> Callable[[], None]:
+    """Write a checkpoint, after which its tables may change. The result puts it in place.
+
+    That waits for the disk, so a caller can start the next epoch first.
+    """
     description = {
         "format_version": FORMAT_VERSION,
         "settings": dataclasses.asdict(checkpoint.settings),
@@ -71,9 +77,16 @@ def write(checkpoint: Checkpoint, path: Path) -> None:
         "outputs": checkpoint.outputs,
         "words": np.frombuffer("\n".join(checkpoint.words).encode(), np.uint8),
     }
+    with _naming_failure(path), ExitStack() as stack:
+        folder = stack.enter_context(staging(path.parent, _staging_prefix(path)))
+        save_file(tensors, folder / path.name, {FORMAT: json.dumps(description)})
+        return _naming_failure(path)(stack.pop_all().close)
+
+
+@contextmanager
+def _naming_failure(path: Path) -> Iterator[None]:
     try:
-        with staging(path.parent, _staging_prefix(path)) as folder:
-            save_file(tensors, folder / path.name, {FORMAT: json.dumps(description)})
+        yield
     except (OSError, SafetensorError) as error:
         raise InputError(f"cannot save a checkpoint in {path}: {error}") from None
 

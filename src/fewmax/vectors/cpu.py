@@ -18,10 +18,10 @@ from fewmax.vectors.settings import Settings
 JOB_IDS = 1 << 16
 # Short chunks mix the text well. A huge text gets longer ones, which a disk reads faster.
 MIN_CHUNK_IDS, CHUNKS_WANTED = 256, 1 << 16
-# Cores would fight over the rows of the most frequent words, so a thread has its own copies of those
-# during a job. Each thread may have moved a row all the way, and a sum of more than twice that would
-# diverge: all of their changes together count OWN_WEIGHT times. That slows a row's learning, which
-# only a word with uses to spare can afford.
+# Cores would fight over the rows of the most frequent words, so a thread has its own copies of
+# those during a job. Each thread may have moved a row all the way, and more than twice that would
+# diverge, so the mean of their changes counts only OWN_WEIGHT times. That slows a row's learning,
+# which only a word with uses to spare can afford.
 MAX_OWN_ROWS, MIN_USES_PER_THREAD, OWN_WEIGHT = 256, 2000, 1.5
 SECONDS_BETWEEN_TALLIES = 0.1
 

@@ -33,9 +33,11 @@ def choose_gpu(name: str, settings: Settings) -> torch.device | None:
     if backends.is_gpu(torch.empty(0, device=device)):
         kind = (padded(settings.dim), settings.model == "cbow", settings.loss == "nce")
         fault = trial.find_fault("word2vec", device, *kind)
+    elif device.type == "cpu":
+        return None
     else:
         fault = "word vectors train on a CPU or a CUDA GPU"
-    if fault and name != "auto" and device.type != "cpu":
+    if fault and name != "auto":
         raise InputError(f"device {name!r} cannot be used: {fault}; try --device cpu")
     return None if fault else device
 

@@ -34,7 +34,7 @@ class Progress:
 
 @dataclass(frozen=True)
 class Epoch:
-    """An epoch has ended, and is saved.
+    """An epoch has ended. Unless it is the last, its checkpoint is saved.
 
     `loss` is the mean over its `examples`, each a target with its negatives. It is None if
     subsampling left a tiny text no example.

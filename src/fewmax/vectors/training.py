@@ -139,6 +139,7 @@ class _Run:
         self._trainer, self._corpus, self._settings, self._out = trainer, corpus, settings, out
         self._report: Report = report or (lambda event: None)
         self._first_epoch, self._saved_epoch = 1, 0
+        self._ended: tuple[Epoch, Callable[[], None] | None] | None = None
 
     def begin(self, saved: Checkpoint | None) -> None:
         corpus, dim = self._corpus, self._settings.dim
@@ -170,19 +171,22 @@ class _Run:
     def finish(self) -> Floats:
         """Run the remaining epochs, and return the input vectors."""
         settings, began, examples = self._settings, time.perf_counter(), 0
-        for epoch in range(self._first_epoch, settings.epochs + 1):
-            tally, speed = self._epoch(epoch, began)
-            examples += tally.examples
-            inputs, outputs = self._trainer.tables()
-            if not (writing.all_finite(inputs) and writing.all_finite(outputs)):
-                raise self._diverged(epoch, "the vectors hold NaN or infinity")
-            if self._out and (examples or self._saved_epoch):
-                words, digest = self._corpus.words, self._corpus.digest
-                state = Checkpoint(settings, digest, epoch, words, inputs, outputs)
-                checkpoint.write(state, checkpoint.beside(self._out))
-                self._saved_epoch = epoch
-            loss = tally.loss / tally.examples if tally.examples else None
-            self._report(Epoch(epoch, loss, tally.examples, speed))
+        try:
+            for epoch in range(self._first_epoch, settings.epochs + 1):
+                tally, speed = self._epoch(epoch, began)
+                examples += tally.examples
+                tables = self._trainer.tables()
+                if not all(map(writing.all_finite, tables)):
+                    raise self._diverged(epoch, "the vectors hold NaN or infinity")
+                loss = tally.loss / tally.examples if tally.examples else None
+                commit = None
+                if self._out and epoch < settings.epochs and (examples or self._saved_epoch):
+                    words, digest = self._corpus.words, self._corpus.digest
+                    state = Checkpoint(settings, digest, epoch, words, *tables)
+                    commit = checkpoint.write(state, checkpoint.beside(self._out))
+                self._ended = Epoch(epoch, loss, tally.examples, speed), commit
+        finally:
+            self._close_last_epoch()
         if not examples and self._first_epoch == 1:
             raise InputError(
                 "subsampling left no two words of a line, so nothing was learned; "
@@ -195,6 +199,7 @@ class _Run:
         limit = DIVERGED_LOSS_RATIO * (1 + settings.samples) * math.log(2)
         with closing(self._trainer.epoch(Schedule.of_epoch(epoch, settings))) as tallies:
             for tally in tallies:
+                self._close_last_epoch()
                 if not tally.loss <= limit * tally.examples:
                     raise self._diverged(
                         epoch, f"the loss is {tally.loss / max(1, tally.examples):.3g}"
@@ -209,6 +214,15 @@ class _Run:
                     )
                     self._report(Progress(epoch, done / settings.epochs, speed, left))
         return tally, speed
+
+    def _close_last_epoch(self) -> None:
+        """Put its checkpoint in place and report it. The next epoch runs on meanwhile."""
+        if self._ended:
+            (event, commit), self._ended = self._ended, None
+            if commit:
+                commit()
+                self._saved_epoch = event.epoch
+            self._report(event)
 
     def _diverged(self, epoch: int, symptom: str) -> InputError:
         kept = ""

@@ -3,9 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from fewmax._kernels.cpu.jit import Ints, serial
+from fewmax._kernels.cpu.jit import Ints, inlined, serial
+from fewmax._kernels.cpu.vector import prefetch_row
 
 Bytes = NDArray[np.uint8]
+# Element i is the eight bytes of a text from i on, the first of them lowest.
+Octets = NDArray[np.uint64]
+# A slot holds a token's first octet, and its hash above its id plus one. An empty one is zeros.
 Slots = NDArray[np.uint64]
 
 # What a character is to a tokenizer. An apostrophe joins two letters, and otherwise stands alone.
@@ -13,12 +17,15 @@ LETTER, SPACE, APOSTROPHE, SINGLE, LINE_END = range(5)
 # What came before the next token.
 AFTER_LINE_END, AFTER_TOKEN, AFTER_SPACE = range(3)
 
-# A slot holds a token's hash above its id plus one, or 0.
+# A text has this many spaces after its true end. They stop every loop, and make room for an octet.
+PADDING = 8
+LOOKAHEAD = 16
+
 _HALF = np.uint64(32)
 _LOW_HALF = np.uint64(2**32 - 1)
 
 
-@serial
+@inlined
 def _character(text: Bytes, position: int) -> tuple[int, int]:
     """The code point at `position`, and the position after it."""
     first = int(text[position])
@@ -31,7 +38,7 @@ def _character(text: Bytes, position: int) -> tuple[int, int]:
     return code, position + length
 
 
-@serial
+@inlined
 def _end_of_word(text: Bytes, position: int, kinds: Bytes) -> int:
     while True:
         code, after = _character(text, position)
@@ -41,7 +48,7 @@ def _end_of_word(text: Bytes, position: int, kinds: Bytes) -> int:
         position = after
 
 
-@serial
+@inlined
 def _same_bytes(first: Bytes, first_start: int, second: Bytes, start: int, end: int) -> bool:
     for i in range(end - start):  # noqa: SIM110 (Numba compiles no generator expression)
         if first[first_start + i] != second[start + i]:
@@ -55,10 +62,10 @@ def split(
 ) -> tuple[int, int]:
     """Write each token's start and end to `spans`. Returns their number, and the new state.
 
-    `text` has a space after its true end. That stops every loop, and spells the token that
-    `keeps_spaces` puts between two others. `unbroken` is one token, whatever its characters.
+    `keeps_spaces` puts a token of one space between two that a space parts. `unbroken` is one
+    token, whatever its characters.
     """
-    position, size, count = 0, len(text) - 1, 0
+    position, size, count = 0, len(text) - PADDING, 0
     while position < size:
         code, end = _character(text, position)
         kind = kinds[code]
@@ -79,18 +86,26 @@ def split(
     return count, state
 
 
-@serial
-def _hash(text: Bytes, start: int, end: int) -> np.uint64:
-    """32 bits: FNV-1a, with its low bits stirred upwards."""
-    value = np.uint64(0xCBF29CE484222325)
-    for position in range(start, end):
-        value = (value ^ text[position]) * np.uint64(0x100000001B3)
-    return (value ^ value >> _HALF) * np.uint64(0x9E3779B97F4A7C15) >> _HALF
+@inlined
+def _octet(octets: Octets, start: int, end: int) -> np.uint64:
+    """Zeros stand for the bytes from `end` on. No token holds a NUL."""
+    return octets[start] & ~np.uint64(0) >> np.uint64(8 * max(0, 8 - (end - start)))
+
+
+@inlined
+def _hash(octets: Octets, start: int, end: int) -> np.uint64:
+    """32 bits."""
+    value = np.uint64(0)
+    for position in range(start, end, 8):
+        value = (value ^ _octet(octets, position, end)) * np.uint64(0x9E3779B97F4A7C15)
+        value ^= value >> _HALF
+    return value * np.uint64(0xBF58476D1CE4E5B9) >> _HALF
 
 
 @serial
 def number(
     text: Bytes,
+    octets: Octets,
     spans: Ints,
     slots: Slots,
     spellings: Bytes,
@@ -103,17 +118,21 @@ def number(
     Entry i is the start of token i in `spellings`, where a NUL ends it, and its count.
     """
     mask = np.uint64(len(slots) - 1)
+    for index in range(len(spans)):  # until its id is known, a token's place holds its hash
+        ids[index] = _hash(octets, spans[index, 0], spans[index, 1])
     for index in range(len(spans)):
+        prefetch_row(slots, ids[min(index + LOOKAHEAD, len(spans) - 1)] & len(slots) - 1)
         start, end = spans[index, 0], spans[index, 1]
-        hashed = _hash(text, start, end)
+        first, hashed = _octet(octets, start, end), np.uint64(np.uint32(ids[index]))
         place = hashed & mask
-        while slots[place]:
-            token = np.int64(slots[place] & _LOW_HALF) - 1
-            if slots[place] >> _HALF == hashed:
-                home = entries[token, 0]
-                if _same_bytes(spellings, home, text, start, end) and (
-                    not spellings[home + end - start]
-                ):
+        while slots[place, 1]:
+            token = np.int64(slots[place, 1] & _LOW_HALF) - 1
+            if slots[place, 0] == first and slots[place, 1] >> _HALF == hashed:
+                if end - start < 8:
+                    break
+                home, next_home = entries[token, 0], entries[token + 1, 0]
+                is_as_long = next_home - home == end - start + 1
+                if is_as_long and _same_bytes(spellings, home + 8, text, start + 8, end):
                     break
             place = place + np.uint64(1) & mask
         else:
@@ -124,7 +143,7 @@ def number(
                 spellings[home + i] = text[start + i]
             distinct += 1
             entries[distinct, 0] = home + end - start + 1
-            slots[place] = hashed << _HALF | np.uint64(distinct)
+            slots[place, 0], slots[place, 1] = first, hashed << _HALF | np.uint64(distinct)
         entries[token, 1] += 1
         ids[index] = token
     return len(spans), distinct
@@ -133,9 +152,9 @@ def number(
 @serial
 def move_slots(old: Slots, new: Slots) -> None:
     mask = np.uint64(len(new) - 1)
-    for slot in old:
-        if slot:
-            place = slot >> _HALF & mask
-            while new[place]:
+    for index in range(len(old)):
+        if old[index, 1]:
+            place = old[index, 1] >> _HALF & mask
+            while new[place, 1]:
                 place = place + np.uint64(1) & mask
-            new[place] = slot
+            new[place, 0], new[place, 1] = old[index, 0], old[index, 1]

@@ -7,6 +7,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+from numpy.typing import NDArray
 
 from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS
 from fewmax._kernels.cpu.jit import Floats, inlined, serial
@@ -45,7 +46,7 @@ def _prefetch(typing_context: Any, address: Any, for_writing: Any) -> Any:
 
 
 @serial
-def prefetch_row(table: Floats, row: int) -> None:
+def prefetch_row(table: NDArray[Any], row: int) -> None:
     """Start loading a row that is needed soon: the hardware cannot guess random rows."""
     address = table.ctypes.data + np.uintp(row * table.strides[0])
     for column in range(0, table.shape[1], CACHE_LINE_FLOATS):

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fewmax._kernels.cpu.jit import serial
+from fewmax._kernels.cpu.jit import inlined, serial
 
 Words = NDArray[np.int32]
 
@@ -30,7 +30,7 @@ class Text(NamedTuple):
     key: np.uint64
 
 
-@serial
+@inlined
 def _choose(text: Text, position: int) -> tuple[bool, np.int64]:
     """Whether the id at `position` is kept, and its reach, from 1 to `window`. By SplitMix64."""
     bits = text.key + np.uint64(position) * _GOLDEN
@@ -80,7 +80,7 @@ def subsample(
     return first, last, size + 1
 
 
-@serial
+@inlined
 def draw_noise(table: NDArray[np.uint32], number: np.uint64) -> int:
     """Draw `number` from an alias table. Steps of the golden ratio cover the table evenly."""
     point, size = number * _GOLDEN, np.uint64(len(table))

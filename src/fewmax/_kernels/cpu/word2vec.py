@@ -23,9 +23,11 @@ from fewmax._kernels.cpu.windows import LINE_END, Text, Words, draw_noise, subsa
 MAX_SHARING = 10
 # Wider than a step's inputs: a word that met the same negative again and again would learn less.
 GAP = 16
-# A noise word is drawn this many steps before its first use, and its row is fetched half-way.
-LEAD = 4
-RING = 128  # holds LEAD + GROUP·GAP draws
+# A noise word's row is fetched this many steps before its first use.
+LEAD = 2
+# Draws are made a batch at a time, so that their reads of the alias table overlap.
+BATCH = 32
+RING = 128  # at least BATCH + LEAD + (GROUP − 1)·GAP
 
 
 class Model(NamedTuple):
@@ -88,8 +90,9 @@ def _row(word: int, worker: Worker) -> int:
 
 
 @inlined
-def _draw(number: int, model: Model, worker: Worker) -> None:
-    worker.ring[number & RING - 1] = _row(draw_noise(model.noise, np.uint64(number)), worker)
+def _draw_batch(first: int, model: Model, worker: Worker) -> None:
+    for number in range(first, first + BATCH):
+        worker.ring[number & RING - 1] = _row(draw_noise(model.noise, np.uint64(number)), worker)
 
 
 @inlined
@@ -106,7 +109,8 @@ def _learn(
     """Train `inputs[ids]` on a target and its negatives. It takes a draw for each row of signs."""
     chosen, scores, loss = worker.chosen, worker.scores[: len(ids)], 0.0
     for part in range(len(model.signs)):
-        _draw(draws + part, model, worker)
+        if (draws + part) % BATCH == 0:
+            _draw_batch(draws + part, model, worker)
         newest = draws + part - LEAD
         for lane in range(1, GROUP):
             chosen[lane] = worker.ring[newest - (lane - 1) * GAP & RING - 1]
@@ -115,7 +119,7 @@ def _learn(
             for lane in range(GROUP):
                 worker.offsets[lane] = model.offsets[chosen[lane]]
         group.score(inputs, ids, model.outputs, chosen, model.width, scores)
-        prefetch_row_to_write(model.outputs, worker.ring[newest + LEAD // 2 & RING - 1])
+        prefetch_row_to_write(model.outputs, worker.ring[newest + LEAD & RING - 1])
         loss += group.scores_to_slopes(scores, model.signs[part], worker.offsets, rate)
         group.update(inputs, ids, model.outputs, chosen, model.width, scores, moved)
     return loss
@@ -179,8 +183,8 @@ def train_chunks(
 
     Returns the summed loss, and the number of examples.
     """
-    for number in range(draws - RING, draws):
-        _draw(number, model, worker)
+    for back in range(0, RING, BATCH):
+        _draw_batch(draws // BATCH * BATCH - back, model, worker)
     loss, examples = 0.0, 0
     for index in range(len(starts)):
         end = min(starts[index] + chunk, len(text.ids))

@@ -12,10 +12,12 @@ demo: install
 test: $(VENV)/.dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
 
-# Add WIKITEXT="wiki.train.tokens wiki.valid.tokens" to train the language models too.
+# Add WIKITEXT="wiki.train.tokens wiki.valid.tokens" to train the language models too,
+# and VECTORS="text.txt set..." for word vectors.
 gpu: $(VENV)/.dev
 	$(PIP) cut-cross-entropy
-	$(BIN)/python benchmarks/gpu_all.py build/gpu $(if $(WIKITEXT),--wikitext $(WIKITEXT))
+	$(BIN)/python benchmarks/gpu_all.py build/gpu $(if $(WIKITEXT),--wikitext $(WIKITEXT)) \
+		$(if $(VECTORS),--vectors $(VECTORS))
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,6 +1,6 @@
 """Every GPU test and benchmark, each in a process of its own.
 
-    python benchmarks/gpu_all.py OUT [--wikitext TRAIN VALID]
+    python benchmarks/gpu_all.py OUT [--wikitext TRAIN VALID] [--vectors TEXT SET...]
 
 Tables go to standard output, and the picture and the language models to the folder OUT.
 """
@@ -18,6 +18,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("out", type=Path)
     parser.add_argument("--wikitext", nargs=2, type=Path, metavar=("TRAIN", "VALID"))
+    parser.add_argument("--vectors", nargs="+", type=Path, metavar=("TEXT", "SET"))
     arguments = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("this needs a CUDA GPU; without one, `make test` runs Triton's interpreter")
@@ -38,5 +39,9 @@ if __name__ == "__main__":
         ]
     else:
         print("The language models are left out: they need --wikitext.", flush=True)
+    if arguments.vectors:
+        jobs["word vectors"] = [HERE / "vectors.py", *arguments.vectors, "--only", "gpu"]
+    else:
+        print("The word vectors are left out: they need --vectors.", flush=True)
     if failed := [name for name, job in jobs.items() if subprocess.call([sys.executable, *job])]:
         sys.exit(f"failed: {', '.join(failed)}")

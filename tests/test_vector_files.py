@@ -126,6 +126,10 @@ def test_a_bad_file_is_explained(load, content, message):
         load(content)
 
 
+def test_a_short_last_number_is_whole_where_others_are_short_too(load):
+    assert load("a 1 2 3 0.418\n" + ROWS + "b 0.12345 0.12345 0.12345 0.125")["b"][3] == 0.125
+
+
 def test_gloves_odd_words_are_kept(load):
     model = load("a 1 2\n. . . 3 4\nat name@domain.com 5 6\n\x85 7 8\n 9 0\n")
     assert model.words == ["a", ". . .", "at name@domain.com", "\x85", ""]

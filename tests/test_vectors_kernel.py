@@ -80,8 +80,11 @@ def test_a_pass_follows_the_float64_gradient(is_cbow, dim, window, samples, chun
     noise = np.eye(SIZE)[NOISE_WORD]
     expected = gradients(*before, words, (words < 0).cumsum(), reaches, noise, **options)
     assert (loss, examples) == (pytest.approx(expected.loss, rel=1e-6), expected.examples)
-    changes = -tables[before == 0].astype(float) / rate
-    assert changes == pytest.approx(expected.tables[before == 0], abs=1e-5 * abs(changes).max())
+    errors = abs(-tables / rate - expected.tables) * (before == 0) / abs(expected.tables).max()
+    # The noise word's row is a float32 sum with a term for every negative.
+    assert errors[1, NOISE_WORD].max() < examples * samples * 2.0**-24
+    errors[1, NOISE_WORD] = 0
+    assert errors.max() < 1e-5
 
 
 @pytest.mark.parametrize("is_cbow", [False, True])

@@ -109,6 +109,7 @@ def test_scores_are_gensims(twins, evaluate, tmp_path, monkeypatch):
         PAIRS,
         "# a comment\n\n" + PAIRS.replace(" ", "\t"),
         "Word 1,Word 2,Human (mean)\n" + PAIRS.replace(" ", ",") + ",,\n",
+        PAIRS.replace("\n", " checked\n"),
         PAIRS.replace(" ", ";").replace(".", ","),
         PAIRS.replace(" ", ",").replace("king", '"king"'),
         "a b POS rating spread\n" + re.sub(r"(\S+)\n", r"N \1 0\n", PAIRS),
@@ -131,6 +132,7 @@ def test_a_set_that_is_not_covered_has_no_score(evaluate):
         ("# nothing\n", "has no questions"),
         ("just two\n", "line 1: expected two words and a rating, or"),
         ("a b 1\na b high\na b 2\n", "line 2: expected two words and a rating; got 'a b high'"),
+        ("a b n/a\na b 2\n", "line 1: expected two words and a rating"),
         (": s\na b c d\na b c\n", "line 3: expected the four words"),
     ],
 )

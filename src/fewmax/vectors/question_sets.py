@@ -2,6 +2,7 @@
 
 import csv
 import math
+import re
 from dataclasses import dataclass
 
 from fewmax._errors import InputError
@@ -9,6 +10,7 @@ from fewmax.text.reader import Source, name_of, read_lines
 
 SEPARATORS = "\t;,"
 FORMS = "two words and a rating, or the four words of an analogy"
+_TITLE = re.compile("word|term|score|rating|sim|human|mean|gold", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -47,8 +49,18 @@ def read_questions(source: Source, encoding: str) -> Pairs | Analogies:
     first, last = next(iter(rows)), rows[max(rows)]
     # Past the two words, the first column of numbers is the rating.
     column = next((i for i in range(2, len(last)) if _rating(last[i]) is not None), None)
-    has_header = column is not None and all(_rating(field) is None for field in rows[first][2:])
-    if sections or (len(last) == 4 and not has_header):
+    is_titled = any(map(_TITLE.search, rows[first]))
+    has_header = is_titled and all(_rating(field) is None for field in rows[first][2:])
+    # Four fields are an analogy, unless the numbers among them can only be ratings.
+    is_rated = (
+        column is not None
+        and (has_header or _rating(last[0]) is None)
+        and all(
+            len(row) > column and _rating(row[column]) is not None
+            for row in list(rows.values())[1:]
+        )
+    )
+    if sections or (len(last) == 4 and not is_rated):
         if bad := [number for number, row in rows.items() if len(row) != 4]:
             raise refuse(bad[0], "the four words of an analogy")
         return Analogies(list(rows.values()), sections)

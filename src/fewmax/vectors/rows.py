@@ -1,7 +1,8 @@
 """Parse the rows of a vector file, a batch at a time. Bad bytes in a word become surrogates."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ from fewmax.vectors.model import Floats
 
 Batch = tuple[list[str], Floats]
 
+MIN_NUMBERS_TO_COMPARE = 16
 # Only these part fields. Any other space, such as a no-break one, belongs to a word.
 _GAP = re.compile("[ \t]+")
 _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.I | re.A)
@@ -50,6 +52,7 @@ def binary_rows(chunks: Iterable[bytes], name: str, encoding: str, dim: int) -> 
 def text_rows(blocks: Iterable[str], name: str, dim: int | None) -> Iterator[Batch]:
     """A word and its numbers on each line. Without `dim`, the first row sets it."""
     lines_read, end = 0, "\0"  # no text holds a NUL, so it can mark the end of the last line
+    recent: deque[str] = deque(maxlen=20)
     for lines in split_lines(chain(blocks, [end + "\n"])):
         if is_last := lines[-1].endswith(end):
             lines[-1] = lines[-1].removesuffix(end)
@@ -60,7 +63,8 @@ def text_rows(blocks: Iterable[str], name: str, dim: int | None) -> Iterator[Bat
         if not rows:
             continue
         dim = dim or _count_numbers(*next(iter(rows.items())), name)
-        if is_last and _looks_cut(lines[-1], dim):
+        recent.extend(rows.values())
+        if is_last and lines_read in rows and _looks_cut(recent, dim):
             raise InputError(
                 f"{name} is cut short: it ends inside line {lines_read:,}. If that line is whole, "
                 "add a line end after it"
@@ -83,15 +87,15 @@ def _count_numbers(number: int, line: str, name: str) -> int:
     return dim
 
 
-def _looks_cut(unended_line: str, dim: int) -> bool:
-    """Whether numbers are missing, or the last has fewer decimals than all the others."""
-    if not unended_line.strip(" \t"):
-        return False
-    fields = _fields(unended_line)
+def _looks_cut(last_lines: Sequence[str], dim: int) -> bool:
+    """Whether the last line lacks numbers, or its last has fewer decimals than any before it."""
+    fields = _fields(last_lines[-1])
     if len(fields) <= dim or not _NUMBER.fullmatch(fields[-1]):
         return True
-    *others, last = (len(field.partition(".")[2]) for field in fields[-dim:])
-    return last < min(others, default=0) and not unended_line.endswith((" ", "\t"))
+    numbers = [field for line in last_lines for field in _fields(line)[-dim:]]
+    *others, last = (len(number.partition(".")[2]) for number in numbers)
+    is_telling = len(others) >= MIN_NUMBERS_TO_COMPARE and last_lines[-1][-1] not in " \t"
+    return is_telling and last < min(others)
 
 
 def _parse_regular(lines: Iterable[str], dim: int) -> Batch | None:

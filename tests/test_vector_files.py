@@ -116,6 +116,8 @@ def test_a_header_that_promises_too_much_costs_no_memory(load, pack, header, bod
         ("2 2\na 1 2\nb 1 x\n", "line 3: 'x' is not a number"),
         ("2 2\na 0,5 2\nb 1,5 1\n", "line 2: '0,5' is not a number"),
         ("a 1 2\nb nan 2\n", "row 2: the vector of 'b' holds NaN"),
+        ("2 2\ncafé nan nan\nb nan nan\n", "row 1: the vector of 'café' holds NaN"),
+        ("a 1 2\nb 1 2 c 4 5\n", "line 2: two rows have lost the line end"),
         ("a 1 2\nb 1e99 2\n", "NaN or infinity"),
         (binary(matrix=MATRIX * np.inf), "row 1: .* NaN or infinity"),
         (FORMS["gzip of binary"][:-20], "cut short"),
@@ -155,6 +157,11 @@ def test_another_encoding_is_refused_with_its_place_or_read_on_request(load, enc
         with pytest.raises(InputError, match=r"row 2: .*--encoding"):
             load(content)
         assert load(content, encoding=encoding)[word] == [0.5]
+
+
+def test_words_of_a_binary_file_cannot_be_utf_16(load):
+    with pytest.raises(InputError, match="are not utf-16"):
+        load(binary(), encoding="utf-16")
 
 
 @settings(max_examples=300)

@@ -140,6 +140,12 @@ def test_the_defaults_are_gensims():
     assert rates == pytest.approx([peer.alpha, (peer.alpha + peer.min_alpha) / 2, peer.min_alpha])
 
 
+def test_a_wide_window_is_sized_by_the_lines_that_most_words_are_in(monkeypatch):
+    monkeypatch.setattr("fewmax.vectors.corpus.BLOCK_IDS", 7)
+    corpus, _ = corpus_of([["a"] * 90, *[[]] * 50, *[["b"]] * 10])
+    assert [corpus.context_size(window) for window in (5, 20, 1000)] == [6, 21, (90**2 + 10) / 100]
+
+
 @pytest.mark.parametrize("power", [0.75, 0, -0.5])
 def test_noise_follows_the_counts_to_the_power(power):
     counts = np.array([900, 300, 40, 40, 7, 1])

@@ -68,6 +68,8 @@ def test_an_unknown_word_gets_close_spellings(word, message):
         (lambda: Vectors("ab", [[1]]), "a row for each of 2 words"),
         (lambda: Vectors("aba", np.ones((3, 1))), "'a' is repeated"),
         (lambda: ROYALS.near([1, 2]), "3 finite numbers"),
+        (lambda: ROYALS.near(["man", "king", "queen"]), "give one word"),
+        (lambda: ROYALS.near("man", top=2.5), "--top"),
         (lambda: ROYALS.near("man", top=0), "--top"),
     ],
 )
@@ -110,6 +112,8 @@ def test_scores_are_gensims(twins, evaluate, tmp_path, monkeypatch):
         "# a comment\n\n" + PAIRS.replace(" ", "\t"),
         "Word 1,Word 2,Human (mean)\n" + PAIRS.replace(" ", ",") + ",,\n",
         PAIRS.replace("\n", " checked\n"),
+        ",word1,word2,similarity\n" + re.sub("(.+)", r"0,\1", PAIRS.replace(" ", ",")),
+        PAIRS.replace("man zebra", "#zebra #zoo"),
         PAIRS.replace(" ", ";").replace(".", ","),
         PAIRS.replace(" ", ",").replace("king", '"king"'),
         "a b POS rating spread\n" + re.sub(r"(\S+)\n", r"N \1 0\n", PAIRS),
@@ -123,6 +127,7 @@ def test_rated_pairs_in_any_layout(evaluate, content):
 def test_a_set_that_is_not_covered_has_no_score(evaluate):
     assert evaluate("a b 1\nman king 2\n") == vectors.PairScore(None, 1, 2)
     assert evaluate("a b 1\n") == vectors.PairScore(None, 0, 1)
+    assert evaluate("a b c d\none 1 two 2\n") == vectors.AnalogyScore(None, 0, 2, {})
     assert evaluate("1 2 3 4\n") == vectors.AnalogyScore(None, 0, 1, {})
 
 

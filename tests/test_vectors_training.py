@@ -195,6 +195,12 @@ def test_divergence_is_named_and_the_last_good_model_stays(topic_text, tmp_path,
     assert list(tmp_path.iterdir()) == [out]
 
 
+def test_a_high_rate_survives_words_that_repeat_within_a_window():
+    lines = [[pair, pair + 1] * 20 for pair in range(0, 100, 2)] * 20
+    _, _, epochs = events_of(lines, settings=changed(dim=100, window=10, learning_rate=0.1))
+    assert epochs[-1].loss < 0.6
+
+
 @pytest.mark.parametrize("after", [1, 2])
 def test_a_resumed_run_ends_with_the_bytes_of_an_unbroken_one(topic_text, tmp_path, after):
     settings, out, threads = changed(subsample=0.01), tmp_path / "out", threading.active_count()
@@ -216,6 +222,13 @@ def test_a_run_that_replaces_a_file_resumes_without_being_told_again(topic_text,
     assert out.read_text() == "old"
     vectors.train(topic_text, out, settings=SMALL, resume=True)
     assert len(vectors.load(out)) == 48
+
+
+def test_resuming_leaves_alone_a_file_that_came_later(topic_text, tmp_path):
+    os.utime(interrupt(topic_text, out := tmp_path / "out"), (0, 0))
+    out.write_text("precious")
+    with pytest.raises(InputError, match="already exists"):
+        vectors.train(topic_text, out, settings=SMALL, resume=True)
 
 
 def test_a_checkpoint_is_neither_misused_nor_lost(topic_text, tmp_path):

@@ -25,8 +25,7 @@ class CheckedSettings:
         self._require(name, getattr(self, name) in choices, f"one of {', '.join(choices)}")
 
     def _require_count(self, name: str) -> None:
-        value = getattr(self, name)
-        self._require(name, type(value) is int and value >= 1, "a whole number, 1 or more")
+        check_count(name, getattr(self, name))
 
     def _require_range(self, name: str, least: int, most: int) -> None:
         value = getattr(self, name)
@@ -45,3 +44,8 @@ class CheckedSettings:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, Integral) or int(value) < 1:
+        raise InputError(f"{flag(name)} must be a whole number, 1 or more; got {value!r}")

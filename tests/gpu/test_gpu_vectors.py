@@ -125,7 +125,7 @@ def test_a_kernel_with_wrong_answers_is_never_trained_with(name, monkeypatch):
 @pytest.mark.parametrize("size", [2, 5, 40])
 def test_the_cap_on_rates_keeps_a_whole_card_of_stale_updates_stable(device, size):
     """Each turn adds up the gradients of 132 tiles at one point, unlike the interpreter."""
-    lines = [[word, (word + 1) % size] * 10 for word in range(size)]
+    lines = [[word, (word + 1) % size] * 10 for word in range(size)] + [[]] * 1000
     trainer = trainer_of(lines, device, dataclasses.replace(SMALL, min_count=1), programs=132)
     trainer.prepare()
     crowds = [each.cpu().numpy()[:, None] for each in trainer._model[2:4]]

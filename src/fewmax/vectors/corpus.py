@@ -23,6 +23,8 @@ from fewmax.vectors.settings import Settings
 Text = Source | Iterable[Source] | Iterable[Iterable[Word]]
 Chances = NDArray[np.float64]
 
+SHORT_WINDOW = 16
+
 
 @dataclass(frozen=True)
 class Corpus:
@@ -50,6 +52,17 @@ class Corpus:
 
     def kept_counts(self, settings: Settings) -> Chances:
         return self.counts * self.keep_chances(settings)
+
+    def context_size(self, window: int) -> float:
+        """About how many words a centre's window holds, and rather more than fewer."""
+        if window <= SHORT_WINDOW:
+            return window + 1
+        squares, last_end = 0.0, -1
+        for start in range(0, len(self.ids), BLOCK_IDS):
+            ends = start + np.flatnonzero(self.ids[start : start + BLOCK_IDS] == LINE_END)
+            squares += np.square(np.diff(ends, prepend=last_end) - 1.0).sum()
+            last_end = ends.max(initial=last_end)
+        return min(window + 1, squares / int(self.counts.sum()))
 
     def noise_chances(self, settings: Settings) -> Chances:
         weights = self.counts ** float(settings.power)

@@ -15,7 +15,8 @@ from fewmax.vectors.model import Floats
 from fewmax.vectors.schedule import Schedule, Tally, even_stride
 from fewmax.vectors.settings import Settings
 
-JOB_IDS = 1 << 16
+# A job is short enough to end within a second or so of Ctrl-C. Work is counted in multiplications.
+JOB_IDS, JOB_WORK = 1 << 16, 1 << 32
 # Short chunks mix the text well. A huge text gets longer ones, which a disk reads faster.
 MIN_CHUNK_IDS, CHUNKS_WANTED = 256, 1 << 16
 # Cores would fight over the rows of the most frequent words, so a thread has its own copies of
@@ -34,9 +35,11 @@ def padded(dim: int) -> int:
 class CpuTrainer:
     def __init__(self, corpus: Corpus, settings: Settings, threads: int) -> None:
         self._ids, self._window, self._size = corpus.ids, settings.window, len(corpus.words)
-        self._chunk = min(max(MIN_CHUNK_IDS, len(corpus.ids) // CHUNKS_WANTED), JOB_IDS)
+        work = corpus.context_size(settings.window) * (1 + settings.samples) * padded(settings.dim)
+        job_ids = max(1, min(JOB_IDS, int(JOB_WORK / work)))
+        self._chunk = min(max(MIN_CHUNK_IDS, len(corpus.ids) // CHUNKS_WANTED), job_ids)
         self._chunks = -(-len(corpus.ids) // self._chunk)
-        self._jobs = range(0, self._chunks, JOB_IDS // self._chunk)
+        self._jobs = range(0, self._chunks, job_ids // self._chunk)
         self._keep = (np.append(corpus.keep_chances(settings), 1) * (2**32 - 1)).astype(np.uint32)
         threads = min(threads, len(self._jobs))
         self.device = f"{threads} thread{'s' * (threads > 1)}"

@@ -32,7 +32,8 @@ def choose_gpu(name: str, settings: Settings) -> torch.device | None:
     device = resolve_device(name)
     if backends.is_gpu(torch.empty(0, device=device)):
         kind = (padded(settings.dim), settings.model == "cbow", settings.loss == "nce")
-        fault = trial.find_fault("word2vec", device, *kind)
+        with naming_full_memory(MEND):
+            fault = trial.find_fault("word2vec", device, *kind)
     elif device.type == "cpu":
         return None
     else:
@@ -73,11 +74,8 @@ class GpuTrainer:
         corpus, settings = self._corpus, self._settings
         kept = corpus.kept_counts(settings)
         shares, noise = kept / kept.sum(), corpus.noise_chances(settings)
-        # Each centre under way brings this many examples, unless its line is short.
-        self._examples = 1.0
-        if settings.model == "skipgram":
-            line_ends = len(corpus.ids) - corpus.counts.sum()
-            self._examples = max(1, min(settings.window + 1, kept.sum() / line_ends))
+        # Each centre under way brings this many examples.
+        self._examples = 1 if settings.model == "cbow" else corpus.context_size(settings.window)
         crowd = self.programs * word2vec.TILE * self._examples / MAX_PULL
         offsets = corpus.offsets(settings)
         with naming_full_memory(MEND):
@@ -94,7 +92,7 @@ class GpuTrainer:
             )
 
     def epoch(self, schedule: Schedule) -> Generator[Tally, None, None]:
-        segments = len(self._bounds) - 1
+        segments, self._draws = len(self._bounds) - 1, schedule.key
         with naming_full_memory(MEND):
             tallies = torch.zeros(2, dtype=torch.float64, device=self._device)
             for turn in range(segments):
@@ -140,11 +138,12 @@ class GpuTrainer:
             centres=centres,
             margin=margin,
             rounds=math.ceil(settings.samples * min(self._examples, tile) / MAX_NOISE_WEIGHT),
-            first_draw=schedule.key % 2**31,
+            first_draw=self._draws % 2**31,
             samples=float(settings.samples),
             first_rate=float(schedule.first_rate),
             last_rate=float(schedule.last_rate),
         )
+        self._draws += plan.tiles * plan.rounds
         text = word2vec.Text(ids[kept], lines, reaches)
         word2vec.train_tiles(
             self._model, text, plan, tallies, settings.model == "cbow", self.programs

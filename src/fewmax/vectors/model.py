@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fewmax._errors import InputError
+from fewmax._settings import check_count
 
 Floats = NDArray[np.float32]
 Word = str | int
@@ -84,10 +85,14 @@ class Vectors:
         if isinstance(word, str | int | np.integer):
             index = self.index(str(word))
             return self._closest(self.matrix[index], [index], top)
-        vector = np.asarray(word, np.float32)
-        if vector.shape != (self.dim,) or not np.isfinite(vector).all():
-            raise InputError(f"a vector needs {self.dim} finite numbers; got shape {vector.shape}")
-        return self._closest(vector, [], top)
+        vector = np.asarray(word)
+        is_vector = vector.shape == (self.dim,) and vector.dtype.kind in "iuf"
+        if not is_vector or not np.isfinite(vector).all():
+            raise InputError(
+                f"give one word, or a vector of {self.dim} finite numbers, such as "
+                f"`model[words].mean(0)`; got {word!r:.60}"
+            )
+        return self._closest(vector.astype(np.float32), [], top)
 
     def analogy(self, a: Word, b: Word, c: Word, *, top: int = 10) -> list[tuple[str, float]]:
         """`a` is to `b` as `c` is to these: the other words closest to b − a + c, at length 1."""
@@ -122,8 +127,7 @@ class Vectors:
         return cosines
 
     def _closest(self, query: Floats, left_out: list[int], top: int) -> list[tuple[str, float]]:
-        if top < 1:
-            raise InputError(f"--top must be 1 or more; got {top}")
+        check_count("top", top)
         cosines = self._cosines(query[None])[0]
         enough = min(top + len(left_out), len(self))
         best = np.flatnonzero(cosines >= np.partition(cosines, -enough)[-enough])

@@ -10,6 +10,7 @@ from fewmax.text.reader import Source, name_of, read_lines
 
 SEPARATORS = "\t;,"
 FORMS = "two words and a rating, or the four words of an analogy"
+_COMMENT = re.compile(r"#([\s#]|.*\D\s*$|$)")  # but not a rated pair of hashtags
 _TITLE = re.compile("word|term|score|rating|sim|human|mean|gold", re.IGNORECASE)
 
 
@@ -35,7 +36,7 @@ def read_questions(source: Source, encoding: str) -> Pairs | Analogies:
     for number, line in enumerate(read_lines(source, encoding), 1):
         if line.startswith(":"):
             section = line[1:].strip()
-        elif line.strip(SEPARATORS + " ") and not line.startswith("#"):
+        elif line.strip(SEPARATORS + " ") and not _COMMENT.match(line):
             if section is not None:
                 sections.setdefault(section, []).append(len(lines))
             lines[number] = line
@@ -52,15 +53,9 @@ def read_questions(source: Source, encoding: str) -> Pairs | Analogies:
     is_titled = any(map(_TITLE.search, rows[first]))
     has_header = is_titled and all(_rating(field) is None for field in rows[first][2:])
     # Four fields are an analogy, unless the numbers among them can only be ratings.
-    is_rated = (
-        column is not None
-        and (has_header or _rating(last[0]) is None)
-        and all(
-            len(row) > column and _rating(row[column]) is not None
-            for row in list(rows.values())[1:]
-        )
-    )
-    if sections or (len(last) == 4 and not is_rated):
+    rated = sum(any(_rating(field) is not None for field in row[2:]) for row in rows.values())
+    is_rated = has_header or (2 * rated > len(rows) and _rating(last[0]) is None)
+    if sections or (len(last) == 4 and (column is None or not is_rated)):
         if bad := [number for number, row in rows.items() if len(row) != 4]:
             raise refuse(bad[0], "the four words of an analogy")
         return Analogies(list(rows.values()), sections)
@@ -84,6 +79,8 @@ def _fields(lines: list[str]) -> list[list[str]]:
                 rows = [next(csv.reader([line], delimiter=separator)) for line in lines]
             except csv.Error:
                 break
+            if len(rows[0]) > 3 and not rows[0][0]:  # pandas writes row numbers under no title
+                rows = [row[1:] for row in rows]
             return [[field.strip() for field in row if field.strip()] for row in rows]
     return [line.split() for line in lines]
 

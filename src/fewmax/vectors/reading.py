@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from fewmax._errors import InputError
+from fewmax._settings import check_count
 from fewmax.text import reader
 from fewmax.text.reader import Source
 from fewmax.vectors import checkpoint
@@ -24,8 +25,10 @@ from fewmax.vectors.rows import Rows, binary_rows, text_rows
 
 SAMPLE_BYTES = 1 << 16
 _HEADER = r"\s*([0-9]{1,19})[ \t]+([0-9]{1,19})[ \t]*"
-_ENDS_IN_A_NUMBER = re.compile(rb"[ \t][-+.,]*\d[-+.,\deE \t]*$")
+_ENDS_IN_A_NUMBER = re.compile(rb"[ \t][-+.,]*(\d|nan|inf)([-+.,\de \t]|nan|inf)*$", re.IGNORECASE)
 _PLAIN_ASCII = re.compile(rb"[ -~\t\r\n]{64,}")
+_BAD_BYTES = re.compile("[\udc80-\udcff]+")
+_CUT_WORD = re.compile("[^\udc80-\udcff]{5,}[\udc80-\udcff]{1,3}")
 _OTHER_FILES = {
     b"\xba\x16\x4f\x2f": "a fastText model; give the .vec file that fastText wrote beside it",
     b"\x80\x02": "a pickle, such as gensim's `save` writes; export it with `save_word2vec_format`",
@@ -48,8 +51,8 @@ def load(file: Source, *, limit: int | None = None, encoding: str = "utf-8") -> 
     """
     name = reader.name_of(file)
     reader.check_encoding(encoding)
-    if limit is not None and limit < 1:
-        raise InputError(f"--limit must be 1 or more; got {limit}")
+    if limit is not None:
+        check_count("limit", limit)
     with reader.open_bytes(file) as stream:
         sample = stream.read(SAMPLE_BYTES)
         if checkpoint.is_checkpoint(sample):
@@ -149,22 +152,19 @@ def _collect(rows: Rows, limit: int | None, name: str) -> tuple[list[str], bytea
 def _mend_spellings(words: list[str], name: str, encoding: str) -> list[str]:
     """word2vec cuts a long word at a count of bytes, which can be inside a character."""
     foreign = {row: word for row, word in enumerate(words) if not word.isascii()}
-    if not (broken := [row for row, word in foreign.items() if re.search("[\udc80-\udcff]", word)]):
+    if not (broken := [row for row, word in foreign.items() if _BAD_BYTES.search(word)]):
         return words
     place = f"{name}, row {broken[0] + 1:,}: the word is not valid {encoding}"
     mend = "If the words are in another encoding, pass --encoding, for example cp1252 or gb18030"
     # In another encoding, most words beyond ASCII are broken, and not just at a long one's end.
-    only_cut = sum(
-        bool(re.fullmatch("[^\udc80-\udcff]{5,}[\udc80-\udcff]{1,3}", foreign[row]))
-        for row in broken
-    )
+    only_cut = sum(bool(_CUT_WORD.fullmatch(foreign[row])) for row in broken)
     if len(broken) - only_cut > len(foreign) - len(broken):
         raise InputError(f"{place}. {mend}")
     _warn(f"{place}. Bad bytes are read as \ufffd, in {len(broken):,} words. {mend}")
     for row in broken:
-        words[row] = re.sub("[\udc80-\udcff]+", "\ufffd", words[row])
+        words[row] = _BAD_BYTES.sub("\ufffd", words[row])
     return words
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, stacklevel=3)
+    warnings.warn(message, stacklevel=2)

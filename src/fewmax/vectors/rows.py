@@ -35,7 +35,14 @@ def binary_rows(chunks: Iterable[bytes], name: str, encoding: str, dim: int) -> 
         unread += chunk
         words, values, start = [], bytearray(), 0
         while 0 <= (space := unread.find(b" ", max(start, searched))) < len(unread) - 4 * dim:
-            words.append(unread[start:space].lstrip(b"\r\n").decode(encoding, "surrogateescape"))
+            try:
+                words.append(
+                    unread[start:space].lstrip(b"\r\n").decode(encoding, "surrogateescape")
+                )
+            except UnicodeError:
+                raise InputError(
+                    f"the words of {name} are not {encoding}; see --encoding"
+                ) from None
             start = space + 1 + 4 * dim
             values += unread[space + 1 : start]
         searched = (space if space >= 0 else len(unread)) - start
@@ -122,6 +129,10 @@ def _parse_each(rows: dict[int, str], name: str, dim: int) -> Batch:
             raise InputError(
                 f"{name}, line {number:,}: {fields[0]!r:.60} has {len(fields) - 1:,} numbers, "
                 f"not {dim:,}; the file is cut short or damaged"
+            )
+        if sum(bool(_NUMBER.fullmatch(field)) for field in word[1:]) >= max(1, dim - 1):
+            raise InputError(
+                f"{name}, line {number:,}: two rows have lost the line end between them"
             )
         if bad := [field for field in numbers if not _NUMBER.fullmatch(field)]:
             raise InputError(f"{name}, line {number:,}: {bad[0]!r:.60} is not a number")

@@ -11,6 +11,7 @@ from typing import Protocol
 import numpy as np
 
 from fewmax._errors import InputError
+from fewmax._settings import check_count
 from fewmax._system import check_memory, usable_cores
 from fewmax.text.reader import Source
 from fewmax.vectors import checkpoint, writing
@@ -72,8 +73,7 @@ def train(
         InputError: the text or a setting cannot be used, or training diverged.
     """
     settings, threads = settings or Settings(), usable_cores() if threads is None else threads
-    if not isinstance(threads, int | np.integer) or threads < 1:
-        raise InputError(f"--threads must be a whole number, 1 or more; got {threads!r}")
+    check_count("threads", threads)
     files, lines = sort_out(text)
     path = None if out is None else Path(out)
     saved = _open_checkpoint(path, files, resume, overwrite)
@@ -107,13 +107,19 @@ def _open_checkpoint(
     if out.exists() and any(Path(file).exists() and out.samefile(file) for file in files):
         raise InputError(f"{out} is the text to train on; choose another --out")
     is_unfinished = bool(out.name) and checkpoint.beside(out).exists()
-    writing.check_writable(out, overwrite or is_unfinished)
+    # A file that is older than the checkpoint is one that the run was told to replace.
+    was_told = is_unfinished and out.exists() and _changed(out) <= _changed(checkpoint.beside(out))
+    writing.check_writable(out, overwrite or was_told)
     if is_unfinished and not (resume or overwrite):
         raise InputError(
             f"{checkpoint.beside(out)} holds an unfinished run; pass --resume to go on with it, "
             "or --overwrite to start afresh"
         )
     return checkpoint.read(checkpoint.beside(out)) if resume and is_unfinished else None
+
+
+def _changed(path: Path) -> int:
+    return path.stat().st_mtime_ns
 
 
 def _choose_trainer(

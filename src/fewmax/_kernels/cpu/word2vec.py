@@ -20,7 +20,8 @@ from fewmax._kernels.cpu.vector import f32, prefetch_row_to_write
 from fewmax._kernels.cpu.windows import LINE_END, Text, Words, draw_noise, subsample
 
 # The most inputs that share negatives, since a negative takes all their gradients in one jump.
-MAX_SHARING = 10
+# At a high rate there are fewer, so that the jump is at most MAX_JUMP times a gradient.
+MAX_SHARING, MAX_JUMP = 10, 0.3
 # Wider than a step's inputs: a word that met the same negative again and again would learn less.
 GAP = 16
 # A noise word's row is fetched this many steps before its first use.
@@ -146,6 +147,7 @@ def _train_windows(
 ) -> tuple[float, int, int]:
     """Train on the centres `words[first:last]`. Returns the loss, the examples, and `draws`."""
     words, loss, examples = worker.words, 0.0, 0
+    sharing = max(1, int(min(MAX_SHARING, MAX_JUMP / float(rate))))
     line_start = line_end = first
     while words[line_start - 1] != LINE_END:
         line_start -= 1
@@ -161,8 +163,8 @@ def _train_windows(
         words[centre] = words[high]  # for now, so that the context is words[low:high]
         prefetch_row_to_write(model.outputs, max(0, words[centre + 2]))
         if not model.is_cbow:
-            for start in range(low, high, MAX_SHARING):
-                ids = words[start : min(high, start + MAX_SHARING)]
+            for start in range(low, high, sharing):
+                ids = words[start : min(high, start + sharing)]
                 loss += _learn(model.inputs, ids, model.inputs, target, rate, draws, model, worker)
                 draws += len(model.signs)
             examples += high - low

@@ -94,7 +94,7 @@ class Benchmark:
         self.compare("skipgram", 300, SEEDS[:1])
 
     def threads(self) -> None:
-        rounds = [[self.fewmax("--threads", n).seconds for n in (1, THREADS)] for _ in range(7)]
+        rounds = [[self.fewmax("--threads", n).seconds for n in (1, THREADS)] for _ in range(11)]
         ratios = sorted(one / many for one, many in rounds)
         medians = [f"{statistics.median(column):.1f}" for column in zip(*rounds, strict=True)]
         spread = f"{statistics.median(ratios):.2f} ({ratios[0]:.2f} to {ratios[-1]:.2f})"

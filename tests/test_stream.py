@@ -27,7 +27,7 @@ PIECES = [
 
 def scanned(name, blocks):
     scanner = Scanner(Tokenizer(name))
-    ids = np.concatenate(list(scanner.encode(blocks)))
+    ids = np.concatenate(list(scanner.encode(blocks, threads=1 + len(blocks) % 2)))
     tokens = scanner.tokens()
     assert scanner.counts().tolist() == np.bincount(ids, minlength=len(tokens)).tolist()
     assert len(set(tokens)) == len(tokens)

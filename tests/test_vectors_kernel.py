@@ -175,7 +175,7 @@ def test_scores_converge_to_what_the_theory_says(threads, model, loss, samples):
     assert corpus.words == ["0", "1", "2", "3"]
     trainer = CpuTrainer(corpus, settings, threads)
     inputs, outputs = trainer.tables()
-    inputs[:], outputs[:] = np.eye(4, 16), 0
+    inputs[:] = np.eye(4, 16)
     for epoch in range(1, 11):
         list(trainer.epoch(Schedule.of_epoch(epoch, settings)))
     unigram = joint.sum(1)

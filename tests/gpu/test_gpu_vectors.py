@@ -28,8 +28,6 @@ def name(device):
 def trainer_of(lines, device, settings, programs=None):
     trainer = gpu.GpuTrainer(load_corpus([], lines, settings, "utf-8"), settings, device)
     trainer.programs = programs or trainer.programs
-    for table in trainer.tables():
-        table[:] = 0
     return trainer
 
 

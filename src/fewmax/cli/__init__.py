@@ -53,6 +53,7 @@ def main() -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if hasattr(sys.stdout, "reconfigure"):  # a word that the terminal lacks must not end the run
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(100_000)  # frequent collections take a third of the time of imports
     atexit.register(_skip_last_collection)
     try:
         app(prog_name="fewmax")

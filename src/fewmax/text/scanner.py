@@ -4,7 +4,10 @@ import functools
 import re
 import sys
 import unicodedata
+from collections import deque
 from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import starmap
 
 import numpy as np
 
@@ -28,20 +31,18 @@ class Scanner:
         self._number(_padded(END_OF_LINE), np.array([[0, 1]]))
         self._entries[0, 1] = 0
 
-    def encode(self, blocks: Iterable[str]) -> Iterator[Ids]:
-        state, unbroken, keeps_spaces = (
-            scan.AFTER_LINE_END,
-            _padded(UNKNOWN)[: len(UNKNOWN)],
-            self._name == "chars",
-        )
-        spans = np.empty((0, 2), np.int64)
-        for block in _cut_between_tokens(blocks, self._name):
-            text = _padded(unicodedata.normalize("NFC", block))
-            kinds = _kinds(self._name, 128 if block.isascii() else sys.maxunicode + 1)
-            if len(spans) < len(text):
-                spans = np.empty((2 * len(text), 2), np.int64)
-            count, state = scan.split(text, kinds, unbroken, keeps_spaces, state, spans)
-            yield self._number(text, spans[:count])
+    def encode(self, blocks: Iterable[str], threads: int = 1) -> Iterator[Ids]:
+        """With a second thread, one block is numbered while the next is read and split."""
+        if threads == 1:
+            yield from starmap(self._number, self._split(blocks))
+            return
+        with ThreadPoolExecutor(1) as helper:
+            waiting: deque[Future[Ids]] = deque()
+            for text, spans in self._split(blocks):
+                waiting.append(helper.submit(self._number, text, spans))
+                if len(waiting) > 1:
+                    yield waiting.popleft().result()
+            yield waiting.popleft().result()
 
     def tokens(self) -> list[str]:
         size = self._entries[self._distinct, 0] - 1
@@ -49,6 +50,20 @@ class Scanner:
 
     def counts(self) -> Ints:
         return self._entries[: self._distinct, 1].copy()
+
+    def _split(self, blocks: Iterable[str]) -> Iterator[tuple[scan.Bytes, Ints]]:
+        """Each block's bytes and spans. The spans stay valid until two more have been taken."""
+        state, keeps_spaces = scan.AFTER_LINE_END, self._name == "chars"
+        unbroken = _padded(UNKNOWN)[: len(UNKNOWN)]
+        spans = spare = np.empty((0, 2), np.int64)
+        for block in _cut_between_tokens(blocks, self._name):
+            text = _padded(unicodedata.normalize("NFC", block))
+            kinds = _kinds(self._name, 128 if block.isascii() else sys.maxunicode + 1)
+            spans, spare = spare, spans
+            if len(spans) < len(text):
+                spans = np.empty((2 * len(text), 2), np.int64)
+            count, state = scan.split(text, kinds, unbroken, keeps_spaces, state, spans)
+            yield text, spans[:count]
 
     def _number(self, text: scan.Bytes, spans: Ints) -> Ids:
         ids, done = np.empty(len(spans), np.int32), 0

@@ -47,7 +47,7 @@ class Stream:
 
 
 def stream_files(
-    sources: Sequence[Source], tokenizer_name: str, encoding: str
+    sources: Sequence[Source], tokenizer_name: str, encoding: str, threads: int = 2
 ) -> tuple[Stream, Tokenizer]:
     """The text of files, and the tokenizer: the one named, or for "auto" the one that suits it."""
     blocks: Iterator[str] = chain.from_iterable(read_blocks(source, encoding) for source in sources)
@@ -59,7 +59,7 @@ def stream_files(
         blocks = chain([opening], blocks)
     tokenizer = Tokenizer(tokenizer_name)
     scanner = Scanner(tokenizer)
-    ids = _mapped(scanner.encode(blocks))
+    ids = _mapped(scanner.encode(blocks, threads))
     return Stream(scanner.tokens(), scanner.counts(), ids), tokenizer
 
 

@@ -102,10 +102,14 @@ def sort_out(text: Text) -> tuple[list[Source], Iterable[Any]]:
 
 
 def load_corpus(
-    files: list[Source], lines: Iterable[Iterable[Word]], settings: Settings, encoding: str
+    files: list[Source],
+    lines: Iterable[Iterable[Word]],
+    settings: Settings,
+    encoding: str,
+    threads: int = 1,
 ) -> Corpus:
     if files:
-        stream, tokenizer = stream_files(files, settings.tokenizer, encoding)
+        stream, tokenizer = stream_files(files, settings.tokenizer, encoding, threads)
         names, tokenizer_name = ", ".join(map(name_of, files)), tokenizer.name
     else:
         stream, names, tokenizer_name = stream_lines(lines), "the text", settings.tokenizer

@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 import numpy as np
 
 from fewmax._kernels.cpu import word2vec
-from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS, aligned_empty
+from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS, aligned_zeros
 from fewmax._kernels.cpu.lanes import LANES
 from fewmax._kernels.cpu.windows import Text
 from fewmax.vectors.corpus import Corpus
@@ -23,7 +23,7 @@ MIN_CHUNK_IDS, CHUNKS_WANTED = 256, 1 << 16
 # those during a job. Each thread may have moved a row all the way, and more than twice that would
 # diverge, so the mean of their changes counts only OWN_WEIGHT times. That slows a row's learning,
 # which only a word with uses to spare can afford.
-MAX_OWN_ROWS, MIN_USES_PER_THREAD, OWN_WEIGHT = 256, 2000, 1.5
+MAX_OWN_ROWS, MIN_USES_PER_THREAD, OWN_WEIGHT = 256, 1000, 1.5
 SECONDS_BETWEEN_TALLIES = 0.1
 
 
@@ -49,8 +49,8 @@ class CpuTrainer:
         shape = (self._size + threads * own, padded(settings.dim))
         offsets = corpus.offsets(settings)
         self._model = word2vec.Model(
-            inputs=aligned_empty(*shape),
-            outputs=aligned_empty(*shape),
+            inputs=aligned_zeros(*shape),
+            outputs=aligned_zeros(*shape),
             offsets=np.empty(0, np.float32)
             if offsets is None
             else np.concatenate([offsets, *[offsets[:own]] * threads]),

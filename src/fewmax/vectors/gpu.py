@@ -54,7 +54,7 @@ class GpuTrainer:
             settings,
         )
         shape = (len(corpus.words), padded(settings.dim))
-        self._tables = (np.empty(shape, np.float32), np.empty(shape, np.float32))
+        self._tables = (np.zeros(shape, np.float32), np.zeros(shape, np.float32))
         self._resident: torch.Tensor | None = None
         segments = -(-len(corpus.ids) // SEGMENT_IDS)
         self._bounds = [len(corpus.ids) * i // segments for i in range(segments + 1)]

@@ -36,7 +36,7 @@ class Trainer(Protocol):
     device: str
 
     def tables(self) -> tuple[Floats, Floats]:
-        """Inputs and outputs, with padded rows. Before `prepare`, the caller fills them."""
+        """Inputs and outputs, with padded rows. They start as zeros, to fill before `prepare`."""
 
     def prepare(self) -> None: ...
 
@@ -78,7 +78,7 @@ def train(
     path = None if out is None else Path(out)
     saved = _open_checkpoint(path, files, resume, overwrite)
     new_trainer = _choose_trainer(device, settings, int(threads))
-    corpus = load_corpus(files, lines, settings, encoding)
+    corpus = load_corpus(files, lines, settings, encoding, int(threads))
     settings = dataclasses.replace(settings, tokenizer=corpus.tokenizer)
     if path:
         writing.check_words(corpus.words)
@@ -150,7 +150,6 @@ class _Run:
     def begin(self, saved: Checkpoint | None) -> None:
         corpus, dim = self._corpus, self._settings.dim
         inputs, outputs = self._trainer.tables()
-        inputs[:], outputs[:] = 0, 0
         if saved:
             inputs[:, :dim], outputs[:, :dim] = saved.inputs, saved.outputs
             self._first_epoch, self._saved_epoch = saved.epoch + 1, saved.epoch

@@ -4,7 +4,7 @@ import bz2
 import gzip
 import lzma
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,7 +18,7 @@ from fewmax.text.reader import STANDARD_INPUT, Source
 from fewmax.vectors.model import Floats, Vectors
 
 NUMBERS_AT_ONCE = 1 << 16
-_UNWRITABLE = re.compile("[ \t\r\n\0\ud800-\udfff]|^$")
+_UNWRITABLE = re.compile("[ \t\r\n\0\ud800-\udfff]")
 _COMPRESSORS: dict[str, Callable[[Any], Any]] = {
     ".gz": lambda file: gzip.GzipFile("", "wb", 6, file, mtime=0),
     ".bz2": lambda file: bz2.BZ2File(file, "wb"),
@@ -46,8 +46,9 @@ def check_writable(path: Path, overwrite: bool) -> None:
     check_can_write_in(path.resolve().parent)
 
 
-def check_words(words: Iterable[str]) -> None:
-    if (word := next(filter(_UNWRITABLE.search, words), None)) is not None:
+def check_words(words: list[str]) -> None:
+    if not all(words) or _UNWRITABLE.search("".join(words)):
+        word = next(word for word in words if not word or _UNWRITABLE.search(word))
         raise InputError(
             f"the word {word!r:.60} cannot be saved: in a word2vec file, a word is not empty and "
             "has no space, tab, line end, NUL or lone surrogate. Replace them, for example by _"
@@ -55,7 +56,8 @@ def check_words(words: Iterable[str]) -> None:
 
 
 def all_finite(matrix: Floats) -> bool:
-    return bool(np.isfinite([matrix.min(), matrix.max()]).all())
+    with np.errstate(all="ignore"):  # a sum is the quickest look, but may overflow by itself
+        return bool(np.isfinite(np.einsum("ij->", matrix)) or np.isfinite(matrix).all())
 
 
 def write(model: Vectors, path: Path, threads: int) -> None:

@@ -10,7 +10,13 @@ CACHE_LINE_FLOATS = 16
 
 
 def aligned_empty(*shape: int) -> Floats:
-    size = math.prod(shape)
-    buffer = np.empty(size + CACHE_LINE_FLOATS, np.float32)
+    return _align(np.empty(math.prod(shape) + CACHE_LINE_FLOATS, np.float32), shape)
+
+
+def aligned_zeros(*shape: int) -> Floats:
+    return _align(np.zeros(math.prod(shape) + CACHE_LINE_FLOATS, np.float32), shape)
+
+
+def _align(buffer: Floats, shape: tuple[int, ...]) -> Floats:
     start = -buffer.ctypes.data // buffer.itemsize % CACHE_LINE_FLOATS
-    return buffer[start : start + size].reshape(shape)
+    return buffer[start : start + math.prod(shape)].reshape(shape)

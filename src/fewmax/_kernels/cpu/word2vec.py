@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewmax._kernels.cpu import group
-from fewmax._kernels.cpu.aligned import aligned_empty
+from fewmax._kernels.cpu.aligned import aligned_zeros
 from fewmax._kernels.cpu.group import GROUP
 from fewmax._kernels.cpu.jit import Floats, Ints, inlined, serial
 from fewmax._kernels.cpu.lanes import LANES
@@ -70,16 +70,14 @@ def signs_for(samples: int) -> Floats:
 def new_worker(model: Model, chunk: int, reach: int, own_rows: int, own_shift: int) -> Worker:
     """For chunks of up to `chunk` ids, and windows that find up to `reach` words on each side."""
     size = chunk + 2 * reach + 2 * MAX_SHARING  # prefetching reads past the last word
-    offsets = aligned_empty(LANES)
-    offsets[:] = 0
     return Worker(
         words=np.zeros(size, np.int32),
         reaches=np.zeros(size, np.int32),
         ring=np.zeros(RING, np.int32),
         chosen=np.zeros(2 * LANES, np.int32),
-        offsets=offsets,
-        scores=aligned_empty(MAX_SHARING, LANES),
-        hidden=aligned_empty(2, model.inputs.shape[1]),
+        offsets=aligned_zeros(LANES),
+        scores=aligned_zeros(MAX_SHARING, LANES),
+        hidden=aligned_zeros(2, model.inputs.shape[1]),
         own_rows=own_rows,
         own_shift=own_shift,
     )

@@ -16,10 +16,13 @@ def gensim(text: str, out: str, model: str, dim: int, threads: int, seed: int) -
 
 
 def fasttext(text: str, out: str, model: str, dim: int, threads: int, seed: int) -> None:
-    """Without subwords, which is word2vec and its fastest mode. It keeps its own rate of 0.05."""
+    """Without subwords, which is word2vec and its fastest mode. It keeps its own rate of 0.05.
+
+    Its Python interface takes no seed, but its threads make every run differ.
+    """
     from fasttext import train_unsupervised
 
-    options = {"dim": dim, "thread": threads, "seed": seed, "verbose": 0}
+    options = {"dim": dim, "thread": threads, "verbose": 0}
     trained = train_unsupervised(text, model=model, t=1e-3, minn=0, maxn=0, bucket=0, **options)
     rows = zip(trained.words, trained.get_input_matrix(), strict=True)
     with Path(out).open("wb") as file:

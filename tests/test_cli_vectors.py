@@ -36,6 +36,14 @@ def test_train_reports_as_it_goes_and_saves(fewmax, topic_text, tmp_path, name):
     assert "--overwrite" in again.err
 
 
+def test_a_terminal_gets_a_bar(fewmax, topic_text, tmp_path, monkeypatch):
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    monkeypatch.setenv("TERM", "xterm")
+    output = fewmax("vectors", "train", topic_text, "--out", tmp_path / "out", "--epochs", 1)
+    assert re.search("━.*epoch 1/1  100%", output.err)
+    assert "epoch 1: loss" in output.err
+
+
 def test_every_setting_has_its_flag(fewmax, monkeypatch):
     given = []
     model = vectors.Vectors("a", [[1]])

@@ -1,51 +1,63 @@
 """Show training as it goes: a bar on a terminal, and plain lines in a log."""
 
+import sys
 import time
 from datetime import timedelta
-from typing import Self
-
-from rich import progress
-from rich.console import Console
+from typing import TYPE_CHECKING, Self
 
 from fewmax import lm, vectors
 from fewmax.cli.output import describe_log_z, note
 
+if TYPE_CHECKING:
+    from rich.progress import Progress
+
 SECONDS_BETWEEN_LOG_LINES = 15
+
+
+def _new_bar() -> "Progress | None":
+    """None for a log, which then need not wait for rich to load."""
+    if not sys.stderr.isatty():
+        return None
+    from rich import progress
+    from rich.console import Console
+
+    if not (console := Console(stderr=True)).is_interactive:
+        return None
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.TextColumn("{task.description}", markup=False),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=2,
+    )
+    bar.add_task("reading the text", total=None)
+    return bar
 
 
 class _Display:
     def __init__(self) -> None:
-        console = Console(stderr=True)
-        self._bar = progress.Progress(
-            progress.BarColumn(),
-            progress.TextColumn("{task.description}", markup=False),
-            console=console,
-            transient=True,
-            redirect_stdout=False,
-            refresh_per_second=2,
-        )
-        self._is_interactive = console.is_interactive
-        self._task = self._bar.add_task("reading the text", total=None)
-        self._last_line = time.monotonic()
+        self._bar, self._last_line = _new_bar(), time.monotonic()
 
     def __enter__(self) -> Self:
-        if self._is_interactive:
+        if self._bar:
             self._bar.start()
         return self
 
     def __exit__(self, *exception: object) -> None:
-        if self._is_interactive:
+        if self._bar:
             self._bar.stop()
 
     def _show_status(self, done: float, status: str, *, is_news: bool) -> None:
-        self._bar.update(self._task, total=1, completed=done, description=status)
-        is_due = time.monotonic() - self._last_line > SECONDS_BETWEEN_LOG_LINES
-        if not self._is_interactive and (is_due or is_news):
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], total=1, completed=done, description=status)
+        elif is_news or time.monotonic() - self._last_line > SECONDS_BETWEEN_LOG_LINES:
             self._last_line = time.monotonic()
             note(status)
 
     def _show_preparing(self) -> None:
-        self._bar.update(self._task, total=1, description="preparing the kernels")
+        if self._bar:
+            self._bar.update(self._bar.task_ids[0], total=1, description="preparing the kernels")
 
 
 def _status(epoch: int, epochs: int | None, done: float, speed: float, seconds_left: float) -> str:

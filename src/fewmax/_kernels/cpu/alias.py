@@ -45,7 +45,10 @@ def build_alias_tables(weights: NDArray[np.float64], bounds: Ints) -> tuple[Ints
     aliases = np.arange(len(weights))
     for stratum in range(len(bounds) - 1):
         heavy, light = bounds[stratum], bounds[stratum + 1] - 1
-        scale = (light - heavy + 1) / weights[heavy : light + 1].sum()
+        mass = 0.0
+        for slot in range(heavy, light + 1):  # `sum` would make loading this import SciPy
+            mass += weights[slot]
+        scale = (light - heavy + 1) / mass
         spare = weights[heavy] * scale
         while heavy < light:
             if spare >= 1:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewmax._kernels import formula
+from fewmax._kernels.cpu.quick_load import load_quickly
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
@@ -29,9 +30,12 @@ def compile_kernel(function: Callable[..., Any], **options: Any) -> Any:
     function.__qualname__ += f"_{_SOURCE_DIGEST}"
     options.update(nogil=True, error_model="numpy")
     try:
-        return numba.njit(function, cache=True, **options)
+        kernel = numba.njit(function, cache=True, **options)
     except RuntimeError:  # neither the package nor the user's cache folder is writable
         return numba.njit(function, **options)
+    if not options.get("parallel"):
+        load_quickly(kernel)
+    return kernel
 
 
 def exact(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -1,5 +1,7 @@
 """The losses written out one example at a time in float64. No fewmax code computes here."""
 
+import dataclasses
+
 import torch
 
 from fewmax import losses
@@ -49,16 +51,18 @@ def batch_losses(loss, hidden, weight, bias, target, candidates, log_z=None):
     scores = hidden.double() @ weight.double().T + (0 if bias is None else bias.double())
     ids = candidates.ids.expand(len(target), -1)
     log_q = candidates.log_q.double().expand(len(target), -1)
+    kept = torch.ones(ids.shape).bool() if candidates.removed is None else ~candidates.removed
+    places = torch.arange(ids.shape[1])
     return torch.stack(
         [
             example_loss(
                 loss,
                 scores[n],
                 target[n],
-                ids[n],
-                log_q[n],
+                ids[n, kept[n]],
+                log_q[n, kept[n]],
                 candidates.target_log_q[n].double(),
-                None if candidates.replaces is None else candidates.replaces[n],
+                None if candidates.replaces is None else places[kept[n]] == candidates.replaces[n],
                 loss.log_z if log_z is None else log_z[n].double(),
             )
             if target[n] != -100
@@ -66,6 +70,12 @@ def batch_losses(loss, hidden, weight, bias, target, candidates, log_z=None):
             for n in range(len(target))
         ]
     )
+
+
+def excluded_by(candidates, exclude, target):
+    ids = candidates.ids.expand(len(target), -1)
+    removed = (ids[:, :, None] == exclude[:, None]).any(2) & (ids != target[:, None])
+    return dataclasses.replace(candidates, removed=removed)
 
 
 def assert_near(actual, expected, tolerance=2e-5):

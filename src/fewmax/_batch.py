@@ -30,6 +30,26 @@ def flatten_target(target: Tensor, hidden: Tensor) -> Tensor:
     return target if target.dim() == 1 else target.reshape(-1)
 
 
+def flatten_weights(weights: Tensor, hidden: Tensor, target: Tensor, ignore_index: int) -> Tensor:
+    """(N,), with zero for padding."""
+    if not isinstance(weights, Tensor) or weights.shape != hidden.shape[:-1]:
+        raise ValueError(
+            f"weights must be a tensor of shape {tuple(hidden.shape[:-1])}, one for each example; "
+            f"got {tuple(weights.shape) if isinstance(weights, Tensor) else type(weights).__name__}"
+        )
+    check_device("weights", weights, hidden)
+    return weights.reshape(-1).masked_fill(target == ignore_index, 0)
+
+
+def weigh(losses: Tensor, weights: Tensor, reduction: str) -> Tensor:
+    """The mean is over the weights, as in `cross_entropy`, and is zero if they sum to zero."""
+    weights = weights.to(losses.dtype)
+    if reduction == "none":
+        return losses * weights
+    total, divisor = (losses * weights).sum(), weights.sum()
+    return total if reduction == "sum" else total / torch.where(divisor == 0, 1, divisor)
+
+
 def unflatten(losses: Tensor, hidden: Tensor, reduction: str) -> Tensor:
     return losses.view(hidden.shape[:-1]) if reduction == "none" else losses
 
@@ -55,7 +75,7 @@ class Batch:
         if can_read(self._kept):
             return per_example[self._kept]
         kept = self._kept.view(-1, *[1] * (per_example.dim() - 1))
-        zeroed = torch.where(kept, per_example, 0)
+        zeroed = torch.where(kept, per_example, per_example.new_zeros(()))
         if zeroed.is_floating_point() or not len(zeroed):
             return zeroed
         # Padding borrows a real example's ids, or it would wake row 0 of a sparse table.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fewmax._checks import refuse_second_derivatives
+from fewmax._exclusion import without_excluded
 from fewmax._kernels import backends
 from fewmax._scores import all_scores, widen
 
@@ -106,7 +107,13 @@ def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 @torch.no_grad()
 def topk(
-    hidden: Tensor, weight: Tensor, bias: Tensor, link: Link, k: int, backend: str
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    link: Link,
+    k: int,
+    backend: str,
+    excluded: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The k largest log-probabilities of each row of `hidden`, and their classes."""
     log_probs = _new_scores(hidden, weight, k)
@@ -116,10 +123,13 @@ def topk(
         best, best_ids = log_probs[examples, :0], indices[examples, :0]
         for classes in runs:
             scores = link(all_scores(hidden[examples], weight[classes], bias[classes]))
+            if excluded is not None:
+                scores = without_excluded(scores, excluded[examples] - classes.start)
             _add_to_log_sums(log_z[examples], scores, backend)
             top, ids = _largest(scores, k)
             pool = torch.cat([best, top], 1)
             best, places = pool.topk(min(k, pool.shape[1]))
             best_ids = torch.cat([best_ids, ids + classes.start], 1).gather(1, places)
-        log_probs[examples], indices[examples] = best - log_z[examples, None], best_ids
+        log_probs[examples] = torch.where(best == -torch.inf, best, best - log_z[examples, None])
+        indices[examples] = best_ids
     return log_probs, indices

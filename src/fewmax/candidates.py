@@ -15,9 +15,11 @@ class Candidates:
         target_log_q: log Q of the targets, in their shape.
         replaces: for a stratified draw, the position in `ids` that each target stands in for,
             in the targets' shape. Otherwise None.
+        removed: (N, k), true where a candidate takes no part in an example's loss, or None.
     """
 
     ids: Tensor
     log_q: Tensor
     target_log_q: Tensor
     replaces: Tensor | None = None
+    removed: Tensor | None = None

@@ -1,12 +1,22 @@
 """The sampled loss as a function, for tables that are tied or computed."""
 
+import dataclasses
 import math
 
 import torch
 from torch import Tensor
 
-from fewmax._batch import REDUCTIONS, Batch, flatten_hidden, flatten_target, unflatten
+from fewmax._batch import (
+    REDUCTIONS,
+    Batch,
+    flatten_hidden,
+    flatten_target,
+    flatten_weights,
+    unflatten,
+    weigh,
+)
 from fewmax._checks import as_ids, can_read, check_choice, check_device, check_range
+from fewmax._exclusion import find_excluded, flatten_exclude
 from fewmax._kernels import backends
 from fewmax._scores import candidate_scores
 from fewmax.candidates import Candidates
@@ -24,6 +34,8 @@ def sampled_loss(
     loss: SampledLoss,
     bias: Tensor | None = None,
     log_z: Tensor | float | None = None,
+    weights: Tensor | None = None,
+    exclude: Tensor | None = None,
     sparse: bool = False,
     ignore_index: int = -100,
     reduction: str = "mean",
@@ -39,6 +51,9 @@ def sampled_loss(
         loss: a sampled loss from `fewmax.losses`.
         bias: (V,).
         log_z: NCE's log Z, one number or one for each example. None takes the loss's fixed value.
+        weights: (...), a factor for each example's loss. "mean" divides by their sum.
+        exclude: (..., E), classes that are no rivals of an example's target, padded with
+            `ignore_index`. The target itself is never excluded.
         sparse: give `weight` and `bias` row-sparse gradients, as `nn.Embedding` does.
         ignore_index: targets with this value add no loss and no gradient.
         reduction: "mean" over the examples that are not ignored, "sum" or "none".
@@ -59,19 +74,46 @@ def sampled_loss(
     candidates = _flatten_candidates(candidates, hidden)
     log_z = _flatten_log_z(log_z, loss, hidden)
 
+    if exclude is not None:
+        excluded = flatten_exclude(exclude, hidden, len(weight), ignore_index, target)
+        removed = find_excluded(candidates.ids, excluded)
+        if candidates.removed is not None:
+            removed = removed | candidates.removed
+        candidates = dataclasses.replace(candidates, removed=removed)
+
+    inputs = (flat, weight, bias, log_z, target, candidates, loss, sparse, ignore_index, backend)
+    if weights is None:
+        return unflatten(_flat_loss(*inputs, reduction), hidden, reduction)
+    weights = flatten_weights(weights, hidden, target, ignore_index)
+    return unflatten(weigh(_flat_loss(*inputs, "none"), weights, reduction), hidden, reduction)
+
+
+def _flat_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    log_z: Tensor | None,
+    target: Tensor,
+    candidates: Candidates,
+    loss: SampledLoss,
+    sparse: bool,
+    ignore_index: int,
+    backend: str,
+    reduction: str,
+) -> Tensor:
     formula, tables = fused_formula(loss), [weight] if bias is None else [weight, bias]
-    backend = backends.loss_backend(backend, formula, flat, tables, log_z, candidates, sparse)
+    backend = backends.loss_backend(backend, formula, hidden, tables, log_z, candidates, sparse)
     if backend == "triton":  # its kernels see to padding, bad ids and the reduction
         from fewmax._kernels.gpu import autograd, problem
 
         assert formula is not None
         if can_read(target):  # under the interpreter: a CPU names a bad id at once
-            batch = Batch(flat.detach(), target, len(weight), ignore_index)
+            batch = Batch(hidden.detach(), target, len(weight), ignore_index)
             _select_candidates(candidates, batch, len(weight))
-        inputs = (flat, weight, bias, log_z, target, candidates, formula, ignore_index, reduction)
-        return unflatten(autograd.sampled_loss(problem.pose(*inputs), sparse), hidden, reduction)
+        inputs = (hidden, weight, bias, log_z, target, candidates, formula, ignore_index, reduction)
+        return autograd.sampled_loss(problem.pose(*inputs), sparse)
 
-    batch = Batch(flat, target, len(weight), ignore_index)
+    batch = Batch(hidden, target, len(weight), ignore_index)
     candidates = _select_candidates(candidates, batch, len(weight))
     log_z = None if log_z is None else batch.select(log_z)
     if backend == "numba":
@@ -81,7 +123,7 @@ def sampled_loss(
         )
     else:
         losses = _plain_losses(batch, weight, bias, log_z, candidates, loss, sparse)
-    return unflatten(batch.reduce(losses, reduction), hidden, reduction)
+    return batch.reduce(losses, reduction)
 
 
 def _plain_losses(
@@ -98,11 +140,14 @@ def _plain_losses(
     )
     if log_z is not None:
         target_scores, noise_scores = target_scores - log_z, noise_scores - log_z[:, None]
+    if candidates.removed is not None:
+        noise_scores = noise_scores.masked_fill(candidates.removed, -torch.inf)
     candidates = Candidates(
         candidates.ids,
         candidates.log_q.to(noise_scores.dtype),
         candidates.target_log_q.to(target_scores.dtype),
         candidates.replaces,
+        candidates.removed,
     )
     return loss(target_scores, noise_scores, batch.target, candidates)
 
@@ -144,7 +189,12 @@ def _flatten_candidates(candidates: Candidates, hidden: Tensor) -> Candidates:
         replaces = as_ids("candidates.replaces", candidates.replaces)
         replaces = _per_example("candidates.replaces", replaces, hidden)
     target_log_q = _per_example("candidates.target_log_q", candidates.target_log_q, hidden)
-    return Candidates(ids, log_q, target_log_q, replaces)
+    removed = candidates.removed
+    if removed is not None:
+        if removed.dtype != torch.bool:
+            raise TypeError(f"candidates.removed must hold booleans, not {removed.dtype}")
+        removed = _per_example("candidates.removed", removed, hidden, ids.shape[-1])
+    return Candidates(ids, log_q, target_log_q, replaces, removed)
 
 
 def _select_candidates(candidates: Candidates, batch: Batch, num_classes: int) -> Candidates:
@@ -156,7 +206,8 @@ def _select_candidates(candidates: Candidates, batch: Batch, num_classes: int) -
     if replaces is not None:
         replaces = batch.select(replaces)
         check_range("candidates.replaces position", replaces, ids.shape[-1])
-    return Candidates(ids, log_q, batch.select(candidates.target_log_q), replaces)
+    removed = None if candidates.removed is None else batch.select(candidates.removed)
+    return Candidates(ids, log_q, batch.select(candidates.target_log_q), replaces, removed)
 
 
 def _flatten_log_z(

@@ -2,14 +2,24 @@
 
 import math
 import warnings
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from fewmax import _exact
-from fewmax._batch import REDUCTIONS, Batch, flatten_hidden, flatten_target, unflatten
+from fewmax._batch import (
+    REDUCTIONS,
+    Batch,
+    flatten_hidden,
+    flatten_target,
+    flatten_weights,
+    unflatten,
+    weigh,
+)
 from fewmax._checks import as_ids, as_size, check_choice, check_range
 from fewmax._exact import without_autocast
+from fewmax._exclusion import flatten_exclude, without_excluded
 from fewmax._kernels import backends
 from fewmax._scores import all_scores, gather_rows, paired_scores, widen
 from fewmax.candidates import Candidates
@@ -101,6 +111,37 @@ class Head(nn.Module):
         self.sampler = None if sampler is None else sampler.to(self.weight.device)
         self.reset_parameters()
 
+    @classmethod
+    def from_linear(cls, linear: nn.Linear, **options: Any) -> Self:
+        """A head that shares the weight and bias of `linear`, and leaves their values alone.
+
+        `options` are those of the constructor, but for `bias`, `device` and `dtype`.
+        """
+        head = cls._sharing(linear.weight, False, options)
+        head.bias = linear.bias
+        return head
+
+    @classmethod
+    def from_embedding(cls, embedding: nn.Embedding, *, bias: bool = False, **options: Any) -> Self:
+        """A head tied to `embedding`: it shares the weight, and leaves its values alone.
+
+        `sparse` defaults to the embedding's, and the gradient is sparse if both uses are.
+        `ignore_index` defaults to its `padding_idx`, whose row still learns when it is drawn.
+        """
+        defaults: dict[str, Any] = {"sparse": embedding.sparse}
+        if embedding.padding_idx is not None:
+            defaults["ignore_index"] = embedding.padding_idx
+        return cls._sharing(embedding.weight, bias, defaults | options)
+
+    @classmethod
+    def _sharing(cls, weight: Tensor, bias: bool, options: dict[str, Any]) -> Self:
+        # A head of one column starts all else as usual, without a second table.
+        head = cls(1, len(weight), bias=bias, device=weight.device, dtype=weight.dtype, **options)
+        head.in_features, head.weight = weight.shape[1], cast(nn.Parameter, weight)
+        if head.log_z_weight is not None:
+            head.log_z_weight = nn.Parameter(weight.new_zeros(head.in_features))
+        return head
+
     @torch.no_grad()
     def reset_parameters(self) -> None:
         """Start the weight as `nn.Linear` does, and the bias at the sampler's class frequencies."""
@@ -124,23 +165,35 @@ class Head(nn.Module):
         return self.loss.self_normalized
 
     def forward(
-        self, hidden: Tensor, target: Tensor, *, candidates: Candidates | None = None
+        self,
+        hidden: Tensor,
+        target: Tensor,
+        *,
+        candidates: Candidates | None = None,
+        weights: Tensor | None = None,
+        exclude: Tensor | None = None,
     ) -> Tensor:
         """The training loss for `hidden` (..., d) and `target` (...), in train and eval mode.
 
-        `candidates` takes the place of the sampler's draw. A sampled loss is no log-likelihood:
-        take perplexity from `nll`.
+        A sampled loss is no log-likelihood: take perplexity from `nll`.
+
+        Args:
+            candidates: takes the place of the sampler's draw.
+            weights: (...), a factor for each example's loss. "mean" divides by their sum.
+            exclude: (..., E), classes that are no rivals of an example's target, such as a user's
+                history, padded with `ignore_index`. The target itself is never excluded.
         """
         if isinstance(self.loss, ExhaustiveLoss):
             if candidates is not None:
                 raise ValueError(f"{self.loss!r} visits every class, and takes no candidates")
-            flat, target = flatten_hidden(hidden, self.weight), flatten_target(target, hidden)
-            batch = Batch(flat, target, self.num_classes, self.ignore_index)
-            losses = self.loss(all_scores(batch.hidden, self.weight, self.bias), batch.target)
-            return unflatten(batch.reduce(losses, self.reduction), hidden, self.reduction)
+            return self._exhaustive_loss(self.loss, hidden, target, weights, exclude)
         if candidates is None:
             assert self.sampler is not None
-            candidates = self.sampler(target, hidden=hidden)
+            shown = target
+            if self.sampler.reads_targets and 0 <= self.ignore_index < self.num_classes:
+                shown = as_ids("target", target)
+                shown = shown.masked_fill(shown == self.ignore_index, -1)
+            candidates = self.sampler(shown, hidden=hidden)
         elif self.loss.omits_log_q and self._has_default_sampler:
             warnings.warn(
                 f"after {self.loss!r}, scores are corrected by the Q of the head's own sampler; "
@@ -158,6 +211,8 @@ class Head(nn.Module):
             loss=self.loss,
             bias=self.bias,
             log_z=log_z,
+            weights=weights,
+            exclude=exclude,
             sparse=self.sparse,
             ignore_index=self.ignore_index,
             reduction=self.reduction,
@@ -210,17 +265,27 @@ class Head(nn.Module):
             scores = self.loss.link(all_scores(flat, self.weight, self._class_offsets()))
         return scores.log_softmax(1).view(*hidden.shape[:-1], self.num_classes)
 
-    def topk(self, hidden: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    def topk(
+        self, hidden: Tensor, k: int, *, exclude: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The exact `(log_probs, indices)` of the k likeliest classes, each (..., k), best first.
 
-        Memory is bounded, and the result carries no gradient.
+        Memory is bounded, and the result carries no gradient. With `exclude`, (..., E) and padded
+        with `ignore_index`, the distribution is that over the other classes, of which
+        `ignore_index` is never one. If fewer than k are left, the rest are −∞ and `ignore_index`.
         """
         if as_size("k", k) > self.num_classes:
             raise ValueError(f"k is {k}, but there are only {self.num_classes} classes")
         flat = flatten_hidden(hidden, self.weight)
+        if exclude is not None:
+            exclude = flatten_exclude(exclude, hidden, self.num_classes, self.ignore_index)
+            if 0 <= self.ignore_index < self.num_classes:
+                exclude = nn.functional.pad(exclude, (0, 1), value=self.ignore_index)
         with without_autocast(flat.device):
-            offsets = self._class_offsets()
-            best, indices = _exact.topk(flat, self.weight, offsets, self.loss.link, k, self.backend)
+            table = (self.weight, self._class_offsets(), self.loss.link)
+            best, indices = _exact.topk(flat, *table, k, self.backend, exclude)
+        if exclude is not None:
+            indices = indices.masked_fill(best == -torch.inf, self.ignore_index)
         shape = (*hidden.shape[:-1], k)
         return best.view(shape), indices.view(shape)
 
@@ -242,6 +307,28 @@ class Head(nn.Module):
             f"{self.in_features}, {self.num_classes}, loss={self.loss!r}, "
             f"bias={self.bias is not None}, sparse={self.sparse}"
         )
+
+    def _exhaustive_loss(
+        self,
+        loss: ExhaustiveLoss,
+        hidden: Tensor,
+        target: Tensor,
+        weights: Tensor | None,
+        exclude: Tensor | None,
+    ) -> Tensor:
+        flat, target = flatten_hidden(hidden, self.weight), flatten_target(target, hidden)
+        batch = Batch(flat, target, self.num_classes, self.ignore_index)
+        scores = all_scores(batch.hidden, self.weight, self.bias)
+        if exclude is not None:
+            exclude = flatten_exclude(exclude, hidden, self.num_classes, self.ignore_index, target)
+            scores = without_excluded(scores, batch.select(exclude))
+        losses = batch.reduce(
+            loss(scores, batch.target), self.reduction if weights is None else "none"
+        )
+        if weights is not None:
+            weights = flatten_weights(weights, hidden, target, self.ignore_index)
+            losses = weigh(losses, weights, self.reduction)
+        return unflatten(losses, hidden, self.reduction)
 
     def _fixed_log_z(self) -> float:
         return 0.0 if isinstance(self.loss.log_z, str | None) else self.loss.log_z

@@ -47,7 +47,8 @@ def loss_step(loss, n, d, classes, k, dtype, per_example=False, bias=True, reduc
     """Forward and backward, with `dtype` for hidden and the products."""
     hidden, weight = torch.empty(n, d, dtype=dtype), torch.empty(classes, d)
     target, ids = torch.empty(n).long(), torch.empty((n, k) if per_example else k).long()
-    candidates = Candidates(ids, ids.float(), target.float(), target)
+    removed = torch.empty(n, k).bool() if n < 999 else None
+    candidates = Candidates(ids, ids.float(), target.float(), target, removed)
     tables = (weight, torch.empty(classes) if bias else None)
     log_z, formula = target.float() if loss.log_z else None, fused_formula(loss)
     posed = problem.pose(hidden, *tables, log_z, target, candidates, formula, -100, reduction)

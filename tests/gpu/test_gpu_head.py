@@ -259,3 +259,17 @@ def test_a_language_model_trains_on_the_gpu_and_opens_on_the_cpu(device, toy_tex
     assert events[0].device == "cuda"
     assert on_cpu < 0.6 * events[0].unigram_perplexity
     assert model.evaluate(valid).perplexity == pytest.approx(on_cpu, rel=1e-2)
+
+
+def test_learning_samplers_exclusion_and_weights_never_wait(device, refusing_waits):
+    parts = (samplers.InBatch(30), samplers.Online(30, 4), samplers.Uniform(30, 4))
+    head = Head(6, 30, sampler=samplers.Mixed(*parts), device=device)
+    hidden, target = torch.randn(5, 6, device=device), torch.tensor([3, 3, -100, 7, 9]).to(device)
+    exclude, weights = torch.arange(10, 30, device=device)[None], torch.rand(5, device=device)
+    head(hidden, target, exclude=exclude)  # the first use tries the kernels, and waits once
+    with refusing_waits():
+        head(hidden, target, weights=weights, exclude=exclude).backward()
+        _, best = head.topk(hidden, 10, exclude=exclude)
+    assert head.weight.grad[:10].any()
+    assert not head.weight.grad[10:].any()
+    assert best.sort().values.tolist() == [list(range(10))] * 5

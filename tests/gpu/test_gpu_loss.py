@@ -1,6 +1,7 @@
 """The Triton loss against the formulas in float64."""
 
 import contextlib
+import dataclasses
 import math
 import os
 
@@ -316,3 +317,12 @@ def test_a_problem_that_fills_the_card(device, loss, per_example, dtype):
     )
     for pair in [(actual, expected), *pairs]:
         assert_near(*pair, max(2e-5, 2 * torch.finfo(dtype).eps))
+
+
+@each_family
+@each_sharing
+def test_removed_candidates(device, loss, per_example):
+    *inputs, drawn = problem(5, 7, 50, 39, per_example=per_example)
+    inputs[3][2], removed = -100, torch.rand(5, 39) < 0.4
+    removed[0] = True
+    assert_matches(device, loss, *inputs, dataclasses.replace(drawn, removed=removed))

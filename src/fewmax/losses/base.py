@@ -47,7 +47,7 @@ class SampledLoss(Loss, ABC):
 
         Args:
             target_scores: s(t), (N,), less log Z if the loss has one.
-            noise_scores: s(w) for the candidates, (N, k), likewise.
+            noise_scores: s(w) for the candidates, (N, k), likewise. A removed one has −∞.
             target: the targets' ids, (N,).
             candidates: the draw, with its per-target fields flattened to (N,).
         """

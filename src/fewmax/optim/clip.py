@@ -28,7 +28,8 @@ def clip_grad_norm_(
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be 0 or more; got {max_norm!r}")
     grads = []
-    for parameter in [parameters] if isinstance(parameters, Tensor) else parameters:
+    listed = [parameters] if isinstance(parameters, Tensor) else parameters
+    for parameter in dict.fromkeys(listed):  # a tied table may be listed twice
         grad = parameter.grad
         if grad is None:
             continue

@@ -16,7 +16,13 @@ class Sampler(nn.Module, ABC):
     """Draws candidates. A subclass defines `forward` and `log_q`, and keeps tables in buffers.
 
     Buffers follow `.to(device)` but keep their values through `.half()` and `to_empty`.
+
+    Attributes:
+        reads_targets: the draw depends on the targets, so a head hands it padding as an id that
+            is out of range, even where `ignore_index` is a class.
     """
+
+    reads_targets = False
 
     def __init__(self, num_classes: int, num_samples: int) -> None:
         super().__init__()

@@ -71,12 +71,15 @@ class _SampledLoss(torch.autograd.Function):
         if formula.removes_replaced and candidates.replaces is not None:
             replaces = array(candidates.replaces)
         log_zs = zeros if log_z is None else array(log_z.float())
+        removed = (
+            np.empty((0, 0), bool) if candidates.removed is None else array(candidates.removed)
+        )
 
         losses, target_slopes = memory.empty(count), memory.empty(count)
         # One more cache line a row keeps the rows of a tile out of each other's cache sets.
         padded = memory.empty(count + -count % HEIGHT, k + -k % WIDTH + CACHE_LINE_FLOATS)
         hidden_grads = memory.empty(*hidden.shape)
-        inputs = (array(hidden), targets, target_bias, target_log_q, replaces, log_zs)
+        inputs = (array(hidden), targets, target_bias, target_log_q, replaces, log_zs, removed)
         outputs = (losses, target_slopes, padded, hidden_grads)
         batch = Examples(*inputs, *map(Tensor.numpy, outputs))
         if ids.ndim == 1:

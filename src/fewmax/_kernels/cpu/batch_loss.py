@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numba import prange
+from numpy.typing import NDArray
 
 from fewmax._kernels.cpu.example_loss import example_loss
 from fewmax._kernels.cpu.jit import Floats, Ints, serial
@@ -30,6 +31,7 @@ class Examples(NamedTuple):
     target_log_q: Floats
     replaces: Ints
     log_z: Floats
+    removed: NDArray[np.bool_]  # (N, k), or without rows
     losses: Floats  # out
     target_slopes: Floats  # out
     noise_slopes: Floats  # out: (N, k), padded to whole tiles
@@ -44,6 +46,10 @@ def _finish_example(
     target = batch.target[n]
     score = batch.target_bias[n] - batch.log_z[n] + dot(batch.hidden[n], weight[target])
     noise = batch.noise_slopes[n][: len(ids)]
+    if len(batch.removed):
+        removed = batch.removed[n]
+        for j in range(len(noise)):
+            noise[j] = f32(-np.inf) if removed[j] else noise[j]
     batch.losses[n], batch.target_slopes[n] = example_loss(
         formula, score, batch.target_log_q[n], target, batch.replaces[n], noise, ids, scratch
     )

@@ -48,7 +48,7 @@ def loss(
     switches: tuple[bool, ...],
 ) -> None:
     (hidden_dtype, weight_dtype, product_dtype), (dim, k), new = dtypes, sizes, _Inputs()
-    has_bias, has_log_z, has_log_q, has_replaces = present
+    has_bias, has_log_z, has_log_q, has_replaces, has_removed = present
     softmax, removes_hits, has_penalty, shared, sparse = switches
     ids = new.ids(CLASSES, k) if shared else new.ids(CLASSES, EXAMPLES, k)
     problem = Problem(
@@ -61,6 +61,7 @@ def loss(
         new.floats(*ids.shape) if has_log_q else None,
         new.floats(EXAMPLES) if has_log_q else None,
         new.ids(k, EXAMPLES) if has_replaces else None,
+        new.ids(3, EXAMPLES, k) == 0 if has_removed else None,
         *(softmax, removes_hits, 0.1 * has_penalty, -100, "mean", product_dtype),
     )
     moved = Problem._make(part.to(device) if isinstance(part, Tensor) else part for part in problem)
@@ -86,6 +87,8 @@ def _mean_loss(problem: Problem) -> Tensor:
     target_score = positive
     if problem.log_q is not None and problem.target_log_q is not None:
         positive, noise = positive - problem.target_log_q[:, None], noise - problem.log_q
+    if problem.removed is not None:
+        noise = noise.masked_fill(problem.removed, -torch.inf)
     others = noise.masked_fill(ids == target, -torch.inf)
     rivals = others if problem.removes_hits else noise
     if problem.replaces is not None:

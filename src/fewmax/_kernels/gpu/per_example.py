@@ -70,6 +70,7 @@ def _score_candidates(
     log_q: tl.tensor,
     target_log_q: tl.tensor,
     replaces: tl.tensor,
+    removed: tl.tensor,
     classes: tl.tensor,
     target_scores: tl.tensor,
     scores: tl.tensor,
@@ -118,6 +119,8 @@ def _score_candidates(
         tl.store(used_rows + 1 + places, tl.where(known, drawn, num_classes), inside)
 
         x = remove(x - level, ~known)
+        if removed is not None:
+            x = remove(x, tl.load(removed + example * k + places, inside, other=0) != 0)
         others = remove(x, drawn == target)
         rivals = remove(others if REMOVES_HITS else x, places == replaced)
         if SOFTMAX:
@@ -169,6 +172,7 @@ def forward(problem: Problem, saved: Saved) -> Tensor:
         problem.log_q,
         problem.target_log_q,
         problem.replaces,
+        problem.removed,
         saved.classes,
         target_scores,
         saved.slopes,

@@ -27,6 +27,7 @@ class Problem(NamedTuple):
     log_q: Tensor | None
     target_log_q: Tensor | None
     replaces: Tensor | None
+    removed: Tensor | None  # (N, k)
     softmax: bool
     removes_hits: bool
     z_penalty: float
@@ -51,6 +52,7 @@ def pose(
         candidates.log_q if formula.subtracts_log_q else None,
         candidates.target_log_q if formula.subtracts_log_q else None,
         candidates.replaces if formula.removes_replaced else None,
+        candidates.removed,
     )
     settings = (
         formula.softmax,
@@ -93,7 +95,13 @@ def trial_settings(
     return (
         (hidden.dtype, weight.dtype, _product_dtype(hidden, weight)),
         (operator.index(weight.shape[1]), k),
-        (len(tables) > 1, log_z is not None, formula.subtracts_log_q, has_replaces),
+        (
+            len(tables) > 1,
+            log_z is not None,
+            formula.subtracts_log_q,
+            has_replaces,
+            candidates.removed is not None,
+        ),
         (formula.softmax, formula.removes_hits, has_penalty, shared, sparse),
     )
 

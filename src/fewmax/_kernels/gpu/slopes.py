@@ -26,6 +26,7 @@ def _load_block(
     row_starts: tl.tensor,
     offsets: tl.tensor,
     id_starts: tl.tensor,
+    removed_starts: tl.tensor,
     target: tl.tensor,
     replaced: tl.tensor,
     level: tl.tensor,
@@ -42,6 +43,9 @@ def _load_block(
         x += load_each(offsets, columns[None, :], inside)
     if level is not None:
         x -= level[:, None]
+    if removed_starts is not None:
+        flags = removed_starts[:, None] + columns[None, :]
+        x = remove(x, tl.load(flags, counts & (columns < k)[None, :], 0) != 0)
     others = x
     if id_starts is not None:
         ids = tl.load(id_starts[:, None] + columns[None, :], counts & (columns < k)[None, :], -1)
@@ -62,6 +66,7 @@ def _scores_to_slopes(
     target_log_q: tl.tensor,
     log_z: tl.tensor,
     replaces: tl.tensor,
+    removed: tl.tensor,
     losses: tl.tensor,
     target_slopes: tl.tensor,
     slope_totals: tl.tensor,
@@ -80,7 +85,9 @@ def _scores_to_slopes(
     present = examples < count
     target = tl.load(classes + examples, present, other=IGNORED)
     target_score = load_each(target_scores, examples, present)
-    level, replaced, id_starts = None, None, None
+    level, replaced, id_starts, removed_starts = None, None, None, None
+    if removed is not None:
+        removed_starts = removed + examples * k
     if log_z is not None:
         level = load_each(log_z, examples, target >= 0)
         target_score -= level
@@ -99,8 +106,8 @@ def _scores_to_slopes(
         for block in range(BLOCKS):
             columns = block * BLOCK + tl.arange(0, BLOCK)
             rivals, others = _load_block(
-                row_starts, offsets, id_starts, target, replaced, level, columns, width, k,
-                REMOVES_HITS,
+                row_starts, offsets, id_starts, removed_starts, target, replaced, level, columns,
+                width, k, REMOVES_HITS,
             )  # fmt: skip
             peak, total = add_exponentials(peak, total, rivals)
             if z_penalty is not None:
@@ -121,8 +128,8 @@ def _scores_to_slopes(
     for block in range(BLOCKS):
         columns = block * BLOCK + tl.arange(0, BLOCK)
         rivals, others = _load_block(
-            row_starts, offsets, id_starts, target, replaced, level, columns, width, k,
-            REMOVES_HITS,
+            row_starts, offsets, id_starts, removed_starts, target, replaced, level, columns,
+            width, k, REMOVES_HITS,
         )  # fmt: skip
         if SOFTMAX:
             slopes = exp(rivals - peak[:, None]) * scale[:, None]
@@ -162,6 +169,7 @@ def scores_to_slopes(
         problem.target_log_q,
         problem.log_z,
         problem.replaces,
+        problem.removed,
         losses,
         saved.target_slopes,
         saved.slope_totals,

@@ -1,0 +1,70 @@
+"""The other examples' targets as noise."""
+
+import torch
+from torch import Tensor
+
+from fewmax.candidates import Candidates
+from fewmax.samplers.counting import CountingSampler
+
+UNSEEN_COUNT = 0.5
+
+
+class InBatch(CountingSampler):
+    """Each example's candidates are the targets of the other n − 1, padding left out.
+
+        Q(w) = (n − 1) · w's share of the last `memory` targets
+
+    They are independent draws from the targets' own distribution, so repeats and other copies of
+    an example's target are kept: removing those under this Q learns something else. Shares are
+    learned in train mode. A class that is not remembered counts as half a target.
+
+    A class that is never a target is never a rival either, so nothing pushes its score down. To
+    rank all classes, mix in other noise: `Mixed(InBatch(V), Uniform(V, k))`.
+
+    Time and memory grow with the square of the batch, padding included, so give it one target for
+    each sequence. `num_samples` is 1, since the batch sets the size of a draw.
+
+    Args:
+        memory: as for `Online`.
+    """
+
+    rivals: Tensor  # (): n − 1 in the last training batch, for `log_q`
+
+    def __init__(self, num_classes: int, *, memory: int | None = None) -> None:
+        super().__init__(num_classes, 1, memory)
+        self.register_buffer("rivals", torch.ones((), dtype=torch.long, device="cpu"))
+
+    def log_q(self, ids: Tensor) -> Tensor:
+        """For a batch of the size of the last one in training."""
+        return self._log_q(self._checked(ids), self.rivals, UNSEEN_COUNT)
+
+    def extra_repr(self) -> str:
+        return str(self.num_classes)
+
+    def _draw(
+        self, target: Tensor, hidden: Tensor | None, generator: torch.Generator | None
+    ) -> Candidates:
+        if target.numel() > self.memory:
+            raise ValueError(f"a batch of {target.numel()} targets exceeds memory={self.memory}")
+        self._count(target)
+        flat = target.reshape(-1)
+        is_class = self._is_class(flat)
+        ids = flat.clamp(0, self.num_classes - 1)
+        if len(flat):  # padding borrows a real target, or it would wake another row of the table
+            ids = torch.where(is_class, ids, ids.take(is_class.int().argmax(0, keepdim=True)))
+        rivals = (is_class.sum() - 1).clamp(min=1)
+        if self.training:
+            self.rivals.copy_(rivals)
+        log_q = self._log_q(ids, rivals, UNSEEN_COUNT)
+        removed = torch.eye(len(flat), dtype=torch.bool, device=flat.device) | ~is_class
+        return Candidates(ids, log_q, log_q.view(target.shape), removed=removed)
+
+    def _log_q_in_draw(self, ids: Tensor, target: Tensor) -> Tensor:
+        # In training the batch has been counted, so a class with no count is another part's alone.
+        rivals = (self._is_class(target).sum() - 1).clamp(min=0)
+        return self._log_q(ids, rivals, 0 if self.training else UNSEEN_COUNT)
+
+    def _log_q(self, ids: Tensor, rivals: Tensor, least: float) -> Tensor:
+        shares = self.counts.take(ids).float().clamp(min=least) / self._remembered().clamp(min=1)
+        expected = rivals * torch.where(self.seen == 0, 1 / self.num_classes, shares)
+        return expected.clamp(min=torch.finfo(torch.float32).tiny).log()

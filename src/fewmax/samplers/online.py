@@ -1,0 +1,63 @@
+"""Noise that follows the targets as they come."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewmax._kernels.cpu.alias import RANDOM_RANGE
+from fewmax.candidates import Candidates
+from fewmax.samplers.counting import CountingSampler
+
+# One draw in this many is uniform, so that a class that was never a target is drawn too.
+UNIFORM_EVERY = 4
+
+
+class Online(CountingSampler):
+    """Independent draws that need no counts: three in four are a recent target, the rest uniform.
+
+        q(w) = ¾ · (w's share of the last `memory` targets) + ¼ / V
+
+    It learns in train mode, after each draw, so no draw depends on its own targets. The first
+    draw is uniform.
+
+    Args:
+        memory: how many targets to remember, at 4 bytes each. The default is 4·V, and at least 2²⁰.
+        per_example: give each example a draw of its own, not one for the whole batch.
+    """
+
+    def __init__(
+        self,
+        num_classes: int,
+        num_samples: int,
+        *,
+        memory: int | None = None,
+        per_example: bool = False,
+    ) -> None:
+        super().__init__(num_classes, num_samples, memory)
+        self.per_example = per_example
+
+    def log_q(self, ids: Tensor) -> Tensor:
+        return self._log_q(self._checked(ids))
+
+    def _draw(
+        self, target: Tensor, hidden: Tensor | None, generator: torch.Generator | None
+    ) -> Candidates:
+        shape = (target.numel(), self.num_samples) if self.per_example else (self.num_samples,)
+        source: dict[str, Any] = {} if generator is None else {"generator": generator}
+        picks, coins = torch.randint(RANDOM_RANGE, (2, *shape), device=self.seen.device, **source)
+        recalled = self.recent.take(picks % self._remembered().clamp(min=1))
+        is_uniform = (coins % UNIFORM_EVERY == 0) | (self.seen == 0)
+        ids = torch.where(is_uniform, picks % self.num_classes, recalled)
+        return Candidates(ids, self._log_q(ids), self._log_q(target.clamp(0, self.num_classes - 1)))
+
+    def _log_q_in_draw(self, ids: Tensor, target: Tensor) -> Tensor:
+        return self._log_q(ids)
+
+    def _learn(self, target: Tensor) -> None:
+        self._count(target)
+
+    def _log_q(self, ids: Tensor) -> Tensor:
+        shares = self.counts.take(ids).float() / self._remembered().clamp(min=1)
+        uniform = torch.where(self.seen == 0, 1.0, 1 / UNIFORM_EVERY)
+        return (self.num_samples * ((1 - uniform) * shares + uniform / self.num_classes)).log()

@@ -1,0 +1,50 @@
+"""Heads that share a parameter with another layer."""
+
+import pytest
+import torch
+from reference import assert_near
+from torch import nn
+
+from fewmax import Head, losses, optim, samplers
+
+
+@pytest.mark.parametrize("bias", [False, True])
+@pytest.mark.parametrize("loss", [None, losses.NCE(log_z="context")], ids=repr)
+def test_a_linear_layer_keeps_its_values_and_its_distribution(bias, loss):
+    linear, hidden = nn.Linear(4, 9, bias=bias, dtype=torch.float64), torch.randn(3, 4).double()
+    before = linear(hidden).log_softmax(1)
+    head = Head.from_linear(linear, loss=loss, sampler=samplers.Uniform(9, 3))
+    assert head.weight is linear.weight
+    assert head.bias is linear.bias
+    assert_near(head.log_prob(hidden), before, 1e-12)
+    head(hidden, torch.arange(3)).backward()
+    assert all(parameter.grad is not None for parameter in head.parameters())
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_tied_embedding_gets_the_gradients_of_both_uses(backend, sparse):
+    embedding, ids, target = nn.Embedding(9, 4, sparse=sparse), torch.arange(3), torch.arange(3, 6)
+    table = embedding.weight.detach().clone().requires_grad_()
+    head = Head.from_embedding(embedding, backend=backend)  # its default draws all nine classes
+    assert (head.weight is embedding.weight, head.bias, head.sparse) == (True, None, sparse)
+    head(embedding(ids), target).backward()
+    nn.functional.cross_entropy(table[ids] @ table.T, target).backward()
+    assert embedding.weight.grad.is_sparse == sparse
+    assert_near(embedding.weight.grad, table.grad)
+    optim.AdamW(nn.ModuleList([embedding, head]).parameters()).step()
+    assert (embedding.weight != table).all()
+
+
+def test_a_tied_heads_own_bias_starts_at_the_frequencies():
+    counts = torch.tensor([6.0, 3.0, 1.0])
+    head = Head.from_embedding(nn.Embedding(3, 2), bias=True, sampler=samplers.Unigram(counts, 2))
+    assert_near(head.log_prob(torch.zeros(2)).exp(), counts / 10)
+
+
+def test_a_tied_table_is_clipped_once_and_its_padding_is_ignored():
+    embedding = nn.Embedding(9, 4, padding_idx=0)
+    head = Head.from_embedding(embedding)
+    assert head(torch.ones(1, 4), torch.tensor([0])) == 0
+    embedding.weight.grad = torch.full((9, 4), 2.0)
+    assert optim.clip_grad_norm_([*embedding.parameters(), *head.parameters()], 6) == 12
+    assert_near(embedding.weight.grad, torch.ones(9, 4))

@@ -15,11 +15,12 @@ __all__ = [
     "losses",
     "optim",
     "samplers",
+    "tf_compat",
     "vectors",
 ]
 
 if TYPE_CHECKING:
-    from fewmax import functional, lm, losses, optim, samplers, vectors
+    from fewmax import functional, lm, losses, optim, samplers, tf_compat, vectors
     from fewmax.candidates import Candidates
     from fewmax.head import Head
 else:

@@ -1,0 +1,217 @@
+"""`tf.random`'s candidate samplers. As there, they draw on the CPU.
+
+Each takes `true_classes`, (batch, num_true), and returns `(sampled_candidates,
+true_expected_count, sampled_expected_count)` on its device. With `unique`, it draws until
+`num_sampled` classes differ. Without `seed`, draws follow `torch.manual_seed`. A `seed` starts
+a sequence that later calls with that seed go on with. `name` only tells learned samplers apart.
+"""
+
+import functools
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from fewmax._checks import as_ids, as_size, check_range
+from fewmax.tf_compat.distributions import (
+    Distribution,
+    Doubles,
+    Fixed,
+    Learned,
+    LogUniform,
+    Uniform,
+)
+
+
+class SampledValues(NamedTuple):
+    sampled_candidates: Tensor
+    true_expected_count: Tensor
+    sampled_expected_count: Tensor
+
+
+def uniform_candidate_sampler(
+    true_classes: Tensor,
+    num_true: int,
+    num_sampled: int,
+    unique: bool,
+    range_max: int,
+    seed: int | None = None,
+    name: str | None = None,
+) -> SampledValues:
+    """Every class below `range_max` is as likely as any other."""
+    distribution = Uniform(as_size("range_max", range_max))
+    return _sample(distribution, true_classes, num_true, num_sampled, unique, seed)
+
+
+def log_uniform_candidate_sampler(
+    true_classes: Tensor,
+    num_true: int,
+    num_sampled: int,
+    unique: bool,
+    range_max: int,
+    seed: int | None = None,
+    name: str | None = None,
+) -> SampledValues:
+    """q(w) = log((w + 2) / (w + 1)) / log(range_max + 1), for ids sorted by falling frequency."""
+    distribution = LogUniform(as_size("range_max", range_max))
+    return _sample(distribution, true_classes, num_true, num_sampled, unique, seed)
+
+
+def fixed_unigram_candidate_sampler(
+    true_classes: Tensor,
+    num_true: int,
+    num_sampled: int,
+    unique: bool,
+    range_max: int,
+    vocab_file: str | os.PathLike[str] = "",
+    distortion: float = 1.0,
+    num_reserved_ids: int = 0,
+    num_shards: int = 1,
+    shard: int = 0,
+    unigrams: Tensor | ArrayLike = (),
+    seed: int | None = None,
+    name: str | None = None,
+) -> SampledValues:
+    """q(w) is proportional to a weight to the power `distortion`.
+
+    The weights are `unigrams`, or the last comma-separated field of each line of `vocab_file`.
+    `num_reserved_ids` ids of weight 0 come before them. Of all these, a sampler has every
+    `num_shards`-th, from `shard` on, and they must number `range_max`.
+    """
+    if isinstance(unigrams, Tensor):
+        unigrams = unigrams.detach().cpu().double().numpy()
+    listed = np.asarray(unigrams, np.float64)
+    if bool(vocab_file) == bool(listed.size) or listed.ndim != 1:
+        raise ValueError("give either vocab_file, or unigrams as a flat list of weights")
+    if num_reserved_ids < 0 or not 0 <= shard < as_size("num_shards", num_shards):
+        raise ValueError("num_reserved_ids cannot be negative, and shard must be below num_shards")
+    source = (
+        (Path(vocab_file), Path(vocab_file).stat().st_mtime_ns) if vocab_file else listed.tobytes()
+    )
+    distribution = _fixed(source, distortion, num_reserved_ids, num_shards, shard)
+    if distribution.size != range_max:
+        raise ValueError(
+            f"range_max is {range_max}, but the weights and reserved ids number {distribution.size}"
+        )
+    return _sample(distribution, true_classes, num_true, num_sampled, unique, seed)
+
+
+def learned_unigram_candidate_sampler(
+    true_classes: Tensor,
+    num_true: int,
+    num_sampled: int,
+    unique: bool,
+    range_max: int,
+    seed: int | None = None,
+    name: str | None = None,
+) -> SampledValues:
+    """q(w) is proportional to 1 plus the times that w was a true class in earlier calls.
+
+    Calls share their counts if all arguments but `true_classes` agree. Nothing saves the counts:
+    `fewmax.samplers.Online` goes into a `state_dict`.
+    """
+    key = (num_true, num_sampled, unique, seed, name)
+    distribution = _learned(as_size("range_max", range_max), key)
+    values = _sample(distribution, true_classes, num_true, num_sampled, unique, seed)
+    distribution.count(
+        as_true_classes("true_classes", true_classes, num_true).cpu().numpy().ravel()
+    )
+    return values
+
+
+def all_candidate_sampler(
+    true_classes: Tensor,
+    num_true: int,
+    num_sampled: int,
+    unique: bool,
+    seed: int | None = None,
+    name: str | None = None,
+) -> SampledValues:
+    """Each of the classes below `num_sampled`, once."""
+    true_classes = as_true_classes("true_classes", true_classes, num_true)
+    check_range("true class", true_classes, as_size("num_sampled", num_sampled))
+    ids = torch.arange(num_sampled, device=true_classes.device)
+    ones = (torch.ones_like(each, dtype=torch.float32) for each in (true_classes, ids))
+    return SampledValues(ids, *ones)
+
+
+def as_true_classes(name: str, classes: Tensor | ArrayLike, num_true: int) -> Tensor:
+    classes = torch.as_tensor(classes)
+    if classes.is_floating_point() and bool((classes == classes.round()).all()):
+        classes = classes.long()  # as Keras hands them over
+    classes = as_ids(name, classes)
+    if classes.dim() != 2 or classes.shape[1] != as_size("num_true", num_true):
+        raise ValueError(
+            f"{name} has shape {tuple(classes.shape)}; expected (batch, num_true = {num_true})"
+        )
+    return classes
+
+
+def _sample(
+    distribution: Distribution,
+    true_classes: Tensor,
+    num_true: int,
+    num_sampled: int,
+    unique: bool,
+    seed: int | None,
+) -> SampledValues:
+    true_classes = as_true_classes("true_classes", true_classes, num_true)
+    on_cpu, count = true_classes.cpu(), as_size("num_sampled", num_sampled)
+    check_range("true class", on_cpu, distribution.size)
+    if seed is None:
+        random = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+    else:
+        random = _seeded(seed)
+    if unique:
+        ids, tries = distribution.draw_distinct(count, random)
+    else:
+        ids, tries = distribution.draw(count, random), count
+    counts = (distribution.expected_counts(each, count, tries) for each in (on_cpu.numpy(), ids))
+    return SampledValues(
+        torch.as_tensor(ids, device=true_classes.device),
+        *(torch.tensor(each, dtype=torch.float32, device=true_classes.device) for each in counts),
+    )
+
+
+@functools.lru_cache(maxsize=1024)
+def _seeded(seed: int) -> np.random.Generator:
+    return np.random.default_rng(seed % 2**64)
+
+
+@functools.cache
+def _learned(size: int, key: object) -> Learned:
+    return Learned(size)
+
+
+@functools.lru_cache(maxsize=4)
+def _fixed(
+    source: bytes | tuple[Path, int], distortion: float, reserved: int, shards: int, shard: int
+) -> Fixed:
+    weights = np.frombuffer(source) if isinstance(source, bytes) else _read_weights(source[0])
+    if len(invalid := np.flatnonzero(~np.isfinite(weights) | (weights < 0))):
+        raise ValueError(
+            f"weight {invalid[0]} is {weights[invalid[0]]}; it must be finite, 0 or more"
+        )
+    with np.errstate(all="ignore"):
+        weights = np.append(np.zeros(reserved), weights**distortion)[shard::shards]
+    if not 0 < weights.sum() < np.inf:
+        raise ValueError(f"the weights sum to {weights.sum()} after a distortion of {distortion}")
+    return Fixed(weights)
+
+
+def _read_weights(path: Path) -> Doubles:
+    weights = []
+    for number, line in enumerate(path.read_bytes().removeprefix(b"\xef\xbb\xbf").splitlines(), 1):
+        try:
+            if line.strip():
+                weights.append(float(line.rpartition(b",")[2]))
+        except ValueError:
+            raise ValueError(
+                f"{path}, line {number}: the last comma-separated field must be a weight; "
+                f"got {line[-60:]!r}"
+            ) from None
+    return np.array(weights)

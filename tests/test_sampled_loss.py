@@ -1,5 +1,6 @@
 """`sampled_loss` on each back end against the formulas in float64."""
 
+import dataclasses
 import math
 
 import pytest
@@ -122,6 +123,9 @@ def test_autocast(per_example, dtype, backend):
 @each_sharing
 def test_non_contiguous_input(per_example, backend):
     hidden, weight, bias, target, drawn = problem(per_example=per_example)
+    drawn = dataclasses.replace(
+        drawn, removed=torch.rand(len(drawn.replaces), drawn.ids.shape[-1]) < 0.2
+    )
 
     def strided(tensor):
         return torch.stack([tensor, tensor], -1)[..., 0]

@@ -14,6 +14,7 @@ from fewmax import cli, lm
 if not torch.cuda.is_available():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported
 
+torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
@@ -21,6 +22,13 @@ settings.load_profile("seeded")
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _threads(request):
+    """Two workers share the cores, so only the tests of the CPU's kernels take two threads."""
+    uses_kernels = request.path.stem in ("test_cpu_kernels", "test_sampled_loss", "test_optim")
+    torch.set_num_threads(2 if uses_kernels else 1)
 
 
 @pytest.fixture(autouse=True)

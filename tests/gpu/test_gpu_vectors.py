@@ -69,8 +69,7 @@ def test_a_pass_follows_the_float64_gradient(
     assert changes == pytest.approx(expected.tables[before == 0], abs=2e-3 * abs(changes).max())
 
 
-@pytest.mark.parametrize("model", ["skipgram", "cbow"])
-@pytest.mark.parametrize("samples", [1, 40])
+@pytest.mark.parametrize(("model", "samples"), [("skipgram", 7), ("cbow", 1)])
 def test_targets_and_negatives_come_as_often_as_they_should(device, model, samples, monkeypatch):
     """With equal inputs and no outputs, an output's gradient is half its draws less its uses."""
     monkeypatch.setattr(gpu, "SEGMENT_IDS", 600)

@@ -166,11 +166,11 @@ def test_autocast_sets_the_type_of_the_products(device):
 
 @each_sharing
 def test_non_contiguous_input(device, per_example):
-    *tensors, drawn = inputs = problem(per_example=per_example)
+    *tensors, drawn = problem(per_example=per_example)
     drawn = dataclasses.replace(
         drawn, removed=torch.rand(len(drawn.replaces), drawn.ids.shape[-1]) < 0.2
     )
-    expected = batch_losses(losses.SampledSoftmax(), *inputs)
+    expected = batch_losses(losses.SampledSoftmax(), *tensors, drawn)
 
     def strided(tensor):
         return torch.stack([tensor, tensor], -1).to(device)[..., 0]

@@ -3,13 +3,25 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from fewmax._checks import as_size
+from fewmax._checks import as_ids, as_size, check_range
 from fewmax.candidates import Candidates
+
+MAX_CLASSES = 2**31 - 1  # for the samplers that keep ids in int32
+
+
+def check_fits_int32(num_classes: int) -> None:
+    if num_classes > MAX_CLASSES:
+        raise ValueError(f"num_classes is {num_classes}; the limit is {MAX_CLASSES}")
+
+
+def drawing_from(generator: torch.Generator | None) -> dict[str, Any]:
+    """With `generator=None`, torch.compile cannot draw for a batch whose size varies."""
+    return {} if generator is None else {"generator": generator}
 
 
 class Sampler(nn.Module, ABC):
@@ -70,3 +82,9 @@ class Sampler(nn.Module, ABC):
                 self._tables_before_meta[name] = table
             setattr(self, name, table.to(device))
         return self
+
+
+def checked_ids(ids: Tensor, num_classes: int) -> Tensor:
+    ids = as_ids("ids", ids)
+    check_range("class", ids, num_classes)
+    return ids

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from fewmax._checks import as_ids, as_size, check_range
+from fewmax._checks import as_size
 from fewmax.samplers.adaptive import AdaptiveSampler
-from fewmax.samplers.table import MAX_CLASSES
+from fewmax.samplers.base import MAX_CLASSES, check_fits_int32
 
 MIN_MEMORY, MEMORY_PER_CLASS = 1 << 20, 4
 
@@ -23,8 +23,7 @@ class CountingSampler(AdaptiveSampler):
 
     def __init__(self, num_classes: int, num_samples: int, memory: int | None) -> None:
         super().__init__(num_classes, num_samples)
-        if num_classes > MAX_CLASSES:
-            raise ValueError(f"num_classes is {num_classes}; the limit is {MAX_CLASSES}")
+        check_fits_int32(num_classes)
         if memory is None:
             memory = min(max(MIN_MEMORY, MEMORY_PER_CLASS * self.num_classes), MAX_CLASSES)
         self.memory = as_size("memory", memory)
@@ -39,11 +38,6 @@ class CountingSampler(AdaptiveSampler):
 
     def _is_class(self, target: Tensor) -> Tensor:
         return (target >= 0) & (target < self.num_classes)
-
-    def _checked(self, ids: Tensor) -> Tensor:
-        ids = as_ids("ids", ids)
-        check_range("class", ids, self.num_classes)
-        return ids
 
     def _count(self, target: Tensor) -> None:
         if not self.training:

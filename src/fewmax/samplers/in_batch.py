@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fewmax.candidates import Candidates
+from fewmax.samplers.base import checked_ids
 from fewmax.samplers.counting import CountingSampler
 
 UNSEEN_COUNT = 0.5
@@ -36,7 +37,7 @@ class InBatch(CountingSampler):
 
     def log_q(self, ids: Tensor) -> Tensor:
         """For a batch of the size of the last one in training."""
-        return self._log_q(self._checked(ids), self.rivals, UNSEEN_COUNT)
+        return self._log_q(checked_ids(ids, self.num_classes), self.rivals, UNSEEN_COUNT)
 
     def extra_repr(self) -> str:
         return str(self.num_classes)

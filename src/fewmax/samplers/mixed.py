@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fewmax.candidates import Candidates
 from fewmax.samplers.adaptive import AdaptiveSampler
-from fewmax.samplers.base import Sampler
+from fewmax.samplers.base import Sampler, drawing_from
 
 
 class Mixed(AdaptiveSampler):
@@ -90,7 +90,7 @@ class Mixed(AdaptiveSampler):
         log_qs = torch.stack(
             self._log_qs(target.reshape(-1).clamp(0, self.num_classes - 1), target), 1
         )
-        source: dict[str, Any] = {} if generator is None else {"generator": generator}
+        source = drawing_from(generator)
         coins = torch.rand((count, 1), device=ids.device, **source)
         chosen = (log_qs.softmax(1).cumsum(1)[:, :-1] < coins).sum(1, keepdim=True)
         places = [sum(sizes[:i]) + _own_place(draw, count) for i, draw in enumerate(draws)]

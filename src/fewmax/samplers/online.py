@@ -1,12 +1,11 @@
 """Noise that follows the targets as they come."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from fewmax._kernels.cpu.alias import RANDOM_RANGE
 from fewmax.candidates import Candidates
+from fewmax.samplers.base import checked_ids, drawing_from
 from fewmax.samplers.counting import CountingSampler
 
 # One draw in this many is uniform, so that a class that was never a target is drawn too.
@@ -38,13 +37,13 @@ class Online(CountingSampler):
         self.per_example = per_example
 
     def log_q(self, ids: Tensor) -> Tensor:
-        return self._log_q(self._checked(ids))
+        return self._log_q(checked_ids(ids, self.num_classes))
 
     def _draw(
         self, target: Tensor, hidden: Tensor | None, generator: torch.Generator | None
     ) -> Candidates:
         shape = (target.numel(), self.num_samples) if self.per_example else (self.num_samples,)
-        source: dict[str, Any] = {} if generator is None else {"generator": generator}
+        source = drawing_from(generator)
         picks, coins = torch.randint(RANDOM_RANGE, (2, *shape), device=self.seen.device, **source)
         recalled = self.recent.take(picks % self._remembered().clamp(min=1))
         is_uniform = (coins % UNIFORM_EVERY == 0) | (self.seen == 0)

@@ -9,14 +9,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fewmax._checks import as_ids, can_read, check_choice, check_range
+from fewmax._checks import as_ids, can_read, check_choice
 from fewmax._kernels import backends
 from fewmax._kernels.cpu.alias import RANDOM_RANGE, build_alias_tables, split_into_strata
 from fewmax.candidates import Candidates
-from fewmax.samplers.base import Sampler
+from fewmax.samplers.base import Sampler, check_fits_int32, checked_ids, drawing_from
 
 DRAWS = ("stratified", "independent")
-MAX_CLASSES = 2**31 - 1
 
 
 class TableSampler(Sampler):
@@ -36,8 +35,7 @@ class TableSampler(Sampler):
     def __init__(self, num_classes: int, num_samples: int, draw: str, per_example: bool) -> None:
         super().__init__(num_classes, num_samples)
         check_choice("draw", draw, DRAWS)
-        if num_classes > MAX_CLASSES:
-            raise ValueError(f"num_classes is {num_classes}; the limit is {MAX_CLASSES}")
+        check_fits_int32(num_classes)
         self.draw = draw
         self.per_example = per_example
         if draw == "stratified":
@@ -80,8 +78,7 @@ class TableSampler(Sampler):
     ) -> Candidates:
         target = as_ids("target", target)
         shape = (target.numel(), self.num_samples) if self.per_example else (self.num_samples,)
-        # With `generator=None`, torch.compile cannot draw for a batch whose size varies.
-        source: dict[str, Any] = {} if generator is None else {"generator": generator}
+        source = drawing_from(generator)
         random = torch.randint(RANDOM_RANGE, (2, *shape), device=self.class_log_q.device, **source)
         if backends.serves_draw(random, target, self.draw == "stratified"):
             from fewmax._kernels.gpu.draw import draw
@@ -107,9 +104,7 @@ class TableSampler(Sampler):
         )
 
     def log_q(self, ids: Tensor) -> Tensor:
-        ids = as_ids("ids", ids)
-        check_range("class", ids, self.num_classes)
-        return self.class_log_q.take(ids)
+        return self.class_log_q.take(checked_ids(ids, self.num_classes))
 
     def log_prior(self) -> Tensor:
         return self.class_log_prior

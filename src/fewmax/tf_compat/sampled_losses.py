@@ -74,14 +74,19 @@ def sampled_softmax_loss(
 
     The arguments are those of `nce_loss`. `seed` is for the default sampler.
     """
-    if sampled_values is None:
-        sampled_values = log_uniform_candidate_sampler(
-            labels, num_true, num_sampled, True, num_classes, seed
-        )
     loss = losses.SampledSoftmax(remove_hits=remove_accidental_hits)
     sizes = (num_sampled, num_classes, num_true)
     first, logits = _first_loss_and_true_logits(
-        loss, weights, biases, labels, inputs, sizes, sampled_values, remove_accidental_hits, sparse
+        loss,
+        weights,
+        biases,
+        labels,
+        inputs,
+        sizes,
+        sampled_values,
+        remove_accidental_hits,
+        sparse,
+        seed,
     )
     if logits is None:
         return first
@@ -117,6 +122,7 @@ def _first_loss_and_true_logits(
     sampled_values: Sequence[Tensor] | None,
     removes_hits: bool,
     sparse: bool,
+    seed: int | None = None,
 ) -> tuple[Tensor, Tensor | None]:
     """The loss as if the first label were alone, and, if it is not, all labels' logits."""
     num_sampled, num_classes, num_true = sizes
@@ -128,7 +134,7 @@ def _first_loss_and_true_logits(
     check_range("label", labels, min(num_classes, len(weights)))
     if sampled_values is None:
         sampled_values = log_uniform_candidate_sampler(
-            labels, num_true, num_sampled, True, num_classes
+            labels, num_true, num_sampled, True, num_classes, seed
         )
     ids, *counts = (torch.as_tensor(each, device=inputs.device).detach() for each in sampled_values)
     # A reserved id has an expected count of 0, and can still be a label.

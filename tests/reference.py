@@ -15,6 +15,9 @@ SAMPLED_LOSSES = [
     losses.SampledSoftmax(remove_hits=True),
     losses.SampledSoftmax(remove_hits=False),
     losses.SampledSoftmax(z_penalty=0.3),
+    losses.BlackOut(),
+    losses.GBCE(),
+    losses.ImportanceSampling(),
 ]
 EVERY_LOSS = [
     *SAMPLED_LOSSES,
@@ -38,10 +41,20 @@ def example_loss(loss, scores, target, ids, log_q, target_log_q, replaces, log_z
         return softplus(-scores[target]) + softplus(scores[ids]).sum()
     if isinstance(loss, losses.SampledLogistic):
         return softplus(-target_delta) + softplus(delta[other]).sum()
+    if isinstance(loss, losses.GBCE):
+        rate = target_log_q.exp()
+        beta = rate * (loss.calibration * (1 - 1 / rate) + 1 / rate)  # as the paper writes it
+        return beta * softplus(-scores[target]) + softplus(scores[ids][other]).sum()
+    if isinstance(loss, losses.ImportanceSampling):
+        return torch.cat([scores[target][None], delta[other]]).logsumexp(0) - scores[target]
     kept = other.clone() if loss.remove_hits else torch.ones_like(other)
     if replaces is not None and loss.remove_hits is not False:
         kept[replaces] = False
-    value = torch.cat([target_delta[None], delta[kept]]).logsumexp(0) - target_delta
+    members = torch.cat([target_delta[None], delta[kept]])
+    value = members.logsumexp(0) - target_delta
+    if isinstance(loss, losses.BlackOut):
+        all_but_one = members.masked_fill(torch.eye(len(members)).bool()[1:], -torch.inf)
+        return value + (members.logsumexp(0) - all_but_one.logsumexp(1)).sum()
     return (
         value + loss.z_penalty * torch.cat([scores[target][None], delta[other]]).logsumexp(0) ** 2
     )
@@ -72,9 +85,32 @@ def batch_losses(loss, hidden, weight, bias, target, candidates, log_z=None):
     )
 
 
+def list_losses(loss, hidden, weight, bias, target, candidates, log_z=None):
+    """For `target` (N, T): the mean over an example's targets, or all of them as true labels."""
+    ids, values = candidates.ids.expand(len(target), -1), []
+    removed = torch.zeros(ids.shape).bool() if candidates.removed is None else candidates.removed
+    is_multi_label = isinstance(loss, losses.SampledLogistic | losses.GBCE)
+    present = target != -100
+    for t in range(target.shape[1]):
+        mask = removed
+        if is_multi_label:  # the noise counts once, with the first target
+            is_label = (ids[:, :, None] == target[:, None]).any(2)
+            mask = removed | is_label | present[:, :t].any(1, keepdim=True)
+        column = dataclasses.replace(
+            candidates,
+            target_log_q=candidates.target_log_q[:, t],
+            replaces=None if candidates.replaces is None else candidates.replaces[:, t],
+            removed=mask,
+        )
+        values.append(batch_losses(loss, hidden, weight, bias, target[:, t], column, log_z))
+    return sum(values) / (1 if is_multi_label else present.sum(1).clamp(min=1))
+
+
 def excluded_by(candidates, exclude, target):
     ids = candidates.ids.expand(len(target), -1)
     removed = (ids[:, :, None] == exclude[:, None]).any(2) & (ids != target[:, None])
+    if candidates.removed is not None:
+        removed |= candidates.removed
     return dataclasses.replace(candidates, removed=removed)
 
 

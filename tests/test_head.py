@@ -38,6 +38,9 @@ def corrected_scores(head, hidden):
     scores = hidden @ head.weight.double().T + (0 if head.bias is None else head.bias)
     if isinstance(loss, losses.NegativeSampling):
         return scores + head.sampler.log_q(torch.arange(V))
+    if isinstance(loss, losses.GBCE):
+        q = head.sampler.log_q(torch.arange(V)).double().exp()
+        return (scores + (q / (1 - loss.calibration * (1 - q))).log()).sigmoid().log()
     if isinstance(loss, losses.SampledLogistic | losses.FullLogistic):
         return scores.sigmoid().log()
     if loss.log_z == "context":

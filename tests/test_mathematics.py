@@ -36,8 +36,8 @@ def every_outcome(sampler):
     return target, candidates, P[target] * chances[ids].prod(1)
 
 
-def converged_head(loss, draw="stratified", spoil=lambda value, head, outcomes: value, noise=NOISE):
-    sampler = samplers.Unigram(noise, 3, power=1, draw=draw)
+def converged_head(loss, draw="stratified", spoil=lambda value, *_: value, noise=NOISE, k=3):
+    sampler = samplers.Unigram(noise, k, power=1, draw=draw)
     head = fewmax.Head(1, V, loss=loss, sampler=sampler, reduction="none", dtype=torch.float64)
     outcomes = target, candidates, chances = every_outcome(sampler)
     assert float(chances.sum()) == pytest.approx(1, abs=1e-6)
@@ -81,6 +81,8 @@ def distance_from_p(head):
         losses.SampledLogistic(),
         losses.FullLogistic(),
         losses.SampledSoftmax(),
+        losses.BlackOut(),
+        losses.GBCE(),
     ],
     ids=repr,
 )
@@ -99,8 +101,10 @@ def test_every_loss_recovers_the_distribution(loss, draw):
         (losses.NegativeSampling(), lambda log_q: P.log() - log_q),
         (losses.SampledLogistic(), lambda log_q: P.logit()),
         (losses.FullLogistic(), lambda log_q: P.logit()),
+        (losses.GBCE(calibration=1), lambda log_q: P.logit()),
+        (losses.GBCE(calibration=0), lambda log_q: P.logit() - log_q),
     ],
-    ids=["nce", "nce-z", "negative-sampling", "sampled-logistic", "full-logistic"],
+    ids=["nce", "nce-z", "negative", "sampled-logistic", "full-logistic", "gbce-1", "gbce-0"],
 )
 def test_what_raw_scores_converge_to(loss, limit):
     head = converged_head(loss)
@@ -112,6 +116,24 @@ def test_removing_hits_from_independent_draws_learns_something_else():
         distance_from_p(converged_head(losses.SampledSoftmax(remove_hits=True), "independent"))
         > 0.2
     )
+
+
+def test_importance_sampling_is_biased_until_the_draw_is_large():
+    small, large, whole = (
+        distance_from_p(converged_head(losses.ImportanceSampling(), k=k)) for k in (2, 4, V)
+    )
+    assert small > 2 * large > 0.01
+    assert whole < 1e-4
+
+
+def test_importance_sampling_has_the_gradient_of_its_paper():
+    scores, target = torch.randn(4, 7).double().requires_grad_(), torch.tensor([0, 1, 8, 9])
+    candidates = Candidates(torch.arange(6), torch.randn(6).double(), torch.randn(4).double())
+    ours = losses.ImportanceSampling()(scores[:, 0], scores[:, 1:], target, candidates)
+    rest = ((scores[:, 1:] - candidates.log_q).exp() * (candidates.ids != target[:, None])).sum(1)
+    weights = 1 - scores[:, 0].exp() / (scores[:, 0].exp() + rest)
+    papers = -weights.detach() * (scores[:, 0].exp() / rest).log()
+    assert_near(*(torch.autograd.grad(each.sum(), scores)[0] for each in (ours, papers)), 1e-12)
 
 
 def test_a_stratified_draw_needs_the_target_to_replace_its_stratum():

@@ -1,5 +1,7 @@
 """Flatten a batch, set its padding aside, and reduce its losses."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -19,39 +21,51 @@ def flatten_hidden(hidden: Tensor, weight: Tensor) -> Tensor:
     return hidden if hidden.dim() == 2 else hidden.reshape(-1, weight.shape[1])
 
 
-def flatten_target(target: Tensor, hidden: Tensor) -> Tensor:
-    target = as_ids("target", target)
-    if target.shape != hidden.shape[:-1]:
+def flatten_target(target: Tensor, hidden: Tensor, ignore_index: int) -> Tensor:
+    """(N,), or (N, T) for lists with room for two targets or more."""
+    target, shape = as_ids("target", target), hidden.shape[:-1]
+    is_list = target.dim() == hidden.dim()
+    if (target.shape[:-1] if is_list else target.shape) != shape:
         raise ValueError(
-            f"target has shape {tuple(target.shape)}; expected {tuple(hidden.shape[:-1])}, "
-            "one class for each row of hidden"
+            f"target has shape {tuple(target.shape)}; expected {tuple(shape)}, one class for each "
+            "row of hidden, or that with one more dimension for several"
         )
     check_device("target", target, hidden)
+    if is_list and target.shape[-1] == 0:
+        return target.new_full((shape.numel(),), ignore_index)
+    if is_list and target.shape[-1] > 1:
+        return target.reshape(-1, target.shape[-1])
     return target if target.dim() == 1 else target.reshape(-1)
 
 
-def flatten_weights(weights: Tensor, hidden: Tensor, target: Tensor, ignore_index: int) -> Tensor:
-    """(N,), with zero for padding."""
-    if not isinstance(weights, Tensor) or weights.shape != hidden.shape[:-1]:
+def reduce_weighted(
+    reduce: Callable[[str], Tensor],
+    hidden: Tensor,
+    target: Tensor,
+    weights: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+) -> Tensor:
+    """A call's result, from `reduce`, which gives the flat batch's loss under any reduction.
+
+    The mean is over the weights, as in `cross_entropy`, and is zero if they sum to zero.
+    """
+    shape = hidden.shape[:-1]
+    if weights is None:
+        return reduce("none").view(shape) if reduction == "none" else reduce(reduction)
+    if not isinstance(weights, Tensor) or weights.shape != shape:
         raise ValueError(
-            f"weights must be a tensor of shape {tuple(hidden.shape[:-1])}, one for each example; "
+            f"weights must be a tensor of shape {tuple(shape)}, one for each example; "
             f"got {tuple(weights.shape) if isinstance(weights, Tensor) else type(weights).__name__}"
         )
     check_device("weights", weights, hidden)
-    return weights.reshape(-1).masked_fill(target == ignore_index, 0)
-
-
-def weigh(losses: Tensor, weights: Tensor, reduction: str) -> Tensor:
-    """The mean is over the weights, as in `cross_entropy`, and is zero if they sum to zero."""
-    weights = weights.to(losses.dtype)
+    losses, padding = reduce("none"), target == ignore_index
+    padding = padding if target.dim() == 1 else padding.all(1)
+    weights = weights.reshape(-1).masked_fill(padding, 0).to(losses.dtype)
     if reduction == "none":
-        return losses * weights
+        return (losses * weights).view(shape)
     total, divisor = (losses * weights).sum(), weights.sum()
     return total if reduction == "sum" else total / torch.where(divisor == 0, 1, divisor)
-
-
-def unflatten(losses: Tensor, hidden: Tensor, reduction: str) -> Tensor:
-    return losses.view(hidden.shape[:-1]) if reduction == "none" else losses
 
 
 class Batch:
@@ -92,3 +106,30 @@ class Batch:
         if reduction == "none":
             return losses
         return losses.sum() if reduction == "sum" else losses.sum() / count
+
+
+class TargetLists(Batch):
+    """A batch with `target` (N, T). The examples that count are those with a target.
+
+    Attributes:
+        ids: their targets, with each list's first one in place of its padding.
+        present: where `ids` is no padding.
+    """
+
+    def __init__(self, hidden: Tensor, target: Tensor, num_classes: int, ignore_index: int) -> None:
+        present = target != ignore_index
+        columns = torch.arange(target.shape[1], device=target.device)
+        self._columns = torch.where(present, columns, present.int().argmax(1, keepdim=True))
+        filled = self.fill(target)
+        super().__init__(hidden, filled[:, 0], num_classes, ignore_index)
+        self.ids, self.present = self.select(filled), self.select(present)
+        check_range("target", self.ids, num_classes)
+
+    def fill(self, per_target: Tensor) -> Tensor:
+        return per_target.gather(1, self._columns)
+
+    def sum(self, per_target: Tensor) -> Tensor:
+        return torch.where(self.present, per_target, 0).sum(1)
+
+    def mean(self, per_target: Tensor) -> Tensor:
+        return self.sum(per_target) / self.present.sum(1).clamp(min=1)

@@ -1,7 +1,6 @@
 """Sums and searches over all V classes, a block of scores at a time."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from fewmax._checks import refuse_second_derivatives
 from fewmax._exclusion import without_excluded
 from fewmax._kernels import backends
-from fewmax._scores import all_scores, widen
+from fewmax._scores import all_scores, widen, without_autocast
 
 Link = Callable[[Tensor], Tensor]
 
@@ -33,12 +32,6 @@ def _blocks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, list[slice]
 def _new_scores(hidden: Tensor, weight: Tensor, *shape: int) -> Tensor:
     dtype = torch.promote_types(widen(hidden[:0]).dtype, weight.dtype)
     return hidden.new_full((len(hidden), *shape), -torch.inf, dtype=dtype)
-
-
-def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return nullcontext()
 
 
 def _add_to_log_sums(log_sums: Tensor, scores: Tensor, backend: str) -> None:

@@ -1,9 +1,12 @@
 """Classes that an example leaves out, such as a user's history. Nothing here waits for a device."""
 
+import dataclasses
+
 import torch
 from torch import Tensor
 
 from fewmax._checks import as_ids, check_device, check_range
+from fewmax.candidates import Candidates
 
 NO_CLASS = -1
 
@@ -15,7 +18,7 @@ def flatten_exclude(
     ignore_index: int,
     target: Tensor | None = None,
 ) -> Tensor:
-    """(N, E), with NO_CLASS for padding and for each example's own `target`."""
+    """(N, E), with NO_CLASS for padding and for each example's own `target`, (N,) or (N, T)."""
     exclude, shape = as_ids("exclude", exclude), hidden.shape[:-1]
     fits = exclude.dim() == hidden.dim() and all(
         size in (1, wanted) for size, wanted in zip(exclude.shape, shape, strict=False)
@@ -34,7 +37,10 @@ def flatten_exclude(
         .expand(*shape, width)
         .reshape(shape.numel(), width)
     )
-    return flat if target is None else flat.masked_fill(flat == target[:, None], NO_CLASS)
+    if target is None:
+        return flat
+    is_own = flat == target[:, None] if target.dim() == 1 else find_excluded(flat, target)
+    return flat.masked_fill(is_own, NO_CLASS)
 
 
 def find_excluded(ids: Tensor, excluded: Tensor) -> Tensor:
@@ -43,7 +49,7 @@ def find_excluded(ids: Tensor, excluded: Tensor) -> Tensor:
     if width == 0 or k == 0:
         return torch.zeros(count, k, dtype=torch.bool, device=ids.device)
     if ids.dim() > 1:
-        ordered = excluded.sort().values
+        ordered = excluded.contiguous().sort().values
         places = torch.searchsorted(ordered, ids.contiguous()).clamp(max=width - 1)
         return ordered.gather(1, places) == ids
     # Looking each exclusion up in the draw costs N·E searches, where the reverse costs N·k.
@@ -52,6 +58,12 @@ def find_excluded(ids: Tensor, excluded: Tensor) -> Tensor:
     places = torch.where(ordered.take(places.clamp(max=k - 1)) == excluded, places, k)
     marks = torch.zeros(count, k + 1, dtype=torch.bool, device=ids.device).scatter_(1, places, True)
     return marks.gather(1, torch.searchsorted(ordered, ids.contiguous()).expand(count, k))
+
+
+def with_removed(candidates: Candidates, removed: Tensor) -> Candidates:
+    if candidates.removed is not None:
+        removed = removed | candidates.removed
+    return dataclasses.replace(candidates, removed=removed)
 
 
 def without_excluded(scores: Tensor, columns: Tensor) -> Tensor:

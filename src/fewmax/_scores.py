@@ -3,6 +3,9 @@
 Scores come back in float32 at least. The products run in autocast's type where it is on.
 """
 
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -10,6 +13,12 @@ from torch.nn import functional as F
 
 def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
+    if torch.amp.is_autocast_available(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return nullcontext()
 
 
 def all_scores(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

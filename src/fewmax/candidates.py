@@ -12,7 +12,7 @@ class Candidates:
     Attributes:
         ids: (k,) when the batch shares the draw, (N, k) when each example has its own.
         log_q: log Q of `ids`, in the same shape.
-        target_log_q: log Q of the targets, in their shape.
+        target_log_q: log Q of the targets, in their shape, which may have a list for each example.
         replaces: for a stratified draw, the position in `ids` that each target stands in for,
             in the targets' shape. Otherwise None.
         removed: (N, k), true where a candidate takes no part in an example's loss, or None.

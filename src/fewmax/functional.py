@@ -1,28 +1,22 @@
-"""The sampled loss as a function, for tables that are tied or computed."""
+"""The sampled loss as a function, for tables that are tied, computed or absent."""
 
 import dataclasses
+import functools
 import math
 
 import torch
 from torch import Tensor
 
-from fewmax._batch import (
-    REDUCTIONS,
-    Batch,
-    flatten_hidden,
-    flatten_target,
-    flatten_weights,
-    unflatten,
-    weigh,
-)
-from fewmax._checks import as_ids, can_read, check_choice, check_device, check_range
-from fewmax._exclusion import find_excluded, flatten_exclude
-from fewmax._kernels import backends
-from fewmax._scores import candidate_scores
+from fewmax._batch import REDUCTIONS, flatten_hidden, flatten_target, reduce_weighted
+from fewmax._checks import as_ids, check_choice, check_device
+from fewmax._exclusion import NO_CLASS, find_excluded, flatten_exclude, with_removed
+from fewmax._sampled import Layer, single_target_loss
+from fewmax._several import several_target_loss
+from fewmax._towers import RowFinder, as_queries, as_table
 from fewmax.candidates import Candidates
-from fewmax.losses.base import SampledLoss, fused_formula
+from fewmax.losses.base import SampledLoss
 
-__all__ = ["sampled_loss"]
+__all__ = ["sampled_loss", "two_tower_loss"]
 
 
 def sampled_loss(
@@ -46,17 +40,18 @@ def sampled_loss(
     Args:
         hidden: (..., d).
         weight: (V, d).
-        target: (...), class ids or `ignore_index`.
-        candidates: usually `sampler(target)`.
+        target: (...), class ids or `ignore_index`, or (..., T) for several. An example's loss is
+            then the mean over its targets. Under a `multi_label` loss they are all true at once.
+        candidates: usually `sampler(target, hidden=hidden)`.
         loss: a sampled loss from `fewmax.losses`.
         bias: (V,).
         log_z: NCE's log Z, one number or one for each example. None takes the loss's fixed value.
         weights: (...), a factor for each example's loss. "mean" divides by their sum.
-        exclude: (..., E), classes that are no rivals of an example's target, padded with
-            `ignore_index`. The target itself is never excluded.
+        exclude: (..., E), classes that are no rivals of an example's targets, padded with
+            `ignore_index`. The targets themselves are never excluded.
         sparse: give `weight` and `bias` row-sparse gradients, as `nn.Embedding` does.
         ignore_index: targets with this value add no loss and no gradient.
-        reduction: "mean" over the examples that are not ignored, "sum" or "none".
+        reduction: "mean" over the examples that have a target, "sum" or "none".
         backend: "auto", "torch", "numba" or "triton". One that cannot serve the call raises.
 
     Returns:
@@ -70,86 +65,81 @@ def sampled_loss(
         raise TypeError(f"loss must be a sampled loss, such as losses.NCE(); got {loss!r}")
     check_choice("reduction", reduction, REDUCTIONS)
     _check_table(weight, bias)
-    flat, target = flatten_hidden(hidden, weight), flatten_target(target, hidden)
-    candidates = _flatten_candidates(candidates, hidden)
+    flat, given = flatten_hidden(hidden, weight), target
+    target = flatten_target(given, hidden, ignore_index)
+    candidates = _flatten_candidates(candidates, hidden, given, target)
     log_z = _flatten_log_z(log_z, loss, hidden)
-
     if exclude is not None:
         excluded = flatten_exclude(exclude, hidden, len(weight), ignore_index, target)
-        removed = find_excluded(candidates.ids, excluded)
-        if candidates.removed is not None:
-            removed = removed | candidates.removed
-        candidates = dataclasses.replace(candidates, removed=removed)
+        candidates = with_removed(candidates, find_excluded(candidates.ids, excluded))
 
-    inputs = (flat, weight, bias, log_z, target, candidates, loss, sparse, ignore_index, backend)
-    if weights is None:
-        return unflatten(_flat_loss(*inputs, reduction), hidden, reduction)
-    weights = flatten_weights(weights, hidden, target, ignore_index)
-    return unflatten(weigh(_flat_loss(*inputs, "none"), weights, reduction), hidden, reduction)
+    layer = Layer(weight, bias, loss, sparse, ignore_index, backend)
+    flat_loss = single_target_loss if target.dim() == 1 else several_target_loss
+    reduce = functools.partial(flat_loss, layer, flat, log_z, target, candidates)
+    return reduce_weighted(reduce, hidden, target, weights, ignore_index, reduction)
 
 
-def _flat_loss(
+def two_tower_loss(
     hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    log_z: Tensor | None,
+    vectors: Tensor,
     target: Tensor,
     candidates: Candidates,
+    *,
     loss: SampledLoss,
-    sparse: bool,
-    ignore_index: int,
-    backend: str,
-    reduction: str,
+    ids: Tensor | None = None,
+    cosine: bool = True,
+    temperature: Tensor | float = 0.1,
+    log_z: Tensor | float | None = None,
+    weights: Tensor | None = None,
+    exclude: Tensor | None = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    backend: str = "auto",
 ) -> Tensor:
-    formula, tables = fused_formula(loss), [weight] if bias is None else [weight, bias]
-    backend = backends.loss_backend(backend, formula, hidden, tables, log_z, candidates, sparse)
-    if backend == "triton":  # its kernels see to padding, bad ids and the reduction
-        from fewmax._kernels.gpu import autograd, problem
+    """`sampled_loss` without a table: an encoder has made `vectors` for the classes in play.
 
-        assert formula is not None
-        if can_read(target):  # under the interpreter: a CPU names a bad id at once
-            batch = Batch(hidden.detach(), target, len(weight), ignore_index)
-            _select_candidates(candidates, batch, len(weight))
-        inputs = (hidden, weight, bias, log_z, target, candidates, formula, ignore_index, reduction)
-        return autograd.sampled_loss(problem.pose(*inputs), sparse)
+    Args:
+        vectors: one for each of `ids`, (*ids.shape, d). Of a class's copies, the first is used.
+        ids: classes that include every target and candidate. The default is `target`, which is
+            all that `samplers.InBatch` needs.
+        cosine: score by the cosine, and not by the dot product.
+        temperature: what scores are divided by. A tensor of one number gets a gradient.
 
-    batch = Batch(hidden, target, len(weight), ignore_index)
-    candidates = _select_candidates(candidates, batch, len(weight))
-    log_z = None if log_z is None else batch.select(log_z)
-    if backend == "numba":
-        assert formula is not None
-        losses = backends.cpu_loss(
-            batch.hidden, weight, bias, log_z, batch.target, candidates, formula, sparse
+    The other arguments are those of `sampled_loss`.
+
+    Example:
+        >>> sampler = samplers.InBatch(num_items)
+        >>> users, items = user_tower(batch.user), item_tower(batch.item_features)
+        >>> two_tower_loss(users, items, batch.item, sampler(batch.item), loss=SampledSoftmax())
+    """
+    target = as_ids("target", target)
+    ids = target if ids is None else as_ids("ids", ids)
+    if vectors.dim() == 0 or vectors.shape[:-1] != ids.shape:
+        raise ValueError(
+            f"vectors has shape {tuple(vectors.shape)}; expected {tuple(ids.shape)} with one more "
+            "dimension: a vector for each of ids, or of the targets"
         )
-    else:
-        losses = _plain_losses(batch, weight, bias, log_z, candidates, loss, sparse)
-    return batch.reduce(losses, reduction)
-
-
-def _plain_losses(
-    batch: Batch,
-    weight: Tensor,
-    bias: Tensor | None,
-    log_z: Tensor | None,
-    candidates: Candidates,
-    loss: SampledLoss,
-    sparse: bool,
-) -> Tensor:
-    target_scores, noise_scores = candidate_scores(
-        batch.hidden, weight, bias, batch.target, candidates.ids, sparse
+    check_device("ids", ids, vectors)
+    table, finder = as_table(vectors, cosine, temperature), RowFinder(ids)
+    is_real = target != ignore_index
+    drawn = finder.require("candidate", candidates.ids, is_real.any())
+    if exclude is not None:
+        exclude = finder.find(as_ids("exclude", exclude)).masked_fill(
+            exclude == ignore_index, NO_CLASS
+        )
+    return sampled_loss(
+        as_queries(hidden, cosine),
+        table,
+        finder.require("target", target, is_real).masked_fill(~is_real, NO_CLASS),
+        dataclasses.replace(candidates, ids=drawn),
+        loss=loss,
+        log_z=log_z,
+        weights=weights,
+        exclude=exclude,
+        ignore_index=NO_CLASS,
+        reduction=reduction,
+        backend=backend,
     )
-    if log_z is not None:
-        target_scores, noise_scores = target_scores - log_z, noise_scores - log_z[:, None]
-    if candidates.removed is not None:
-        noise_scores = noise_scores.masked_fill(candidates.removed, -torch.inf)
-    candidates = Candidates(
-        candidates.ids,
-        candidates.log_q.to(noise_scores.dtype),
-        candidates.target_log_q.to(target_scores.dtype),
-        candidates.replaces,
-        candidates.removed,
-    )
-    return loss(target_scores, noise_scores, batch.target, candidates)
 
 
 def _check_table(weight: Tensor, bias: Tensor | None) -> None:
@@ -173,8 +163,11 @@ def _per_example(name: str, values: Tensor, hidden: Tensor, *tail: int) -> Tenso
     return values.reshape(flat_shape)
 
 
-def _flatten_candidates(candidates: Candidates, hidden: Tensor) -> Candidates:
-    ids, log_q, replaces = as_ids("candidates.ids", candidates.ids), candidates.log_q, None
+def _flatten_candidates(
+    candidates: Candidates, hidden: Tensor, given: Tensor, target: Tensor
+) -> Candidates:
+    """For the `given` targets, whose flat form is `target`."""
+    ids, log_q = as_ids("candidates.ids", candidates.ids), candidates.log_q
     if ids.dim() == 0 or log_q.shape != ids.shape:
         raise ValueError(
             "candidates.ids and candidates.log_q must both be (k,) or both (N, k); "
@@ -182,32 +175,28 @@ def _flatten_candidates(candidates: Candidates, hidden: Tensor) -> Candidates:
         )
     check_device("candidates.ids", ids, hidden)
     check_device("candidates.log_q", log_q, hidden)
+    k, replaces, removed = ids.shape[-1], candidates.replaces, candidates.removed
+    if removed is not None and removed.dtype != torch.bool:
+        raise TypeError(f"candidates.removed must hold booleans, not {removed.dtype}")
+    # A sampler that is not shown `hidden` takes each target of a list for an example.
+    if target.dim() > 1 and ids.shape == (target.numel(), k):
+        ids, log_q = ids[:: target.shape[1]], log_q[:: target.shape[1]]
+    if target.dim() > 1 and removed is not None and removed.shape == (target.numel(), k):
+        removed = removed.reshape(*target.shape, k).any(1)
+
+    def per_target(name: str, values: Tensor) -> Tensor:
+        values = _per_example(name, values, hidden, *given.shape[hidden.dim() - 1 :])
+        return values.view(target.shape) if given.numel() else values.new_zeros(target.shape)
+
     if ids.dim() > 1:
-        log_q = _per_example("candidates.ids", log_q, hidden, ids.shape[-1])
+        log_q = _per_example("candidates.ids", log_q, hidden, k)
         ids = ids.reshape(log_q.shape)
-    if candidates.replaces is not None:
-        replaces = as_ids("candidates.replaces", candidates.replaces)
-        replaces = _per_example("candidates.replaces", replaces, hidden)
-    target_log_q = _per_example("candidates.target_log_q", candidates.target_log_q, hidden)
-    removed = candidates.removed
-    if removed is not None:
-        if removed.dtype != torch.bool:
-            raise TypeError(f"candidates.removed must hold booleans, not {removed.dtype}")
-        removed = _per_example("candidates.removed", removed, hidden, ids.shape[-1])
-    return Candidates(ids, log_q, target_log_q, replaces, removed)
-
-
-def _select_candidates(candidates: Candidates, batch: Batch, num_classes: int) -> Candidates:
-    """The draw for the examples that count, checked for range."""
-    ids, log_q, replaces = candidates.ids, candidates.log_q, candidates.replaces
-    if ids.dim() > 1:
-        ids, log_q = batch.select(ids), batch.select(log_q)
-    check_range("candidate", ids, num_classes)
     if replaces is not None:
-        replaces = batch.select(replaces)
-        check_range("candidates.replaces position", replaces, ids.shape[-1])
-    removed = None if candidates.removed is None else batch.select(candidates.removed)
-    return Candidates(ids, log_q, batch.select(candidates.target_log_q), replaces, removed)
+        replaces = per_target("candidates.replaces", as_ids("candidates.replaces", replaces))
+    if removed is not None:
+        removed = _per_example("candidates.removed", removed, hidden, k)
+    target_log_q = per_target("candidates.target_log_q", candidates.target_log_q)
+    return Candidates(ids, log_q, target_log_q, replaces, removed)
 
 
 def _flatten_log_z(

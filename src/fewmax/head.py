@@ -1,37 +1,26 @@
 """The output layer: trained on a few sampled classes, evaluated exactly on all."""
 
 import math
-import warnings
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from fewmax import _exact
-from fewmax._batch import (
-    REDUCTIONS,
-    Batch,
-    flatten_hidden,
-    flatten_target,
-    flatten_weights,
-    unflatten,
-    weigh,
-)
-from fewmax._checks import as_ids, as_size, check_choice, check_range
-from fewmax._exact import without_autocast
-from fewmax._exclusion import flatten_exclude, without_excluded
+from fewmax._batch import flatten_hidden
+from fewmax._checks import as_ids, as_size, check_range
+from fewmax._exclusion import flatten_exclude
+from fewmax._exhaustive import exhaustive_loss
+from fewmax._head_base import HeadBase
 from fewmax._kernels import backends
-from fewmax._scores import all_scores, gather_rows, paired_scores, widen
+from fewmax._scores import all_scores, gather_rows, paired_scores, widen, without_autocast
 from fewmax.candidates import Candidates
 from fewmax.functional import sampled_loss
-from fewmax.losses import ExhaustiveLoss, SampledLoss, SampledSoftmax
-from fewmax.losses.base import fused_formula
-from fewmax.samplers import Sampler, Uniform
-
-DEFAULT_NUM_SAMPLES = 1024
+from fewmax.losses import ExhaustiveLoss, SampledLoss
+from fewmax.samplers import Sampler
 
 
-class Head(nn.Module):
+class Head(HeadBase):
     """A linear layer over `num_classes` classes, together with the loss that trains it.
 
     Calling it gives the training loss. Every other method works on the corrected score, which
@@ -60,8 +49,6 @@ class Head(nn.Module):
     """
 
     bias: nn.Parameter | None
-    log_z_weight: nn.Parameter | None
-    log_z_bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -78,37 +65,15 @@ class Head(nn.Module):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__()
-        self.in_features = as_size("in_features", in_features)
-        self.num_classes = as_size("num_classes", num_classes)
-        self.loss = SampledSoftmax() if loss is None else loss
-        if not isinstance(self.loss, SampledLoss | ExhaustiveLoss):
-            raise TypeError(f"loss must be a loss object, such as losses.NCE(); got {loss!r}")
-        check_choice("reduction", reduction, REDUCTIONS)
-        backends.check_backend(backend, fused_formula(self.loss))
-        self._has_default_sampler = sampler is None
-        if sampler is None and isinstance(self.loss, SampledLoss):
-            sampler = Uniform(num_classes, DEFAULT_NUM_SAMPLES)
-        if not isinstance(sampler, Sampler | None):
-            raise TypeError(f"sampler must be a sampler from fewmax.samplers; got {type(sampler)}")
-        if sampler is not None and sampler.num_classes != num_classes:
-            raise ValueError(
-                f"the sampler has {sampler.num_classes} classes, but the head has {num_classes}"
-            )
+        super().__init__(in_features, num_classes, loss, sampler, ignore_index, reduction, backend)
         self.sparse = sparse
-        self.ignore_index = ignore_index
-        self.reduction = reduction
-        self.backend = backend
 
         def new_parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
         self.weight = nn.Parameter(backends.table_like(new_parameter(num_classes, in_features)))
         self.register_parameter("bias", new_parameter(num_classes) if bias else None)
-        by_context, learned = self.loss.log_z == "context", isinstance(self.loss.log_z, str)
-        self.register_parameter("log_z_weight", new_parameter(in_features) if by_context else None)
-        self.register_parameter("log_z_bias", new_parameter() if learned else None)
-        self.sampler = None if sampler is None else sampler.to(self.weight.device)
+        self._place(self.weight)
         self.reset_parameters()
 
     @classmethod
@@ -138,8 +103,7 @@ class Head(nn.Module):
         # A head of one column starts all else as usual, without a second table.
         head = cls(1, len(weight), bias=bias, device=weight.device, dtype=weight.dtype, **options)
         head.in_features, head.weight = weight.shape[1], cast(nn.Parameter, weight)
-        if head.log_z_weight is not None:
-            head.log_z_weight = nn.Parameter(weight.new_zeros(head.in_features))
+        head._place(weight)
         return head
 
     @torch.no_grad()
@@ -159,11 +123,6 @@ class Head(nn.Module):
         scores = self.loss.inverse_link(log_prior) + self._fixed_log_z()
         self.bias.copy_(scores - self._missing_log_q())
 
-    @property
-    def self_normalized(self) -> bool:
-        """Whether training drives `score` towards log p, with no sum over the classes."""
-        return self.loss.self_normalized
-
     def forward(
         self,
         hidden: Tensor,
@@ -178,45 +137,29 @@ class Head(nn.Module):
         A sampled loss is no log-likelihood: take perplexity from `nll`.
 
         Args:
+            target: may be (..., T), padded with `ignore_index`, for several. An example's loss is
+                then the mean over its targets. A `multi_label` loss takes them all as true.
             candidates: takes the place of the sampler's draw.
             weights: (...), a factor for each example's loss. "mean" divides by their sum.
-            exclude: (..., E), classes that are no rivals of an example's target, such as a user's
-                history, padded with `ignore_index`. The target itself is never excluded.
+            exclude: (..., E), classes that are no rivals of an example's targets, such as a user's
+                history, padded with `ignore_index`. The targets themselves are never excluded.
         """
+        hidden = self._queries(hidden)
+        options: dict[str, Any] = {"bias": self.bias, "weights": weights, "exclude": exclude}
+        options |= {"ignore_index": self.ignore_index, "reduction": self.reduction}
         if isinstance(self.loss, ExhaustiveLoss):
-            if candidates is not None:
-                raise ValueError(f"{self.loss!r} visits every class, and takes no candidates")
-            return self._exhaustive_loss(self.loss, hidden, target, weights, exclude)
-        if candidates is None:
-            assert self.sampler is not None
-            shown = target
-            if self.sampler.reads_targets and 0 <= self.ignore_index < self.num_classes:
-                shown = as_ids("target", target)
-                shown = shown.masked_fill(shown == self.ignore_index, -1)
-            candidates = self.sampler(shown, hidden=hidden)
-        elif self.loss.omits_log_q and self._has_default_sampler:
-            warnings.warn(
-                f"after {self.loss!r}, scores are corrected by the Q of the head's own sampler; "
-                "pass the sampler of these candidates as Head(sampler=...)",
-                stacklevel=2,
-            )
-        log_z = None
-        if self.log_z_bias is not None:
-            log_z = self._log_z(flatten_hidden(hidden, self.weight))
+            self._refuse_candidates(candidates)
+            return exhaustive_loss(hidden, self.weight, target, loss=self.loss, **options)
         return sampled_loss(
             hidden,
             self.weight,
             target,
-            candidates,
+            self._draw(hidden, target, candidates),
             loss=self.loss,
-            bias=self.bias,
-            log_z=log_z,
-            weights=weights,
-            exclude=exclude,
+            log_z=self._learned_log_z(hidden, self.weight),
             sparse=self.sparse,
-            ignore_index=self.ignore_index,
-            reduction=self.reduction,
             backend=self.backend,
+            **options,
         )
 
     def score(self, hidden: Tensor, target: Tensor) -> Tensor:
@@ -225,7 +168,7 @@ class Head(nn.Module):
         It is about log p where `self_normalized`. `target` is (...) or, to score a list for each
         example, (..., T). The result has its shape, with zero for padding.
         """
-        flat = flatten_hidden(hidden, self.weight)
+        flat = flatten_hidden(self._queries(hidden), self.weight)
         target = as_ids("target", target)
         is_list = target.dim() == hidden.dim()
         if (target.shape[:-1] if is_list else target.shape) != hidden.shape[:-1]:
@@ -244,7 +187,7 @@ class Head(nn.Module):
 
     def log_partition(self, hidden: Tensor) -> Tensor:
         """log Σ_w exp(score(w)), (...): zero when self-normalised. Memory is bounded."""
-        flat = flatten_hidden(hidden, self.weight)
+        flat = flatten_hidden(self._queries(hidden), self.weight)
         with without_autocast(flat.device):
             offsets = self._class_offsets()
             total = _exact.log_partition(flat, self.weight, offsets, self.loss.link, self.backend)
@@ -260,7 +203,7 @@ class Head(nn.Module):
 
     def log_prob(self, hidden: Tensor) -> Tensor:
         """The exact log p of every class, (..., V)."""
-        flat = flatten_hidden(hidden, self.weight)
+        flat = flatten_hidden(self._queries(hidden), self.weight)
         with without_autocast(flat.device):
             scores = self.loss.link(all_scores(flat, self.weight, self._class_offsets()))
         return scores.log_softmax(1).view(*hidden.shape[:-1], self.num_classes)
@@ -276,7 +219,7 @@ class Head(nn.Module):
         """
         if as_size("k", k) > self.num_classes:
             raise ValueError(f"k is {k}, but there are only {self.num_classes} classes")
-        flat = flatten_hidden(hidden, self.weight)
+        flat = flatten_hidden(self._queries(hidden), self.weight)
         if exclude is not None:
             exclude = flatten_exclude(exclude, hidden, self.num_classes, self.ignore_index)
             if 0 <= self.ignore_index < self.num_classes:
@@ -293,7 +236,7 @@ class Head(nn.Module):
     def export(self) -> tuple[Tensor, Tensor]:
         """A copy of the weight, (V, d), and the effective bias, (V,), for a search index.
 
-        `hidden @ weight.T + bias` is `score`. After the two logistic losses it is the log-odds,
+        `hidden @ weight.T + bias` is `score`. After a `multi_label` loss it is the log-odds,
         whose `logsigmoid` is `score`, and which ranks the classes alike.
         """
         weight = self.weight.clone()
@@ -308,39 +251,9 @@ class Head(nn.Module):
             f"bias={self.bias is not None}, sparse={self.sparse}"
         )
 
-    def _exhaustive_loss(
-        self,
-        loss: ExhaustiveLoss,
-        hidden: Tensor,
-        target: Tensor,
-        weights: Tensor | None,
-        exclude: Tensor | None,
-    ) -> Tensor:
-        flat, target = flatten_hidden(hidden, self.weight), flatten_target(target, hidden)
-        batch = Batch(flat, target, self.num_classes, self.ignore_index)
-        scores = all_scores(batch.hidden, self.weight, self.bias)
-        if exclude is not None:
-            exclude = flatten_exclude(exclude, hidden, self.num_classes, self.ignore_index, target)
-            scores = without_excluded(scores, batch.select(exclude))
-        losses = batch.reduce(
-            loss(scores, batch.target), self.reduction if weights is None else "none"
-        )
-        if weights is not None:
-            weights = flatten_weights(weights, hidden, target, self.ignore_index)
-            losses = weigh(losses, weights, self.reduction)
-        return unflatten(losses, hidden, self.reduction)
-
-    def _fixed_log_z(self) -> float:
-        return 0.0 if isinstance(self.loss.log_z, str | None) else self.loss.log_z
-
-    def _log_z(self, hidden: Tensor) -> Tensor:
-        """What the loss takes log Z to be, for each row of `hidden`."""
-        hidden = widen(hidden)
-        if self.log_z_bias is None:
-            return hidden.new_full((len(hidden),), self._fixed_log_z())
-        if self.log_z_weight is None:
-            return self.log_z_bias.expand(len(hidden))
-        return (hidden * self.log_z_weight).sum(1) + self.log_z_bias
+    def _queries(self, hidden: Tensor) -> Tensor:
+        """What the weight's rows are multiplied with."""
+        return hidden
 
     def _missing_log_q(self, ids: Tensor | None = None) -> Tensor | float:
         """The log Q that the loss left out of the scores of `ids`, or of all classes."""
@@ -348,7 +261,7 @@ class Head(nn.Module):
             return 0.0
         if ids is None:
             ids = torch.arange(self.num_classes, device=self.weight.device)
-        return self.sampler.log_q(ids)
+        return self.loss.correction(self.sampler.log_q(ids))
 
     def _class_offsets(self) -> Tensor:
         """All that is added to h·W[w] before the link: (V,)."""

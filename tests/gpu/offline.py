@@ -95,7 +95,8 @@ def every_kernel():
     loss_step(losses.NCE(log_z=1), 1, 1, 1, 1, single, reduction="none")
     loss_step(losses.SampledSoftmax(0.1), 25_600, 128, 10**6, 256, single, per_example=True)
     loss_step(losses.NCE(log_z=1), 3, 5000, 3 * 10**9, 1, brain, per_example=True)
-    loss_step(losses.NegativeSampling(), 3, 1, 9, 5, half, True, bias=False, reduction="sum")
+    loss_step(losses.GBCE(), 3, 1, 9, 5, half, True, bias=False, reduction="sum")
+    loss_step(losses.BlackOut(), 8192, 512, 10**7, 8192, brain, bias=False)
     for rule in ("adamw", "adagrad"):
         update_step(rule, (10**7, 512))
         update_step(rule, (1,), brain, sparse=rule == "adamw", scaled=True)

@@ -7,10 +7,10 @@ import os
 
 import pytest
 import torch
-from reference import SAMPLED_LOSSES, assert_near, batch_losses
+from reference import SAMPLED_LOSSES, assert_near, batch_losses, list_losses
 
 from fewmax import Candidates, losses, samplers
-from fewmax.functional import sampled_loss
+from fewmax.functional import sampled_loss, two_tower_loss
 
 each_loss = pytest.mark.parametrize("loss", SAMPLED_LOSSES, ids=repr)
 each_sharing = pytest.mark.parametrize("per_example", [False, True], ids=["shared", "own"])
@@ -86,8 +86,8 @@ def test_any_shape_and_option(device, seed):
     n = n % 5 + 1 if per_example else n
     hidden, weight, bias, *rest = problem(n, d, classes, k, draw=draw, per_example=per_example)
     options = {"sparse": sparse, "reduction": ("none", "sum", "mean")[seed % 3]}
-    bias = bias if has_bias else None
-    assert_matches(device, SAMPLED_LOSSES[seed % 8], hidden, weight, bias, *rest, **options)
+    bias, loss = bias if has_bias else None, SAMPLED_LOSSES[seed % len(SAMPLED_LOSSES)]
+    assert_matches(device, loss, hidden, weight, bias, *rest, **options)
 
 
 @each_family
@@ -115,6 +115,44 @@ def test_log_z_gets_its_gradient(device, per_example, reduction):
     assert_matches(
         device, losses.NCE("context"), *inputs, log_z=torch.randn(4), reduction=reduction
     )
+
+
+@each_sharing
+def test_blackout_past_a_block_and_against_a_certain_rival(device, per_example):
+    sizes = (4, 5, 12, 6) if per_example else (3, 2, 9000, 8300)
+    hidden, weight, bias, target, candidates = problem(*sizes, per_example=per_example)
+    bias[candidates.ids[..., 1]] += 40
+    assert_matches(device, losses.BlackOut(), hidden, weight, bias, target, candidates)
+
+
+@pytest.mark.parametrize(
+    "loss", [losses.GBCE(), losses.SampledSoftmax(), losses.BlackOut()], ids=repr
+)
+def test_several_targets_without_a_wait(device, refusing_waits, loss):
+    hidden, weight, bias, *_ = problem(5)
+    target = torch.randint(12, (5, 3))
+    target[0, 0] = target[1] = target[2, 1:] = -100
+    candidates = moved(samplers.Uniform(12, 6).to(device)(target.to(device)), "cpu")
+    leaves = [tensor.to(device).requires_grad_() for tensor in (hidden, weight, bias)]
+    given = (target.to(device), moved(candidates, device))
+    with refusing_waits():
+        actual = sampled_loss(*leaves[:2], *given, loss=loss, bias=leaves[2], backend="triton")
+        grads = torch.autograd.grad(actual, leaves)
+    exact = [tensor.detach().double().requires_grad_() for tensor in (hidden, weight, bias)]
+    expected = list_losses(loss, *exact, target, candidates).sum() / 4
+    assert_near(actual, expected)
+    for pair in zip(grads, torch.autograd.grad(expected, exact), strict=True):
+        assert_near(*pair)
+
+
+def test_two_towers_without_a_wait(device, refusing_waits):
+    hidden, table, _, target, candidates = problem()
+    ids, loss = torch.cat([target, candidates.ids]), losses.SampledSoftmax()
+    given = (hidden.to(device), table[ids].to(device), target.to(device), moved(candidates, device))
+    options = {"ids": ids.to(device), "cosine": False, "temperature": 2, "reduction": "none"}
+    with refusing_waits():
+        actual = two_tower_loss(*given, loss=loss, backend="triton", **options)
+    assert_near(actual, batch_losses(loss, hidden, table / 2, None, target, candidates))
 
 
 @each_family

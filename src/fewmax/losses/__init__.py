@@ -5,6 +5,9 @@ them, and Δ(w) = s(w) − log Q(w).
 """
 
 from fewmax.losses.base import ExhaustiveLoss, SampledLoss
+from fewmax.losses.blackout import BlackOut
+from fewmax.losses.gbce import GBCE
+from fewmax.losses.importance_sampling import ImportanceSampling
 from fewmax.losses.logistic import FullLogistic, SampledLogistic
 from fewmax.losses.nce import NCE
 from fewmax.losses.negative_sampling import NegativeSampling
@@ -12,9 +15,12 @@ from fewmax.losses.sampled_softmax import SampledSoftmax
 from fewmax.losses.softmax import Softmax
 
 __all__ = [
+    "GBCE",
     "NCE",
+    "BlackOut",
     "ExhaustiveLoss",
     "FullLogistic",
+    "ImportanceSampling",
     "NegativeSampling",
     "SampledLogistic",
     "SampledLoss",

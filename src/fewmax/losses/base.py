@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -10,19 +11,26 @@ from fewmax.candidates import Candidates
 
 
 class Loss:
-    """How `Head` turns a raw score into a corrected one: link(s [+ log Q]) − log Z.
+    """How `Head` turns a raw score into a corrected one: link(s [+ correction]) − log Z.
 
     A loss holds settings only, so heads can share one.
 
     Attributes:
         self_normalized: the corrected score converges to log p itself, not just up to a constant.
-        omits_log_q: s converges to log p − log Q, so log Q is added back.
+        omits_log_q: what s converges to depends on Q, so `correction` is added to it.
+        multi_label: an example's several targets are all true, and none is a rival. Otherwise they
+            are a sample from one distribution, and the example's loss is the mean of theirs.
         log_z: what is subtracted from every score: a number, "learned", "context" or None.
     """
 
     self_normalized: bool = False
     omits_log_q: bool = False
+    multi_label: bool = False
     log_z: float | str | None = None
+
+    def correction(self, log_q: Tensor) -> Tensor:
+        """What is added to a class's score, where the loss `omits_log_q`."""
+        return log_q
 
     def link(self, scores: Tensor) -> Tensor:
         """Scores to log-probabilities. It must rise with the score."""
@@ -75,3 +83,12 @@ def logistic_loss(positive: Tensor, negatives: Tensor) -> Tensor:
 def hits(target: Tensor, candidates: Candidates) -> Tensor:
     """Where a candidate is the example's own target: (N, k)."""
     return candidates.ids == target[:, None]
+
+
+def only_rivals(
+    noise: Tensor, target: Tensor, candidates: Candidates, remove_hits: bool | None
+) -> Tensor:
+    """`noise` with −∞ for the candidates that are not in a set with the target."""
+    if candidates.replaces is not None and remove_hits is not False:
+        noise = noise.scatter(1, candidates.replaces[:, None], -torch.inf)
+    return noise.masked_fill(hits(target, candidates), -torch.inf) if remove_hits else noise

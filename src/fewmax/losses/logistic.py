@@ -9,8 +9,11 @@ from fewmax.candidates import Candidates
 from fewmax.losses.base import ExhaustiveLoss, Loss, SampledLoss, hits, logistic_loss
 
 
-class _LogOdds(Loss):
+class LogOdds(Loss):
+    """A yes-or-no question for each class, so several targets are all a yes."""
+
     self_normalized = True
+    multi_label = True
 
     def link(self, scores: Tensor) -> Tensor:
         return F.logsigmoid(scores)
@@ -21,7 +24,7 @@ class _LogOdds(Loss):
         return log_probs - rest.log()
 
 
-class SampledLogistic(_LogOdds, SampledLoss):
+class SampledLogistic(LogOdds, SampledLoss):
     """NCE at Z = 1, with every copy of the target removed from the candidates.
 
         −log σ(Δ(t)) − Σ_{S − t} log σ(−Δ(w))
@@ -39,7 +42,7 @@ class SampledLogistic(_LogOdds, SampledLoss):
         return Formula(softmax=False, removes_hits=True)
 
 
-class FullLogistic(_LogOdds, ExhaustiveLoss):
+class FullLogistic(LogOdds, ExhaustiveLoss):
     """A yes-or-no question for every class, at the cost of all V.
 
         −log σ(s(t)) − Σ_{w ≠ t} log σ(−s(w))

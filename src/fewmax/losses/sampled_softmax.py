@@ -6,7 +6,7 @@ from torch import Tensor
 from fewmax._checks import check_non_negative
 from fewmax._kernels.formula import Formula
 from fewmax.candidates import Candidates
-from fewmax.losses.base import SampledLoss, hits
+from fewmax.losses.base import SampledLoss, hits, only_rivals
 
 
 class SampledSoftmax(SampledLoss):
@@ -37,11 +37,7 @@ class SampledSoftmax(SampledLoss):
     ) -> Tensor:
         positive = target_scores - candidates.target_log_q
         noise = noise_scores - candidates.log_q
-        rivals = noise
-        if candidates.replaces is not None and self.remove_hits is not False:
-            rivals = rivals.scatter(1, candidates.replaces[:, None], -torch.inf)
-        if self.remove_hits:
-            rivals = rivals.masked_fill(hits(target, candidates), -torch.inf)
+        rivals = only_rivals(noise, target, candidates, self.remove_hits)
         losses = -torch.cat([positive[:, None], rivals], 1).log_softmax(1)[:, 0]
         if self.z_penalty:
             others = noise.masked_fill(hits(target, candidates), -torch.inf)

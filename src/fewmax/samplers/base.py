@@ -24,6 +24,12 @@ def drawing_from(generator: torch.Generator | None) -> dict[str, Any]:
     return {} if generator is None else {"generator": generator}
 
 
+def count_examples(target: Tensor, hidden: Tensor | None) -> int:
+    """Only `hidden` can show that the targets come in lists."""
+    has_lists = hidden is not None and hidden.dim() == target.dim()
+    return math.prod(target.shape[:-1]) if has_lists else target.numel()
+
+
 class Sampler(nn.Module, ABC):
     """Draws candidates. A subclass defines `forward` and `log_q`, and keeps tables in buffers.
 
@@ -52,8 +58,8 @@ class Sampler(nn.Module, ABC):
     ) -> Candidates:
         """Draw candidates for `target`, which may hold padding.
 
-        `hidden` is for samplers that adapt to the context. Without `generator`, draws follow
-        `torch.manual_seed`.
+        `hidden` is for samplers that adapt to the context, and shows whether the targets come in
+        lists. Without `generator`, draws follow `torch.manual_seed`.
         """
 
     @abstractmethod
@@ -66,6 +72,10 @@ class Sampler(nn.Module, ABC):
 
     def extra_repr(self) -> str:
         return f"{self.num_classes}, num_samples={self.num_samples}"
+
+    def _resized(self, num_samples: int) -> "Sampler | None":
+        """A copy with another size of draw, where that can be chosen."""
+        return None
 
     def _device(self) -> torch.device | None:
         return next((table.device for table in self.buffers()), None)

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from fewmax.candidates import Candidates
-from fewmax.samplers.base import checked_ids
+from fewmax.samplers.base import checked_ids, count_examples
 from fewmax.samplers.counting import CountingSampler
 
 UNSEEN_COUNT = 0.5
@@ -57,7 +57,9 @@ class InBatch(CountingSampler):
         if self.training:
             self.rivals.copy_(rivals)
         log_q = self._log_q(ids, rivals, UNSEEN_COUNT)
-        removed = torch.eye(len(flat), dtype=torch.bool, device=flat.device) | ~is_class
+        count = count_examples(target, hidden)
+        owners = torch.arange(len(flat), device=flat.device) * count // max(1, len(flat))
+        removed = (owners == torch.arange(count, device=flat.device)[:, None]) | ~is_class
         return Candidates(ids, log_q, log_q.view(target.shape), removed=removed)
 
     def _log_q_in_draw(self, ids: Tensor, target: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """Several samplers' draws as one."""
 
+import copy
 import functools
 from collections.abc import Iterator
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from fewmax.candidates import Candidates
 from fewmax.samplers.adaptive import AdaptiveSampler
-from fewmax.samplers.base import Sampler, drawing_from
+from fewmax.samplers.base import Sampler, count_examples, drawing_from
 
 
 class Mixed(AdaptiveSampler):
@@ -44,6 +45,14 @@ class Mixed(AdaptiveSampler):
     def extra_repr(self) -> str:
         return str(self.num_classes)
 
+    def _resized(self, num_samples: int) -> Sampler | None:
+        factor = num_samples / self.num_samples
+        parts = [part._resized(max(1, round(factor * part.num_samples))) for part in self._parts()]
+        if not any(parts):
+            return None
+        pairs = zip(parts, self._parts(), strict=True)
+        return Mixed(*(new or copy.deepcopy(old) for new, old in pairs))
+
     def _parts(self) -> Iterator[Any]:
         return iter(self.parts)
 
@@ -72,7 +81,7 @@ class Mixed(AdaptiveSampler):
             else part(target, hidden=hidden, generator=generator)
             for part in self._parts()
         ]
-        count, sizes = target.numel(), [draw.ids.shape[-1] for draw in draws]
+        count, sizes = count_examples(target, hidden), [draw.ids.shape[-1] for draw in draws]
         if all(draw.ids.dim() == 1 for draw in draws):
             ids = torch.cat([draw.ids for draw in draws])
         else:
@@ -91,9 +100,9 @@ class Mixed(AdaptiveSampler):
             self._log_qs(target.reshape(-1).clamp(0, self.num_classes - 1), target), 1
         )
         source = drawing_from(generator)
-        coins = torch.rand((count, 1), device=ids.device, **source)
+        coins = torch.rand((target.numel(), 1), device=ids.device, **source)
         chosen = (log_qs.softmax(1).cumsum(1)[:, :-1] < coins).sum(1, keepdim=True)
-        places = [sum(sizes[:i]) + _own_place(draw, count) for i, draw in enumerate(draws)]
+        places = [sum(sizes[:i]) + _own_place(draw, target, count) for i, draw in enumerate(draws)]
         return Candidates(
             ids,
             self._log_q_in_draw(ids, target),
@@ -104,14 +113,19 @@ class Mixed(AdaptiveSampler):
 
 
 def _for_each(values: Tensor, count: int) -> Tensor:
+    """(count, k). Of a draw for each target in a list, the example keeps the first."""
     k = values.shape[-1]
-    return values.expand(count, k) if values.dim() == 1 else values.reshape(count, k)
+    if values.dim() == 1:
+        return values.expand(count, k)
+    rows = values.flatten(0, -2)
+    return rows[:: max(1, len(rows) // max(1, count))]
 
 
-def _own_place(draw: Candidates, count: int) -> Tensor:
+def _own_place(draw: Candidates, target: Tensor, count: int) -> Tensor:
     """The candidate that a target would replace. Of independent draws, any that counts will do."""
     if draw.replaces is not None:
         return draw.replaces.reshape(-1)
-    if draw.removed is None or not count:
-        return draw.ids.new_zeros(count)
-    return _for_each(draw.removed, count).byte().argmin(1)
+    if draw.removed is None or not target.numel():
+        return draw.ids.new_zeros(target.numel())
+    places = _for_each(draw.removed, count).byte().argmin(1, keepdim=True)
+    return places.expand(count, target.numel() // count).reshape(-1)

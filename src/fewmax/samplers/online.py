@@ -1,11 +1,13 @@
 """Noise that follows the targets as they come."""
 
+import copy
+
 import torch
 from torch import Tensor
 
 from fewmax._kernels.cpu.alias import RANDOM_RANGE
 from fewmax.candidates import Candidates
-from fewmax.samplers.base import checked_ids, drawing_from
+from fewmax.samplers.base import Sampler, checked_ids, count_examples, drawing_from
 from fewmax.samplers.counting import CountingSampler
 
 # One draw in this many is uniform, so that a class that was never a target is drawn too.
@@ -42,7 +44,8 @@ class Online(CountingSampler):
     def _draw(
         self, target: Tensor, hidden: Tensor | None, generator: torch.Generator | None
     ) -> Candidates:
-        shape = (target.numel(), self.num_samples) if self.per_example else (self.num_samples,)
+        k = self.num_samples
+        shape = (count_examples(target, hidden), k) if self.per_example else (k,)
         source = drawing_from(generator)
         picks, coins = torch.randint(RANDOM_RANGE, (2, *shape), device=self.seen.device, **source)
         recalled = self.recent.take(picks % self._remembered().clamp(min=1))
@@ -52,6 +55,11 @@ class Online(CountingSampler):
 
     def _log_q_in_draw(self, ids: Tensor, target: Tensor) -> Tensor:
         return self._log_q(ids)
+
+    def _resized(self, num_samples: int) -> Sampler:
+        resized = copy.deepcopy(self)
+        resized.num_samples = num_samples
+        return resized
 
     def _learn(self, target: Tensor) -> None:
         self._count(target)

@@ -1,5 +1,6 @@
 """Draws from a fixed distribution, stratified or independent, at a cost that ignores V."""
 
+import copy
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,13 @@ from fewmax._checks import as_ids, can_read, check_choice
 from fewmax._kernels import backends
 from fewmax._kernels.cpu.alias import RANDOM_RANGE, build_alias_tables, split_into_strata
 from fewmax.candidates import Candidates
-from fewmax.samplers.base import Sampler, check_fits_int32, checked_ids, drawing_from
+from fewmax.samplers.base import (
+    Sampler,
+    check_fits_int32,
+    checked_ids,
+    count_examples,
+    drawing_from,
+)
 
 DRAWS = ("stratified", "independent")
 
@@ -25,6 +32,7 @@ class TableSampler(Sampler):
     biased coin. Both use integers, so no class is lost to rounding at any V.
     """
 
+    power = 1.0
     slot_classes: Tensor  # (V, 2): a slot's own class, and its alias
     slot_thresholds: Tensor  # (V,): the coin picks the slot's own class below this
     stratum_bounds: Tensor  # (strata + 1,): where each stratum's slots start
@@ -41,10 +49,10 @@ class TableSampler(Sampler):
         if draw == "stratified":
             self.num_samples = min(self.num_samples, self.num_classes)
 
-    def _build_tables(self, frequencies: NDArray[np.float64], power: float = 1.0) -> None:
+    def _build_tables(self, frequencies: NDArray[np.float64]) -> None:
         """Set the noise to `frequencies ** power`, and the prior to `frequencies`."""
         frequencies = frequencies / frequencies.max()
-        weights = np.maximum(frequencies**power, np.finfo(np.float64).tiny)
+        weights = np.maximum(frequencies**self.power, np.finfo(np.float64).tiny)
         # Sampled softmax never sets two classes of one stratum against each other. Neighbouring
         # ids are often close rivals, so ties are broken by a fixed shuffle and not by id.
         shuffled = np.random.RandomState(0).permutation(self.num_classes).astype(np.int32)
@@ -77,7 +85,8 @@ class TableSampler(Sampler):
         generator: torch.Generator | None = None,
     ) -> Candidates:
         target = as_ids("target", target)
-        shape = (target.numel(), self.num_samples) if self.per_example else (self.num_samples,)
+        k = self.num_samples
+        shape = (count_examples(target, hidden), k) if self.per_example else (k,)
         source = drawing_from(generator)
         random = torch.randint(RANDOM_RANGE, (2, *shape), device=self.class_log_q.device, **source)
         if backends.serves_draw(random, target, self.draw == "stratified"):
@@ -108,6 +117,13 @@ class TableSampler(Sampler):
 
     def log_prior(self) -> Tensor:
         return self.class_log_prior
+
+    def _resized(self, num_samples: int) -> Sampler:
+        resized = copy.deepcopy(self)
+        limit = self.num_classes if self.draw == "stratified" else num_samples
+        resized.num_samples = min(num_samples, limit)
+        resized._build_tables(self.class_log_prior.cpu().double().exp().numpy())
+        return resized.to(self._device())
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         # Independent draws have tables of one shape for every k, and Q sums to the k of its own.

@@ -36,7 +36,7 @@ class Unigram(TableSampler):
         frequencies = _with_pseudo_counts(counts)
         super().__init__(len(frequencies), num_samples, draw, per_example)
         self.power = power
-        self._build_tables(frequencies, power)
+        self._build_tables(frequencies)
 
 
 def _with_pseudo_counts(counts: Tensor | ArrayLike) -> NDArray[np.float64]:

@@ -64,13 +64,14 @@ class _SampledLoss(torch.autograd.Function):
         offsets, target_bias = np.zeros(ids.shape, np.float32), zeros
         if bias is not None:
             offsets, target_bias = array(bias)[ids], array(bias)[targets]
-        target_log_q, replaces = zeros, np.full(count, -1)
         if formula.subtracts_log_q:
             offsets -= array(candidates.log_q.float())
-            target_log_q = array(candidates.target_log_q.float())
+        target_log_q = _floats_or(zeros, formula.target_log_q(candidates.target_log_q))
+        factors = _floats_or(zeros + 1, formula.target_weights(candidates.target_log_q))
+        replaces = np.full(count, -1)
         if formula.removes_replaced and candidates.replaces is not None:
             replaces = array(candidates.replaces)
-        log_zs = zeros if log_z is None else array(log_z.float())
+        log_zs = _floats_or(zeros, log_z)
         removed = (
             np.empty((0, 0), bool) if candidates.removed is None else array(candidates.removed)
         )
@@ -79,7 +80,8 @@ class _SampledLoss(torch.autograd.Function):
         # One more cache line a row keeps the rows of a tile out of each other's cache sets.
         padded = memory.empty(count + -count % HEIGHT, k + -k % WIDTH + CACHE_LINE_FLOATS)
         hidden_grads = memory.empty(*hidden.shape)
-        inputs = (array(hidden), targets, target_bias, target_log_q, replaces, log_zs, removed)
+        of_targets = (targets, target_bias, target_log_q, factors, replaces)
+        inputs = (array(hidden), *of_targets, log_zs, removed)
         outputs = (losses, target_slopes, padded, hidden_grads)
         batch = Examples(*inputs, *map(Tensor.numpy, outputs))
         if ids.ndim == 1:
@@ -132,6 +134,10 @@ class _SampledLoss(torch.autograd.Function):
             sums = torch.from_numpy(np.add.reduceat(terms, groups.bounds[:-1]))
             bias_grad = _table_grad(groups.rows.copy(), sums, ctx.table_shape[:1], ctx.sparse)
         return hidden_grad, weight_grad, bias_grad, log_z_grad, None, None, None, None
+
+
+def _floats_or(default: Floats, values: Tensor | None) -> Floats:
+    return default if values is None else array(values.float())
 
 
 def _shared_noise_grads(

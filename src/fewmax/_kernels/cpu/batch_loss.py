@@ -29,6 +29,7 @@ class Examples(NamedTuple):
     target: Ints
     target_bias: Floats
     target_log_q: Floats
+    target_weights: Floats
     replaces: Ints
     log_z: Floats
     removed: NDArray[np.bool_]  # (N, k), or without rows
@@ -50,8 +51,9 @@ def _finish_example(
         removed = batch.removed[n]
         for j in range(len(noise)):
             noise[j] = f32(-np.inf) if removed[j] else noise[j]
+    log_q, factor = batch.target_log_q[n], batch.target_weights[n]
     batch.losses[n], batch.target_slopes[n] = example_loss(
-        formula, score, batch.target_log_q[n], target, batch.replaces[n], noise, ids, scratch
+        formula, score, log_q, factor, target, batch.replaces[n], noise, ids, scratch
     )
     set_scaled(batch.hidden_grads[n], batch.target_slopes[n], weight[target])
 

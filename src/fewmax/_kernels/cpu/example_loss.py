@@ -2,9 +2,15 @@
 
 `fewmax.losses` has the definitions. With x for a score less its log Q:
 
-    logistic    softplus(−x_t) + Σ softplus(x_j)    ∂/∂x_j = σ(x_j)    ∂/∂x_t = −σ(−x_t)
+    logistic    β·softplus(−x_t) + Σ softplus(x_j)  ∂/∂x_j = σ(x_j)    ∂/∂x_t = −β·σ(−x_t)
     softmax     logsumexp(x_t, x_j…) − x_t          ∂/∂x_j = p_j       ∂/∂x_t = −Σ p_j
     z penalty   λ·L², L = logsumexp(s_t, x_j…)      ∂/∂x_j = 2λL·p′_j  ∂/∂s_t = 2λL·(1 − Σ p′_j)
+
+BlackOut sets the best rival m apart, since 1 − p_m may round to 0. With p′ for the softmax without
+m, g = x_m − logsumexp(the rest), r_j = p_j / (1 − p_j) ≤ 1, and R = Σ r_j over j ≠ m:
+
+    −log p′_t + 2·softplus(g) + Σ log(1 + r_j)      ∂/∂x_j = (2 − R)·p_j + r_j − p′_j
+                                                    ∂/∂x_m = (2 − R)·p_m
 
 A removed candidate has x = −∞, which gives no loss and no gradient.
 """
@@ -24,13 +30,14 @@ def _softplus_and_sigmoid(x: f32) -> tuple[f32, f32]:
 
 
 @serial
-def _logistic(positive: f32, noise: Floats) -> tuple[f32, f32]:
+def _logistic(positive: f32, weight: f32, noise: Floats) -> tuple[f32, f32]:
     """The loss and ∂/∂positive. `noise` becomes its own gradient."""
     loss, miss = _softplus_and_sigmoid(-positive)
+    loss *= weight
     for j in range(len(noise)):
         softplus, noise[j] = _softplus_and_sigmoid(noise[j])
         loss += softplus
-    return loss, -miss
+    return loss, -weight * miss
 
 
 @serial
@@ -51,6 +58,31 @@ def _softmax(positive: f32, noise: Floats) -> tuple[f32, f32]:
 
 
 @serial
+def _blackout(positive: f32, noise: Floats) -> tuple[f32, f32]:
+    """The loss and ∂/∂positive. `noise` becomes its own gradient."""
+    top, best = largest(f32(-np.inf), noise), 0
+    while best < len(noise) - 1 and noise[best] != top:
+        best += 1
+    top, noise[best] = noise[best], -np.inf
+    loss, _ = _softmax(positive, noise)
+    gap = (top - positive) - loss
+    softplus, top_share = _softplus_and_sigmoid(gap)
+    _, rest_share = _softplus_and_sigmoid(-gap)
+    loss, factor = loss + f32(2) * softplus, f32(2)
+    for j in range(len(noise)):
+        odds = rest_share * noise[j] / (f32(1) - rest_share * noise[j])
+        loss += log1p_unit(odds)
+        factor -= odds
+    total = factor * top_share
+    for j in range(len(noise)):
+        share = rest_share * noise[j]
+        noise[j] = factor * share + share / (f32(1) - share) - noise[j]
+        total += noise[j]
+    noise[best] = factor * top_share
+    return loss, -total
+
+
+@serial
 def _without_hits(result: Floats, noise: Floats, ids: Ints, target: int) -> None:
     for j in range(len(noise)):
         result[j] = f32(-np.inf) if ids[j] == target else noise[j]
@@ -61,6 +93,7 @@ def example_loss(
     formula: Formula,
     target_score: f32,
     target_log_q: f32,
+    target_weight: f32,
     target: int,
     replaces: int,
     noise: Floats,
@@ -79,7 +112,9 @@ def example_loss(
     if replaces >= 0:
         noise[replaces] = -np.inf
     if not formula.softmax:
-        return _logistic(target_score - target_log_q, noise)
+        return _logistic(target_score - target_log_q, target_weight, noise)
+    if formula.blackout and len(noise):
+        return _blackout(target_score - target_log_q, noise)
     loss, slope = _softmax(target_score - target_log_q, noise)
     if formula.z_penalty:
         excess, excess_slope = _softmax(target_score, scratch)

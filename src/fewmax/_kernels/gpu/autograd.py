@@ -87,9 +87,9 @@ _outside_graph = torch.compiler.disable(_TritonLoss.apply)
     "fewmax::sampled_loss",
     mutates_args=(),
     schema="(Tensor hidden, Tensor weight, Tensor? bias, Tensor? log_z, Tensor target, Tensor ids, "
-    "Tensor? log_q, Tensor? target_log_q, Tensor? replaces, Tensor? removed, bool softmax, "
-    "bool removes_hits, float z_penalty, int ignore_index, str reduction, "
-    "ScalarType product_dtype) -> Tensor[]",
+    "Tensor? log_q, Tensor? target_log_q, Tensor? target_weights, Tensor? replaces, "
+    "Tensor? removed, bool softmax, bool blackout, bool removes_hits, float z_penalty, "
+    "int ignore_index, str reduction, ScalarType product_dtype) -> Tensor[]",
 )
 def _forward_operator(*fields: Any) -> list[Tensor]:
     # A compiler is free to choose the strides of what it passes.

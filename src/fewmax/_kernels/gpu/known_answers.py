@@ -48,8 +48,8 @@ def loss(
     switches: tuple[bool, ...],
 ) -> None:
     (hidden_dtype, weight_dtype, product_dtype), (dim, k), new = dtypes, sizes, _Inputs()
-    has_bias, has_log_z, has_log_q, has_replaces, has_removed = present
-    softmax, removes_hits, has_penalty, shared, sparse = switches
+    has_bias, has_log_z, has_log_q, has_target_q, has_weights, has_replaces, has_removed = present
+    softmax, blackout, removes_hits, has_penalty, shared, sparse = switches
     ids = new.ids(CLASSES, k) if shared else new.ids(CLASSES, EXAMPLES, k)
     problem = Problem(
         new.floats(EXAMPLES, dim, dtype=hidden_dtype),
@@ -59,10 +59,11 @@ def loss(
         new.ids(CLASSES, EXAMPLES),
         ids,
         new.floats(*ids.shape) if has_log_q else None,
-        new.floats(EXAMPLES) if has_log_q else None,
+        new.floats(EXAMPLES) if has_target_q else None,
+        new.floats(EXAMPLES) if has_weights else None,
         new.ids(k, EXAMPLES) if has_replaces else None,
         new.ids(3, EXAMPLES, k) == 0 if has_removed else None,
-        *(softmax, removes_hits, 0.1 * has_penalty, -100, "mean", product_dtype),
+        *(softmax, blackout, removes_hits, 0.1 * has_penalty, -100, "mean", product_dtype),
     )
     moved = Problem._make(part.to(device) if isinstance(part, Tensor) else part for part in problem)
     value, saved = autograd.forward(moved)
@@ -85,8 +86,10 @@ def _mean_loss(problem: Problem) -> Tensor:
         scores = scores - problem.log_z[:, None]
     positive, noise = scores.gather(1, target), scores.gather(1, ids)
     target_score = positive
-    if problem.log_q is not None and problem.target_log_q is not None:
-        positive, noise = positive - problem.target_log_q[:, None], noise - problem.log_q
+    if problem.log_q is not None:
+        noise = noise - problem.log_q
+    if problem.target_log_q is not None:
+        positive = positive - problem.target_log_q[:, None]
     if problem.removed is not None:
         noise = noise.masked_fill(problem.removed, -torch.inf)
     others = noise.masked_fill(ids == target, -torch.inf)
@@ -94,9 +97,13 @@ def _mean_loss(problem: Problem) -> Tensor:
     if problem.replaces is not None:
         rivals = rivals.scatter(1, problem.replaces[:, None], -torch.inf)
     if not problem.softmax:
-        return F.softplus(torch.cat([-positive, rivals], 1)).sum(1).mean()
+        weights = 1 if problem.target_weights is None else problem.target_weights
+        return (weights * F.softplus(-positive[:, 0]) + F.softplus(rivals).sum(1)).mean()
+    log_p = torch.cat([positive, rivals], 1).log_softmax(1)
+    if problem.blackout:
+        return -(log_p[:, 0] + torch.log1p(-log_p[:, 1:].exp()).sum(1)).mean()
     penalty = problem.z_penalty * torch.cat([target_score, others], 1).logsumexp(1).square()
-    return (penalty - torch.cat([positive, rivals], 1).log_softmax(1)[:, 0]).mean()
+    return (penalty - log_p[:, 0]).mean()
 
 
 def _repeated_rows(device: torch.device, dtype: torch.dtype, dim: int) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional as F
 
 from fewmax._kernels.gpu.blocks import exp, load_each, within
 from fewmax._kernels.gpu.formulas import (
@@ -189,7 +190,14 @@ def forward(problem: Problem, saved: Saved) -> Tensor:
         num_warps=warps,
         registers=168 if warps <= 8 else 128,  # a program has 65,536 in all
     )
-    return scores_to_slopes(problem, saved, target_scores)
+    losses = scores_to_slopes(problem, saved, target_scores)
+    if problem.blackout:  # its slopes are known only now, so the rows are read a second time
+        ids, slopes = problem.ids.clamp(0, len(problem.weight) - 1), saved.slopes
+        table = problem.weight.detach()
+        saved.vectors.copy_(
+            F.embedding_bag(ids, table, mode="sum", per_sample_weights=slopes.to(table.dtype))
+        )
+    return losses
 
 
 def backward(

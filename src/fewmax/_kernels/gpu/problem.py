@@ -26,9 +26,11 @@ class Problem(NamedTuple):
     ids: Tensor  # (k,) or (N, k), unchecked
     log_q: Tensor | None
     target_log_q: Tensor | None
+    target_weights: Tensor | None
     replaces: Tensor | None
     removed: Tensor | None  # (N, k)
     softmax: bool
+    blackout: bool
     removes_hits: bool
     z_penalty: float
     ignore_index: int
@@ -50,12 +52,14 @@ def pose(
     tensors = (
         *(hidden, weight, bias, log_z, target, candidates.ids),
         candidates.log_q if formula.subtracts_log_q else None,
-        candidates.target_log_q if formula.subtracts_log_q else None,
+        formula.target_log_q(candidates.target_log_q),
+        formula.target_weights(candidates.target_log_q),
         candidates.replaces if formula.removes_replaced else None,
         candidates.removed,
     )
     settings = (
         formula.softmax,
+        formula.blackout,
         formula.removes_hits,
         formula.z_penalty,
         ignore_index,
@@ -91,6 +95,7 @@ def trial_settings(
     has_replaces = formula.removes_replaced and candidates.replaces is not None
     # A compiler must branch here: it would keep the result of `bool` symbolic.
     has_penalty = True if formula.z_penalty > 0 else False  # noqa: SIM210
+    has_weights = True if formula.calibration > 0 else False  # noqa: SIM210
     shared = candidates.ids.dim() == 1
     return (
         (hidden.dtype, weight.dtype, _product_dtype(hidden, weight)),
@@ -99,10 +104,12 @@ def trial_settings(
             len(tables) > 1,
             log_z is not None,
             formula.subtracts_log_q,
+            formula.subtracts_log_q and not formula.exempts_target,
+            has_weights,
             has_replaces,
             candidates.removed is not None,
         ),
-        (formula.softmax, formula.removes_hits, has_penalty, shared, sparse),
+        (formula.softmax, formula.blackout, formula.removes_hits, has_penalty, shared, sparse),
     )
 
 

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fewmax._kernels.gpu.blocks import exp, load_each, program_range, within
+from fewmax._kernels.gpu.blocks import exp, load_each, log1p_unit, program_range, within
 from fewmax._kernels.gpu.formulas import (
     add_exponentials,
     remove,
@@ -64,6 +64,7 @@ def _scores_to_slopes(
     classes: tl.tensor,
     target_scores: tl.tensor,
     target_log_q: tl.tensor,
+    target_weights: tl.tensor,
     log_z: tl.tensor,
     replaces: tl.tensor,
     removed: tl.tensor,
@@ -76,6 +77,7 @@ def _scores_to_slopes(
     k: tl.tensor,
     SHARED: tl.constexpr,
     SOFTMAX: tl.constexpr,
+    BLACKOUT: tl.constexpr,
     REMOVES_HITS: tl.constexpr,
     ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -100,6 +102,17 @@ def _scores_to_slopes(
     counts, row_starts = target >= 0, scores + examples * width
     positive = target_score - load_each(target_log_q, examples, counts)
 
+    if BLACKOUT:
+        top, best = tl.full([ROWS], float("-inf"), tl.float32), tl.full([ROWS], -1, tl.int32)
+        for block in range(BLOCKS):
+            columns = block * BLOCK + tl.arange(0, BLOCK)
+            rivals, others = _load_block(
+                row_starts, offsets, id_starts, removed_starts, target, replaced, level, columns,
+                width, k, REMOVES_HITS,
+            )  # fmt: skip
+            highest = tl.max(rivals, 1)
+            place = tl.max(tl.where(rivals == highest[:, None], columns[None, :], -1), 1)
+            best, top = tl.where(highest > top, place, best), tl.maximum(highest, top)
     if SOFTMAX:
         peak, total = positive, tl.zeros([ROWS], tl.float32)
         z_peak, z_total = target_score, tl.zeros([ROWS], tl.float32)
@@ -109,6 +122,8 @@ def _scores_to_slopes(
                 row_starts, offsets, id_starts, removed_starts, target, replaced, level, columns,
                 width, k, REMOVES_HITS,
             )  # fmt: skip
+            if BLACKOUT:
+                rivals = remove(rivals, columns[None, :] == best[:, None])
             peak, total = add_exponentials(peak, total, rivals)
             if z_penalty is not None:
                 z_peak, z_total = add_exponentials(z_peak, z_total, others)
@@ -123,6 +138,25 @@ def _scores_to_slopes(
     else:
         loss, miss = softplus_and_sigmoid(-positive)
         target_slope = -miss
+        if target_weights is not None:
+            beta = load_each(target_weights, examples, counts)
+            loss, target_slope = beta * loss, beta * target_slope
+    if BLACKOUT:
+        gap = (top - positive) - loss
+        softplus, top_share = softplus_and_sigmoid(gap)
+        _, rest_share = softplus_and_sigmoid(-gap)
+        loss, factor = loss + 2 * softplus, tl.full([ROWS], 2.0, tl.float32)
+        for block in range(BLOCKS):
+            columns = block * BLOCK + tl.arange(0, BLOCK)
+            rivals, others = _load_block(
+                row_starts, offsets, id_starts, removed_starts, target, replaced, level, columns,
+                width, k, REMOVES_HITS,
+            )  # fmt: skip
+            rivals = remove(rivals, columns[None, :] == best[:, None])
+            shares = exp(rivals - peak[:, None]) * (scale * rest_share)[:, None]
+            loss += tl.sum(log1p_unit(shares / (1 - shares)), 1)
+            factor -= tl.sum(shares / (1 - shares), 1)
+        target_slope = tl.zeros([ROWS], tl.float32)
 
     slope_total = target_slope
     for block in range(BLOCKS):
@@ -131,7 +165,14 @@ def _scores_to_slopes(
             row_starts, offsets, id_starts, removed_starts, target, replaced, level, columns,
             width, k, REMOVES_HITS,
         )  # fmt: skip
-        if SOFTMAX:
+        if BLACKOUT:
+            is_best = columns[None, :] == best[:, None]
+            slopes = exp(remove(rivals, is_best) - peak[:, None]) * scale[:, None]
+            shares = slopes * rest_share[:, None]
+            slopes = factor[:, None] * shares + shares / (1 - shares) - slopes
+            slopes = tl.where(is_best, (factor * top_share)[:, None], slopes)
+            target_slope -= tl.sum(slopes, 1)
+        elif SOFTMAX:
             slopes = exp(rivals - peak[:, None]) * scale[:, None]
             if z_penalty is not None:
                 slopes += exp(others - z_peak[:, None]) * z_scale[:, None]
@@ -167,6 +208,7 @@ def scores_to_slopes(
         saved.classes,
         target_scores,
         problem.target_log_q,
+        problem.target_weights,
         problem.log_z,
         problem.replaces,
         problem.removed,
@@ -179,11 +221,13 @@ def scores_to_slopes(
         problem.ids.shape[-1],
         SHARED=problem.ids.dim() == 1,
         SOFTMAX=problem.softmax,
+        BLACKOUT=problem.blackout,
         REMOVES_HITS=problem.removes_hits,
         ROWS=rows,
         BLOCK=block,
         BLOCKS=ceil_div(width, block),
         num_warps=max(4, block // 1024),
-        registers=128 if problem.z_penalty else 80,  # 80 fits three programs on a multiprocessor
+        # 80 fits three programs on a multiprocessor.
+        registers=128 if problem.z_penalty or problem.blackout else 80,
     )
     return losses

@@ -1,0 +1,106 @@
+"""What the heads share: their options, their sampler's draw, and a learned log Z."""
+
+import warnings
+
+from torch import Tensor, nn
+
+from fewmax._batch import REDUCTIONS, flatten_hidden
+from fewmax._checks import as_ids, as_size, check_choice
+from fewmax._kernels import backends
+from fewmax._scores import widen
+from fewmax.candidates import Candidates
+from fewmax.losses import ExhaustiveLoss, SampledLoss, SampledSoftmax
+from fewmax.losses.base import fused_formula
+from fewmax.samplers import Sampler, Uniform
+
+DEFAULT_NUM_SAMPLES = 1024
+
+
+class HeadBase(nn.Module):
+    log_z_weight: nn.Parameter | None
+    log_z_bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        loss: SampledLoss | ExhaustiveLoss | None,
+        sampler: Sampler | None,
+        ignore_index: int,
+        reduction: str,
+        backend: str,
+    ) -> None:
+        super().__init__()
+        self.in_features = as_size("in_features", in_features)
+        self.num_classes = as_size("num_classes", num_classes)
+        self.loss = SampledSoftmax() if loss is None else loss
+        if not isinstance(self.loss, SampledLoss | ExhaustiveLoss):
+            raise TypeError(f"loss must be a loss object, such as losses.NCE(); got {loss!r}")
+        check_choice("reduction", reduction, REDUCTIONS)
+        backends.check_backend(backend, fused_formula(self.loss))
+        self._has_default_sampler = sampler is None
+        if sampler is None and isinstance(self.loss, SampledLoss):
+            sampler = Uniform(num_classes, DEFAULT_NUM_SAMPLES)
+        if not isinstance(sampler, Sampler | None):
+            raise TypeError(f"sampler must be a sampler from fewmax.samplers; got {type(sampler)}")
+        if sampler is not None and sampler.num_classes != num_classes:
+            raise ValueError(
+                f"the sampler has {sampler.num_classes} classes, but the head has {num_classes}"
+            )
+        self.sampler = sampler
+        self.ignore_index = ignore_index
+        self.reduction = reduction
+        self.backend = backend
+
+    @property
+    def self_normalized(self) -> bool:
+        """Whether training drives `score` towards log p, with no sum over the classes."""
+        return self.loss.self_normalized
+
+    def _place(self, like: Tensor) -> None:
+        """Create the parameters of log Z, and move the sampler, to where `like` is."""
+        by_context, learned = self.loss.log_z == "context", isinstance(self.loss.log_z, str)
+        weight = nn.Parameter(like.new_zeros(self.in_features)) if by_context else None
+        self.register_parameter("log_z_weight", weight)
+        self.register_parameter("log_z_bias", nn.Parameter(like.new_zeros(())) if learned else None)
+        if self.sampler is not None:
+            self.sampler.to(like.device)
+
+    def _draw(self, hidden: Tensor, target: Tensor, given: Candidates | None) -> Candidates:
+        if given is None:
+            assert self.sampler is not None
+            return self.sampler(self._shown(target), hidden=hidden)
+        if self.loss.omits_log_q and self._has_default_sampler:
+            warnings.warn(
+                f"after {self.loss!r}, scores are corrected by the Q of the head's own sampler; "
+                f"pass the sampler of these candidates as {type(self).__name__}(sampler=...)",
+                stacklevel=3,
+            )
+        return given
+
+    def _shown(self, target: Tensor) -> Tensor:
+        """The targets for a sampler, with padding out of range if it reads them."""
+        reads_targets = self.sampler is not None and self.sampler.reads_targets
+        if reads_targets and 0 <= self.ignore_index < self.num_classes:
+            target = as_ids("target", target)
+            return target.masked_fill(target == self.ignore_index, -1)
+        return target
+
+    def _refuse_candidates(self, candidates: Candidates | None) -> None:
+        if candidates is not None:
+            raise ValueError(f"{self.loss!r} visits every class, and takes no candidates")
+
+    def _fixed_log_z(self) -> float:
+        return 0.0 if isinstance(self.loss.log_z, str | None) else self.loss.log_z
+
+    def _log_z(self, hidden: Tensor) -> Tensor:
+        """What the loss takes log Z to be, for each row of `hidden`."""
+        hidden = widen(hidden)
+        if self.log_z_bias is None:
+            return hidden.new_full((len(hidden),), self._fixed_log_z())
+        if self.log_z_weight is None:
+            return self.log_z_bias.expand(len(hidden))
+        return (hidden * self.log_z_weight).sum(1) + self.log_z_bias
+
+    def _learned_log_z(self, hidden: Tensor, table: Tensor) -> Tensor | None:
+        return None if self.log_z_bias is None else self._log_z(flatten_hidden(hidden, table))

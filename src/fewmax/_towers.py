@@ -1,0 +1,60 @@
+"""An encoder's vectors as a small table, and class ids as its rows. Nothing here waits."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fewmax._checks import as_ids, can_read
+from fewmax._exclusion import NO_CLASS
+from fewmax._scores import widen
+
+
+def check_temperature(temperature: Tensor | float) -> None:
+    if isinstance(temperature, Tensor):
+        if temperature.numel() != 1:
+            raise ValueError(f"temperature has shape {tuple(temperature.shape)}; expected ()")
+        if not can_read(temperature):
+            return
+        temperature = temperature.item()
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"temperature must be a finite number above 0; got {temperature!r}")
+
+
+def as_queries(hidden: Tensor, cosine: bool) -> Tensor:
+    return F.normalize(widen(hidden), dim=-1) if cosine and hidden.is_floating_point() else hidden
+
+
+def as_table(vectors: Tensor, cosine: bool, temperature: Tensor | float) -> Tensor:
+    """(M, d), whose products with `as_queries` are the scores. It has at least one row."""
+    check_temperature(temperature)
+    table = widen(as_queries(vectors, cosine)).reshape(-1, vectors.shape[-1]) / temperature
+    return table if len(table) else F.pad(table, (0, 0, 0, 1))
+
+
+class RowFinder:
+    """Where each class first stands among `ids`."""
+
+    def __init__(self, ids: Tensor) -> None:
+        self._ids, self._rows = ids.reshape(-1).sort(stable=True)
+
+    def find(self, classes: Tensor) -> Tensor:
+        """The row of each of `classes`, or NO_CLASS."""
+        if not len(self._ids):
+            return torch.full_like(classes, NO_CLASS)
+        places = torch.searchsorted(self._ids, classes.contiguous()).clamp(max=len(self._ids) - 1)
+        return torch.where(self._ids.take(places) == classes, self._rows.take(places), NO_CLASS)
+
+    def require(self, name: str, classes: Tensor, needed: Tensor) -> Tensor:
+        """`find`, with row 0 for a missing class that is not `needed`."""
+        rows = self.find(as_ids(name, classes))
+        missing = (rows == NO_CLASS) & needed
+        if not can_read(missing):
+            torch._assert_async(~missing.any(), f"fewmax: a {name} has no vector")
+        elif missing.any():
+            raise ValueError(
+                f"{name} {int(classes[missing][0])} has no vector: encode it too, and pass the "
+                "classes of all vectors as ids="
+            )
+        return rows.clamp(min=0)

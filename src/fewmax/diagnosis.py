@@ -1,0 +1,264 @@
+"""Is k enough? The sampled gradient against the exact one, on a real batch."""
+
+import copy
+import math
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fewmax._batch import flatten_hidden, flatten_target
+from fewmax._checks import as_size
+from fewmax._exhaustive import exhaustive_loss
+from fewmax._head_base import DEFAULT_NUM_SAMPLES
+from fewmax._scores import widen, without_autocast
+from fewmax.functional import sampled_loss
+from fewmax.head import Head
+from fewmax.losses import FullLogistic, SampledLogistic, SampledLoss, SampledSoftmax, Softmax
+from fewmax.samplers import Sampler, Uniform
+
+FACTORS = (1 / 4, 1 / 2, 1, 2, 4, 8)
+MAX_SCORES, MIN_EXAMPLES = 1 << 24, 16  # of a block of the exact loss
+# docs/choosing.md sets these beside the quality of trained models.
+ENOUGH, LEVELLED_OFF, WORTHWHILE = 0.3, 0.9, 1.5
+
+
+@dataclass(frozen=True)
+class Trial:
+    """One size of draw. Bias and noise are shares of the mean sampled gradient's length.
+
+    Attributes:
+        bias: the part of that mean which points away from the exact gradient.
+        noise: the root-mean-square distance of one draw's gradient from that mean.
+        seconds: to draw, and to run the head forward and backward.
+    """
+
+    num_samples: int
+    bias: float
+    noise: float
+    seconds: float
+
+    @property
+    def error(self) -> float:
+        return math.hypot(self.bias, self.noise)
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    """What `diagnose` found. `print` it for a table.
+
+    Attributes:
+        trials: by rising `num_samples`.
+        exact_seconds: the exhaustive loss's step. For a large V it is scaled up from a part.
+        log_z_mean, log_z_std: of `head.log_partition` over the batch.
+        recommended: the `num_samples` to use, or None for no sampling.
+    """
+
+    trials: tuple[Trial, ...]
+    exact_seconds: float
+    log_z_mean: float
+    log_z_std: float
+    recommended: int | None
+    advice: tuple[str, ...]
+
+    def __str__(self) -> str:
+        lines = [f"{'k':>8} {'bias':>7} {'noise':>7} {'step, ms':>10}"]
+        for trial in self.trials:
+            figures = f"{trial.bias:7.1%} {trial.noise:7.1%} {1000 * trial.seconds:10.2f}"
+            lines.append(f"{trial.num_samples:8,} {figures}")
+        lines.append(f"{'exact':>8} {1000 * self.exact_seconds:26.2f}")
+        lines.append(f"log Z = {self.log_z_mean:.2f} ± {self.log_z_std:.2f}")
+        return "\n".join([*lines, *self.advice])
+
+
+def diagnose(
+    head: Head,
+    hidden: Tensor,
+    target: Tensor,
+    *,
+    num_samples: Iterable[int] | None = None,
+    draws: int = 16,
+    seed: int = 0,
+) -> Diagnosis:
+    """Compare the sampled gradient of `hidden` with the exact one, for several sizes of draw.
+
+    That gradient is what the encoder learns from. Lengths are not compared, as Adam ignores them.
+    Use a batch of the training size, from a model that has trained for a while: sharper
+    predictions need more candidates. The head, its gradients and the random state stay as they are.
+
+    Args:
+        head: one with an exhaustive loss is tried with its sampled counterpart.
+        hidden, target: as for a call of the head.
+        num_samples: the sizes to try beside the sampler's own. The default is from a quarter of
+            that to eight times it. `InBatch` and samplers of your own keep their size.
+        draws: how many gradients to take at each size.
+    """
+    if not isinstance(head, Head):
+        raise TypeError(f"head must be a Head, or a TwoTowerHead's to_head(); got {type(head)}")
+    if as_size("draws", draws) < 2:
+        raise ValueError("draws must be at least 2, to tell bias from noise")
+    with torch.inference_mode(False), torch.enable_grad():
+        batch = _Batch(head, hidden, target)
+        own = head.sampler or Uniform(head.num_classes, DEFAULT_NUM_SAMPLES).to(hidden.device)
+        if num_samples is None:
+            sizes = (max(1, round(factor * own.num_samples)) for factor in FACTORS)
+            num_samples = (min(size, head.num_classes) for size in sizes)
+        others = {as_size("num_samples", size) for size in num_samples} - {own.num_samples}
+        generator = torch.Generator(hidden.device).manual_seed(seed)
+        trials = {own.num_samples: batch.trial(copy.deepcopy(own), draws, generator)}
+        for sampler in filter(None, map(own._resized, sorted(others))):
+            trials.setdefault(sampler.num_samples, batch.trial(sampler, draws, generator))
+        exact_seconds = batch.exact_seconds()
+    with torch.no_grad():
+        log_z = head.log_partition(batch.hidden)
+    ordered = tuple(trials[size] for size in sorted(trials))
+    recommended, advice = _advise(ordered, trials[own.num_samples], exact_seconds, head)
+    mean, spread = float(log_z.mean()), float(log_z.std(correction=0))
+    if head.self_normalized and batch.target.dim() == 1:
+        advice += (f"As a log-probability, score is off by {mean:+.2f} ± {spread:.2f} nats.",)
+    return Diagnosis(ordered, exact_seconds, mean, spread, recommended, advice)
+
+
+class _Batch:
+    """The examples that have a target, on detached views of the head's parameters."""
+
+    def __init__(self, head: Head, hidden: Tensor, target: Tensor) -> None:
+        flat = flatten_hidden(head._queries(hidden.detach()), head.weight)
+        target = flatten_target(target, hidden, head.ignore_index)
+        kept = (target if target.dim() > 1 else target[:, None]).ne(head.ignore_index).any(1)
+        self.head, self.hidden, self.target = head, flat[kept].requires_grad_(), target[kept]
+        if not len(self.target):
+            raise ValueError("the batch has no targets")
+        is_multi_label = head.loss.multi_label
+        self.exact_loss = FullLogistic() if is_multi_label else Softmax()
+        self.loss: SampledLoss = SampledLogistic() if is_multi_label else SampledSoftmax()
+        if isinstance(head.loss, SampledLoss):
+            self.loss = head.loss
+        self.weight, self.offsets = head.weight.detach(), head._class_offsets().detach()
+        self.exact = self._exact_gradient()
+        if not 0 < self.exact.norm() < math.inf:
+            raise ValueError(
+                "the exact gradient is zero or not finite, so nothing can be compared with it; "
+                "check hidden, and train a head whose weights are all zero for a few steps"
+            )
+
+    def _exhaustive(self, hidden: Tensor, target: Tensor, weight: Tensor) -> Tensor:
+        return exhaustive_loss(
+            hidden,
+            weight,
+            target,
+            loss=self.exact_loss,
+            bias=self.offsets[: len(weight)],
+            ignore_index=self.head.ignore_index,
+            reduction="sum",
+        )
+
+    def _exact_gradient(self) -> Tensor:
+        size, grads = max(MIN_EXAMPLES, MAX_SCORES // len(self.weight)), []
+        for hidden, target in zip(self.hidden.split(size), self.target.split(size), strict=True):
+            with without_autocast(hidden.device):
+                grads += torch.autograd.grad(self._exhaustive(hidden, target, self.weight), hidden)
+        return widen(torch.cat(grads))
+
+    def exact_seconds(self) -> float:
+        width = max(1, min(len(self.weight), 4 * MAX_SCORES // len(self.hidden)))
+        weight = self.weight[:width].detach().requires_grad_()
+        is_padding = self.target == self.head.ignore_index
+        target = torch.where(is_padding, self.target, self.target % width)
+
+        def step() -> Tensor:
+            loss = self._exhaustive(self.hidden, target, weight)
+            return torch.autograd.grad(loss, (self.hidden, weight))[0]
+
+        return min(_timed(step, weight.device)[1] for _ in range(3)) * len(self.weight) / width
+
+    def trial(self, sampler: Sampler, draws: int, generator: torch.Generator) -> Trial:
+        head, bias = self.head, None
+        sampler.eval()
+        if self.loss.omits_log_q:  # the same model has other raw scores under another Q
+            classes = torch.arange(head.num_classes, device=self.weight.device)
+            bias = self.offsets - self.loss.correction(sampler.log_q(classes))
+        elif head.bias is not None:
+            bias = head.bias
+        weight = self.weight.detach().requires_grad_()
+        bias = None if bias is None else bias.detach().requires_grad_()
+        leaves = [leaf for leaf in (self.hidden, weight, bias) if leaf is not None]
+        shown = head._shown(self.target)
+        log_z = head._learned_log_z(self.hidden, weight)
+        log_z = None if log_z is None else log_z.detach()
+
+        def step() -> Tensor:
+            loss = sampled_loss(
+                self.hidden,
+                weight,
+                self.target,
+                sampler(shown, hidden=self.hidden, generator=generator),
+                loss=self.loss,
+                bias=bias,
+                log_z=log_z,
+                sparse=head.sparse,
+                ignore_index=head.ignore_index,
+                reduction="sum",
+                backend=head.backend,
+            )
+            return torch.autograd.grad(loss, leaves)[0]
+
+        mean, spread, seconds = torch.zeros_like(self.exact), 0.0, math.inf
+        for count in range(1, draws + 1):  # Welford's running variance
+            grad, elapsed = _timed(step, weight.device)
+            change = grad - mean
+            mean += change / count
+            spread += float((change * (grad - mean)).sum())
+            seconds = min(seconds, elapsed)
+        return Trial(sampler.num_samples, *_errors(mean, spread, draws, self.exact), seconds)
+
+
+def _errors(mean: Tensor, spread: float, draws: int, exact: Tensor) -> tuple[float, float]:
+    """Bias and noise. The noise that is left in a mean of few draws is taken off the bias."""
+    variance, direction = max(0.0, spread / (draws - 1)), exact / exact.norm()
+    along = float((mean * direction).sum())
+    away = max(0.0, float((mean - along * direction).square().sum()) - variance / draws)
+    length = math.hypot(along, math.sqrt(away))
+    if along <= 0:
+        return 1.0, math.sqrt(variance) / length if length else 0.0
+    return math.sqrt(away) / length, math.sqrt(variance) / length
+
+
+def _timed(step: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, float]:
+    def now() -> float:
+        if device.type != "cpu":
+            torch.accelerator.synchronize(device)
+        return time.perf_counter()
+
+    start = now()
+    return step(), now() - start
+
+
+def _advise(
+    trials: tuple[Trial, ...], own: Trial, exact_seconds: float, head: Head
+) -> tuple[int | None, tuple[str, ...]]:
+    best = min(trial.error for trial in trials)
+    chosen = next(trial for trial in trials if trial.error <= max(ENOUGH, best / LEVELLED_OFF))
+    k, gain = chosen.num_samples, exact_seconds / chosen.seconds
+    if gain < WORTHWHILE or 2 * k > head.num_classes:
+        exact = "FullLogistic" if head.loss.multi_label else "Softmax"
+        return None, (
+            f"Don't sample at V = {head.num_classes:,}: it takes k = {k:,}, where a step is "
+            f"{gain:.1f} times as fast as the exact one. Use losses.{exact}().",
+        )
+    speed = f"a step is {gain:.1f} times as fast as the exact one"
+    if chosen is own:
+        advice = f"Keep k = {k:,}: {speed}."
+    else:
+        advice = f"{'Raise' if k > own.num_samples else 'You can lower'} k to {k:,}: {speed} there."
+    if chosen.error <= ENOUGH:
+        return k, (advice,)
+    if chosen is not trials[-1]:
+        why = "A larger k does not cure that: it is the loss's own weighting of the classes."
+    elif len(trials) == 1:
+        why = "More candidates should lower that, from a larger batch or through samplers.Mixed."
+    else:
+        why = "Try larger sizes with num_samples=, or noise that is closer to the targets."
+    return k, (advice, f"The gradient is still {chosen.error:.0%} off. {why}")

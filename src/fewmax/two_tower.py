@@ -1,0 +1,134 @@
+"""An output layer whose class vectors come from an encoder."""
+
+import copy
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fewmax._checks import as_ids, as_size, check_range
+from fewmax._exhaustive import exhaustive_loss
+from fewmax._head_base import HeadBase
+from fewmax._towers import as_queries, as_table, check_temperature
+from fewmax.candidates import Candidates
+from fewmax.functional import two_tower_loss
+from fewmax.head import Head
+from fewmax.losses import ExhaustiveLoss, SampledLoss
+from fewmax.samplers import Sampler
+
+
+class TwoTowerHead(HeadBase):
+    """`Head` without a table: s(w) = cos(hidden, encoder(w)) / temperature.
+
+    A call encodes each distinct target and candidate once. A GPU waits to learn how many there
+    are, which `functional.two_tower_loss` does not.
+
+    Args:
+        encoder: a module that takes class ids, (n,), to their vectors, (n, `in_features`).
+        cosine: False scores by the dot product.
+        temperature: a number, or an `nn.Parameter` to learn it. Cosine scores span only
+            2 / temperature, which bounds how much likelier one class can be than another.
+
+    The other arguments are those of `Head`.
+
+    Example:
+        >>> sampler = samplers.Mixed(samplers.InBatch(num_items), samplers.Uniform(num_items, 256))
+        >>> head = TwoTowerHead(64, num_items, item_tower, sampler=sampler)
+        >>> head(user_tower(users), items).backward()
+        >>> log_probs, recommended = head.to_head().topk(user_tower(users), 20)
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        num_classes: int,
+        encoder: nn.Module,
+        *,
+        loss: SampledLoss | ExhaustiveLoss | None = None,
+        sampler: Sampler | None = None,
+        cosine: bool = True,
+        temperature: nn.Parameter | float = 0.1,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        backend: str = "auto",
+    ) -> None:
+        super().__init__(in_features, num_classes, loss, sampler, ignore_index, reduction, backend)
+        if not isinstance(encoder, nn.Module):
+            raise TypeError(f"encoder must be an nn.Module; got {type(encoder).__name__}")
+        check_temperature(temperature)
+        self.encoder, self.cosine, self.temperature = encoder, cosine, temperature
+        self._place(torch.empty(0, device=self._device()))
+
+    def forward(
+        self,
+        hidden: Tensor,
+        target: Tensor,
+        *,
+        candidates: Candidates | None = None,
+        weights: Tensor | None = None,
+        exclude: Tensor | None = None,
+    ) -> Tensor:
+        """The training loss, as for `Head`. An exhaustive loss encodes every class."""
+        target, queries = as_ids("target", target), as_queries(hidden, self.cosine)
+        options: dict[str, Any] = {"weights": weights, "exclude": exclude}
+        options |= {"ignore_index": self.ignore_index, "reduction": self.reduction}
+        if isinstance(self.loss, ExhaustiveLoss):
+            self._refuse_candidates(candidates)
+            table = self._table(torch.arange(self.num_classes, device=hidden.device))
+            return exhaustive_loss(queries, table, target, loss=self.loss, **options)
+
+        targets = target[target != self.ignore_index]
+        check_range("target", targets, self.num_classes)
+        candidates = self._draw(queries, target, candidates)
+        drawn = as_ids("candidates.ids", candidates.ids).flatten()
+        check_range("candidate", drawn, self.num_classes)
+        ids = torch.cat([targets, drawn]).unique()
+        table = self._table(ids)[: len(ids)]
+        options |= {"log_z": self._learned_log_z(queries, table), "backend": self.backend}
+        options |= {"ids": ids, "cosine": False, "temperature": 1.0}
+        return two_tower_loss(queries, table, target, candidates, loss=self.loss, **options)
+
+    @torch.no_grad()
+    def to_head(self, batch_size: int = 4096) -> Head:
+        """Encode every class, in eval mode, into a frozen `Head` with the same scores.
+
+        It has the exact methods, such as `topk` and `nll`. It is a copy, which training leaves
+        behind. With cosine scores it scales `hidden` to length 1, as a user of `export` must.
+        """
+        modes = {module: module.training for module in self.encoder.modules()}
+        self.encoder.eval()
+        try:
+            ids = torch.arange(self.num_classes, device=self._device())
+            parts = ids.split(as_size("batch_size", batch_size))
+            table = torch.cat([self._table(part) for part in parts])
+        finally:
+            for module, mode in modes.items():
+                module.training = mode
+        options = {"loss": self.loss, "sampler": copy.deepcopy(self.sampler)}
+        options |= {name: getattr(self, name) for name in ("ignore_index", "reduction", "backend")}
+        head = (CosineHead if self.cosine else Head)._sharing(nn.Parameter(table), False, options)
+        head.log_z_weight, head.log_z_bias = copy.deepcopy((self.log_z_weight, self.log_z_bias))
+        return head.requires_grad_(False).eval()
+
+    def extra_repr(self) -> str:
+        return f"{self.in_features}, {self.num_classes}, loss={self.loss!r}, cosine={self.cosine}"
+
+    def _device(self) -> torch.device | None:
+        return next((each.device for each in (*self.encoder.parameters(), *self.buffers())), None)
+
+    def _table(self, ids: Tensor) -> Tensor:
+        vectors = self.encoder(ids)
+        if not isinstance(vectors, Tensor) or vectors.shape != (len(ids), self.in_features):
+            got = tuple(vectors.shape) if isinstance(vectors, Tensor) else type(vectors).__name__
+            raise ValueError(
+                f"for {len(ids)} classes the encoder gave {got}; expected a tensor of shape "
+                f"({len(ids)}, {self.in_features})"
+            )
+        return as_table(vectors, self.cosine, self.temperature)
+
+
+class CosineHead(Head):
+    """A `Head` that scales `hidden` to length 1."""
+
+    def _queries(self, hidden: Tensor) -> Tensor:
+        return as_queries(hidden, cosine=True)

@@ -1,0 +1,99 @@
+"""`diagnose`, on problems whose bias and noise are known. No test depends on a measured time."""
+
+import copy
+import math
+
+import pytest
+import torch
+from reference import EVERY_LOSS, batch_losses
+from torch.nn import functional as F
+
+import fewmax
+from fewmax import Candidates, diagnosis, losses, samplers
+
+N, D, V = 24, 8, 64
+
+
+def batch(classes=V):
+    return 3 * torch.randn(N, D), torch.randint(classes, (N,))
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A step takes one second for each class that it scores."""
+
+    def trial(self, sampler, *rest, run=diagnosis._Batch.trial):
+        found = run(self, sampler, *rest)
+        return diagnosis.Trial(found.num_samples, found.bias, found.noise, found.num_samples)
+
+    monkeypatch.setattr(diagnosis._Batch, "trial", trial)
+    monkeypatch.setattr(diagnosis._Batch, "exact_seconds", lambda self: len(self.weight))
+
+
+def test_bias_and_noise_are_those_of_every_possible_draw():
+    sampler = samplers.Uniform(4, 2, draw="independent")
+    head, (hidden, target) = fewmax.Head(D, 4, sampler=sampler), batch(4)
+    [found] = fewmax.diagnose(head, hidden, target, num_samples=[], draws=1000).trials
+
+    def gradient(ids):
+        drawn = Candidates(ids, sampler.log_q(ids), sampler.log_q(target))
+        each = batch_losses(head.loss, hidden, head.weight, head.bias, target, drawn)
+        return torch.autograd.grad(each.sum(), hidden)[0].flatten()
+
+    logits = F.linear(hidden.requires_grad_(), head.weight, head.bias)
+    exact = torch.autograd.grad(F.cross_entropy(logits, target), hidden)[0].flatten()
+    grads = torch.stack([gradient(ids) for ids in torch.cartesian_prod(*[torch.arange(4)] * 2)])
+    mean = grads.mean(0)
+    sine = math.sqrt(1 - F.cosine_similarity(mean, exact, 0) ** 2)
+    assert found.bias == pytest.approx(sine, rel=0.1)
+    spread = float(grads.var(0, correction=0).sum().sqrt() / mean.norm())
+    assert found.noise == pytest.approx(spread, rel=0.05)
+
+
+@pytest.mark.parametrize(
+    "loss", [losses.SampledSoftmax(), losses.Softmax(), losses.GBCE()], ids=repr
+)
+def test_errors_fall_to_zero_at_every_class(loss):
+    head = fewmax.Head(D, V, loss=loss, sampler=samplers.Unigram(torch.rand(V), 8), sparse=True)
+    trials = fewmax.diagnose(head, *batch(), num_samples=[2, 32, 1000]).trials
+    assert [trial.num_samples for trial in trials] == [2, 8, 32, V]
+    assert trials[0].error > trials[1].error > trials[2].error > 0.01 > 1e-4 > trials[3].error
+
+
+@pytest.mark.parametrize("loss", EVERY_LOSS, ids=repr)
+def test_it_changes_nothing_and_repeats(loss):
+    sampler = samplers.Mixed(samplers.InBatch(V, memory=99), samplers.Online(V, 8, memory=99))
+    head = fewmax.Head(D, V, loss=loss, sampler=sampler, ignore_index=0)
+    hidden, target = torch.randn(3, 4, D), torch.randint(V, (3, 4, 2))
+    before, random_state = copy.deepcopy(head.state_dict()), torch.get_rng_state()
+    first = fewmax.diagnose(head, hidden, target, num_samples=[17], draws=2)
+    with torch.inference_mode():
+        second = fewmax.diagnose(head, hidden + 0, target + 0, num_samples=[17], draws=2)
+    assert [each.error for each in first.trials] == [each.error for each in second.trials]
+    assert len(first.trials) == 2
+    assert first.log_z_mean == pytest.approx(head.log_partition(hidden).mean().item(), abs=1e-5)
+    torch.testing.assert_close(head.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert sampler.training
+    assert all(parameter.grad is None for parameter in head.parameters())
+
+
+@pytest.mark.parametrize(
+    ("classes", "k", "advice"),
+    [(4000, 4, "Raise k"), (4000, 1000, "You can lower k"), (8, 8, "Don't sample at V = 8")],
+)
+def test_advice(clock, classes, k, advice):
+    head = fewmax.Head(D, classes, sampler=samplers.Uniform(classes, k))
+    found = fewmax.diagnose(head, *batch(classes), num_samples=[8, 256], draws=4)
+    assert advice in str(found)
+    assert found.recommended == (256 if classes > 8 else None)
+
+
+def test_mistakes_are_named():
+    head, (hidden, target) = fewmax.Head(D, V), batch()
+    with pytest.raises(ValueError, match="no targets"):
+        fewmax.diagnose(head, hidden, torch.full_like(target, -100))
+    with pytest.raises(ValueError, match="not finite"):
+        fewmax.diagnose(head, hidden * torch.nan, target)
+    with pytest.raises(IndexError, match="out of range"):
+        fewmax.diagnose(head, hidden, target + V)

@@ -1,0 +1,78 @@
+"""Each example, small, on generated data that has something to learn."""
+
+import random
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import toy_language
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+
+
+@pytest.fixture
+def run(monkeypatch, capsys):
+    def figures(name, measure, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(EXAMPLES / name), run_name="__main__")
+        return [float(x) for x in re.findall(rf"{measure} ([\d.]+),", capsys.readouterr().out)]
+
+    return figures
+
+
+@pytest.fixture
+def purchases(tmp_path):
+    """Item i is followed by i + 1. A guess finds it in the top 20 once in 10."""
+    path, chance = tmp_path / "users.txt", random.Random(0)
+    runs = [(chance.randrange(200), chance.randint(4, 6)) for _ in range(400)]
+    lines = [
+        [user, *((start + i) % 200 + 1 for i in range(n))] for user, (start, n) in enumerate(runs)
+    ]
+    path.write_text("".join(" ".join(map(str, line)) + "\n" for line in lines))
+    return path
+
+
+def test_sasrec(run, purchases):
+    options = ("--losses", "full", "sampled-softmax", "--samples", 32, "--epochs", 25)
+    full, sampled = run("sasrec.py", "test NDCG@10", purchases, *options)
+    assert min(full, sampled) > 0.2
+    assert len(run("sasrec.py", "test NDCG@10", purchases, "--epochs", 1)) == 6
+
+
+def test_two_tower(run, purchases):
+    recalls = run("two_tower.py", "recall@20", purchases, "--epochs", 5)
+    assert len(recalls) == 3
+    assert min(recalls) > 0.8
+
+
+def test_multi_label(run, tmp_path):
+    path, chance = tmp_path / "rows.txt", random.Random(0)
+    lines = ["513 20 60", " 3:1"]
+    for feature in chance.choices(range(20), k=512):
+        labels = range(3 * feature, 3 * feature + chance.randint(1, 3))
+        lines.append(f"{','.join(map(str, labels))} {feature}:1")
+    path.write_text("\n".join(lines))
+    precisions = run("multi_label.py", "precision@1", path, path, "--samples", 20, "--epochs", 20)
+    assert len(precisions) == 4
+    assert min(precisions) > 0.8
+
+
+def test_fine_tuning(run, tmp_path):
+    tokenizers, transformers = map(pytest.importorskip, ("tokenizers", "transformers"))
+    text = toy_language.text(400, seed=0)
+    (tmp_path / "text.txt").write_text(text)
+    words = {word: index for index, word in enumerate(sorted(set(text.split())))}
+    splitter = tokenizers.Tokenizer(tokenizers.models.WordLevel(words))
+    splitter.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=splitter).save_pretrained(tmp_path)
+    sizes = {"n_positions": 128, "n_embd": 16, "n_layer": 1, "n_head": 1}
+    config = transformers.GPT2Config(vocab_size=500, bos_token_id=0, eos_token_id=0, **sizes)
+    transformers.GPT2LMHeadModel(config).save_pretrained(tmp_path)
+
+    files = (tmp_path / "text.txt", tmp_path / "text.txt", tmp_path / "tuned")
+    options = ("--model", tmp_path, "--steps", 40, "--learning-rate", 0.03, "--samples", 64)
+    [sampled] = run("finetune_gpt2.py", "perplexity", *files, *options)
+    [full] = run("finetune_gpt2.py", "perplexity", *files, *options, "--full-softmax")
+    assert max(sampled, full) < 8  # from 500, and below what the words' frequencies give

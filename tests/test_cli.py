@@ -121,7 +121,7 @@ def test_users_words_stay_text(fewmax, tmp_path):
     ("arguments", "message"),
     [
         ("train missing.txt --out new", "cannot read missing.txt: No such file"),
-        ("train . --out new", "cannot read ."),
+        ("train . --out new", "2 times or more in empty.txt, two.txt"),
         ("train empty.txt --out new", "no words in empty.txt"),
         ("train two.txt --out new --min-count 5", "lower --min-count"),
         ("train two.txt --out new --valid empty.txt --min-count 1", "empty.txt is empty"),

@@ -15,7 +15,7 @@ from fewmax import InputError, lm
 from fewmax.lm import inference
 from fewmax.lm.settings import LOSSES
 from fewmax.lm.trainer import Trainer
-from fewmax.lm.training import _read_losses
+from fewmax.lm.watch import read_losses
 from fewmax.text.corpus import load_corpus
 
 LINES = ["the noun1 verb2 like1", "", "the zebra verb0", "the noun3 verb1 like3 " * 9, "like2"]
@@ -194,8 +194,10 @@ def test_a_model_too_large_for_memory_is_refused(toy_text):
 
 
 def test_losses_that_are_read_together_keep_their_order():
-    steps = ((torch.tensor(float(number)), 10 * number) for number in range(9))
-    assert list(_read_losses(steps, 3)) == [(number, 10 * number) for number in range(9)]
+    steps = ((torch.tensor(float(number)), 10 * number) for number in range(20))
+    runs = list(read_losses(steps, torch.device("cuda")))
+    assert [len(run) for run in runs] == [1, 16, 3]
+    assert [step for run in runs for step in run] == [(number, 10 * number) for number in range(20)]
 
 
 def test_a_full_gpu_is_named(toy_text, monkeypatch):

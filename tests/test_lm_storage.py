@@ -9,7 +9,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from fewmax import InputError, lm
-from fewmax.lm import storage
+from fewmax.lm import tensors
+from fewmax.lm.folder import FILES
 
 SAMPLES = Path(__file__).parent / "samples"
 TINY = lm.Settings(dim=4, epochs=1)
@@ -33,6 +34,23 @@ def test_format_version_1_opens_and_scores_as_it_did():
         assert scores == pytest.approx(recorded[key], abs=1e-4)
 
 
+@pytest.mark.parametrize("model", ["lstm", "transformer", "log-bilinear"])
+def test_format_version_2_opens_scores_and_resumes(model, tmp_path):
+    """Never regenerate these either. Each was stopped in its second epoch."""
+    sample = SAMPLES / "lm-format-2"
+    folder = shutil.copytree(sample / model, tmp_path / model)
+    recorded = json.loads((sample / "expected.json").read_text("utf-8"))[model]
+    opened = lm.load(folder)
+    scores = [line.score for line in opened.score(recorded["lines"])]
+    assert scores == pytest.approx(recorded["scores"], abs=1e-4)
+    events = []
+    lm.train(
+        sample / "text.txt", folder, settings=opened.settings, resume=True, report=events.append
+    )
+    assert events[0].step == recorded["step"]
+    assert events[-1].validation.perplexity == pytest.approx(recorded["perplexity"], rel=0.05)
+
+
 def test_a_model_is_not_overwritten_unasked(folder, toy_text):
     before = contents(folder)
     with pytest.raises(InputError, match="--overwrite"):
@@ -45,12 +63,12 @@ def test_a_model_is_not_overwritten_unasked(folder, toy_text):
 
 
 def test_a_full_disk_loses_nothing(folder, toy_text, monkeypatch):
-    def fill_the_disk(tensors, path):
+    def fill_the_disk(arrays, path, metadata):
         path.write_bytes(b"half")
         raise OSError(28, "No space left on device")
 
     before = contents(folder)
-    monkeypatch.setattr(storage, "save_file", fill_the_disk)
+    monkeypatch.setattr(tensors, "save_file", fill_the_disk)
     with pytest.raises(InputError, match="No space left"):
         lm.train(toy_text / "valid.txt", folder, settings=TINY, overwrite=True)
     assert contents(folder) == before
@@ -62,7 +80,7 @@ def test_an_unwritable_folder_is_refused_before_the_text_is_read(tmp_path):
         lm.train(tmp_path / "missing.txt", tmp_path / "file" / "model")
 
 
-@pytest.mark.parametrize("name", storage.FILES)
+@pytest.mark.parametrize("name", FILES)
 @pytest.mark.parametrize("harm", ["missing", "empty", "cut"])
 def test_a_damaged_file_is_named(folder, name, harm):
     content = (folder / name).read_bytes()
@@ -76,13 +94,15 @@ def test_a_damaged_file_is_named(folder, name, harm):
 @pytest.mark.parametrize(
     ("name", "edit", "message"),
     [
-        ("settings.json", lambda d: d.update(format_version=2), "version 2.*upgrade"),
+        ("settings.json", lambda d: d.update(format_version=3), "version 3.*upgrade"),
         ("settings.json", lambda d: d.update(format="other"), "not a model"),
         ("settings.json", lambda d: d["settings"].pop("loss"), "settings must be"),
         ("settings.json", lambda d: d["settings"].update(loss=[]), "--loss must be"),
         ("settings.json", lambda d: d["settings"].update(dim=10**9), "does not match"),
         ("settings.json", lambda d: d["settings"].update(layers=10**9), "does not match"),
         ("settings.json", lambda d: d["settings"].update(samples=3), "does not match"),
+        ("settings.json", lambda d: d["settings"].update(model="transformer"), "does not match"),
+        ("settings.json", lambda d: d["training"].update(step="9"), "record of the training"),
         ("vocabulary.json", lambda d: d["counts"].pop(), "of one length"),
         ("vocabulary.json", lambda d: d.update(tokens=["a"] * len(d["counts"])), "distinct"),
         (
@@ -101,8 +121,16 @@ def test_wrong_contents_are_explained(folder, name, edit, message):
 
 
 def test_nan_weights_are_refused(folder):
-    tensors = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
-    tensors["head.bias"][1] = math.nan
-    save_file(tensors, folder / "model.safetensors")
+    weights = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
+    weights["head.bias"][1] = math.nan
+    save_file(weights, folder / "model.safetensors")
     with pytest.raises(InputError, match="NaN"):
+        lm.load(folder)
+
+
+def test_one_changed_bit_is_noticed(folder):
+    content = bytearray((folder / "model.safetensors").read_bytes())
+    content[len(content) // 2] ^= 1
+    (folder / "model.safetensors").write_bytes(content)
+    with pytest.raises(InputError, match="checksum"):
         lm.load(folder)

@@ -21,7 +21,7 @@ from fewmax._kernels.cpu import quick_load
 from fewmax.vectors import Epoch, Progress, Settings, Start, checkpoint
 
 SMALL = Settings(dim=12, epochs=3, subsample=0)
-SAMPLE = Path(__file__).parent / "samples/vectors-checkpoint-format-1"
+SAMPLES = Path(__file__).parent / "samples/vectors-checkpoint-format-1"
 
 
 def changed(**options):
@@ -302,9 +302,11 @@ def test_a_damaged_checkpoint_is_named(topic_text, tmp_path, description, tensor
         vectors.train(topic_text, tmp_path / "out", settings=SMALL, resume=True)
 
 
-def test_a_checkpoint_of_format_1_opens_and_resumes(tmp_path):
-    shutil.copytree(SAMPLE, tmp_path, dirs_exist_ok=True)
-    expected = json.loads((SAMPLE / "expected.json").read_text("utf-8"))
+@pytest.mark.parametrize("version", [1, 2])
+def test_each_format_version_opens_and_resumes(tmp_path, version):
+    sample = SAMPLES / f"vectors-checkpoint-format-{version}"
+    shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
+    expected = json.loads((sample / "expected.json").read_text("utf-8"))
     model = vectors.load(tmp_path / "words.vec.checkpoint")
     assert (model.words, model.matrix.tolist()) == (expected["words"], expected["matrix"])
     options = {"out": tmp_path / "words.vec", "settings": Settings(**expected["settings"])}

@@ -14,7 +14,7 @@ class CheckedSettings:
     def _use_plain_numbers(self) -> None:
         """NumPy's numbers become ones that JSON can store."""
         for name, value in vars(self).items():
-            if isinstance(value, Real):
+            if isinstance(value, Real) and not isinstance(value, bool):
                 vars(self)[name] = int(value) if isinstance(value, Integral) else float(value)
 
     def _require(self, name: str, holds: bool, expected: str) -> None:
@@ -46,6 +46,19 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def differences(old: CheckedSettings, new: CheckedSettings) -> list[str]:
+    """Each flag that has changed, as "--dim 8, not 16"."""
+
+    def shown(value: object) -> object:
+        return "on" if value is True else "off" if value is False or value is None else value
+
+    return [
+        f"{flag(name)} {shown(value)}, not {shown(getattr(new, name))}"
+        for name, value in vars(old).items()
+        if value != getattr(new, name)
+    ]
+
+
 def check_count(name: str, value: object) -> None:
-    if not isinstance(value, Integral) or int(value) < 1:
+    if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
         raise InputError(f"{flag(name)} must be a whole number, 1 or more; got {value!r}")

@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from fewmax._batch import TargetLists
 from fewmax._exclusion import NO_CLASS, find_excluded, with_removed
+from fewmax._kernels import backends
 from fewmax._sampled import Layer, select_candidates, single_target_loss
 from fewmax._scores import gather_rows, paired_scores, without_autocast
 from fewmax.candidates import Candidates
@@ -47,6 +48,9 @@ def several_target_loss(
 
 
 def _scores(layer: Layer, hidden: Tensor, ids: Tensor) -> Tensor:
+    if backends.serves_cpu_pairs(layer.backend, hidden, layer.weight, layer.bias):
+        tables = (layer.weight, layer.bias)
+        return backends.PairedScores.apply(hidden.float(), *tables, ids, layer.sparse)
     with without_autocast(hidden.device):  # as the kernels score a target
         return paired_scores(hidden, *gather_rows(layer.weight, layer.bias, ids, layer.sparse))
 

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewmax._checks import check_choice, check_range, is_transforming
+from fewmax._checks import can_read, check_choice, check_range, is_transforming
 from fewmax._kernels.cpu import memory, rows, updates
 from fewmax._kernels.cpu.autograd import sampled_loss as cpu_loss
+from fewmax._kernels.cpu.pairs import PairedScores
 from fewmax._kernels.cpu.threads import array, can_launch
 from fewmax._kernels.cpu.updates import adagrad_rows, adamw_rows
 from fewmax._kernels.formula import Formula
@@ -19,6 +20,7 @@ from fewmax._kernels.sparse import row_sparse
 from fewmax.candidates import Candidates
 
 __all__ = [
+    "PairedScores",
     "adagrad_rows",
     "adamw_rows",
     "check_backend",
@@ -28,6 +30,7 @@ __all__ = [
     "merged_gradient",
     "merged_rows",
     "renew_rows",
+    "serves_cpu_pairs",
     "serves_cpu_update",
     "serves_draw",
     "serves_gpu_update",
@@ -173,6 +176,16 @@ def serves_gpu_update(rule: str, parameter: Tensor, state: dict[str, Tensor]) ->
         and parameter.is_contiguous()
         and all(part.is_contiguous() and part.device == parameter.device for part in state.values())
         and _passes("update", parameter, parameter.dtype, _row_size(parameter), rule)
+    )
+
+
+def serves_cpu_pairs(backend: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether `PairedScores` takes these."""
+    return (
+        backend in ("auto", "numba")
+        and can_read(hidden)
+        and hidden.dtype != torch.float64
+        and serves_cpu_update(weight, *([] if bias is None else [bias]))
     )
 
 

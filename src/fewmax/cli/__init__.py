@@ -3,6 +3,7 @@
 import atexit
 import gc
 import os
+import signal
 import sys
 from typing import Annotated
 
@@ -55,8 +56,12 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(100_000)  # frequent collections take a third of the time of imports
     atexit.register(_skip_last_collection)
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # to clean up
     try:
         app(prog_name="fewmax")
     except (InputError, OSError) as error:
         note(f"fewmax: {printable(str(error))}")
+        sys.exit(1)
+    except MemoryError:
+        note("fewmax: the machine ran out of memory; use a smaller model or file")
         sys.exit(1)

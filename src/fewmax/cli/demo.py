@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fewmax.cli.lm import Overwrite
+from fewmax.cli.lm_training import Overwrite
 from fewmax.cli.options import Device
 from fewmax.cli.output import describe_log_z, note, printable
 
@@ -27,7 +27,7 @@ def demo(
     with tempfile.TemporaryDirectory() as scratch:
         text = Path(scratch, "standard-library.txt")
         write_standard_library(text, characters)
-        with LanguageModelDisplay() as display:
+        with LanguageModelDisplay(SETTINGS.tokenizer) as display:
             model = train(
                 text, out, settings=SETTINGS, device=device, overwrite=overwrite, report=display
             )

@@ -3,99 +3,43 @@
 import dataclasses
 import json
 import secrets
+from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer import Argument, Option
 
 from fewmax import lm
-from fewmax.cli.options import Device, Encoding, Json, Tokenizer
+from fewmax._errors import InputError
+from fewmax.cli import lm_training
+from fewmax.cli.options import Device, Encoding, Field, Json
 from fewmax.cli.output import describe_log_z, note, printable
-from fewmax.lm.settings import LOSSES
-from fewmax.text.reader import STANDARD_INPUT, read_line_batches
+from fewmax.text.reader import STANDARD_INPUT
+
+if TYPE_CHECKING:
+    from fewmax.lm.folder import Description
 
 app = typer.Typer(help="Train and use language models.", no_args_is_help=True)
+app.command()(lm_training.train)
+app.command()(lm_training.compare)
 
-DEFAULTS = lm.Settings()
-BY_SIZE = "Chosen by the size of the text if not given."
 Folder = Annotated[Path, Argument(metavar="DIR", help="A folder from `fewmax lm train`.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace a model in DIR.")]
-
-
-@app.command()
-def train(
-    files: Annotated[
-        list[str], Argument(metavar="FILE...", help="Text, a sentence or paragraph to a line.")
-    ],
-    out: Annotated[Path, Option(metavar="DIR", help="Where to save the model.")],
-    valid: Annotated[
-        str | None, Option(metavar="FILE", help="Validation text. Without it, 5% is held out.")
-    ] = None,
-    loss: Annotated[str, Option(help=f"One of {', '.join(LOSSES)}.")] = DEFAULTS.loss,
-    samples: Annotated[int, Option(help="Noise words in a step, k.")] = DEFAULTS.samples,
-    dim: Annotated[int, Option(help="Size of the embeddings and the LSTM.")] = DEFAULTS.dim,
-    layers: Annotated[int, Option(help="LSTM layers.")] = DEFAULTS.layers,
-    dropout: Annotated[float, Option(help="Before and after each layer.")] = DEFAULTS.dropout,
-    epochs: Annotated[int | None, Option(help=f"Passes over the text. {BY_SIZE}")] = None,
-    batch_size: Annotated[int | None, Option(help=f"Parallel streams. {BY_SIZE}")] = None,
-    window: Annotated[int, Option(help="Tokens of each stream in a step.")] = DEFAULTS.window,
-    learning_rate: Annotated[float, Option(help="Adam's first rate.")] = DEFAULTS.learning_rate,
-    min_count: Annotated[
-        int | None,
-        Option(help="Rarer words become <unk>. The default is 2, or 1 if the text has <unk>."),
-    ] = None,
-    tokenizer: Tokenizer = DEFAULTS.tokenizer,
-    seed: Annotated[int, Option(help="Seeds the weights and the draws.")] = DEFAULTS.seed,
-    encoding: Encoding = "utf-8",
-    device: Device = "auto",
-    overwrite: Overwrite = False,
-) -> None:
-    """Train an LSTM language model, and keep its best epoch."""
-    from fewmax.cli.progress import LanguageModelDisplay
-
-    settings = lm.Settings(
-        loss=loss,
-        samples=samples,
-        dim=dim,
-        layers=layers,
-        dropout=dropout,
-        epochs=epochs,
-        batch_size=batch_size,
-        window=window,
-        learning_rate=learning_rate,
-        min_count=min_count,
-        tokenizer=tokenizer,
-        seed=seed,
-    )
-    with LanguageModelDisplay() as display:
-        lm.train(
-            files,
-            out,
-            valid=valid,
-            settings=settings,
-            encoding=encoding,
-            device=device,
-            overwrite=overwrite,
-            report=display,
-        )
-    best = display.best
-    print(
-        f"saved epoch {best.epoch} in {printable(str(out))}: validation perplexity "
-        f"{best.validation.perplexity:,.2f}, log Z {describe_log_z(best.validation)}"
-    )
 
 
 @app.command("eval")
 def evaluate(
     folder: Folder,
-    file: Annotated[str, Argument(metavar="FILE", help="Text, or - for standard input.")],
+    file: Annotated[
+        str, Argument(metavar="FILE", help="A file, a folder, or - for standard input.")
+    ],
     as_json: Json = False,
     encoding: Encoding = "utf-8",
+    field: Field = None,
     device: Device = "auto",
 ) -> None:
     """Print the exact perplexity of a text, read as one stream."""
-    result = lm.load(folder, device=device).evaluate(file, encoding=encoding)
+    result = _load(folder, device).evaluate(file, encoding=encoding, field=field)
     if as_json:
         print(json.dumps(dataclasses.asdict(result)))
     else:
@@ -119,22 +63,39 @@ def score(
         bool, Option("--json", help="Print JSON Lines, with each token's score.")
     ] = False,
     encoding: Encoding = "utf-8",
+    field: Field = None,
     device: Device = "auto",
 ) -> None:
     """Print each line's natural-log probability, at one dot product a word."""
+    from fewmax.text.sources import read_texts
+
+    if ids and field is not None:
+        raise InputError("--ids reads an id from the start of a plain line, so not with --field")
+    score_lines = _open_scorer(folder, exact, device)
+    for lines in read_texts(file, encoding, field):
+        names: list[str | None] = [None] * len(lines)
+        if ids:
+            for index, line in enumerate(lines):
+                names[index], lines[index], *_ = *line.split(maxsplit=1), "", ""
+        results = zip(score_lines(lines), names, strict=True)
+        print("\n".join(_format_score(*result, as_json) for result in results), flush=True)
+
+
+def _open_scorer(
+    folder: Path, exact: bool, device: str
+) -> Callable[[list[str]], list[lm.LineScore]]:
+    from fewmax.lm import quick_scores
+
+    description = _describe(folder)
+    if not exact and device in ("auto", "cpu") and quick_scores.serves(description):
+        return quick_scores.QuickScorer(folder, description).score
     model = lm.load(folder, device=device)
     if not exact and not model.self_normalized:
         note(
             f"A model trained with --loss {model.settings.loss} does not normalise itself, so "
             "these scores are computed exactly, which is slower."
         )
-    for lines in read_line_batches(file, encoding):
-        names: list[str | None] = [None] * len(lines)
-        if ids:
-            for index, line in enumerate(lines):
-                names[index], lines[index], *_ = *line.split(maxsplit=1), "", ""
-        results = zip(model.score(lines, exact=exact), names, strict=True)
-        print("\n".join(_format_score(*result, as_json) for result in results), flush=True)
+    return lambda lines: model.score(lines, exact=exact)
 
 
 def _format_score(line: lm.LineScore, name: str | None, as_json: bool) -> str:
@@ -158,7 +119,7 @@ def predict(
     device: Device = "auto",
 ) -> None:
     """Print the likeliest next tokens, with their exact probabilities."""
-    model = lm.load(folder, device=device)
+    model = _load(folder, device)
     _warn_of_unknown_words(model, text)
     for token, probability in model.predict(text, top=top):
         print(f"{probability:.6f}\t{printable(token)}")
@@ -175,7 +136,7 @@ def generate(
     device: Device = "auto",
 ) -> None:
     """Sample lines of text."""
-    model = lm.load(folder, device=device)
+    model = _load(folder, device)
     _warn_of_unknown_words(model, prompt)
     first = secrets.randbits(32) if seed is None else seed
     for line_seed in range(first, first + lines):
@@ -183,6 +144,22 @@ def generate(
             prompt, max_tokens=max_tokens, temperature=temperature, seed=line_seed
         )
         print(printable(line), flush=True)
+
+
+def _describe(folder: Path) -> "Description":
+    """It needs no torch, so a wrong folder is refused at once."""
+    from fewmax.lm.folder import read_description
+
+    description = read_description(folder)
+    if (record := description.record) and not record.finished:
+        which = f"epoch {record.best_epoch}" if record.best else f"step {record.step:,}"
+        note(f"This model is from {which} of an unfinished run, which --resume goes on with.")
+    return description
+
+
+def _load(folder: Path, device: str) -> "lm.LanguageModel":
+    _describe(folder)
+    return lm.load(folder, device=device)
 
 
 def _warn_of_unknown_words(model: "lm.LanguageModel", text: str) -> None:

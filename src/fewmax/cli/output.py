@@ -18,5 +18,12 @@ def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    """The first column to the left, and figures to the right."""
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    for first, *rest in (header, *rows):
+        print(first.ljust(widths[0]), *map(str.rjust, rest, widths[1:]), sep="  ")
+
+
 def describe_log_z(evaluation: Evaluation) -> str:
     return f"{evaluation.log_z_mean:+.2f} ± {evaluation.log_z_std:.2f}"

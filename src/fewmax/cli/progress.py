@@ -3,15 +3,22 @@
 import sys
 import time
 from datetime import timedelta
+from pathlib import Path
 from typing import TYPE_CHECKING, Self
 
 from fewmax import lm, vectors
-from fewmax.cli.output import describe_log_z, note
+from fewmax.cli.output import describe_log_z, note, printable
 
 if TYPE_CHECKING:
     from rich.progress import Progress
 
 SECONDS_BETWEEN_LOG_LINES = 15
+NO_CHECKPOINT = "there is no checkpoint to resume from, so this starts at the beginning"
+REASONS = {
+    "whitespace": "the text already has spaces around its words and punctuation",
+    "words": "punctuation clings to the words",
+    "chars": "the text has no spaces between words. For Chinese words, pass --tokenizer jieba",
+}
 
 
 def _new_bar() -> "Progress | None":
@@ -36,7 +43,8 @@ def _new_bar() -> "Progress | None":
 
 
 class _Display:
-    def __init__(self) -> None:
+    def __init__(self, tokenizer: str) -> None:
+        self._is_automatic = tokenizer == "auto"
         self._bar, self._last_line = _new_bar(), time.monotonic()
 
     def __enter__(self) -> Self:
@@ -55,14 +63,33 @@ class _Display:
             self._last_line = time.monotonic()
             note(status)
 
+    def _show_tokenizer(self, chosen: str) -> None:
+        if self._is_automatic:
+            note(f"chose the tokenizer {chosen}, because {REASONS[chosen]}")
+
+    def _show_text(self, start: lm.Start) -> None:
+        settings = start.settings
+        self._show_tokenizer(settings.tokenizer)
+        note(
+            f"{start.train_tokens:,} training and {start.valid_tokens:,} validation tokens "
+            f"({start.valid_unknown / start.valid_tokens:.1%} unknown); "
+            f"vocabulary {start.vocabulary_size:,} "
+            f"(tokenizer {settings.tokenizer}, min-count {settings.min_count})"
+        )
+
     def _show_preparing(self) -> None:
         if self._bar:
             self._bar.update(self._bar.task_ids[0], total=1, description="preparing the kernels")
 
 
-def _status(epoch: int, epochs: int | None, done: float, speed: float, seconds_left: float) -> str:
-    left = timedelta(seconds=round(seconds_left))
-    return f"epoch {epoch}/{epochs}  {done:.0%}  {speed:,.0f} tokens/s  {left} left"
+def _status(place: str, done: float, speed: float, seconds_left: float) -> str:
+    left = timedelta(seconds=round(min(seconds_left, 1e12)))
+    return f"{place}  {done:.0%}  {speed:,.0f} tokens/s  {left} left"
+
+
+def _describe_loss(start: lm.Start) -> str:
+    loss, k = start.settings.loss, min(start.settings.samples, start.vocabulary_size)
+    return f"loss {loss}" + ("" if loss == "softmax" else f", k = {k:,}")
 
 
 class LanguageModelDisplay(_Display):
@@ -71,53 +98,95 @@ class LanguageModelDisplay(_Display):
     start: lm.Start
     best: lm.Epoch
 
+    def __init__(self, tokenizer: str, resume: bool = False, out: Path | None = None) -> None:
+        super().__init__(tokenizer)
+        self._resume, self._out, self._has_trained = resume, out, False
+
+    def __exit__(self, *exception: object) -> None:
+        super().__exit__(*exception)
+        if exception[0] in (KeyboardInterrupt, SystemExit) and self._out and self._has_trained:
+            where = printable(str(self._out))
+            note(f"stopped; the same command with --resume goes on from the checkpoint in {where}")
+
     def __call__(self, event: lm.Start | lm.Progress | lm.Epoch) -> None:
         match event:
             case lm.Start():
                 self._show_start(event)
-            case lm.Progress() if event.step > 1:  # the first step's time is compilation
-                done, epochs = event.step / self.start.steps, self.start.settings.epochs
-                status = _status(
-                    event.epoch, epochs, done, event.tokens_per_second, event.seconds_left
-                )
-                self._show_status(done, status, is_news=event.step == 10)
+            case lm.Progress(epoch, step, _, speed, seconds_left):
+                if self._has_trained:  # the first step's time is compilation
+                    done, place = (
+                        step / self.start.steps,
+                        f"epoch {epoch}/{self.start.settings.epochs}",
+                    )
+                    status = _status(place, done, speed, seconds_left)
+                    self._show_status(done, status, is_news=step == self.start.step + 10)
+                self._has_trained = True
             case lm.Epoch():
                 self._show_epoch(event)
 
     def _show_start(self, start: lm.Start) -> None:
-        self.start, settings = start, start.settings
-        samples = f", k = {min(settings.samples, start.vocabulary_size):,}"
+        self.start = start
+        self._show_text(start)
         note(
-            f"{start.train_tokens:,} training and {start.valid_tokens:,} validation tokens "
-            f"({start.valid_unknown / start.valid_tokens:.1%} unknown); "
-            f"vocabulary {start.vocabulary_size:,} "
-            f"(tokenizer {settings.tokenizer}, min-count {settings.min_count})\n"
-            f"loss {settings.loss}{samples if settings.loss != 'softmax' else ''}; "
-            f"{settings.epochs} epochs, {start.steps:,} steps, on {start.device}; "
+            f"{start.settings.model}, {_describe_loss(start)}; "
+            f"{start.settings.epochs} epochs, {start.steps:,} steps, on {start.device}; "
             f"the unigram model's perplexity is {start.unigram_perplexity:,.1f}"
         )
+        if start.best:
+            self.best = start.best
+        if start.best and start.best.is_last:
+            note("this run has already finished")
+        elif start.step:
+            note(f"resuming after step {start.step:,}")
+        elif self._resume:
+            note(NO_CHECKPOINT)
         self._show_preparing()
 
     def _show_epoch(self, epoch: lm.Epoch) -> None:
         if epoch.is_best:
             self.best = epoch
+        speed = f", {epoch.tokens_per_second:,.0f} tokens/s" if epoch.tokens_per_second else ""
         note(
             f"epoch {epoch.epoch}: validation perplexity {epoch.validation.perplexity:,.2f}, "
-            f"log Z {describe_log_z(epoch.validation)}, {epoch.tokens_per_second:,.0f} tokens/s"
+            f"log Z {describe_log_z(epoch.validation)}{speed}"
         )
+        if epoch.is_last and epoch.epoch != self.start.settings.epochs:
+            note(f"stopping early: no epoch since {self.best.epoch} has been better")
+
+
+class ComparisonDisplay(_Display):
+    """The `report` of `lm.compare`."""
+
+    _run = ""
+
+    def __call__(self, event: lm.Start | lm.Progress | lm.Outcome) -> None:
+        match event:
+            case lm.Start():
+                if not self._run:
+                    self._show_text(event)
+                self._run, self._began = _describe_loss(event), time.monotonic()
+            case lm.Progress(_, _, _, speed, seconds_left):
+                spent = time.monotonic() - self._began
+                done = spent / (spent + seconds_left) if seconds_left else 1
+                self._show_status(
+                    done, _status(self._run, done, speed, seconds_left), is_news=False
+                )
+            case lm.Outcome(corrected=True, validation=validation):
+                result = f"perplexity {validation.perplexity:,.2f}" if validation else "diverged"
+                note(f"{self._run}: {result}")
 
 
 class VectorsDisplay(_Display):
     """The `report` of `vectors.train`."""
 
-    def __init__(self, resume: bool) -> None:
-        super().__init__()
+    def __init__(self, tokenizer: str, resume: bool) -> None:
+        super().__init__(tokenizer)
         self._resume, self._epochs, self._has_progress = resume, 0, False
         self._is_resumable = False
 
     def __exit__(self, *exception: object) -> None:
         super().__exit__(*exception)
-        if exception[0] is KeyboardInterrupt and self._is_resumable:
+        if exception[0] in (KeyboardInterrupt, SystemExit) and self._is_resumable:
             note("stopped; the same command with --resume goes on from the last whole epoch")
 
     def __call__(self, event: vectors.Start | vectors.Progress | vectors.Epoch) -> None:
@@ -125,7 +194,7 @@ class VectorsDisplay(_Display):
             case vectors.Start():
                 self._show_start(event)
             case vectors.Progress(epoch, done, speed, seconds_left):
-                status = _status(epoch, self._epochs, done, speed, seconds_left)
+                status = _status(f"epoch {epoch}/{self._epochs}", done, speed, seconds_left)
                 self._show_status(done, status, is_news=not self._has_progress)
                 self._has_progress = True
             case vectors.Epoch(epoch, loss, _, speed):
@@ -135,9 +204,11 @@ class VectorsDisplay(_Display):
 
     def _show_start(self, start: vectors.Start) -> None:
         settings, self._epochs = start.settings, start.settings.epochs
+        self._show_tokenizer(settings.tokenizer)
+        cap = "" if settings.max_vocab is None else f" with max-vocab {settings.max_vocab:,}"
         note(
             f"{start.tokens:,} tokens; vocabulary {start.vocabulary_size:,} "
-            f"(tokenizer {settings.tokenizer}); min-count {settings.min_count} leaves out "
+            f"(tokenizer {settings.tokenizer}); min-count {settings.min_count}{cap} leaves out "
             f"{start.rare_words:,} words, {start.rare_tokens / start.tokens:.1%} of the text\n"
             f"{settings.model}, loss {settings.loss}, k = {settings.samples:,}; "
             f"{settings.epochs} epochs, on {start.device}"
@@ -146,5 +217,5 @@ class VectorsDisplay(_Display):
             self._is_resumable = True
             note(f"resuming after epoch {start.first_epoch - 1}")
         elif self._resume:
-            note("there is no checkpoint to resume from, so this starts at the beginning")
+            note(NO_CHECKPOINT)
         self._show_preparing()

@@ -10,8 +10,18 @@ import typer
 from typer import Argument, Option
 
 from fewmax import vectors
-from fewmax.cli.options import Device, Encoding, Json, Tokenizer
+from fewmax.cli.options import (
+    Device,
+    Encoding,
+    Field,
+    Json,
+    MaxVocab,
+    Resume,
+    Tokenizer,
+    settings_from,
+)
 from fewmax.cli.output import note, printable
+from fewmax.cli.progress import VectorsDisplay
 from fewmax.vectors.settings import LOSSES, MODELS
 
 app = typer.Typer(help="Train and use word vectors.", no_args_is_help=True)
@@ -28,7 +38,8 @@ WordEncoding = Annotated[str, Option(help="The encoding of the words.")]
 @app.command()
 def train(
     files: Annotated[
-        list[str], Argument(metavar="FILE...", help="Text. No window crosses the end of a line.")
+        list[str],
+        Argument(metavar="FILE...", help="Files, folders, or -. No window crosses a line's end."),
     ],
     out: Annotated[
         Path, Option(metavar="FILE", help="word2vec binary if it ends in .bin, and otherwise text.")
@@ -43,6 +54,7 @@ def train(
         float, Option(help="Thin out words more frequent than this; 0 keeps all.")
     ] = DEFAULTS.subsample,
     min_count: Annotated[int, Option(help="Rarer words are left out.")] = DEFAULTS.min_count,
+    max_vocab: MaxVocab = None,
     epochs: Annotated[int, Option(help="Passes over the text.")] = DEFAULTS.epochs,
     learning_rate: Annotated[
         float, Option(help="The first rate. It falls to 0.0001.")
@@ -53,34 +65,21 @@ def train(
     ] = DEFAULTS.seed,
     threads: Annotated[int | None, Option(help="All cores if not given.")] = None,
     encoding: Encoding = "utf-8",
+    field: Field = None,
     device: Device = "cpu",
-    resume: Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")] = False,
+    resume: Resume = False,
     overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing --out.")] = False,
 ) -> None:
     """Train word vectors by skip-gram or CBOW."""
-    from fewmax.cli.progress import VectorsDisplay
-
-    settings = vectors.Settings(
-        model=model,
-        loss=loss,
-        dim=dim,
-        window=window,
-        samples=samples,
-        power=power,
-        subsample=subsample,
-        min_count=min_count,
-        epochs=epochs,
-        learning_rate=learning_rate,
-        tokenizer=tokenizer,
-        seed=seed,
-    )
-    with VectorsDisplay(resume) as display:
+    settings = settings_from(vectors.Settings, locals())
+    with VectorsDisplay(settings.tokenizer, resume) as display:
         trained = vectors.train(
             files,
             out,
             settings=settings,
             threads=threads,
             encoding=encoding,
+            field=field,
             device=device,
             resume=resume,
             overwrite=overwrite,

@@ -7,7 +7,7 @@
 from typing import TYPE_CHECKING
 
 from fewmax._lazy import lazy_exports
-from fewmax.lm.results import Epoch, Evaluation, LineScore, Progress, Start
+from fewmax.lm.results import Epoch, Evaluation, LineScore, Outcome, Progress, Start
 from fewmax.lm.settings import Settings
 
 __all__ = [
@@ -15,20 +15,29 @@ __all__ = [
     "Evaluation",
     "LanguageModel",
     "LineScore",
+    "Outcome",
     "Progress",
     "Settings",
     "Start",
+    "compare",
     "load",
     "save",
     "train",
 ]
 
 if TYPE_CHECKING:
+    from fewmax.lm.comparison import compare
     from fewmax.lm.model import LanguageModel
     from fewmax.lm.storage import load, save
     from fewmax.lm.training import train
 else:
     __getattr__, __dir__ = lazy_exports(
         globals(),
-        {"LanguageModel": "model", "load": "storage", "save": "storage", "train": "training"},
+        {
+            "LanguageModel": "model",
+            "compare": "comparison",
+            "load": "storage",
+            "save": "storage",
+            "train": "training",
+        },
     )

@@ -12,9 +12,9 @@ from pathlib import Path
 import torch
 
 from fewmax._errors import InputError
+from fewmax.lm.plan import fit_to_corpus, read_corpus
 from fewmax.lm.settings import Settings
-from fewmax.lm.trainer import Trainer, fit_to_corpus
-from fewmax.text.corpus import load_corpus
+from fewmax.lm.trainer import Trainer
 
 SETTINGS = Settings(
     dim=128, samples=512, dropout=0.0, epochs=2, learning_rate=0.01, tokenizer="words"
@@ -46,13 +46,7 @@ def write_standard_library(path: Path, characters: int) -> None:
 
 def training_speeds(text: Path, settings: Settings, device: torch.device) -> tuple[float, float]:
     """Tokens a second under NCE and under the full softmax, all else the same."""
-    corpus = load_corpus(
-        [text],
-        None,
-        tokenizer_name=settings.tokenizer,
-        min_count=settings.min_count,
-        encoding="utf-8",
-    )
+    corpus = read_corpus(text, None, None, settings, "utf-8", None)
     speeds = []
     for loss, steps in TIMED_STEPS.items():
         fitted = fit_to_corpus(dataclasses.replace(settings, loss=loss), corpus)

@@ -1,18 +1,23 @@
 """Run a network over ids: one long stream, or many separate lines."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
-from fewmax.lm.network import Network
+from fewmax.lm.networks import Network
 from fewmax.lm.results import Evaluation
+from fewmax.lm.scoring import line_bounds
 from fewmax.text.vocabulary import Ids
 
 TOKENS_AT_ONCE = 2048
 LINES_AT_ONCE = 256
+
+# A part of a stream: its ids, their scores, and log Z at each.
+Scored = tuple[Ids, Tensor, Tensor]
 
 
 def perplexity(mean_nll: float) -> float:
@@ -20,38 +25,44 @@ def perplexity(mean_nll: float) -> float:
 
 
 @torch.no_grad()
-def evaluate_stream(network: Network, ids: Ids, unknown_id: int) -> Evaluation:
+def score_stream(network: Network, ids: Ids) -> Iterator[Scored]:
     """Exact figures, with the state carried from line to line."""
-    stream = np.append(np.int32(network.end_id), ids)
-    state, sums = None, torch.zeros(3, dtype=torch.float64)
+    state, previous = None, network.end_id
     for start in range(0, len(ids), TOKENS_AT_ONCE):
-        part = torch.from_numpy(stream[start : start + TOKENS_AT_ONCE + 1, None])
-        part = part.to(network.device, torch.long)
+        targets = ids[start : start + TOKENS_AT_ONCE]
+        part = torch.from_numpy(np.append(previous, targets)[:, None]).to(
+            network.device, torch.long
+        )
         hidden, state = network(part[:-1], state)
         log_z = network.head.log_partition(hidden).cpu().double()
-        scores = network.head.score(hidden, part[1:]).cpu()
+        yield targets, network.head.score(hidden, part[1:]).cpu(), log_z
+        previous = targets[-1]
+
+
+def summarize(parts: Iterable[Scored], unknown_id: int) -> Evaluation:
+    sums, tokens, unknown = torch.zeros(3, dtype=torch.float64), 0, 0
+    for ids, scores, log_z in parts:
         sums += torch.stack([(log_z - scores).sum(), log_z.sum(), log_z.square().sum()])
-    nll, mean, mean_square = (sums / len(ids)).tolist()
+        tokens, unknown = tokens + len(ids), unknown + int(np.count_nonzero(ids == unknown_id))
+    nll, mean, mean_square = (sums / tokens).tolist()
     return Evaluation(
         perplexity=perplexity(nll),
-        tokens=len(ids),
-        unknown=int(np.count_nonzero(ids == unknown_id)),
+        tokens=tokens,
+        unknown=unknown,
         log_z_mean=mean,
-        log_z_std=math.sqrt(max(mean_square - mean**2, 0)),
+        log_z_std=math.sqrt(max(mean_square - mean * mean, 0)),
     )
 
 
 @torch.no_grad()
-def score_lines(network: Network, lines: Sequence[Ids], exact: bool) -> list[NDArray[np.float32]]:
-    """The log-probability of each token of each line, every line from the start state."""
-    lengths = np.array([len(line) for line in lines], np.int64)
-    ends = lengths.cumsum()
-    starts = ends - lengths
-    # Each line closes with the end token, which is also the next line's first input.
-    stream = torch.from_numpy(np.concatenate([[network.end_id], *lines])).to(network.device)
+def score_lines(network: Network, ids: Ids, exact: bool) -> NDArray[np.float32]:
+    """A `scoring.IdScorer`: each token's log-probability, every line from the start state."""
+    bounds = line_bounds(ids, network.end_id)
+    starts, ends, lengths = bounds[:-1], bounds[1:], np.diff(bounds)
+    stream = torch.from_numpy(ids).to(network.device, torch.long)
     scores = torch.empty(len(stream) - 1, device=network.device)
     longest_first = np.argsort(-lengths, kind="stable")
-    for first in range(0, len(lines), LINES_AT_ONCE):
+    for first in range(0, len(lengths), LINES_AT_ONCE):
         group = longest_first[first : first + LINES_AT_ONCE]
         state, done = None, 0
         while len(group := group[lengths[group] > done]):
@@ -60,10 +71,10 @@ def score_lines(network: Network, lines: Sequence[Ids], exact: bool) -> list[NDA
             inside = torch.from_numpy(places < ends[group]).to(network.device)
             positions = torch.from_numpy(places).to(network.device) * inside
             if state is not None:  # the lines that have ended were the last of the group
-                state = (state[0][:, : len(group)].clone(), state[1][:, : len(group)].clone())
+                state = tuple(part[:, : len(group)].contiguous() for part in state)
             hidden, state = network(stream[positions], state)
             hidden, positions = hidden[inside], positions[inside]
             log_z = network.head.log_partition(hidden) if exact else network.log_z_mean
             scores[positions] = network.head.score(hidden, stream[positions + 1]) - log_z
             done += steps
-    return np.split(scores.cpu().numpy(), ends)[:-1]
+    return scores.cpu().numpy()

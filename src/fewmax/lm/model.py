@@ -1,5 +1,6 @@
 """A trained language model, used on text."""
 
+import functools
 import math
 from collections.abc import Iterable
 
@@ -9,9 +10,10 @@ from torch import Tensor
 
 from fewmax._errors import InputError
 from fewmax._settings import MAX_SEED
-from fewmax.lm.inference import TOKENS_AT_ONCE, evaluate_stream, score_lines
-from fewmax.lm.network import Network, State
+from fewmax.lm.inference import TOKENS_AT_ONCE, score_lines, score_stream, summarize
+from fewmax.lm.networks import Network, State
 from fewmax.lm.results import END_OF_LINE_LABEL, Evaluation, LineScore
+from fewmax.lm.scoring import score_text
 from fewmax.lm.settings import Settings
 from fewmax.text.corpus import encode_file
 from fewmax.text.reader import Source
@@ -36,10 +38,12 @@ class LanguageModel:
         """Whether `score` can do without the sum over the vocabulary."""
         return self._network.head.self_normalized
 
-    def evaluate(self, file: Source, *, encoding: str = "utf-8") -> Evaluation:
-        """The exact perplexity of a file read as one stream, and log Z over it."""
-        ids = encode_file(file, encoding, self._tokenizer, self._vocabulary)
-        return evaluate_stream(self._network, ids, self._vocabulary.unknown_id)
+    def evaluate(
+        self, file: Source, *, encoding: str = "utf-8", field: str | None = None
+    ) -> Evaluation:
+        """The exact perplexity of a file or folder read as one stream, and log Z over it."""
+        ids = encode_file(file, encoding, self._tokenizer, self._vocabulary, field)
+        return summarize(score_stream(self._network, ids), self._vocabulary.unknown_id)
 
     def score(self, lines: Iterable[str], *, exact: bool = False) -> list[LineScore]:
         """The natural-log probability of each line on its own, end token included.
@@ -47,20 +51,9 @@ class LanguageModel:
         A word costs one dot product, less the mean log Z of the validation text. With `exact`,
         or if the model is not `self_normalized`, it costs the whole vocabulary.
         """
-        if isinstance(lines, str):
-            raise TypeError("score takes a list of lines: use score([line])")
-        split = [self._tokenizer.split(line) for line in lines]
-        encoded = [self._vocabulary.encode([*tokens, END_OF_LINE]) for tokens in split]
-        scored = score_lines(self._network, encoded, exact or not self.self_normalized)
-        return [
-            LineScore(
-                score=float(scores.sum(dtype=np.float64)),
-                tokens=[*tokens, END_OF_LINE_LABEL],
-                token_scores=scores.tolist(),
-                unknown=int(np.count_nonzero(ids == self._vocabulary.unknown_id)),
-            )
-            for tokens, ids, scores in zip(split, encoded, scored, strict=True)
-        ]
+        exact = exact or not self.self_normalized
+        score_ids = functools.partial(score_lines, self._network, exact=exact)
+        return score_text(lines, self._tokenizer, self._vocabulary, score_ids)
 
     def unknown_words(self, text: str) -> list[str]:
         """The tokens of `text` that the model reads as `<unk>`."""

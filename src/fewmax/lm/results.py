@@ -30,7 +30,10 @@ class LineScore:
 
 @dataclass(frozen=True)
 class Start:
-    """Training is about to begin. `settings` has every choice filled in."""
+    """Training is about to begin. `settings` has every choice filled in.
+
+    A resumed run has already taken `step` of its `steps`, and may have a `best` epoch.
+    """
 
     settings: Settings
     vocabulary_size: int
@@ -40,6 +43,8 @@ class Start:
     unigram_perplexity: float
     steps: int
     device: str
+    step: int = 0
+    best: "Epoch | None" = None
 
 
 @dataclass(frozen=True)
@@ -61,3 +66,34 @@ class Epoch:
     validation: Evaluation
     tokens_per_second: float
     is_best: bool
+    is_last: bool = False
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One row of a comparison. Seconds are those of training steps alone.
+
+    Attributes:
+        samples: k, or None for the full softmax.
+        corrected: false for negative sampling's raw scores, without log Q added back.
+        validation: of the final model, or None if training diverged.
+        log_z_percentiles: the 5th, 25th, 50th, 75th and 95th.
+        curve: pairs of seconds and exact perplexity, on a sample of the validation text.
+        seconds_to_softmax: the first point of `curve` that is as low as the full softmax's last.
+    """
+
+    loss: str
+    samples: int | None
+    corrected: bool
+    seconds: float
+    tokens_per_second: float
+    validation: Evaluation | None
+    log_z_percentiles: tuple[float, ...]
+    curve: tuple[tuple[float, float], ...]
+    seconds_to_softmax: float | None = None
+
+    @property
+    def name(self) -> str:
+        if self.loss == "negative-sampling":
+            return "negative sampling " + ("+ log Q" if self.corrected else "without log Q")
+        return {"softmax": "full softmax", "nce": "NCE"}.get(self.loss, self.loss.replace("-", " "))

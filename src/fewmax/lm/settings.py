@@ -13,33 +13,67 @@ LOSSES = {
     "sampled-logistic": "SampledLogistic",
     "softmax": "Softmax",
 }
+COMPARED_LOSSES = ("softmax", "nce", "negative-sampling", "sampled-softmax")
+COMPARED_SAMPLES = (64, 256, 1024)
+MODELS = ("lstm", "transformer", "log-bilinear")
+DEFAULT_CONTEXTS = {"transformer": 64, "log-bilinear": 5}
+MAX_CONTEXT, MAX_EPOCHS = 4096, 10**9
 
 
 @dataclass(frozen=True, kw_only=True)
 class Settings(CheckedSettings):
-    """Each field is the `fewmax lm train` flag of the same name. None is chosen from the text."""
+    """Each field is the `fewmax lm train` flag of the same name.
 
+    None is chosen from the text or the model, and for `max_vocab` sets no limit.
+    """
+
+    model: str = "lstm"
     loss: str = "nce"
     samples: int = 1024
     dim: int = 256
     layers: int = 1
+    context: int | None = None
+    tied: bool = False
     dropout: float = 0.3
     epochs: int | None = None
+    patience: int | None = None
     batch_size: int | None = None
     window: int = 35
     learning_rate: float = 3e-3
     min_count: int | None = None
+    max_vocab: int | None = None
     tokenizer: str = "auto"
     seed: int = 0
 
     def __post_init__(self) -> None:
         self._use_plain_numbers()
+        self._require_choice("model", MODELS)
         self._require_choice("loss", tuple(LOSSES))
         self._require_choice("tokenizer", ("auto", *TOKENIZERS))
         optional = ("epochs", "batch_size", "min_count")
         for name in ("samples", "dim", "layers", "window", *optional):
             if getattr(self, name) is not None or name not in optional:
                 self._require_count(name)
+        ranges = {
+            "context": (1, MAX_CONTEXT),
+            "epochs": (1, MAX_EPOCHS),
+            "patience": (0, MAX_EPOCHS),
+            "max_vocab": (3, 2**31 - 1),
+        }
+        for name, limits in ranges.items():
+            if getattr(self, name) is not None:
+                self._require_range(name, *limits)
         self._require_range("seed", 0, MAX_SEED)
         self._require_share("dropout")
         self._require_positive("learning_rate")
+        self._require("tied", type(self.tied) is bool, "True or False")
+        if self.model == "lstm":
+            self._require(
+                "context", self.context is None, "left out for an LSTM, which has no limit"
+            )
+        if self.model == "log-bilinear":
+            self._require("layers", self.layers == 1, "1 for the log-bilinear model")
+
+    @property
+    def context_size(self) -> int:
+        return self.context or DEFAULT_CONTEXTS.get(self.model, 0)

@@ -1,97 +1,122 @@
 """The training loop: truncated backpropagation over parallel streams."""
 
-import dataclasses
-import math
-from collections.abc import Iterator
-from itertools import pairwise
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fewmax import optim
-from fewmax.lm.network import Network, State
+from fewmax.lm.networks import NETWORKS, State
+from fewmax.lm.plan import window_bounds
 from fewmax.lm.settings import Settings
+from fewmax.lm.tensors import Arrays
 from fewmax.text.corpus import Corpus
 
 MAX_GRADIENT_NORM = 1.0
-# A small text gets narrower batches and more epochs, or it would see too few steps to learn.
-MIN_BATCH_SIZE, MAX_BATCH_SIZE, STEPS_IN_AN_EPOCH = 4, 64, 200
-MIN_EPOCHS, MAX_EPOCHS, STEPS_IN_A_RUN = 4, 60, 1200
-
-
-def fit_to_corpus(settings: Settings, corpus: Corpus) -> Settings:
-    """`settings` with every open choice made."""
-    tokens = len(corpus.train)
-    batch_size = settings.batch_size or _clamp(
-        tokens // (settings.window * STEPS_IN_AN_EPOCH), MIN_BATCH_SIZE, MAX_BATCH_SIZE
-    )
-    batch_size = min(batch_size, tokens)
-    steps = -(-(tokens // batch_size) // settings.window)
-    return dataclasses.replace(
-        settings,
-        batch_size=batch_size,
-        epochs=settings.epochs or _clamp(math.ceil(STEPS_IN_A_RUN / steps), MIN_EPOCHS, MAX_EPOCHS),
-        min_count=corpus.min_count,
-        tokenizer=corpus.tokenizer.name,
-    )
-
-
-def _clamp(value: int, lowest: int, highest: int) -> int:
-    return max(lowest, min(value, highest))
-
-
-def _window_bounds(length: int, window: int) -> list[int]:
-    """Every fourth window is a token longer, or lines of one length might never open a window."""
-    steps = np.arange(math.ceil(length / window))
-    starts = steps * window + steps // 4
-    return [*starts[starts < length].tolist(), length]
 
 
 class Trainer:
-    """A new network with Adam, at a rate that holds for half of the run and then falls to zero."""
+    """A new network with Adam, at a rate that holds for half of the run and then falls to zero.
+
+    Attributes:
+        step: how many have been taken.
+        share_done: of the run, for the rate. It goes by steps, unless it is replaced.
+    """
 
     def __init__(self, corpus: Corpus, settings: Settings, device: torch.device) -> None:
         assert settings.batch_size is not None
         assert settings.epochs is not None
-        self.network = Network(corpus.vocabulary, settings).to(device)
-        self._ids = corpus.train
+        self.network = NETWORKS[settings.model](corpus.vocabulary, settings).to(device)
+        self._ids, self._rate = corpus.train, settings.learning_rate
         stream_length = len(corpus.train) // settings.batch_size
         self._stream_starts = np.arange(settings.batch_size) * stream_length
-        self._bounds = _window_bounds(stream_length, min(settings.window, stream_length))
-        self.epochs = settings.epochs
-        self.steps = steps = self.epochs * (len(self._bounds) - 1)
-        self._optimizer = optim.AdamW(
-            self.network.parameters(), settings.learning_rate, weight_decay=0.0
-        )
-        self._schedule = torch.optim.lr_scheduler.LambdaLR(
-            self._optimizer, lambda step: min(1.0, 2 * (1 - step / steps))
-        )
+        self._bounds = window_bounds(stream_length, settings.window)
+        self.epochs, self.steps_in_an_epoch = settings.epochs, len(self._bounds) - 1
+        self.step, self.steps = 0, self.epochs * self.steps_in_an_epoch
+        self.share_done: Callable[[], float] = lambda: self.step / self.steps
+        self._optimizer = optim.AdamW(self.network.parameters(), self._rate, weight_decay=0.0)
+        self._entry = 0  # the text is a ring, entered at a new place each epoch
+        self._state: State | None = None
 
     def epoch(self) -> Iterator[tuple[Tensor, int]]:
-        """Train on the whole text once, and yield each step's loss and number of tokens."""
-        network = self.network.train()
-        state: State | None = None
-        for ids in self._windows():
+        """Train to the end of the epoch, and yield each step's loss and number of tokens."""
+        network, first = self.network, self.step % self.steps_in_an_epoch
+        if not first:
+            self._entry, self._state = int(torch.randint(len(self._ids), ())), None
+        for index in range(first, self.steps_in_an_epoch):
+            ids, state = self._window(index), self._state
             if state is not None:
                 # A window that opens on a new line starts afresh. This prepares the model for
                 # scoring lines on their own, and costs one line in `window` its context.
-                carried = (ids[0] != network.end_id)[:, None]
-                state = (state[0] * carried, state[1] * carried)
-            hidden, state = network(ids[:-1], state)
+                carried = ids[0] != network.end_id
+                state = tuple(part * carried.view(-1, *[1] * (part.dim() - 2)) for part in state)
+            hidden, self._state = network.train()(ids[:-1], state)
             loss = network.head(hidden, ids[1:])
             loss.backward()
             optim.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM)
+            self._optimizer.param_groups[0]["lr"] = self.learning_rate()
             self._optimizer.step()
             self._optimizer.zero_grad()
-            self._schedule.step()
+            self.step += 1
             yield loss.detach(), ids[1:].numel()
 
-    def _windows(self) -> Iterator[Tensor]:
-        """(window + 1, streams) ids. The text is a ring, entered at a new place each epoch."""
-        device = self.network.device
-        starts = self._stream_starts + int(torch.randint(len(self._ids), ()))
-        for first, last in pairwise(self._bounds):
-            times = np.arange(first, last + 1)
-            ids = self._ids[(starts + times[:, None]) % len(self._ids)]
-            yield torch.from_numpy(ids).to(device, torch.long, non_blocking=device.type == "cuda")
+    def learning_rate(self) -> float:
+        return self._rate * min(1.0, max(0.0, 2 * (1 - self.share_done())))
+
+    def _window(self, index: int) -> Tensor:
+        """(window + 1, streams) ids."""
+        device, times = (
+            self.network.device,
+            np.arange(self._bounds[index], self._bounds[index + 1] + 1),
+        )
+        ids = self._ids[(self._stream_starts + self._entry + times[:, None]) % len(self._ids)]
+        return torch.from_numpy(ids).to(device, torch.long, non_blocking=device.type == "cuda")
+
+    def checkpoint(self) -> Arrays:
+        """All that the next step depends on. On a CPU these are the trainer's own memory."""
+        network = self.network
+        tensors = {"place": torch.tensor([self.step, self._entry]), "random": torch.get_rng_state()}
+        if network.device.type == "cuda":
+            tensors["random.cuda"] = torch.cuda.get_rng_state(network.device)
+        tensors |= {f"carried.{index}": part for index, part in enumerate(self._state or ())}
+        for name, parameter in network.named_parameters():
+            state = self._optimizer.state[parameter]
+            tensors |= {f"optimizer.{name}.{key}": value for key, value in state.items()}
+        arrays = {name: value.cpu().contiguous().numpy() for name, value in tensors.items()}
+        return arrays | {f"network.{name}": array for name, array in network.arrays().items()}
+
+    def restore(self, arrays: Arrays) -> None:
+        """Go on from a `checkpoint`. Raises a RuntimeError if it is another model's."""
+        for _ in self.epoch():  # one step makes all of the state, whose shapes must then agree
+            break
+        if _shapes(arrays) != _shapes(self.checkpoint()):
+            raise RuntimeError("the shapes differ")
+        network, device = self.network, self.network.device
+        network.load_arrays(_under("network.", arrays))
+        for name, parameter in network.named_parameters():
+            for key, value in self._optimizer.state[parameter].items():
+                value.copy_(torch.from_numpy(arrays[f"optimizer.{name}.{key}"]))
+        self.step, self._entry = arrays["place"].tolist()
+        carried = _under("carried.", arrays)
+        self._state = tuple(
+            torch.tensor(carried[str(index)], device=device) for index in range(len(carried))
+        )
+        torch.set_rng_state(torch.tensor(arrays["random"]))
+        if device.type == "cuda" and "random.cuda" in arrays:
+            torch.cuda.set_rng_state(torch.tensor(arrays["random.cuda"]), device)
+
+
+def _under(prefix: str, arrays: Arrays) -> Arrays:
+    return {
+        name.removeprefix(prefix): each for name, each in arrays.items() if name.startswith(prefix)
+    }
+
+
+def _shapes(arrays: Arrays) -> dict[str, object]:
+    """A carried state's length varies, and a GPU's random state comes and goes with the device."""
+    return {
+        name: (each.dtype, each.shape[name.startswith("carried.") :])
+        for name, each in arrays.items()
+        if name != "random.cuda"
+    }

@@ -1,31 +1,29 @@
-"""From text files to the best model by validation."""
+"""From text files to the best model by validation, afresh or from a checkpoint."""
 
 import math
-import os
-import time
-from collections.abc import Callable, Iterable, Iterator
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import torch
 
 from fewmax._devices import naming_full_memory, resolve_device
 from fewmax._errors import InputError
-from fewmax.lm import storage
-from fewmax.lm.inference import evaluate_stream, perplexity
+from fewmax._files import committed, locked, settle
+from fewmax._settings import differences
+from fewmax.lm import folder as model_files
+from fewmax.lm import metrics
+from fewmax.lm.folder import CHECKPOINT, MISMATCH, WEIGHTS, Description, Record
+from fewmax.lm.inference import perplexity
 from fewmax.lm.model import LanguageModel
-from fewmax.lm.network import check_fits_in_memory
-from fewmax.lm.results import Epoch, Progress, Start
+from fewmax.lm.plan import check_fits_in_memory, fit_to_corpus, read_corpus
+from fewmax.lm.results import Epoch, Start
+from fewmax.lm.run import Report, Run
 from fewmax.lm.settings import Settings
-from fewmax.lm.trainer import Trainer, fit_to_corpus
-from fewmax.text.corpus import Corpus, load_corpus
+from fewmax.lm.tensors import Arrays, damaged
+from fewmax.lm.trainer import Trainer
+from fewmax.text.corpus import Corpus, count_ids, fingerprint
 from fewmax.text.reader import Source
-
-Report = Callable[[Start | Progress | Epoch], object]
-
-# Even a badly overfitted model is not this much worse than both uniform and unigram guesses.
-DIVERGED_PERPLEXITY_RATIO = 100
-STEPS_BETWEEN_DEVICE_READS = 16
 
 
 def train(
@@ -35,143 +33,151 @@ def train(
     valid: Source | None = None,
     settings: Settings | None = None,
     encoding: str = "utf-8",
+    field: str | None = None,
     device: str = "auto",
+    resume: bool = False,
     overwrite: bool = False,
+    checkpoint_minutes: float = 10.0,
     report: Report | None = None,
 ) -> LanguageModel:
-    """Train an LSTM language model, and return it as it was after its best epoch.
+    """Train a language model, and return it as it was after its best epoch.
+
+    With `out`, Ctrl-C and SIGTERM take effect once the step has ended and a checkpoint is saved.
 
     Args:
-        files: the training text, a sentence or paragraph to a line.
-        out: the model folder, saved whenever an epoch is the best so far.
+        files: the training text, a sentence or paragraph to a line: files, folders, or "-".
+        out: the model folder. It gets the best model so far, a checkpoint, and the metrics.
         valid: validation text. Without it, 5% of `files` is held out, up to 100,000 tokens.
         settings: the model and its training. The defaults need no tuning.
         encoding: that of the text files.
+        field: read JSON Lines, and take the text from this field.
         device: "auto" takes a GPU if there is one.
-        overwrite: replace a model that is already in `out`.
+        resume: go on from the checkpoint in `out`, or from the start if nothing is there yet.
+        overwrite: replace a model that is already in `out`, unless it is resumed.
+        checkpoint_minutes: the time between checkpoints, beside the one after each epoch.
         report: called with a `Start`, then with each `Progress` and `Epoch`.
 
     Raises:
         InputError: a file or setting cannot be used, or training diverged.
     """
-    sources = [files] if isinstance(files, str | os.PathLike) else list(files)
-    if not sources:
-        raise InputError("no training files were given")
     settings, where = settings or Settings(), resolve_device(device)
-    folder = None if out is None else Path(out)
+    folder, report = None if out is None else Path(out), report or (lambda event: None)
+    if not 0 <= checkpoint_minutes <= math.inf:
+        raise InputError(f"--checkpoint-minutes must be 0 or more; got {checkpoint_minutes!r}")
     if folder is not None:
-        storage.check_writable(folder, overwrite)
-    corpus = load_corpus(
-        sources,
-        valid,
-        tokenizer_name=settings.tokenizer,
-        min_count=settings.min_count,
-        encoding=encoding,
-    )
-    report = report or (lambda event: None)
-    settings = fit_to_corpus(settings, corpus)
-    check_fits_in_memory(len(corpus.vocabulary), settings)
-    with (
-        torch.random.fork_rng(devices=[where] if where.type == "cuda" else []),
-        naming_full_memory("lower --dim, --batch-size or --samples"),
-    ):
-        torch.manual_seed(settings.seed)
-        trainer = Trainer(corpus, settings, where)
-        start = Start(
-            settings=settings,
-            vocabulary_size=len(corpus.vocabulary),
-            train_tokens=len(corpus.train),
-            valid_tokens=len(corpus.valid),
-            valid_unknown=int((corpus.valid == corpus.vocabulary.unknown_id).sum()),
-            unigram_perplexity=_unigram_perplexity(trainer, corpus),
-            steps=trainer.steps,
-            device=str(where),
-        )
-        report(start)
-        _run_epochs(trainer, corpus, start, folder, report)
+        model_files.check_writable(folder, overwrite or resume)
+    elif resume:
+        raise InputError("resuming needs `out`, where the checkpoint lies")
+    with locked(folder) if folder else nullcontext():
+        saved = _open_folder(folder, resume, overwrite) if folder else None
+        corpus = read_corpus(files, valid, out, settings, encoding, field)
+        settings = fit_to_corpus(settings, corpus)
+        record = Record(fingerprint(corpus.train, corpus.vocabulary), fingerprint(corpus.valid))
+        check_fits_in_memory(corpus, settings, where)
+        if folder and saved:
+            record = _check_continues(saved, settings, record, folder)
+        with seeded(settings.seed, where):
+            trainer, best = Trainer(corpus, settings, where), None
+            if folder and saved:
+                best = _restore(trainer, record, folder)
+            start = describe_start(trainer, corpus, settings, record)
+            report(start)
+            Run(
+                trainer, corpus, start, record, best, folder, 60 * checkpoint_minutes, report
+            ).finish()
     return LanguageModel(trainer.network, corpus.vocabulary, settings)
 
 
-def _run_epochs(
-    trainer: Trainer, corpus: Corpus, start: Start, folder: Path | None, report: Report
-) -> None:
-    """Train to the end, and leave the network with the weights of its best epoch."""
-    network, vocabulary, clock = trainer.network, corpus.vocabulary, _Clock(trainer)
-    settings, best = start.settings, math.inf
-    limit = DIVERGED_PERPLEXITY_RATIO * max(len(vocabulary), start.unigram_perplexity)
-    best_weights: dict[str, torch.Tensor] = {}
-    steps_between_reads = 1 if network.device.type == "cpu" else STEPS_BETWEEN_DEVICE_READS
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """For training, which leaves the caller's random numbers alone."""
+    with (
+        torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
+        naming_full_memory("lower --dim, --batch-size or --samples"),
+    ):
+        torch.manual_seed(seed)
+        yield
 
-    def diverged(symptom: str) -> InputError:
-        kept = f" The best model so far is still in {folder}." if folder and best_weights else ""
-        return InputError(
-            f"training diverged at step {clock.step}: {symptom}. "
-            f"Use a --learning-rate below {settings.learning_rate:g}.{kept}"
+
+def _open_folder(folder: Path, resume: bool, overwrite: bool) -> Description | None:
+    """The run to go on with, if any. Raises if a new one would replace something unasked."""
+    if resume and model_files.holds_model(folder):
+        saved = model_files.read_description(folder)
+        if saved.record and (saved.record.finished or committed(folder, CHECKPOINT).exists()):
+            settle(folder)
+            return saved
+        if not overwrite:
+            raise InputError(
+                f"cannot resume: the model in {folder} has no checkpoint. "
+                "Choose another --out, or start afresh with --overwrite"
+            )
+    if not overwrite:
+        model_files.check_writable(folder, overwrite)
+        metrics.check_replaceable(folder)
+    return None
+
+
+def _check_continues(saved: Description, settings: Settings, new: Record, folder: Path) -> Record:
+    assert saved.record is not None
+    old, changes = saved.record, differences(saved.settings, settings)
+    # Other choices of tokens make other ids of the same text, and other text makes other defaults.
+    if not any(
+        change.startswith(("--tokenizer", "--min-count", "--max-vocab")) for change in changes
+    ):
+        texts = {
+            "training": (old.training_text, new.training_text),
+            "validation": (old.validation_text, new.validation_text),
+        }
+        other = [f"another {kind} text ({a}, not {b})" for kind, (a, b) in texts.items() if a != b]
+        changes = other[:1] + changes
+    if changes:
+        raise InputError(
+            f"cannot resume: {folder} was trained with {' and '.join(changes)}. "
+            "Give the same again, or start afresh with --overwrite in place of --resume"
         )
-
-    for epoch in range(1, trainer.epochs + 1):
-        for loss, tokens in _read_losses(trainer.epoch(), steps_between_reads):
-            if not math.isfinite(loss):
-                raise diverged(f"the loss is {loss}")
-            clock.count_step(tokens)
-            report(Progress(epoch, clock.step, loss, clock.speed(), clock.seconds_left(epoch)))
-        validation = evaluate_stream(network.eval(), corpus.valid, vocabulary.unknown_id)
-        if not validation.perplexity < limit:
-            raise diverged(f"the validation perplexity is {validation.perplexity:.3g}")
-        if is_best := validation.perplexity < best:
-            best = validation.perplexity
-            network.log_z_mean.fill_(validation.log_z_mean)
-            best_weights = network.snapshot()
-            if folder is not None:
-                storage.write(folder, best_weights, vocabulary, settings)
-        report(Epoch(epoch, validation, clock.speed(), is_best))
-        clock.end_epoch()
-    network.load_state_dict(best_weights)
+    return old
 
 
-def _read_losses(
-    steps: Iterator[tuple[torch.Tensor, int]], together: int
-) -> Iterator[tuple[float, int]]:
-    """Reading a loss waits for its device. The first is read alone, so that it is timed alone."""
-    size = 1
-    while run := list(islice(steps, size)):
-        losses, tokens = zip(*run, strict=True)
-        yield from zip(torch.stack(losses).tolist(), tokens, strict=True)
-        size = together
+def _restore(trainer: Trainer, record: Record, folder: Path) -> Arrays | None:
+    """Put the trainer where the record says, and return the best weights so far."""
+    # Draws trust their tables, so those built from the vocabulary stand in for the files'.
+    tables = {key: each for key, each in trainer.network.arrays().items() if ".sampler." in key}
+    weights, name = model_files.read_tensors(folder, WEIGHTS) | tables, WEIGHTS
+    try:
+        trainer.network.load_arrays(weights)
+        if record.finished:
+            (folder / CHECKPOINT).unlink(missing_ok=True)
+            trainer.step = record.step
+        else:
+            name, tables = CHECKPOINT, {f"network.{key}": each for key, each in tables.items()}
+            trainer.restore(model_files.read_tensors(folder, CHECKPOINT) | tables)
+    except torch.OutOfMemoryError:
+        raise
+    except RuntimeError:
+        raise damaged(folder / name, MISMATCH) from None
+    into_epoch = trainer.step - record.epoch * trainer.steps_in_an_epoch
+    if trainer.step != record.step or not 0 <= into_epoch <= trainer.steps_in_an_epoch:
+        raise damaged(folder / name, MISMATCH)
+    return weights if record.best else None
 
 
-def _unigram_perplexity(trainer: Trainer, corpus: Corpus) -> float:
+def describe_start(
+    trainer: Trainer, corpus: Corpus, settings: Settings, record: Record | None = None
+) -> Start:
     assert trainer.network.head.sampler is not None
     log_prior = trainer.network.head.sampler.log_prior().cpu().numpy()
-    return perplexity(-float(log_prior[corpus.valid].mean(dtype=float)))
-
-
-class _Clock:
-    """Times steps apart from validation. The first step compiles kernels, so it is left out."""
-
-    def __init__(self, trainer: Trainer) -> None:
-        self.step = 0
-        self._steps, self._epochs = trainer.steps, trainer.epochs
-        self._tokens, self._seconds, self._validation_seconds = 0, 0.0, 0.0
-        self._last = time.perf_counter()
-
-    def count_step(self, tokens: int) -> None:
-        self.step += 1
-        if self.step == 2:
-            self._tokens, self._seconds = 0, 0.0
-        self._tokens += tokens
-        self._seconds += self._lap()
-
-    def end_epoch(self) -> None:
-        self._validation_seconds = self._lap()
-
-    def speed(self) -> float:
-        return self._tokens / self._seconds
-
-    def seconds_left(self, epoch: int) -> float:
-        training = (self._steps - self.step) * self._seconds / max(1, self.step - 1)
-        return training + (self._epochs - epoch + 1) * self._validation_seconds
-
-    def _lap(self) -> float:
-        previous, self._last = self._last, time.perf_counter()
-        return self._last - previous
+    counts, best = count_ids(corpus.valid, len(corpus.vocabulary)), None
+    if record and record.best:
+        best = Epoch(record.best_epoch, record.best, 0.0, True, record.finished)
+    return Start(
+        settings=settings,
+        vocabulary_size=len(corpus.vocabulary),
+        train_tokens=len(corpus.train),
+        valid_tokens=len(corpus.valid),
+        valid_unknown=int(counts[corpus.vocabulary.unknown_id]),
+        unigram_perplexity=perplexity(-float(counts @ log_prior) / len(corpus.valid)),
+        steps=trainer.steps,
+        device=str(trainer.network.device),
+        step=trainer.step,
+        best=best,
+    )

@@ -1,13 +1,16 @@
 """A language model's text: a vocabulary and streams of ids, with an end token after every line."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fewmax._errors import InputError
 from fewmax.text.reader import Source, name_of
-from fewmax.text.stream import END_ID, LEFT_OUT, Stream, stream_files
+from fewmax.text.sources import names_of
+from fewmax.text.stream import BLOCK_IDS, END_ID, LEFT_OUT, Stream, stream_files
 from fewmax.text.tokenizers import UNKNOWN, Tokenizer
 from fewmax.text.vocabulary import Ids, Vocabulary
 
@@ -26,8 +29,29 @@ class Corpus:
     valid: Ids
 
 
-def encode_file(source: Source, encoding: str, tokenizer: Tokenizer, vocabulary: Vocabulary) -> Ids:
-    stream, _ = stream_files([source], tokenizer.name, encoding)
+def fingerprint(ids: Ids, vocabulary: Vocabulary | None = None) -> str:
+    """Enough to tell one text from another, in words that a message can show."""
+    spellings = "\0".join(vocabulary.tokens if vocabulary else ())
+    digest = hashlib.sha256(spellings.encode("utf-8", "surrogatepass"))
+    digest.update(ids.astype("<i4", copy=False).data)
+    return f"{len(ids):,} tokens with digest {digest.hexdigest()[:16]}"
+
+
+def count_ids(ids: Ids, size: int) -> NDArray[np.int64]:
+    counts = np.zeros(size, np.int64)
+    for start in range(0, len(ids), BLOCK_IDS):
+        np.add.at(counts, ids[start : start + BLOCK_IDS], 1)
+    return counts
+
+
+def encode_file(
+    source: Source,
+    encoding: str,
+    tokenizer: Tokenizer,
+    vocabulary: Vocabulary,
+    field: str | None = None,
+) -> Ids:
+    stream, _ = stream_files([source], tokenizer.name, encoding, field=field)
     if not len(stream.ids):
         raise InputError(f"{name_of(source)} is empty")
     return stream.renumber(vocabulary.encode(stream.tokens))
@@ -40,14 +64,16 @@ def load_corpus(
     tokenizer_name: str,
     min_count: int | None,
     encoding: str,
+    max_vocab: int | None = None,
+    field: str | None = None,
 ) -> Corpus:
     """Read training text. Without `valid`, some is held out, and its words are not counted.
 
     Without `min_count`, words seen once become UNKNOWN, so that the model learns how likely a
     new word is. A text that already marks unknown words keeps all of its own.
     """
-    names = ", ".join(map(name_of, sources))
-    stream, tokenizer = stream_files(sources, tokenizer_name, encoding)
+    names = names_of(sources)
+    stream, tokenizer = stream_files(sources, tokenizer_name, encoding, field=field)
     if len(stream.tokens) == 1:
         raise InputError(f"there are no words in {names}")
     held_out = _hold_out(stream) if valid is None else np.empty(0, np.int32)
@@ -55,7 +81,7 @@ def load_corpus(
     counts = dict(zip(stream.tokens, train_counts.tolist(), strict=True))
     if min_count is None:
         min_count = 1 if counts.get(UNKNOWN) else 2
-    vocabulary = Vocabulary.from_counts(counts, min_count)
+    vocabulary = Vocabulary.from_counts(counts, min_count, max_vocab)
     if len(vocabulary) == 2:
         raise InputError(
             f"no word occurs {min_count} times or more in {names}; "
@@ -63,7 +89,7 @@ def load_corpus(
         )
     new_ids = vocabulary.encode(stream.tokens)
     if valid is not None:
-        valid_ids = encode_file(valid, encoding, tokenizer, vocabulary)
+        valid_ids = encode_file(valid, encoding, tokenizer, vocabulary, field)
     elif len(held_out):
         valid_ids = new_ids[held_out]
     else:

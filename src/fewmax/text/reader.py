@@ -22,6 +22,7 @@ Source = str | os.PathLike[str]
 
 STANDARD_INPUT = "-"
 CHUNK_BYTES = 1 << 20
+MAX_LINE_CHARACTERS = 1 << 26  # where a line is held whole
 _COMPRESSIONS: dict[re.Pattern[bytes], Callable[..., Any]] = {
     re.compile(rb"\x1f\x8b"): gzip.open,
     re.compile(rb"BZh[1-9](1AY&SY|\x17rE8P\x90)"): bz2.open,
@@ -121,19 +122,27 @@ def decode(
 
 def read_line_batches(source: Source, encoding: str = "utf-8") -> Iterator[list[str]]:
     """The lines that have arrived, without their ends: a reader of a pipe never waits for more."""
-    return split_lines(read_blocks(source, encoding))
+    return split_lines(read_blocks(source, encoding), name_of(source))
 
 
-def split_lines(blocks: Iterable[str]) -> Iterator[list[str]]:
+def split_lines(blocks: Iterable[str], name: str) -> Iterator[list[str]]:
     """The lines that each block brings to an end."""
     unfinished: list[str] = []  # in pieces, so that one huge line takes linear time
+    lines_read = length = 0
     for block in blocks:
         *lines, rest = block.split("\n")
+        if length + len(lines[0] if lines else rest) > MAX_LINE_CHARACTERS:
+            raise InputError(
+                f"{name}, line {lines_read + 1:,}: it is longer than the limit of "
+                f"{MAX_LINE_CHARACTERS:,} characters; cut it into shorter lines"
+            )
         if lines:
             lines[0] = "".join([*unfinished, lines[0]])
             unfinished.clear()
+            lines_read, length = lines_read + len(lines), 0
             yield lines
         unfinished.append(rest)
+        length += len(rest)
 
 
 def read_lines(source: Source, encoding: str = "utf-8") -> Iterator[str]:

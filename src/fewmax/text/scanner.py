@@ -11,12 +11,23 @@ from itertools import starmap
 
 import numpy as np
 
+from fewmax._errors import InputError
 from fewmax._kernels.cpu import scan
 from fewmax._kernels.cpu.jit import Ints
-from fewmax.text.tokenizers import APOSTROPHES, UNKNOWN, Tokenizer, letter_pattern
+from fewmax._system import usable_memory
+from fewmax.text.tokenizers import (
+    APOSTROPHES,
+    MAX_TOKEN_BYTES,
+    UNKNOWN,
+    Tokenizer,
+    letter_pattern,
+    space_words,
+)
 from fewmax.text.vocabulary import END_OF_LINE, Ids
 
 FIRST_CAPACITY = 1 << 14
+MAX_DISTINCT = 1 << 28
+BYTES_PER_DISTINCT = 200  # here, and then as a string with a count
 
 
 class Scanner:
@@ -57,12 +68,19 @@ class Scanner:
         unbroken = _padded(UNKNOWN)[: len(UNKNOWN)]
         spans = spare = np.empty((0, 2), np.int64)
         for block in _cut_between_tokens(blocks, self._name):
-            text = _padded(unicodedata.normalize("NFC", block))
-            kinds = _kinds(self._name, 128 if block.isascii() else sys.maxunicode + 1)
+            block, name = unicodedata.normalize("NFC", block), self._name
+            if name == "jieba":
+                block, name = space_words(block), "whitespace"
+            text = _padded(block)
+            kinds = _kinds(name, 128 if block.isascii() else sys.maxunicode + 1)
             spans, spare = spare, spans
             if len(spans) < len(text):
                 spans = np.empty((2 * len(text), 2), np.int64)
             count, state = scan.split(text, kinds, unbroken, keeps_spaces, state, spans)
+            if len(text) > MAX_TOKEN_BYTES and count:
+                start, end = spans[(spans[:count, 1] - spans[:count, 0]).argmax()]
+                if end - start > MAX_TOKEN_BYTES:
+                    raise _too_long(text[start : start + 60].tobytes().decode("utf-8", "ignore"))
             yield text, spans[:count]
 
     def _number(self, text: scan.Bytes, spans: Ints) -> Ids:
@@ -77,6 +95,11 @@ class Scanner:
             done += count
             if done == len(spans):
                 return ids
+            if self._distinct + 1 >= min(MAX_DISTINCT, usable_memory() // BYTES_PER_DISTINCT):
+                raise InputError(
+                    f"the text has more than {self._distinct:,} distinct tokens, the limit on "
+                    "this machine; check that it is text, or try another --tokenizer"
+                )
             self._entries = np.pad(self._entries, ((0, len(self._entries)), (0, 0)))
             old, self._slots = self._slots, np.zeros((2 * len(self._entries), 2), np.uint64)
             scan.move_slots(old, self._slots)
@@ -86,17 +109,46 @@ def _padded(text: str) -> scan.Bytes:
     return np.frombuffer(text.encode("utf-8", "surrogatepass") + b" " * scan.PADDING, np.uint8)
 
 
+def _too_long(opening: str) -> InputError:
+    return InputError(
+        f"a token is longer than the limit of {MAX_TOKEN_BYTES:,} bytes: it starts "
+        f"{opening.strip()[:20]!r}. For text without spaces, use --tokenizer chars"
+    )
+
+
 def _cut_between_tokens(blocks: Iterable[str], tokenizer_name: str) -> Iterator[str]:
     """The same text, cut only before characters that neither join a token nor compose."""
     boundaries = " \t\n" if tokenizer_name == "whitespace" else " \t\n,，。"
     unfinished: list[str] = []
+    length = 0
     for block in blocks:
         cut = max(map(block.rfind, boundaries))
+        if cut < 0 and length + len(block) > MAX_TOKEN_BYTES + 1:
+            block, unfinished, length = "".join([*unfinished, block]), [], 0
+            cut = _last_boundary(block, tokenizer_name)
+            if len(block) - cut > MAX_TOKEN_BYTES + 1:
+                raise _too_long(block[cut + 1 : cut + 60])
         if cut >= 0:
             yield "".join([*unfinished, block[:cut]])
-            unfinished.clear()
+            unfinished, length = [], 0
         unfinished.append(block[max(cut, 0) :])
+        length += len(unfinished[-1])
     yield "".join(unfinished)
+
+
+def _last_boundary(text: str, tokenizer_name: str) -> int:
+    """The slow search, for a long stretch without the usual ones. 0 if there is none."""
+    letters = re.compile(f"{letter_pattern()}|{APOSTROPHES}")
+    for position in range(len(text) - 1, 0, -1):
+        character = text[position]
+        if character.isspace():
+            return position
+        if tokenizer_name == "whitespace" or character in UNKNOWN[1:]:
+            continue
+        composes = unicodedata.category(character)[0] == "M" or "\u1160" <= character <= "\u11ff"
+        if not composes and not (tokenizer_name == "words" and letters.match(character)):
+            return position
+    return 0
 
 
 @functools.cache

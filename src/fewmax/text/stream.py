@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewmax._errors import InputError
-from fewmax.text.reader import Source, read_blocks
+from fewmax.text.reader import Source
 from fewmax.text.scanner import Scanner
+from fewmax.text.sources import read_text
 from fewmax.text.tokenizers import Tokenizer, choose_tokenizer
 from fewmax.text.vocabulary import END_OF_LINE, Ids
 
@@ -47,10 +48,14 @@ class Stream:
 
 
 def stream_files(
-    sources: Sequence[Source], tokenizer_name: str, encoding: str, threads: int = 2
+    sources: Sequence[Source],
+    tokenizer_name: str,
+    encoding: str,
+    threads: int = 2,
+    field: str | None = None,
 ) -> tuple[Stream, Tokenizer]:
     """The text of files, and the tokenizer: the one named, or for "auto" the one that suits it."""
-    blocks: Iterator[str] = chain.from_iterable(read_blocks(source, encoding) for source in sources)
+    blocks: Iterator[str] = read_text(sources, encoding, field)
     if tokenizer_name == "auto":
         opening = ""
         while len(opening) < SAMPLE_CHARACTERS and (block := next(blocks, "")):

@@ -4,17 +4,26 @@ import functools
 import re
 import sys
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import pairwise
+
+from fewmax._errors import InputError
 
 UNKNOWN = "<unk>"
-TOKENIZERS = ("whitespace", "words", "chars")
+TOKENIZERS = ("whitespace", "words", "chars", "jieba")
+MAX_TOKEN_BYTES = 1 << 20
 APOSTROPHES = "['’]"
 
 # Thai, Lao, Burmese, Khmer, kana and Chinese characters: scripts with no spaces between words.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
 _ATTACHED_PUNCTUATION = re.compile(r"[^\W\d_]{2}[.,;:!?]+[\"'”’)]*$")
 _CHARACTER = re.compile(f"{UNKNOWN}|.")
+# Chinese characters, kana, and the punctuation that is written among them.
+_TAKES_NO_SPACE = re.compile(
+    "[\u2014\u2018-\u201d\u2026\u2e80-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff]"
+)
+_ATTACHED = frozenset(",.;:!?)]%")
 
 
 @functools.cache
@@ -31,26 +40,58 @@ def _word_pattern() -> re.Pattern[str]:
     return re.compile(rf"{UNKNOWN}|{letters}(?:{APOSTROPHES}{letters})*|\S")
 
 
+def _jieba() -> Callable[[str], list[str]]:
+    try:
+        import rjieba
+    except ImportError:
+        raise InputError(
+            "the jieba tokenizer needs the rjieba package: pip install 'fewmax[jieba]'"
+        ) from None
+    return rjieba.cut
+
+
+def space_words(text: str) -> str:
+    """Composed text with a space between jieba's words. `<unk>` stays whole."""
+    cut = _jieba()
+    text = text.encode("utf-8", "replace").decode()  # Rust takes no half of a surrogate pair
+    return f" {UNKNOWN} ".join(" ".join(cut(part)) for part in text.split(UNKNOWN))
+
+
 @dataclass(frozen=True)
 class Tokenizer:
     """One of TOKENIZERS. Text is first brought to Unicode's composed form, NFC.
 
     "whitespace" splits at spaces only. "words" also splits off punctuation. "chars" makes a token
-    of each character, with a run of spaces as one.
+    of each character, with a run of spaces as one. "jieba" finds Chinese words.
     """
 
     name: str
+
+    def __post_init__(self) -> None:
+        if self.name == "jieba":
+            _jieba()
 
     def split(self, line: str) -> list[str]:
         line = unicodedata.normalize("NFC", line)
         if self.name == "whitespace":
             return line.split()
+        if self.name == "jieba":
+            return space_words(line).split()
         if self.name == "words":
             return _word_pattern().findall(line)
         return _CHARACTER.findall(" ".join(line.split()))
 
     def join(self, tokens: Iterable[str]) -> str:
-        return ("" if self.name == "chars" else " ").join(tokens)
+        if self.name == "chars":
+            return "".join(tokens)
+        words = list(tokens)
+        gaps = ["" if self._are_joined(*pair) else " " for pair in pairwise(words)]
+        return "".join(word + gap for word, gap in zip(words, [*gaps, ""], strict=False))
+
+    def _are_joined(self, first: str, second: str) -> bool:
+        if self.name != "jieba":  # the text had spaces, and the result must split as it did
+            return False
+        return bool(_TAKES_NO_SPACE.search(first[-1:] + second[:1])) or second in _ATTACHED
 
 
 def choose_tokenizer(sample: str) -> str:

@@ -1,6 +1,7 @@
 """Tokens and their ids."""
 
 from collections.abc import Iterable, Sequence
+from itertools import repeat
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -35,12 +36,16 @@ class Vocabulary:
         self.unknown_id = self._ids[UNKNOWN]
 
     @classmethod
-    def from_counts(cls, counts: dict[str, int], min_count: int) -> "Vocabulary":
-        """Ids by falling count, then by spelling. Rarer tokens count towards UNKNOWN."""
-        kept = {END_OF_LINE: 0, UNKNOWN: 0}
-        for token, count in counts.items():
-            key = token if count >= min_count or token == END_OF_LINE else UNKNOWN
-            kept[key] = kept.get(key, 0) + count
+    def from_counts(
+        cls, counts: dict[str, int], min_count: int, max_size: int | None = None
+    ) -> "Vocabulary":
+        """Ids by falling count, then by spelling. Tokens left out count towards UNKNOWN."""
+        special = (END_OF_LINE, UNKNOWN)
+        words = [word for word, n in counts.items() if n >= min_count and word not in special]
+        if max_size is not None and len(words) + len(special) > max_size:
+            words = sorted(words, key=lambda word: (-counts[word], word))[: max_size - len(special)]
+        kept = {word: counts[word] for word in words} | {END_OF_LINE: counts.get(END_OF_LINE, 0)}
+        kept[UNKNOWN] = sum(counts.values()) - sum(kept.values())
         found = list(kept)
         tokens = [found[i] for i in by_falling_count(found, [*kept.values()], range(len(found)))]
         return cls(tokens, [kept[token] for token in tokens])
@@ -49,5 +54,4 @@ class Vocabulary:
         return len(self.tokens)
 
     def encode(self, tokens: Iterable[str]) -> Ids:
-        find, unknown = self._ids.get, self.unknown_id
-        return np.array([find(token, unknown) for token in tokens], np.int32)
+        return np.fromiter(map(self._ids.get, tokens, repeat(self.unknown_id)), np.int32)

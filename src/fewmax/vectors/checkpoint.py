@@ -18,13 +18,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
 from fewmax._errors import InputError
-from fewmax._settings import flag
-from fewmax._system import staging
+from fewmax._files import staging
+from fewmax._settings import differences
 from fewmax.vectors.model import Floats
 from fewmax.vectors.settings import Settings
 from fewmax.vectors.writing import all_finite
 
-FORMAT, FORMAT_VERSION = "fewmax-vectors-checkpoint", 1
+FORMAT, FORMAT_VERSION = "fewmax-vectors-checkpoint", 2  # version 1 has no max_vocab
 
 
 @dataclass(frozen=True)
@@ -39,16 +39,12 @@ class Checkpoint:
     outputs: Floats
 
     def check_continues(self, settings: Settings, text_digest: str, path: Path) -> None:
-        differences = [
-            f"{flag(name)} {value}, not {getattr(settings, name)}"
-            for name, value in dataclasses.asdict(self.settings).items()
-            if value != getattr(settings, name)
-        ]
-        if not differences and text_digest != self.text_digest:
-            differences = ["another text"]
-        if differences:
+        changes = differences(self.settings, settings)
+        if not changes and text_digest != self.text_digest:
+            changes = ["another text"]
+        if changes:
             raise InputError(
-                f"cannot resume: {path} was trained with {' and '.join(differences)}. "
+                f"cannot resume: {path} was trained with {' and '.join(changes)}. "
                 "Give the same again, or start afresh with --overwrite in place of --resume"
             )
 

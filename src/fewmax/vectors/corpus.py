@@ -14,7 +14,8 @@ from numpy.typing import NDArray
 from fewmax._errors import InputError
 from fewmax._kernels.cpu.alias import RANDOM_RANGE, build_alias_tables
 from fewmax._kernels.cpu.windows import LINE_END
-from fewmax.text.reader import Source, name_of
+from fewmax.text.reader import Source
+from fewmax.text.sources import names_of
 from fewmax.text.stream import BLOCK_IDS, END_ID, LEFT_OUT, stream_files, stream_lines
 from fewmax.text.vocabulary import Ids, by_falling_count
 from fewmax.vectors.model import Floats, Word
@@ -107,10 +108,11 @@ def load_corpus(
     settings: Settings,
     encoding: str,
     threads: int = 1,
+    field: str | None = None,
 ) -> Corpus:
     if files:
-        stream, tokenizer = stream_files(files, settings.tokenizer, encoding, threads)
-        names, tokenizer_name = ", ".join(map(name_of, files)), tokenizer.name
+        stream, tokenizer = stream_files(files, settings.tokenizer, encoding, threads, field)
+        names, tokenizer_name = names_of(files), tokenizer.name
     else:
         stream, names, tokenizer_name = stream_lines(lines), "the text", settings.tokenizer
     counts = stream.counts.copy()
@@ -125,6 +127,7 @@ def load_corpus(
             "give more text, or lower --min-count"
         )
     kept = by_falling_count(stream.tokens, counts, np.flatnonzero(counts >= settings.min_count))
+    kept = kept[: settings.max_vocab]
     new_ids = np.full(len(counts), LEFT_OUT, np.int32)
     new_ids[kept], new_ids[END_ID] = np.arange(len(kept)), LINE_END
     ids = stream.renumber(new_ids)

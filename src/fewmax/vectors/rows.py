@@ -10,6 +10,7 @@ import numpy as np
 
 from fewmax._errors import InputError
 from fewmax.text.reader import split_lines
+from fewmax.text.tokenizers import MAX_TOKEN_BYTES
 from fewmax.vectors.model import Floats
 
 Batch = tuple[list[str], Floats]
@@ -47,6 +48,11 @@ def binary_rows(chunks: Iterable[bytes], name: str, encoding: str, dim: int) -> 
             values += unread[space + 1 : start]
         searched = (space if space >= 0 else len(unread)) - start
         del unread[:start]
+        if searched > MAX_TOKEN_BYTES + 2:  # a line end may come before the word
+            raise InputError(
+                f"{name}, row {rows_read + len(words) + 1:,}: the word is longer than "
+                f"{MAX_TOKEN_BYTES:,} bytes, so the file is damaged or of another kind"
+            )
         if words:
             rows_read += len(words)
             yield words, np.frombuffer(values, "<f4").reshape(-1, dim)
@@ -60,7 +66,7 @@ def text_rows(blocks: Iterable[str], name: str, dim: int | None) -> Iterator[Bat
     """A word and its numbers on each line. Without `dim`, the first row sets it."""
     lines_read, end = 0, "\0"  # no text holds a NUL, so it can mark the end of the last line
     recent: deque[str] = deque(maxlen=20)
-    for lines in split_lines(chain(blocks, [end + "\n"])):
+    for lines in split_lines(chain(blocks, [end + "\n"]), name):
         if is_last := lines[-1].endswith(end):
             lines[-1] = lines[-1].removesuffix(end)
         rows = {

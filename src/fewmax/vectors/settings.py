@@ -25,6 +25,7 @@ class Settings(CheckedSettings):
     power: float = 0.75
     subsample: float = 1e-3
     min_count: int = 5
+    max_vocab: int | None = None
     epochs: int = 5
     learning_rate: float = 0.025
     tokenizer: str = "auto"
@@ -37,6 +38,8 @@ class Settings(CheckedSettings):
         self._require_choice("tokenizer", ("auto", *TOKENIZERS))
         for name in ("dim", "min_count", "epochs"):
             self._require_count(name)
+        if self.max_vocab is not None:
+            self._require_range("max_vocab", 2, 2**31 - 1)
         self._require_range("window", 1, MAX_WINDOW)
         self._require_range("samples", 1, MAX_SAMPLES)
         self._require_range("seed", 0, MAX_SEED)

@@ -14,6 +14,7 @@ from fewmax._errors import InputError
 from fewmax._settings import check_count
 from fewmax._system import check_memory, usable_cores
 from fewmax.text.reader import Source
+from fewmax.text.sources import list_files
 from fewmax.vectors import checkpoint, writing
 from fewmax.vectors.checkpoint import Checkpoint
 from fewmax.vectors.corpus import Corpus, Text, load_corpus, sort_out
@@ -50,6 +51,7 @@ def train(
     settings: Settings | None = None,
     threads: int | None = None,
     encoding: str = "utf-8",
+    field: str | None = None,
     device: str = "cpu",
     resume: bool = False,
     overwrite: bool = False,
@@ -58,12 +60,13 @@ def train(
     """Train word vectors by skip-gram or CBOW.
 
     Args:
-        text: a file, several files, or any iterable of lists of tokens. It is read once. A token
+        text: files or folders, or any iterable of lists of tokens. It is read once. A token
             is a string or a whole number, and no window crosses the end of a line or list.
         out: where to save the vectors, as `save` does. A checkpoint is kept beside it until then.
         settings: the model and its training.
         threads: all cores by default. With one, the same seed gives the same bytes.
         encoding: that of the files.
+        field: read JSON Lines, and take the text from this field.
         device: "cpu", or a GPU such as "cuda". "auto" takes a GPU if there is one.
         resume: go on from the checkpoint of `out`, or from the start if there is none.
         overwrite: replace a file at `out`, and without `resume` its checkpoint too.
@@ -76,15 +79,16 @@ def train(
     check_count("threads", threads)
     files, lines = sort_out(text)
     path = None if out is None else Path(out)
+    files = list_files(files, without=[path, checkpoint.beside(path)] if path and path.name else ())
     saved = _open_checkpoint(path, files, resume, overwrite)
     new_trainer = _choose_trainer(device, settings, int(threads))
-    corpus = load_corpus(files, lines, settings, encoding, int(threads))
+    corpus = load_corpus(files, lines, settings, encoding, int(threads), field)
     settings = dataclasses.replace(settings, tokenizer=corpus.tokenizer)
     if path:
         writing.check_words(corpus.words)
         if saved:
             saved.check_continues(settings, corpus.digest, checkpoint.beside(path))
-    check_memory(8 * len(corpus.words) * padded(settings.dim), "lower --dim, or raise --min-count")
+    check_memory(8 * len(corpus.words) * padded(settings.dim), "lower --dim or --max-vocab")
 
     run = _Run(new_trainer(corpus, settings), corpus, settings, path, report)
     run.begin(saved)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from fewmax._errors import InputError
-from fewmax._system import check_can_write_in, staging
+from fewmax._files import check_can_write_in, staging
 from fewmax.text.reader import STANDARD_INPUT, Source
 from fewmax.vectors.model import Floats, Vectors
 

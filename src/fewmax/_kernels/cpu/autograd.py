@@ -13,12 +13,11 @@ from fewmax._checks import refuse_second_derivatives
 from fewmax._kernels.cpu import memory
 from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS
 from fewmax._kernels.cpu.batch_loss import Examples, per_example_losses, shared_losses, shared_tasks
-from fewmax._kernels.cpu.jit import Floats, Ints
-from fewmax._kernels.cpu.rows import group_rows, sum_rows
+from fewmax._kernels.cpu.jit import Floats
+from fewmax._kernels.cpu.rows import group_rows, sum_numbers, sum_rows, table_grad
 from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.cpu.tiles import HEIGHT, WIDTH, pack_rows
 from fewmax._kernels.formula import Formula
-from fewmax._kernels.sparse import row_sparse
 from fewmax.candidates import Candidates
 
 
@@ -128,11 +127,10 @@ class _SampledLoss(torch.autograd.Function):
         if wants_weight:
             shares = np.append(target_terms, shares)
             sums = sum_rows(groups, array(hidden), noise_grads, sources, shares)
-            weight_grad = _table_grad(groups.rows, sums, ctx.table_shape, ctx.sparse)
+            weight_grad = table_grad(groups.rows, sums, ctx.table_shape, ctx.sparse)
         if wants_bias:
-            terms = np.append(target_terms, noise_terms)[groups.positions]
-            sums = torch.from_numpy(np.add.reduceat(terms, groups.bounds[:-1]))
-            bias_grad = _table_grad(groups.rows.copy(), sums, ctx.table_shape[:1], ctx.sparse)
+            sums = sum_numbers(groups, np.append(target_terms, noise_terms))
+            bias_grad = table_grad(groups.rows.copy(), sums, ctx.table_shape[:1], ctx.sparse)
         return hidden_grad, weight_grad, bias_grad, log_z_grad, None, None, None, None
 
 
@@ -153,9 +151,3 @@ def _shared_noise_grads(
     weight_grads = memory.empty(slopes.shape[1], hidden.shape[1])
     torch.mm(slopes.T, hidden, out=weight_grads)  # `out` keeps autocast away
     return weight_grads.numpy(), factor, bias_grads
-
-
-def _table_grad(rows: Ints, sums: Tensor, shape: torch.Size, sparse: bool) -> Tensor:
-    if sparse:
-        return row_sparse(torch.from_numpy(rows), sums, shape, merged=True)
-    return memory.empty(*shape).zero_().index_copy_(0, torch.from_numpy(rows), sums)

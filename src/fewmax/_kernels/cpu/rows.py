@@ -12,6 +12,7 @@ from fewmax._kernels.cpu import memory
 from fewmax._kernels.cpu.jit import Floats, Ints, exact
 from fewmax._kernels.cpu.threads import RUN, TASKS, array, parallel, signed
 from fewmax._kernels.cpu.vector import add_scaled, set_scaled
+from fewmax._kernels.sparse import row_sparse
 
 RADIX_BITS = 11
 RADIX = 1 << RADIX_BITS
@@ -86,6 +87,16 @@ def sum_rows(
     sums = memory.empty(len(groups.rows), vectors.shape[1])
     _sum_groups(sums.numpy(), groups, vectors, more_vectors, sources, scales)
     return sums
+
+
+def sum_numbers(groups: RowGroups, values: Floats) -> Tensor:
+    return torch.from_numpy(np.add.reduceat(values[groups.positions], groups.bounds[:-1]))
+
+
+def table_grad(rows: Ints, sums: Tensor, shape: torch.Size, sparse: bool) -> Tensor:
+    if sparse:
+        return row_sparse(torch.from_numpy(rows), sums, shape, merged=True)
+    return memory.empty(*shape).zero_().index_copy_(0, torch.from_numpy(rows), sums)
 
 
 def merged_rows(grad: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,0 +1,191 @@
+"""`fewmax lm train` and `fewmax lm compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from fewmax import lm
+from fewmax._errors import InputError
+from fewmax.cli.options import Device, Encoding, Field, MaxVocab, Resume, Tokenizer, settings_from
+from fewmax.cli.output import describe_log_z, note, print_table, printable
+from fewmax.cli.progress import ComparisonDisplay, LanguageModelDisplay
+from fewmax.lm import plots
+from fewmax.lm.settings import COMPARED_LOSSES, COMPARED_SAMPLES, LOSSES, MODELS
+
+DEFAULTS = lm.Settings()
+BY_SIZE = "Chosen by the size of the text if not given."
+Files = Annotated[
+    list[str],
+    Argument(metavar="FILE...", help="Files, folders, or -: a sentence or paragraph to a line."),
+]
+Valid = Annotated[
+    str | None, Option(metavar="FILE", help="Validation text. Without it, 5% is held out.")
+]
+Model = Annotated[str, Option(help=f"One of {', '.join(MODELS)}.")]
+Dim = Annotated[int, Option(help="Size of the embeddings and hidden vectors.")]
+Layers = Annotated[int, Option(help="Layers of an LSTM or a Transformer.")]
+Context = Annotated[
+    int | None,
+    Option(help="Tokens that the model looks back on: 64 for transformer, 5 for log-bilinear."),
+]
+Tied = Annotated[bool, Option("--tied", help="Use one table for input and output words.")]
+Dropout = Annotated[float, Option(help="The share of each layer's numbers to drop.")]
+BatchSize = Annotated[int | None, Option(help=f"Parallel streams. {BY_SIZE}")]
+Window = Annotated[int, Option(help="Tokens of each stream in a step.")]
+LearningRate = Annotated[float, Option(help="Adam's first rate.")]
+MinCount = Annotated[
+    int | None,
+    Option(help="Rarer words become <unk>. The default is 2, or 1 if the text has <unk>."),
+]
+Seed = Annotated[int, Option(help="Seeds the weights and the draws.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is in DIR.")]
+
+
+def train(
+    files: Files,
+    out: Annotated[Path, Option(metavar="DIR", help="Where to save the model.")],
+    valid: Valid = None,
+    model: Model = DEFAULTS.model,
+    loss: Annotated[str, Option(help=f"One of {', '.join(LOSSES)}.")] = DEFAULTS.loss,
+    samples: Annotated[int, Option(help="Noise words in a step, k.")] = DEFAULTS.samples,
+    dim: Dim = DEFAULTS.dim,
+    layers: Layers = DEFAULTS.layers,
+    context: Context = None,
+    tied: Tied = False,
+    dropout: Dropout = DEFAULTS.dropout,
+    epochs: Annotated[int | None, Option(help=f"Passes over the text. {BY_SIZE}")] = None,
+    patience: Annotated[
+        int | None,
+        Option(
+            help="Stop early after this many epochs without a better model; 0 never does. "
+            "The default is 3 or more, or 0 with --epochs."
+        ),
+    ] = None,
+    batch_size: BatchSize = None,
+    window: Window = DEFAULTS.window,
+    learning_rate: LearningRate = DEFAULTS.learning_rate,
+    min_count: MinCount = None,
+    max_vocab: MaxVocab = None,
+    tokenizer: Tokenizer = DEFAULTS.tokenizer,
+    seed: Seed = DEFAULTS.seed,
+    encoding: Encoding = "utf-8",
+    field: Field = None,
+    device: Device = "auto",
+    checkpoint_minutes: Annotated[
+        float, Option(help="Time between checkpoints. Each epoch ends with one too.")
+    ] = 10.0,
+    resume: Resume = False,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train a language model, and keep its best epoch."""
+    settings = settings_from(lm.Settings, locals())
+    with LanguageModelDisplay(tokenizer, resume, out) as display:
+        lm.train(
+            files,
+            out,
+            valid=valid,
+            settings=settings,
+            encoding=encoding,
+            field=field,
+            device=device,
+            resume=resume,
+            overwrite=overwrite,
+            checkpoint_minutes=checkpoint_minutes,
+            report=display,
+        )
+    best = display.best
+    print(
+        f"saved epoch {best.epoch} in {printable(str(out))}: validation perplexity "
+        f"{best.validation.perplexity:,.2f}, log Z {describe_log_z(best.validation)}"
+    )
+
+
+def compare(
+    files: Files,
+    out: Annotated[Path, Option(metavar="DIR", help="Where to save the figures and pictures.")],
+    valid: Valid = None,
+    losses: Annotated[
+        list[str] | None,
+        Option(
+            "--loss", help=f"Losses, with commas between. [default: {','.join(COMPARED_LOSSES)}]"
+        ),
+    ] = None,
+    sizes: Annotated[
+        list[str] | None,
+        Option(
+            "--samples",
+            metavar="K,...",
+            help=f"Values of k. [default: {','.join(map(str, COMPARED_SAMPLES))}]",
+        ),
+    ] = None,
+    seconds: Annotated[
+        float | None, Option(help="The budget: each run's time to train. [default: 60]")
+    ] = None,
+    epochs: Annotated[
+        int | None, Option(help="The budget as passes over the text, in place of --seconds.")
+    ] = None,
+    model: Model = DEFAULTS.model,
+    dim: Dim = DEFAULTS.dim,
+    layers: Layers = DEFAULTS.layers,
+    context: Context = None,
+    tied: Tied = False,
+    dropout: Dropout = DEFAULTS.dropout,
+    batch_size: BatchSize = None,
+    window: Window = DEFAULTS.window,
+    learning_rate: LearningRate = DEFAULTS.learning_rate,
+    min_count: MinCount = None,
+    max_vocab: MaxVocab = None,
+    tokenizer: Tokenizer = DEFAULTS.tokenizer,
+    seed: Seed = DEFAULTS.seed,
+    encoding: Encoding = "utf-8",
+    field: Field = None,
+    device: Device = "auto",
+    overwrite: Overwrite = False,
+) -> None:
+    """Train one model under several losses, and show what each reaches on the same budget."""
+    settings = settings_from(lm.Settings, locals())
+    try:
+        samples = [int(size) for size in _listed(sizes)]
+    except ValueError:
+        raise InputError(f"--samples must be whole numbers, such as 64,256; got {sizes}") from None
+    if not plots.can_draw():
+        note("There will be no pictures, which need matplotlib: pip install 'fewmax[plots]'")
+    with ComparisonDisplay(tokenizer) as display:
+        outcomes = lm.compare(
+            files,
+            out,
+            valid=valid,
+            settings=settings,
+            losses=_listed(losses) or COMPARED_LOSSES,
+            samples=samples or COMPARED_SAMPLES,
+            seconds=seconds,
+            encoding=encoding,
+            field=field,
+            device=device,
+            overwrite=overwrite,
+            report=display,
+        )
+    header = ["loss", "k", "perplexity", "seconds", "tokens/s", "log Z", "seconds to match"]
+    print_table(header, [_row(outcome) for outcome in outcomes])
+    note(
+        "'seconds to match' is the time to the full softmax's final perplexity. Scores are "
+        f"log-probabilities only where log Z is near 0. Saved in {printable(str(out))}."
+    )
+
+
+def _listed(values: list[str] | None) -> list[str]:
+    return ",".join(values or ()).replace(",", " ").split()
+
+
+def _row(outcome: lm.Outcome) -> list[str]:
+    validation, matched = outcome.validation, outcome.seconds_to_softmax
+    return [
+        outcome.name,
+        "-" if outcome.samples is None else f"{outcome.samples:,}",
+        f"{validation.perplexity:,.1f}" if validation else "diverged",
+        f"{outcome.seconds:,.1f}",
+        f"{outcome.tokens_per_second:,.0f}",
+        describe_log_z(validation) if validation else "-",
+        "-" if matched is None else f"{matched:,.1f}",
+    ]

@@ -1,0 +1,233 @@
+"""One model under several losses and sizes of draw, on the same budget."""
+
+import dataclasses
+import json
+import math
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from fewmax import losses as loss_objects
+from fewmax._devices import resolve_device
+from fewmax._errors import InputError
+from fewmax._files import check_can_write_in, staging
+from fewmax.lm import plots
+from fewmax.lm.inference import score_stream, summarize
+from fewmax.lm.networks import Network
+from fewmax.lm.plan import check_fits_in_memory, fit_to_corpus, read_corpus
+from fewmax.lm.results import Outcome, Progress, Start
+from fewmax.lm.settings import COMPARED_LOSSES, COMPARED_SAMPLES, Settings
+from fewmax.lm.trainer import Trainer
+from fewmax.lm.training import describe_start, seeded
+from fewmax.lm.watch import LossWatch, read_losses
+from fewmax.text.corpus import Corpus
+from fewmax.text.reader import Source
+from fewmax.text.vocabulary import Ids
+
+Report = Callable[[Start | Progress | Outcome], object]
+
+FORMAT, FORMAT_VERSION, RESULTS = "fewmax-lm-comparison", 1, "results.json"
+DEFAULT_SECONDS = 60.0
+# The shares of the budget at which perplexity is measured, on passages from all of the validation.
+CURVE_POINTS = (0.02, 0.04, 0.07, 0.1, 0.14, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
+PASSAGES, PASSAGE_TOKENS = 16, 512
+PERCENTILES = (5, 25, 50, 75, 95)
+
+
+def compare(
+    files: Source | Iterable[Source],
+    out: Source | None = None,
+    *,
+    valid: Source | None = None,
+    settings: Settings | None = None,
+    losses: Sequence[str] = COMPARED_LOSSES,
+    samples: Sequence[int] = COMPARED_SAMPLES,
+    seconds: float | None = None,
+    encoding: str = "utf-8",
+    field: str | None = None,
+    device: str = "auto",
+    overwrite: bool = False,
+    report: Report | None = None,
+) -> list[Outcome]:
+    """Train the same model under each of `losses`, and each sampled one at each of `samples`.
+
+    Each run gets `settings.epochs`, or else `seconds` of training, 60 by default. Negative
+    sampling has two outcomes: with log Q added back to its scores, and without.
+
+    Args:
+        out: a folder for the figures as JSON and, with matplotlib, three pictures.
+        report: called with each run's `Start`, its `Progress`, and its `Outcome`.
+
+    The other arguments are those of `train`.
+    """
+    settings, where = settings or Settings(), resolve_device(device)
+    seconds = _budget(settings, seconds)
+    if not losses or not samples:
+        raise InputError("give at least one --loss and one value of --samples")
+    for loss in losses:
+        for k in samples:
+            dataclasses.replace(settings, loss=loss, samples=k)  # raises for a bad one
+    if out is not None:
+        _check_writable(Path(out), overwrite)
+    corpus = read_corpus(files, valid, out, settings, encoding, field)
+    settings, size = fit_to_corpus(settings, corpus), len(corpus.vocabulary)
+    runs = [
+        dataclasses.replace(settings, loss=loss, samples=k)
+        for loss in dict.fromkeys(losses)
+        for k in ([size] if loss == "softmax" else sorted({min(k, size) for k in samples}))
+    ]
+    for run in runs:
+        check_fits_in_memory(corpus, run, where)
+    outcomes: list[Outcome] = []
+    report = report or (lambda event: None)
+    for run in runs:
+        new = _run(corpus, run, where, seconds, report)
+        outcomes = _with_times_to_softmax([*outcomes, *new])
+        if out is not None:  # after every run, so that stopping loses only one
+            _write(Path(out), settings, seconds, outcomes)
+        for outcome in outcomes[-len(new) :]:
+            report(outcome)
+    return outcomes
+
+
+def _budget(settings: Settings, seconds: float | None) -> float | None:
+    if seconds is None:
+        return None if settings.epochs else DEFAULT_SECONDS
+    if settings.epochs:
+        raise InputError("give the budget as either --seconds or --epochs, and not both")
+    if not 0 < seconds < math.inf:
+        raise InputError(f"--seconds must be above 0; got {seconds!r}")
+    return float(seconds)
+
+
+def _check_writable(folder: Path, overwrite: bool) -> None:
+    present = [name for name in (RESULTS, *plots.PICTURES) if (folder / name).exists()]
+    if present and not overwrite:
+        raise InputError(
+            f"{folder} already holds {present[0]}; choose another --out, or pass --overwrite"
+        )
+    check_can_write_in(folder)
+
+
+def _run(
+    corpus: Corpus, settings: Settings, device: torch.device, seconds: float | None, report: Report
+) -> list[Outcome]:
+    with seeded(settings.seed, device):  # a step that is thrown away compiles the kernels
+        next(Trainer(corpus, settings, device).epoch())[0].item()
+    with seeded(settings.seed, device):
+        trainer = Trainer(corpus, settings, device)
+        report(describe_start(trainer, corpus, settings))
+        views, passages = _views(trainer.network), _passages(corpus.valid)
+        curves: dict[bool, list[tuple[float, float]]] = {view: [] for view in views}
+        for spent, tokens, has_diverged in _train(trainer, len(corpus.vocabulary), seconds, report):
+            for view in () if has_diverged else _each(trainer.network, views):
+                sample = (part for ids in passages for part in score_stream(trainer.network, ids))
+                curves[view].append((spent, summarize(sample, -1).perplexity))
+            speed = tokens / spent
+
+    outcomes = []
+    for view in _each(trainer.network, views):
+        validation, percentiles = None, ()
+        if not has_diverged:
+            parts = list(score_stream(trainer.network, corpus.valid))
+            validation = summarize(parts, corpus.vocabulary.unknown_id)
+            log_z = torch.cat([part[2] for part in parts]).numpy()
+            if math.isfinite(validation.perplexity):
+                percentiles = tuple(np.percentile(log_z, PERCENTILES).tolist())
+        outcomes.append(
+            Outcome(
+                loss=settings.loss,
+                samples=None if settings.loss == "softmax" else settings.samples,
+                corrected=view,
+                seconds=spent,
+                tokens_per_second=speed,
+                validation=validation if percentiles else None,
+                log_z_percentiles=percentiles,
+                curve=tuple(point for point in curves[view] if math.isfinite(point[1])),
+            )
+        )
+    return outcomes
+
+
+def _train(
+    trainer: Trainer, vocabulary_size: int, seconds: float | None, report: Report
+) -> Iterator[tuple[float, int, bool]]:
+    """Pauses at each curve point, with the seconds and tokens so far and whether it diverged."""
+    spent, tokens, watch = 0.0, 0, LossWatch(vocabulary_size)
+    if seconds is not None:
+        trainer.share_done = lambda: spent / seconds
+
+    def steps() -> Iterator[tuple[torch.Tensor, int]]:
+        while trainer.share_done() < 1:
+            yield next(trainer.epoch())
+
+    passed, began = 0, time.perf_counter()
+    for run in read_losses(steps(), trainer.network.device):
+        spent += time.perf_counter() - began
+        tokens, done = tokens + sum(count for _, count in run), trainer.share_done()
+        if any(watch.has_diverged(loss) for loss, _ in run):
+            yield spent, tokens, True
+            return
+        epoch, left = (trainer.step - 1) // trainer.steps_in_an_epoch + 1, spent * (1 / done - 1)
+        report(Progress(epoch, trainer.step, run[-1][0], tokens / spent, max(0.0, left)))
+        if (due := sum(point <= done for point in CURVE_POINTS)) > passed:
+            passed = due
+            yield spent, tokens, False
+        began = time.perf_counter()
+
+
+def _passages(ids: Ids) -> list[Ids]:
+    if len(ids) <= PASSAGES * PASSAGE_TOKENS:
+        return [ids]
+    return [part[:PASSAGE_TOKENS] for part in np.array_split(ids, PASSAGES)]
+
+
+def _views(network: Network) -> tuple[bool, ...]:
+    """Whether the scores are corrected."""
+    return (True, False) if network.head.loss.omits_log_q else (True,)
+
+
+def _each(network: Network, views: tuple[bool, ...]) -> Iterator[bool]:
+    head, loss = network.eval().head, network.head.loss
+    for is_corrected in views:
+        head.loss = loss if is_corrected else loss_objects.Softmax()
+        yield is_corrected
+    head.loss = loss
+
+
+def _with_times_to_softmax(outcomes: list[Outcome]) -> list[Outcome]:
+    full = next((each for each in outcomes if each.loss == "softmax" and each.validation), None)
+    if full is None or not full.curve:
+        return outcomes
+    goal = full.curve[-1][1]
+    return [
+        dataclasses.replace(
+            each, seconds_to_softmax=next((when for when, at in each.curve if at <= goal), None)
+        )
+        for each in outcomes
+    ]
+
+
+def _write(
+    folder: Path, settings: Settings, seconds: float | None, outcomes: list[Outcome]
+) -> None:
+    shared = dataclasses.asdict(settings) | ({} if seconds is None else {"epochs": None})
+    document = {
+        "format": FORMAT,
+        "format_version": FORMAT_VERSION,
+        "settings": {
+            name: shared[name] for name in shared if name not in ("loss", "samples", "patience")
+        },
+        "seconds": seconds,
+        "outcomes": [dataclasses.asdict(outcome) for outcome in outcomes],
+    }
+    try:
+        with staging(folder) as place:
+            (place / RESULTS).write_text(json.dumps(document, indent=1) + "\n", "utf-8")
+            if plots.can_draw():
+                plots.draw(outcomes, place)
+    except OSError as error:
+        raise InputError(f"cannot save the comparison in {folder}: {error.strerror}") from None

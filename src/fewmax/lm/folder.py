@@ -1,0 +1,186 @@
+"""The model folder's files, read and written without torch."""
+
+import dataclasses
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError
+
+from fewmax._errors import InputError
+from fewmax._files import check_can_write_in, committed, committing
+from fewmax.lm.results import Evaluation
+from fewmax.lm.settings import Settings
+from fewmax.lm.tensors import Arrays, damaged, read_arrays, write_arrays
+from fewmax.text.tokenizers import TOKENIZERS, UNKNOWN
+from fewmax.text.vocabulary import END_OF_LINE, Vocabulary
+
+FORMAT, FORMAT_VERSION = "fewmax-lm", 2
+WEIGHTS, VOCABULARY, SETTINGS = "model.safetensors", "vocabulary.json", "settings.json"
+FILES = (WEIGHTS, VOCABULARY, SETTINGS)
+CHECKPOINT = "checkpoint.safetensors"
+MISMATCH = f"it does not match {SETTINGS} and {VOCABULARY}"
+_NEW_IN_VERSION_2 = {"model", "context", "tied", "patience", "max_vocab"}
+
+
+@dataclass(frozen=True)
+class Record:
+    """How far the training has come. `best` is the validation of `best_epoch`, the saved model."""
+
+    training_text: str
+    validation_text: str
+    step: int = 0
+    epoch: int = 0
+    best_epoch: int = 0
+    best: Evaluation | None = None
+    finished: bool = False
+
+
+@dataclass(frozen=True)
+class Description:
+    """All that a folder holds beside its tensors. Only `train` leaves a `record`."""
+
+    settings: Settings
+    vocabulary: Vocabulary
+    record: Record | None = None
+
+
+def holds_model(folder: Path) -> bool:
+    return any(committed(folder, name).exists() for name in (*FILES, CHECKPOINT))
+
+
+def check_writable(folder: Path, overwrite: bool) -> None:
+    """Raise now if a save would fail or replace something, not after an epoch's work."""
+    if not overwrite and committed(folder, CHECKPOINT).exists():
+        raise InputError(
+            f"{folder} holds an unfinished run; pass --resume to go on with it, choose another "
+            "--out, or pass --overwrite to start afresh"
+        )
+    if not overwrite and (present := [name for name in FILES if committed(folder, name).exists()]):
+        raise InputError(
+            f"{folder} already holds {present[0]}; choose another --out, or pass --overwrite"
+        )
+    check_can_write_in(folder)
+
+
+def write(
+    folder: Path, description: Description, weights: Arrays | None, checkpoint: Arrays | None
+) -> None:
+    """Save all or nothing. Without `weights`, the model stays. An old checkpoint never does."""
+    vocabulary, record = description.vocabulary, description.record
+    documents: dict[str, Any] = {
+        SETTINGS: {
+            "format": FORMAT,
+            "format_version": FORMAT_VERSION,
+            "settings": dataclasses.asdict(description.settings),
+            "training": None if record is None else dataclasses.asdict(record),
+        }
+    }
+    if weights is not None:
+        documents[VOCABULARY] = {"tokens": vocabulary.tokens, "counts": vocabulary.counts}
+    try:
+        with committing(folder) as place:
+            for name, document in documents.items():
+                text = json.dumps(document, indent=1, ensure_ascii=False)
+                (place / name).write_text(text + "\n", "utf-8", "backslashreplace")
+            for name, arrays in ((WEIGHTS, weights), (CHECKPOINT, checkpoint)):
+                if arrays is not None:
+                    write_arrays(arrays, place / name)
+        if checkpoint is None:
+            (folder / CHECKPOINT).unlink(missing_ok=True)
+    except (OSError, SafetensorError) as error:
+        raise InputError(
+            f"cannot save the model in {folder}: {error}. What was saved is still there"
+        ) from None
+
+
+def read_description(folder: Path) -> Description:
+    if not committed(folder, SETTINGS).is_file():
+        problem = f"it has no {SETTINGS}" if folder.is_dir() else "there is no such folder"
+        raise InputError(f"{folder} is not a model from `fewmax lm train`: {problem}")
+    path = committed(folder, SETTINGS)
+    document = _read_json(path)
+    if document.get("format") != FORMAT:
+        raise InputError(f"{folder} is not a model from `fewmax lm train`: see its {SETTINGS}")
+    version = document.get("format_version")
+    if type(version) is not int or version < 1:
+        raise damaged(path, f"its format version is {version!r}")
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has format version {version}, and this fewmax reads up to "
+            f"{FORMAT_VERSION}; upgrade fewmax"
+        )
+    return Description(
+        _read_settings(document.get("settings"), version, path),
+        _read_vocabulary(committed(folder, VOCABULARY)),
+        _read_record(document.get("training"), path),
+    )
+
+
+def read_tensors(folder: Path, name: str) -> Arrays:
+    return read_arrays(committed(folder, name))
+
+
+def _read_json(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise damaged(path, "there is no such file")
+    try:
+        document = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise damaged(path, error) from None
+    if not isinstance(document, dict):
+        raise damaged(path, "it is not a JSON object")
+    return document
+
+
+def _field_names(kind: type) -> set[str]:
+    return {field.name for field in dataclasses.fields(kind)}
+
+
+def _read_settings(fields: object, version: int, path: Path) -> Settings:
+    expected = _field_names(Settings) - (_NEW_IN_VERSION_2 if version == 1 else set())
+    if not isinstance(fields, dict) or set(fields) != expected:
+        raise damaged(path, f"its settings must be {', '.join(sorted(expected))}")
+    try:
+        settings = Settings(**fields)
+    except InputError as error:
+        raise damaged(path, error) from None
+    if settings.tokenizer not in TOKENIZERS:
+        raise damaged(path, "it names no tokenizer")
+    return settings
+
+
+def _read_record(fields: object, path: Path) -> Record | None:
+    if fields is None:
+        return None
+    if isinstance(fields, dict) and set(fields) == _field_names(Record):
+        record, best = Record(**fields), fields["best"]
+        is_evaluation = (
+            isinstance(best, dict)
+            and set(best) == _field_names(Evaluation)
+            and all(type(value) in (int, float) and abs(value) < 1e300 for value in best.values())
+        )
+        counts = (record.step, record.epoch, record.best_epoch)
+        if (
+            all(type(count) is int and 0 <= count < 2**63 for count in counts)
+            and type(record.finished) is bool
+            and type(record.training_text) is type(record.validation_text) is str
+            and (is_evaluation or (best is None and not record.finished))
+        ):
+            return dataclasses.replace(record, best=Evaluation(**best) if best else None)
+    raise damaged(path, "its record of the training cannot be read")
+
+
+def _read_vocabulary(path: Path) -> Vocabulary:
+    document = _read_json(path)
+    tokens, counts = document.get("tokens"), document.get("counts")
+    if not (isinstance(tokens, list) and isinstance(counts, list) and len(tokens) == len(counts)):
+        raise damaged(path, "it needs lists of tokens and counts, of one length")
+    if not all(type(token) is str for token in tokens) or len(set(tokens)) != len(tokens):
+        raise damaged(path, "its tokens must be distinct strings")
+    if not all(type(count) is int and 0 <= count < 2**63 for count in counts) or not any(counts):
+        raise damaged(path, "its counts must be whole numbers, and not all 0")
+    if END_OF_LINE not in tokens or UNKNOWN not in tokens or len(tokens) < 3:
+        raise damaged(path, f"it needs the end token, {UNKNOWN} and at least one word")
+    return Vocabulary(tokens, counts)

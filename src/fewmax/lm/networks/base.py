@@ -1,0 +1,80 @@
+"""What every model has: an embedding, a head, and a state that it carries along a stream."""
+
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor, nn
+
+from fewmax import losses, samplers
+from fewmax.head import Head
+from fewmax.lm.settings import LOSSES, Settings
+from fewmax.lm.tensors import Arrays
+from fewmax.text.vocabulary import Vocabulary
+
+# Each part has the streams as its second dimension. Zeros there mean that nothing has been read.
+State = tuple[Tensor, ...]
+
+
+class Network(nn.Module, ABC):
+    """Ids (time, streams) to hidden vectors (time, streams, dim), and a `head` for those.
+
+    A line's start is no state, with the end token as the first input. The result does not depend
+    on where a stream is cut into calls.
+    """
+
+    log_z_mean: Tensor  # measured on validation text
+
+    def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
+        super().__init__()
+        size, dim, sparse = len(vocabulary), settings.dim, settings.loss != "softmax"
+        self.dropout = settings.dropout
+        self.end_id = vocabulary.end_id
+        self.embedding = nn.Embedding(size, dim, sparse=sparse, _weight=torch.empty(size, dim))
+        self._build(settings)
+        loss = getattr(losses, LOSSES[settings.loss])()
+        sampler = samplers.Unigram(vocabulary.counts, settings.samples)
+        if settings.tied:
+            self.head = Head.from_embedding(self.embedding, bias=True, loss=loss, sampler=sampler)
+        else:
+            self.head = Head(dim, size, loss=loss, sampler=sampler, sparse=sparse)
+        self.register_buffer("log_z_mean", torch.zeros(()))
+        nn.init.normal_(self.embedding.weight, std=0.1)
+        if not settings.tied:
+            nn.init.normal_(self.head.weight, std=0.02)
+
+    @staticmethod
+    @abstractmethod
+    def inner_size(settings: Settings) -> int:
+        """At least this many parameters lie between the embedding and the head."""
+
+    @abstractmethod
+    def _build(self, settings: Settings) -> None:
+        """Create those parameters."""
+
+    @abstractmethod
+    def forward(self, ids: Tensor, state: State | None = None) -> tuple[Tensor, State]:
+        """The new state carries no gradient."""
+
+    @property
+    def device(self) -> torch.device:
+        return self.log_z_mean.device
+
+    def arrays(self) -> Arrays:
+        """The state, with a tied table once. On a CPU these are the model's own memory."""
+        state = self.state_dict()
+        if self.head.weight is self.embedding.weight:
+            del state["head.weight"]
+        return {name: value.cpu().contiguous().numpy() for name, value in state.items()}
+
+    def load_arrays(self, arrays: Arrays) -> None:
+        """Raises a RuntimeError if they are another model's."""
+        state = {name: torch.from_numpy(array) for name, array in arrays.items()}
+        if self.head.weight is self.embedding.weight and "embedding.weight" in state:
+            state["head.weight"] = state["embedding.weight"]
+        self.load_state_dict(state)
+
+    def _drop(self, values: Tensor) -> Tensor:
+        if not self.training or not self.dropout:
+            return values
+        # On a CPU, `F.dropout` takes three times as long to draw its mask.
+        return values * torch.rand_like(values).ge_(self.dropout).div_(1 - self.dropout)

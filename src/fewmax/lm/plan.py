@@ -1,0 +1,95 @@
+"""From text and settings to a run's size: its batches, epochs and memory."""
+
+import dataclasses
+import math
+import os
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fewmax._errors import InputError
+from fewmax._system import check_memory
+from fewmax.lm.networks import NETWORKS
+from fewmax.lm.settings import Settings
+from fewmax.text.corpus import Corpus, load_corpus
+from fewmax.text.reader import Source
+from fewmax.text.sources import list_files
+
+# A small text gets narrower batches and more epochs, or it would see too few steps to learn.
+MIN_BATCH_SIZE, MAX_BATCH_SIZE, STEPS_IN_AN_EPOCH = 4, 64, 200
+MIN_EPOCHS, MAX_EPOCHS, STEPS_IN_A_RUN = 4, 60, 1200
+MIN_PATIENCE = 3
+
+
+def read_corpus(
+    files: Source | Iterable[Source],
+    valid: Source | None,
+    out: Source | None,
+    settings: Settings,
+    encoding: str,
+    field: str | None,
+) -> Corpus:
+    """A folder of text may hold `valid` and `out` too, which are then no part of it."""
+    sources = [files] if isinstance(files, str | os.PathLike) else list(files)
+    if not sources:
+        raise InputError("no training files were given")
+    return load_corpus(
+        list_files(sources, without=filter(None, (valid, out))),
+        valid,
+        tokenizer_name=settings.tokenizer,
+        min_count=settings.min_count,
+        max_vocab=settings.max_vocab,
+        encoding=encoding,
+        field=field,
+    )
+
+
+def fit_to_corpus(settings: Settings, corpus: Corpus) -> Settings:
+    """`settings` with every open choice made. Epochs that a user asks for all run."""
+    tokens = len(corpus.train)
+    batch_size = settings.batch_size or _clamp(
+        tokens // (settings.window * STEPS_IN_AN_EPOCH), MIN_BATCH_SIZE, MAX_BATCH_SIZE
+    )
+    batch_size = min(batch_size, tokens)
+    steps = -(-(tokens // batch_size) // settings.window)
+    epochs = settings.epochs or _clamp(math.ceil(STEPS_IN_A_RUN / steps), MIN_EPOCHS, MAX_EPOCHS)
+    patience = 0 if settings.epochs else max(MIN_PATIENCE, epochs // 5)
+    return dataclasses.replace(
+        settings,
+        context=settings.context_size or None,
+        batch_size=batch_size,
+        epochs=epochs,
+        patience=patience if settings.patience is None else settings.patience,
+        min_count=corpus.min_count,
+        tokenizer=corpus.tokenizer.name,
+    )
+
+
+def _clamp(value: int, lowest: int, highest: int) -> int:
+    return max(lowest, min(value, highest))
+
+
+def window_bounds(length: int, window: int) -> NDArray[np.int64]:
+    """Every fourth window is a token longer, or lines of one length might never open a window."""
+    window = min(window, length)
+    steps = np.arange(math.ceil(length / window))
+    starts = steps * window + steps // 4
+    return np.append(starts[starts < length], length)
+
+
+def check_fits_in_memory(corpus: Corpus, settings: Settings, device: torch.device) -> None:
+    """Refuse at once a model, or a step, that exceeds the machine's memory."""
+    assert settings.batch_size is not None
+    size, is_full = len(corpus.vocabulary), settings.loss == "softmax"
+    tables = (1 if settings.tied else 2) * size * settings.dim
+    parameters = tables + NETWORKS[settings.model].inner_size(settings)
+    # The weights and the best epoch's, and on a CPU Adam's state too.
+    model_bytes = (16 if device.type == "cpu" else 8) * parameters
+    check_memory(model_bytes, "lower --dim, --layers or --max-vocab, or pass --tied")
+    if device.type == "cpu":
+        tokens = min(settings.batch_size * settings.window, len(corpus.train))
+        scores = 3 * size if is_full else min(settings.samples, size)
+        step_bytes = 4 * tokens * (scores + 8 * settings.layers * settings.dim)
+        check_memory(model_bytes + step_bytes, "lower --batch-size, --window or --samples")

@@ -1,0 +1,133 @@
+"""A run's epochs: validation, the best model, checkpoints and reasons to stop."""
+
+import dataclasses
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from fewmax._errors import InputError
+from fewmax._signals import HeldSignals
+from fewmax.lm import folder as files
+from fewmax.lm.inference import Scored, score_stream, summarize
+from fewmax.lm.metrics import Metrics
+from fewmax.lm.results import Epoch, Progress, Start
+from fewmax.lm.tensors import Arrays, all_finite
+from fewmax.lm.trainer import Trainer
+from fewmax.lm.watch import Clock, LossWatch, read_losses
+from fewmax.text.corpus import Corpus
+
+Report = Callable[[Start | Progress | Epoch], object]
+
+# Even a badly overfitted model is not this much worse than both uniform and unigram guesses.
+DIVERGED_PERPLEXITY_RATIO = 100
+STEPS_BETWEEN_METRICS = 100
+
+
+@dataclasses.dataclass
+class Run:
+    """Until an epoch has been validated, a checkpoint's weights are the folder's model too."""
+
+    trainer: Trainer
+    corpus: Corpus
+    start: Start
+    record: files.Record
+    best_weights: Arrays | None
+    folder: Path | None
+    seconds_between_checkpoints: float
+    report: Report
+
+    def __post_init__(self) -> None:
+        self._has_saved = self.record.step > 0
+        self._metrics = Metrics(self.folder, self.record if self._has_saved else None)
+        self._signals = HeldSignals(enabled=self.folder is not None)
+        self._watch, self._clock = LossWatch(len(self.corpus.vocabulary)), Clock(self.trainer)
+        self._last_save = time.monotonic()
+
+    def finish(self) -> None:
+        """Train to the end, and leave the network with the weights of its best epoch."""
+        if not self.record.finished:
+            figures = dataclasses.asdict(self.start)
+            del figures["best"]
+            self._metrics.add("start", **figures)
+            if self._has_saved or not (self.folder and files.holds_model(self.folder)):
+                self._metrics.open()
+        with self._signals:
+            while not self.record.finished:
+                self._train(self.record.epoch + 1)
+                self._validate(self.record.epoch + 1)
+        assert self.best_weights is not None
+        self.trainer.network.load_arrays(self.best_weights)
+
+    def _train(self, epoch: int) -> None:
+        trainer, clock, recent = self.trainer, self._clock, []
+        if trainer.step == epoch * trainer.steps_in_an_epoch:  # it was stopped while validating
+            return
+        for steps in read_losses(trainer.epoch(), trainer.network.device):
+            for loss, tokens in steps:
+                clock.count_step(tokens)
+                if self._watch.has_diverged(loss):
+                    raise self._diverged(f"the loss is {loss:.3g}")
+                recent.append(loss)
+                if clock.step % STEPS_BETWEEN_METRICS == 0:
+                    figures = {"loss": statistics.fmean(recent), "tokens_per_second": clock.speed()}
+                    self._metrics.add("steps", epoch=epoch, step=clock.step, **figures)
+                    recent.clear()
+                self.report(
+                    Progress(epoch, clock.step, loss, clock.speed(), clock.seconds_left(epoch))
+                )
+            self._pause()
+
+    def _validate(self, epoch: int) -> None:
+        network, vocabulary, record = self.trainer.network, self.corpus.vocabulary, self.record
+        validation = summarize(self._validation_parts(), vocabulary.unknown_id)
+        limit = DIVERGED_PERPLEXITY_RATIO * max(len(vocabulary), self.start.unigram_perplexity)
+        if not validation.perplexity < limit:
+            raise self._diverged(f"the validation perplexity is {validation.perplexity:.3g}")
+        if is_best := record.best is None or validation.perplexity < record.best.perplexity:
+            network.log_z_mean.fill_(validation.log_z_mean)
+            self.best_weights = None  # so that two copies never lie in memory together
+            self.best_weights = {name: each.copy() for name, each in network.arrays().items()}
+            record = dataclasses.replace(record, best=validation, best_epoch=epoch)
+        is_stale = 0 < (self.start.settings.patience or 0) <= epoch - record.best_epoch
+        is_last = is_stale or epoch >= self.trainer.epochs
+        self.record = dataclasses.replace(record, epoch=epoch, finished=is_last)
+        event = Epoch(epoch, validation, self._clock.speed(), is_best, is_last)
+        figures = dataclasses.asdict(event)
+        self._metrics.add("epoch", step=self.trainer.step, **figures.pop("validation"), **figures)
+        self._save(self.best_weights if is_best else None)
+        self.report(event)
+        self._clock.end_epoch()
+
+    def _validation_parts(self) -> Iterator[Scored]:
+        for part in score_stream(self.trainer.network.eval(), self.corpus.valid):
+            yield part
+            self._pause()
+
+    def _pause(self) -> None:
+        """Between steps: save if it is time, or if the run is told to stop."""
+        is_due = time.monotonic() - self._last_save >= self.seconds_between_checkpoints
+        is_wanted = self.folder and (is_due or self._signals.pending)
+        if is_wanted and self.trainer.step > self.record.step and not self._watch.is_in_doubt:
+            self._save(None if self.record.best else self.trainer.network.arrays())
+            self._clock.lap()
+        self._signals.deliver()
+
+    def _save(self, weights: Arrays | None) -> None:
+        if self.folder is None:
+            return
+        checkpoint = None if self.record.finished else self.trainer.checkpoint()
+        if not all_finite(checkpoint or weights or {}):
+            raise self._diverged("the weights hold NaN or infinity")
+        self.record = dataclasses.replace(self.record, step=self.trainer.step)
+        description = files.Description(self.start.settings, self.corpus.vocabulary, self.record)
+        files.write(self.folder, description, weights, checkpoint)
+        self._has_saved, self._last_save = True, time.monotonic()
+        self._metrics.open()
+
+    def _diverged(self, symptom: str) -> InputError:
+        kept = f" The best model so far is still in {self.folder}." if self._has_saved else ""
+        return InputError(
+            f"training diverged at step {self._clock.step}: {symptom}. "
+            f"Use a --learning-rate below {self.start.settings.learning_rate:g}.{kept}"
+        )

@@ -1,0 +1,41 @@
+"""From lines of text to their scores, whatever scores the ids. Nothing here imports torch."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewmax.lm.results import END_OF_LINE_LABEL, LineScore
+from fewmax.text.tokenizers import Tokenizer
+from fewmax.text.vocabulary import END_OF_LINE, Ids, Vocabulary
+
+# The ids of lines after one end token, each line closing with one: the scores of all but the first.
+IdScorer = Callable[[Ids], NDArray[np.float32]]
+
+
+def score_text(
+    lines: Iterable[str], tokenizer: Tokenizer, vocabulary: Vocabulary, score_ids: IdScorer
+) -> list[LineScore]:
+    if isinstance(lines, str):
+        raise TypeError("score takes a list of lines: use score([line])")
+    split = [tokenizer.split(line) for line in lines]
+    if not split:
+        return []
+    tokens = [END_OF_LINE]
+    for line in split:
+        tokens += line
+        tokens.append(END_OF_LINE)
+    ids = vocabulary.encode(tokens)
+    scores, bounds = score_ids(ids), line_bounds(ids, vocabulary.end_id)
+    totals = np.add.reduceat(scores, bounds[:-1], dtype=np.float64).tolist()
+    unknown = np.add.reduceat(ids[1:] == vocabulary.unknown_id, bounds[:-1], dtype=int).tolist()
+    each = scores.tolist()
+    return [
+        LineScore(total, [*line, END_OF_LINE_LABEL], each[start : start + len(line) + 1], count)
+        for total, line, start, count in zip(totals, split, bounds.tolist(), unknown, strict=False)
+    ]
+
+
+def line_bounds(ids: Ids, end_id: int) -> NDArray[np.intp]:
+    """Line i is predicted from `ids[bounds[i] : bounds[i + 1]]`."""
+    return np.flatnonzero(ids == end_id)

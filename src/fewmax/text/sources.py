@@ -1,0 +1,109 @@
+"""From what a user names to its text: files, folders, standard input and JSON Lines."""
+
+import json
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+from fewmax._errors import InputError
+from fewmax.text.reader import STANDARD_INPUT, Source, name_of, read_blocks, read_line_batches
+
+_COMPRESSED = r"(\.(gz|bz2|xz))?$"
+_PLAIN_NAME = re.compile(rf"\.txt{_COMPRESSED}", re.IGNORECASE)
+_RECORDS_NAME = re.compile(rf"\.(jsonl|ndjson){_COMPRESSED}", re.IGNORECASE)
+_HALF_CHARACTER = re.compile("[\ud800-\udfff]")
+MAX_NAMES = 3
+
+
+def names_of(sources: Sequence[Source]) -> str:
+    names = ", ".join(map(name_of, sources[:MAX_NAMES]))
+    return names if len(sources) <= MAX_NAMES else f"{names} and {len(sources) - MAX_NAMES:,} more"
+
+
+def list_files(sources: Iterable[Source], without: Iterable[Source] = ()) -> list[Source]:
+    """`sources`, with each folder's files at any depth in its place, sorted by their paths.
+
+    A folder's hidden entries are left out, and so are those in `without`.
+    """
+    files: list[Source] = []
+    unwanted = {Path(path).resolve() for path in without}
+    for source in sources:
+        if source == STANDARD_INPUT or not Path(source).is_dir():
+            files.append(source)
+        elif found := list(_walk(Path(source), unwanted | {Path(source).resolve()})):
+            files += found
+        else:
+            raise InputError(f"there are no files to read in the folder {source}")
+    return files
+
+
+def _walk(folder: Path, unwanted: set[Path]) -> Iterator[Path]:
+    try:
+        entries = sorted(folder.iterdir())
+    except OSError as error:
+        raise InputError(f"cannot read {folder}: {error.strerror}") from None
+    for entry in entries:
+        if entry.name.startswith(".") or (real := Path(os.path.realpath(entry))) in unwanted:
+            continue
+        if entry.is_dir():
+            yield from _walk(entry, unwanted | {real})  # a link may lead back up
+        elif entry.is_file() or not entry.exists():  # a broken link is reported, a pipe is not read
+            yield entry
+
+
+def read_text(sources: Iterable[Source], encoding: str, field: str | None) -> Iterator[str]:
+    """The text of all `sources` in blocks, with "\\n" after every line and record."""
+    for source in list_files(sources):
+        if _has_records(source, field):
+            for texts in read_texts(source, encoding, field):
+                yield "".join(text.removesuffix("\n") + "\n" for text in texts)
+        else:
+            yield from read_blocks(source, encoding)
+
+
+def read_texts(source: Source, encoding: str, field: str | None) -> Iterator[list[str]]:
+    """The lines that have arrived, or for JSON Lines the records' `field`. No list is empty."""
+    for file in list_files([source]):
+        batches = read_line_batches(file, encoding)
+        if not _has_records(file, field) or field is None:
+            yield from batches
+            continue
+        count = 0
+        for lines in batches:
+            numbered = [(n, line) for n, line in enumerate(lines, count + 1) if line.strip()]
+            count += len(lines)
+            if numbered:
+                yield [_field_of(line, field, file, number) for number, line in numbered]
+
+
+def _has_records(source: Source, field: str | None) -> bool:
+    if field is None and _RECORDS_NAME.search(str(source)):
+        raise InputError(
+            f"{source} is JSON Lines; name the field that holds its text, as in --field text"
+        )
+    return field is not None and not _PLAIN_NAME.search(str(source))
+
+
+def _field_of(line: str, field: str, source: Source, number: int) -> str:
+    def refuse(problem: str) -> InputError:
+        return InputError(f"{name_of(source)}, line {number:,}: {problem}")
+
+    try:
+        value = json.loads(line, strict=False)
+    except (ValueError, RecursionError) as error:
+        cause = getattr(error, "msg", "it is too large or too deep")
+        raise refuse(
+            f"this is not JSON ({cause}). With --field, each line must be a JSON object, "
+            "unless the file's name ends in .txt"
+        ) from None
+    for key in [field] if isinstance(value, dict) and field in value else field.split("."):
+        if not isinstance(value, dict) or key not in value:
+            others = f"; there are {list(value)!s:.200}" if isinstance(value, dict) else ""
+            raise refuse(f"there is no field {field!r}{others}")
+        value = value[key]
+    if not isinstance(value, str):
+        raise refuse(f"the field {field!r} is not a string, but {value!r:.60}")
+    if "\0" in value:
+        raise refuse(f"the field {field!r} holds a NUL character")
+    return _HALF_CHARACTER.sub("\ufffd", value.replace("\r\n", "\n").replace("\r", "\n"))

@@ -1,0 +1,118 @@
+"""The three models: what each may look at, that it learns, and that it comes back from a folder."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+import toy_language
+from reference import assert_near
+from torch import nn
+
+from fewmax import InputError, lm
+from fewmax.lm import quick_scores
+from fewmax.lm.networks import NETWORKS, transformer
+from fewmax.text.vocabulary import Vocabulary
+
+WORDS = Vocabulary(["a", "b", "\n", "<unk>", *"cdefgh"], [5] * 10)
+SETTINGS = [
+    lm.Settings(model="lstm", dim=8, layers=2, tied=True),
+    lm.Settings(model="transformer", dim=6, layers=2, context=4),
+    lm.Settings(model="transformer", dim=8, context=1),
+    lm.Settings(model="log-bilinear", dim=8, context=3),
+    lm.Settings(model="log-bilinear", dim=8, context=1, tied=True),
+]
+each_network = pytest.mark.parametrize("settings", SETTINGS, ids=lambda s: f"{s.model}-{s.context}")
+
+
+def random_network(settings):
+    network = NETWORKS[settings.model](WORDS, settings).eval()
+    for parameter in network.parameters():
+        nn.init.normal_(parameter, std=0.5)
+    return network
+
+
+@each_network
+def test_cuts_and_neighbours_change_nothing(settings, monkeypatch):
+    network, ids = random_network(settings), torch.randint(10, (20, 3))
+    whole, _ = network(ids)
+    monkeypatch.setattr(transformer, "TIMES_AT_ONCE", 3)
+    state, parts = None, []
+    for part in ids[:, 1:2].split([1, 2, 9, 1, 7]):
+        hidden, state = network(part, state)
+        parts.append(hidden)
+    assert_near(torch.cat(parts), whole[:, 1:2])
+
+
+@each_network
+def test_a_state_of_zeros_is_the_start_of_a_line(settings):
+    network, ids = random_network(settings), torch.randint(10, (9, 2))
+    ids[0] = WORDS.end_id
+    fresh, state = network(ids)
+    assert_near(network(ids, tuple(0 * part for part in state))[0], fresh)
+
+
+@pytest.mark.parametrize(("settings", "reach"), [*zip(SETTINGS, (99, 7, 1, 3, 1), strict=True)])
+def test_a_token_reaches_as_far_as_stated_and_never_back(settings, reach):
+    network, ids = random_network(settings).double(), torch.randint(4, 9, (14, 1))
+    changed = ids.index_fill(0, torch.tensor(3), 9)
+    differs = (network(ids)[0] - network(changed)[0]).abs().amax((1, 2)) > 1e-12
+    assert differs.tolist() == [3 <= time < 3 + reach for time in range(14)]
+
+
+def test_the_log_bilinear_formula():
+    network = random_network(SETTINGS[3])
+    hidden, _ = network(torch.tensor([[0], [1], [4], [5], [2], [6]]))
+    rows, weights = network.embedding.weight, network.context
+    assert_near(hidden[3, 0], (weights * rows[[5, 4, 1]]).sum(0))
+    assert_near(hidden[5, 0], (weights[:2] * rows[[6, 2]]).sum(0))  # no further than the line
+
+
+@pytest.mark.parametrize("model", NETWORKS)
+@pytest.mark.parametrize("tied", [False, True])
+def test_each_model_learns_the_toy_language(toy_text, toy_model, tmp_path, model, tied):
+    options = {"dim": 32, "epochs": 2, "learning_rate": 0.02, "dropout": 0.0}
+    settings, valid = lm.Settings(model=model, tied=tied, **options), toy_text / "valid.txt"
+    trained = lm.train(toy_text / "train.txt", tmp_path, valid=valid, settings=settings)
+    opened = lm.load(tmp_path)
+    assert opened.evaluate(valid) == trained.evaluate(valid)
+    assert opened.evaluate(valid).perplexity < 1.1 * lm.load(toy_model).evaluate(valid).perplexity
+    assert (opened._network.head.weight is opened._network.embedding.weight) == tied
+    assert opened.generate("the", seed=0).startswith("the ")
+
+
+@pytest.mark.parametrize("tied", [False, True])
+def test_scores_without_torch_are_the_models(toy_text, tmp_path, fewmax, monkeypatch, tied):
+    settings = lm.Settings(model="log-bilinear", dim=8, epochs=1, context=4, tied=tied)
+    model = lm.train(toy_text / "valid.txt", tmp_path, settings=settings)
+    lines = ["", "zebra the", *toy_language.text(20, seed=5).splitlines(), "the noun1 " * 30]
+    monkeypatch.setattr(quick_scores, "NUMBERS_AT_ONCE", 1)
+    monkeypatch.setattr(lm, "load", None)
+    output = fewmax("lm", "score", tmp_path, "--json", stdin="\n".join(lines)).out
+    for printed, line in zip(output.splitlines(), model.score(lines), strict=True):
+        assert json.loads(printed)["token_scores"] == pytest.approx(line.token_scores, abs=1e-5)
+        assert json.loads(printed)["unknown"] == line.unknown
+
+
+def test_quick_scores_import_neither_torch_nor_numba(toy_text, tmp_path):
+    settings = lm.Settings(model="log-bilinear", dim=4, epochs=1)
+    lm.train(toy_text / "valid.txt", tmp_path, settings=settings)
+    command = [sys.executable, "-X", "importtime", "-m", "fewmax", "lm", "score", tmp_path]
+    result = subprocess.run(command, input="the\n", capture_output=True, text=True, check=True)
+    assert float(result.stdout) < 0
+    assert not {"torch", "numba"} & {line.split()[-1] for line in result.stderr.splitlines()}
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"model": "gru"}, "--model must be one of"),
+        ({"context": 3}, "--context must be left out"),
+        ({"model": "log-bilinear", "layers": 2}, "--layers must be 1"),
+        ({"max_vocab": 2}, "--max-vocab must be from 3"),
+    ],
+)
+def test_options_that_make_no_sense_are_refused(options, message):
+    with pytest.raises(InputError, match=message):
+        lm.Settings(**options)

@@ -1,0 +1,176 @@
+"""Ordinary text in both commands: folders, JSON Lines, Chinese, and the limits."""
+
+import gzip
+import json
+import random
+import sys
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fewmax import InputError, lm, vectors
+from fewmax.text import reader, scanner
+from fewmax.text.scanner import Scanner
+from fewmax.text.sources import read_text
+from fewmax.text.tokenizers import TOKENIZERS, Tokenizer
+from fewmax.text.vocabulary import Vocabulary
+
+PHRASES = ["我们喜欢北京", "他们学习中文", "今天天气很好", "老师在图书馆"]
+
+
+def chinese(lines):
+    chance = random.Random(0)
+    return "".join("，".join(chance.choices(PHRASES, k=3)) + "。\n" for _ in range(lines))
+
+
+def text_of(*sources, field=None):
+    return "".join(read_text(sources, "utf-8", field))
+
+
+def test_a_folder_is_its_files_in_order(tmp_path):
+    for name in ("b.txt", "a/z.txt", "a/.hidden", ".git/config", "c"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(name)
+    (tmp_path / "a" / "up").symlink_to(tmp_path)
+    assert text_of(tmp_path) == "a/z.txt\nb.txt\nc\n"
+    (tmp_path / "empty").mkdir()
+    with pytest.raises(InputError, match="no files to read"):
+        text_of(tmp_path / "empty")
+
+
+def test_json_lines(tmp_path):
+    records = [{"a": {"b": "one\r\ntwo\n"}}, {"a.b": "三 \ud83d"}, {"a": {"b": ""}}]
+    content = "\n\n".join(map(json.dumps, records)).encode()
+    (tmp_path / "1.jsonl.gz").write_bytes(gzip.compress(content))
+    (tmp_path / "2.txt").write_text("plain")
+    assert text_of(tmp_path, field="a.b") == "one\ntwo\n三 \ufffd\n\nplain\n"
+    with pytest.raises(InputError, match="--field text"):
+        text_of(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ('{"text": "a', "not JSON"),
+        ("[" * 100_000, "not JSON"),
+        ('{"body": "a"}', r"no field 'text'; there are \['body'\]"),
+        ('["text"]', "no field 'text'"),
+        ('{"text": null}', "not a string"),
+        (r'{"text": "\u0000"}', "NUL"),
+    ],
+    ids=["cut", "deep", "other", "list", "null", "nul"],
+)
+def test_a_bad_record_is_placed(tmp_path, line, message):
+    (tmp_path / "data").write_text('{"text": "fine"}\n\n' + line)
+    with pytest.raises(InputError, match=f"data, line 3: .*{message}"):
+        text_of(tmp_path / "data", field="text")
+
+
+@pytest.mark.parametrize("command", ["lm", "vectors"])
+def test_every_kind_of_source_gives_the_same_model(toy_text, tmp_path, fewmax, command):
+    text = (toy_text / "valid.txt").read_text()
+    lines, folder = text.splitlines(keepends=True), tmp_path / "folder"
+    folder.mkdir()
+    (folder / "1").write_text("".join(lines[:100]))
+    (folder / "2").write_text("".join(lines[100:]))
+    records = "".join(json.dumps({"id": 1, "text": line.strip()}) + "\n" for line in lines)
+    options = ["--dim", 4, "--epochs", 1, "--overwrite", "--out", folder / "out"]
+    options += ["--threads", 1] if command == "vectors" else []
+    results = set()
+    for sources, stdin in [
+        ([folder / "1", folder / "2"], ""),
+        ([folder], ""),  # which now holds the output too
+        (["-"], text),
+        (["-", "--field", "text"], records),
+    ]:
+        fewmax(command, "train", *sources, *options, stdin=stdin)
+        results.add((folder / ("out/model.safetensors" if command == "lm" else "out")).read_bytes())
+    assert len(results) == 1
+
+
+def test_eval_and_score_read_records(toy_model, fewmax):
+    records = '{"t": "the noun1"}\n{"t": "the\\nzebra"}\n'
+    scored = fewmax("lm", "score", toy_model, "--field", "t", stdin=records)
+    assert scored.out == fewmax("lm", "score", toy_model, stdin="the noun1\nthe zebra\n").out
+    output = fewmax("lm", "eval", toy_model, "-", "--field", "t", "--json", stdin=records).out
+    assert (json.loads(output)["tokens"], json.loads(output)["unknown"]) == (7, 1)
+
+
+def test_max_vocab_keeps_the_most_frequent(tmp_path):
+    counts = {"\n": 1, "<unk>": 2, "c": 5, "b": 5, "a": 9, "d": 3}
+    capped = Vocabulary.from_counts(counts, 1, 4)
+    assert dict(zip(capped.tokens, capped.counts, strict=True)) == {
+        "<unk>": 10,
+        "a": 9,
+        "b": 5,
+        "\n": 1,
+    }
+    (tmp_path / "text").write_text("a a a b b c\n" * 50)
+    model = lm.train(tmp_path / "text", settings=lm.Settings(dim=4, epochs=1, max_vocab=3))
+    assert model.unknown_words("a b c") == ["b", "c"]
+    settings = vectors.Settings(dim=4, max_vocab=2, subsample=0)
+    assert vectors.train(tmp_path / "text", settings=settings).words == ["a", "b"]
+
+
+@pytest.mark.parametrize(("tokenizer", "after"), [("auto", "喜"), ("jieba", "喜欢")])
+def test_chinese(tmp_path, fewmax, tokenizer, after):
+    (tmp_path / "text").write_bytes(chinese(300).encode("gb18030"))
+    options = ["--out", tmp_path / "model", "--tokenizer", tokenizer, "--dim", 16, "--epochs", 6]
+    options += ["--learning-rate", 0.03]
+    assert "gb18030" in fewmax("lm", "train", tmp_path / "text", *options, status=1).err
+    log = fewmax("lm", "train", tmp_path / "text", *options, "--encoding", "gb18030").err
+    assert ("chose the tokenizer chars" in log) == (tokenizer == "auto")
+    assert fewmax("lm", "predict", tmp_path / "model", "我们").out.split()[1] == after
+    generated = fewmax("lm", "generate", tmp_path / "model", "我们", "--temperature", 0).out
+    assert generated.startswith("我们喜欢北京")
+    assert " " not in generated
+
+
+def test_jieba_keeps_latin_words_apart_and_unknown_whole():
+    tokenizer, line = Tokenizer("jieba"), "我们喜欢New York和<unk>。Yes, we do."
+    assert tokenizer.split(line)[:7] == ["我们", "喜欢", "New", "York", "和", "<unk>", "。"]
+    assert tokenizer.join(tokenizer.split(line)) == line
+
+
+def test_jieba_without_its_package(monkeypatch):
+    monkeypatch.setitem(sys.modules, "rjieba", None)
+    with pytest.raises(InputError, match=r"fewmax\[jieba\]"):
+        Tokenizer("jieba")
+
+
+def scanned(name, blocks):
+    machine = Scanner(Tokenizer(name))
+    ids = [index for block in machine.encode(blocks) for index in block]
+    return [machine.tokens()[index] for index in ids]
+
+
+@given(
+    st.sampled_from(TOKENIZERS[:3]),
+    st.lists(
+        st.sampled_from(["a\u3000", "e\u0301\xa0", "<unk>\x0c", "b'c\u2003", "\u1100\u1161\xa0"])
+    ),
+    st.integers(1, 9),
+)
+def test_a_long_stretch_without_plain_spaces_is_cut_safely(name, pieces, size):
+    line = "".join(pieces)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(scanner, "MAX_TOKEN_BYTES", 12)
+        blocks = [*(line[start : start + size] for start in range(0, len(line), size)), "\n"]
+        assert scanned(name, blocks) == [*Tokenizer(name).split(line), "\n"]
+
+
+@pytest.mark.parametrize("name", ["whitespace", "words"])
+def test_an_endless_token_is_refused_at_once(name):
+    with pytest.raises(InputError, match=r"limit of 1,048,576 bytes.*'aaa"):
+        scanned(name, iter(lambda: "a" * 100_000, None))
+    with pytest.raises(InputError, match="limit of 1,048,576 bytes"):
+        scanned(name, ["b " + "字" * 400_000 + " b\n"])
+
+
+def test_the_other_limits(monkeypatch):
+    with pytest.raises(InputError, match="file, line 2: it is longer than"):
+        list(reader.split_lines(["a\n", *["a" * 2**20] * 65], "file"))
+    monkeypatch.setattr(scanner, "MAX_DISTINCT", scanner.FIRST_CAPACITY)
+    with pytest.raises(InputError, match="more than 16,383 distinct tokens"):
+        scanned("whitespace", [" ".join(map(str, range(20_000)))])

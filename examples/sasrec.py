@@ -1,6 +1,6 @@
 """SASRec (Kang & McAuley 2018): predict a user's next item, ranked over the whole catalogue.
 
-    python examples/sasrec.py Beauty.txt --losses full sampled-softmax uniform
+    python examples/sasrec.py Beauty.txt --losses full importance uniform
 
 A line of the file is `user item item …` in time order, with items counted from 1. Each user's
 last item is the test, and the one before it chooses the best epoch.
@@ -19,9 +19,10 @@ from torch.nn.utils.rnn import pad_sequence
 import fewmax
 from fewmax import losses, samplers
 
-DIM, LENGTH, EVENTS_IN_A_BATCH, PADDING = 64, 50, 2048, 0
+# A batch shares one draw, whose noise would outweigh the data's in a batch much larger than k.
+DIM, LENGTH, EVENTS_IN_A_BATCH, PADDING = 64, 50, 512, 0
 LOSSES = {
-    "full": lambda counts, k: (losses.Softmax(), None),
+    "full": lambda counts, k: (losses.Softmax(), samplers.Unigram(counts, k)),  # for the first bias
     "sampled-softmax": lambda counts, k: (losses.SampledSoftmax(), samplers.Unigram(counts, k)),
     # What is usually written by hand: binary cross-entropy on uniform negatives, with no log Q.
     "uniform": lambda counts, k: (losses.NegativeSampling(), samplers.Uniform(len(counts), k)),
@@ -41,7 +42,7 @@ class SASRec(nn.Module):
         layer = nn.TransformerEncoderLayer(DIM, 2, 2 * DIM, 0.5, "gelu", batch_first=True)
         self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
         loss, sampler = LOSSES[loss_name](counts, k)
-        self.head = fewmax.Head.from_embedding(self.items, loss=loss, sampler=sampler)
+        self.head = fewmax.Head.from_embedding(self.items, bias=True, loss=loss, sampler=sampler)
 
     def forward(self, items: Tensor) -> Tensor:
         length = items.shape[1]

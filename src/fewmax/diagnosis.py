@@ -21,7 +21,7 @@ from fewmax.samplers import Sampler, Uniform
 
 FACTORS = (1 / 4, 1 / 2, 1, 2, 4, 8)
 MAX_SCORES, MIN_EXAMPLES = 1 << 24, 16  # of a block of the exact loss
-# docs/choosing.md sets these beside the quality of trained models.
+# Rules of thumb: an error, a ratio of errors, and a gain in speed.
 ENOUGH, LEVELLED_OFF, WORTHWHILE = 0.3, 0.9, 1.5
 
 

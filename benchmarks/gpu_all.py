@@ -6,6 +6,7 @@ Tables go to standard output, and the picture and the language models to the fol
 """
 
 import argparse
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -23,9 +24,14 @@ if __name__ == "__main__":
     if not torch.cuda.is_available():
         parser.error("this needs a CUDA GPU; without one, `make test` runs Triton's interpreter")
     arguments.out.mkdir(parents=True, exist_ok=True)
+    os.environ |= {
+        "FEWMAX_TEST_DEVICE": "cuda",
+        "FEWMAX_TEST_RANKS": str(torch.cuda.device_count()),
+    }
     picture = arguments.out / "step-against-classes.png"
     jobs = {
         "tests": ["-m", "pytest", "-q", "-n", "4", "--dist=loadfile", HERE.parent / "tests/gpu"],
+        "tests over NCCL": ["-m", "pytest", "-q", "-m", "on_ranks", HERE.parent / "tests/ranks"],
         "steps": [HERE / "gpu_step.py"],
         "picture": [HERE / "step_against_classes.py", picture, "--device", "cuda"],
     }

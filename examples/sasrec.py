@@ -22,18 +22,17 @@ from fewmax import losses, samplers
 # A batch shares one draw, whose noise would outweigh the data's in a batch much larger than k.
 DIM, LENGTH, EVENTS_IN_A_BATCH, PADDING = 64, 50, 512, 0
 LOSSES = {
-    "full": lambda counts, k: (losses.Softmax(), samplers.Unigram(counts, k)),  # for the first bias
-    "sampled-softmax": lambda counts, k: (losses.SampledSoftmax(), samplers.Unigram(counts, k)),
+    "full": losses.Softmax(),  # its sampler only sets the first bias
+    "importance": losses.ImportanceSampling(),
+    "sampled-softmax": losses.SampledSoftmax(),
     # What is usually written by hand: binary cross-entropy on uniform negatives, with no log Q.
-    "uniform": lambda counts, k: (losses.NegativeSampling(), samplers.Uniform(len(counts), k)),
-    "gbce": lambda counts, k: (losses.GBCE(), samplers.Uniform(len(counts), k)),
-    "importance": lambda counts, k: (losses.ImportanceSampling(), samplers.Unigram(counts, k)),
-    "blackout": lambda counts, k: (losses.BlackOut(), samplers.Unigram(counts, k)),
+    "uniform": losses.NegativeSampling(),
+    "gbce": losses.GBCE(),
 }
 
 
 class SASRec(nn.Module):
-    def __init__(self, counts: Tensor, loss_name: str, k: int) -> None:
+    def __init__(self, counts: Tensor, loss_name: str, k: int, per_example: bool) -> None:
         super().__init__()
         self.items = nn.Embedding(len(counts), DIM, PADDING, sparse=loss_name != "full")
         nn.init.normal_(self.items.weight, std=0.02)
@@ -41,7 +40,8 @@ class SASRec(nn.Module):
         self.entry = nn.Sequential(nn.LayerNorm(DIM), nn.Dropout(0.5))
         layer = nn.TransformerEncoderLayer(DIM, 2, 2 * DIM, 0.5, "gelu", batch_first=True)
         self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
-        loss, sampler = LOSSES[loss_name](counts, k)
+        loss, power = LOSSES[loss_name], 0 if loss_name in ("uniform", "gbce") else 0.75
+        sampler = samplers.Unigram(counts, k, power=power, per_example=per_example)
         self.head = fewmax.Head.from_embedding(self.items, bias=True, loss=loss, sampler=sampler)
 
     def forward(self, items: Tensor) -> Tensor:
@@ -76,15 +76,15 @@ def ndcg_at_10(model: SASRec, sequences: list[Tensor]) -> float:
     return total / len(sequences)
 
 
-def train(users: list[Tensor], loss_name: str, k: int, epochs: int) -> tuple[float, float]:
+def train(users: list[Tensor], loss_name: str, options: argparse.Namespace) -> tuple[float, float]:
     """The test NDCG@10, and the seconds spent on training steps."""
     training = [items[:-2][-LENGTH - 1 :] for items in users if len(items) > 3]
     counts = torch.cat(training).bincount(minlength=int(torch.cat(users).max()) + 1)
-    model = SASRec(counts, loss_name, k)
+    model = SASRec(counts, loss_name, options.samples, options.per_example)
     optimizer = fewmax.optim.AdamW(model.parameters(), lr=3e-3)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, epochs)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.epochs)
     seconds, best, best_state = 0.0, -1.0, {}
-    for epoch in range(1, epochs + 1):
+    for epoch in range(1, options.epochs + 1):
         model.train()
         start = time.perf_counter()
         for items in batches(training):
@@ -93,7 +93,7 @@ def train(users: list[Tensor], loss_name: str, k: int, epochs: int) -> tuple[flo
             optimizer.step()
         seconds += time.perf_counter() - start
         schedule.step()
-        if epoch % 5 == 0 or epoch == epochs:
+        if epoch % 5 == 0 or epoch == options.epochs:
             ndcg = ndcg_at_10(model, [items[:-1] for items in users])
             print(f"  epoch {epoch}: validation NDCG@10 {ndcg:.4f}", flush=True)
             if ndcg > best:
@@ -107,6 +107,7 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--losses", nargs="+", choices=LOSSES, default=list(LOSSES))
     parser.add_argument("--samples", type=int, default=512)
+    parser.add_argument("--per-example", action="store_true", help="give each event its own draw")
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()
@@ -114,7 +115,7 @@ def main() -> None:
     users = [torch.tensor([int(item) for item in line]) for line in lines if len(line) >= 3]
     for name in options.losses:
         torch.manual_seed(options.seed)
-        ndcg, seconds = train(users, name, options.samples, options.epochs)
+        ndcg, seconds = train(users, name, options)
         print(f"{name}: test NDCG@10 {ndcg:.4f}, trained in {seconds:.0f} s", flush=True)
 
 

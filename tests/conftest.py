@@ -33,8 +33,8 @@ def _threads(request):
 
 @pytest.fixture(autouse=True)
 def _keep_to_the_cpu(request, monkeypatch):
-    """`device="auto"` would take a GPU, which only the tests in `gpu/` and the docs expect."""
-    if request.path.parent.name != "gpu" and request.path.name != "test_docs.py":
+    """`device="auto"` would take a GPU, which only `gpu/`, `ranks/` and the docs expect."""
+    if request.path.parent.name not in ("gpu", "ranks") and request.path.name != "test_docs.py":
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 

@@ -81,7 +81,7 @@ def test_divergence_and_no_matplotlib(toy_text, tmp_path, fewmax, monkeypatch):
     options = ("--epochs", 2, "--dim", 4, "--samples", 4, "--learning-rate", 1e30)
     output = fewmax("lm", "compare", toy_text / "valid.txt", "--out", tmp_path, *options)
     assert output.out.count("diverged") == 5
-    assert "fewmax[plots]" in output.err
+    assert "pip install matplotlib" in output.err
     assert [path.name for path in tmp_path.iterdir()] == ["results.json"]
 
 

@@ -125,8 +125,8 @@ def test_a_checkpoint_by_time_and_the_metrics_after_it(train, tmp_path, monkeypa
 def test_ctrl_c_does_not_wait_for_a_long_validation(train, tmp_path, monkeypatch):
     parts = itertools.count()
 
-    def interrupted(network, ids):
-        for part in inference.score_stream(network, ids):
+    def interrupted(*arguments):
+        for part in inference.score_stream(*arguments):
             next(parts)
             signal.raise_signal(signal.SIGINT)
             yield part

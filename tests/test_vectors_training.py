@@ -21,7 +21,7 @@ from fewmax._kernels.cpu import quick_load
 from fewmax.vectors import Epoch, Progress, Settings, Start, checkpoint
 
 SMALL = Settings(dim=12, epochs=3, subsample=0)
-SAMPLES = Path(__file__).parent / "samples/vectors-checkpoint-format-1"
+SAMPLES = Path(__file__).parent / "samples"
 
 
 def changed(**options):
@@ -279,7 +279,7 @@ def test_a_failed_save_keeps_the_last_checkpoint(topic_text, tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("description", "tensors", "message"),
     [
-        ({"format_version": 2}, {}, "format version 2.*upgrade fewmax"),
+        ({"format_version": 3}, {}, "format version 3.*upgrade fewmax"),
         ({"format_version": "x"}, {}, "damaged"),
         ({"epoch": 9}, {}, "its epoch is 9"),
         ({"settings": {"dim": -1}}, {}, "damaged.*--dim"),

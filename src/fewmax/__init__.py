@@ -13,6 +13,7 @@ __all__ = [
     "InputError",
     "TwoTowerHead",
     "diagnose",
+    "distributed",
     "functional",
     "lm",
     "losses",
@@ -23,7 +24,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from fewmax import functional, lm, losses, optim, samplers, tf_compat, vectors
+    from fewmax import distributed, functional, lm, losses, optim, samplers, tf_compat, vectors
     from fewmax.candidates import Candidates
     from fewmax.diagnosis import Diagnosis, diagnose
     from fewmax.head import Head

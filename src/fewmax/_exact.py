@@ -99,30 +99,29 @@ def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 @torch.no_grad()
-def topk(
+def best(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor,
     link: Link,
     k: int,
     backend: str,
-    excluded: Tensor | None = None,
-) -> tuple[Tensor, Tensor]:
-    """The k largest log-probabilities of each row of `hidden`, and their classes."""
-    log_probs = _new_scores(hidden, weight, k)
-    indices = torch.empty_like(log_probs, dtype=torch.long)
+    excluded: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For each row of `hidden`: the k largest scores, their classes, and log Z."""
+    largest = _new_scores(hidden, weight, k)
+    indices = torch.empty_like(largest, dtype=torch.long)
     log_z = _new_scores(hidden, weight)
     for examples, runs in _blocks(hidden, weight):
-        best, best_ids = log_probs[examples, :0], indices[examples, :0]
+        kept, kept_ids = largest[examples, :0], indices[examples, :0]
         for classes in runs:
             scores = link(all_scores(hidden[examples], weight[classes], bias[classes]))
             if excluded is not None:
                 scores = without_excluded(scores, excluded[examples] - classes.start)
             _add_to_log_sums(log_z[examples], scores, backend)
             top, ids = _largest(scores, k)
-            pool = torch.cat([best, top], 1)
-            best, places = pool.topk(min(k, pool.shape[1]))
-            best_ids = torch.cat([best_ids, ids + classes.start], 1).gather(1, places)
-        log_probs[examples] = torch.where(best == -torch.inf, best, best - log_z[examples, None])
-        indices[examples] = best_ids
-    return log_probs, indices
+            pool = torch.cat([kept, top], 1)
+            kept, places = pool.topk(min(k, pool.shape[1]))
+            kept_ids = torch.cat([kept_ids, ids + classes.start], 1).gather(1, places)
+        largest[examples], indices[examples] = kept, kept_ids
+    return largest, indices, log_z

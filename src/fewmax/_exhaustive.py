@@ -1,5 +1,7 @@
 """A loss over every class, in plain PyTorch."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -20,13 +22,18 @@ def exhaustive_loss(
     exclude: Tensor | None = None,
     ignore_index: int,
     reduction: str,
+    whole: tuple[int, Callable[[Tensor, Tensor | None], Tensor]] | None = None,
 ) -> Tensor:
-    """The arguments are those of `functional.sampled_loss`."""
+    """The arguments are those of `functional.sampled_loss`.
+
+    `whole` is for a `weight` that is a part of the table: V, and what gives all V scores.
+    """
+    num_classes, score = whole or (len(weight), lambda flat, bias: all_scores(flat, weight, bias))
     flat, target = flatten_hidden(hidden, weight), flatten_target(target, hidden, ignore_index)
-    batch = (Batch if target.dim() == 1 else TargetLists)(flat, target, len(weight), ignore_index)
-    scores = all_scores(batch.hidden, weight, bias)
+    batch = (Batch if target.dim() == 1 else TargetLists)(flat, target, num_classes, ignore_index)
+    scores = score(batch.hidden, bias)
     if exclude is not None:
-        exclude = flatten_exclude(exclude, hidden, len(weight), ignore_index, target)
+        exclude = flatten_exclude(exclude, hidden, num_classes, ignore_index, target)
         scores = without_excluded(scores, batch.select(exclude))
     if isinstance(batch, TargetLists):
         losses = _for_lists(loss, scores, batch)

@@ -95,12 +95,13 @@ class HeadBase(nn.Module):
 
     def _log_z(self, hidden: Tensor) -> Tensor:
         """What the loss takes log Z to be, for each row of `hidden`."""
-        hidden = widen(hidden)
-        if self.log_z_bias is None:
+        hidden, (weight, bias) = widen(hidden), self._log_z_parameters()
+        if bias is None:
             return hidden.new_full((len(hidden),), self._fixed_log_z())
-        if self.log_z_weight is None:
-            return self.log_z_bias.expand(len(hidden))
-        return (hidden * self.log_z_weight).sum(1) + self.log_z_bias
+        return bias.expand(len(hidden)) if weight is None else (hidden * weight).sum(1) + bias
+
+    def _log_z_parameters(self) -> tuple[Tensor | None, ...]:
+        return self.log_z_weight, self.log_z_bias
 
     def _learned_log_z(self, hidden: Tensor, table: Tensor) -> Tensor | None:
         return None if self.log_z_bias is None else self._log_z(flatten_hidden(hidden, table))

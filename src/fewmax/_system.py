@@ -15,6 +15,12 @@ def usable_cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
+def launched_rank() -> int | None:
+    """This process's rank, if `torchrun` or its like has started it."""
+    rank, has_peers = os.environ.get("RANK", ""), {"WORLD_SIZE", "MASTER_ADDR"} <= set(os.environ)
+    return int(rank) if has_peers and rank.isascii() and rank.isdigit() else None
+
+
 @functools.cache
 def usable_memory() -> int:
     """The machine's memory in bytes, or the container's if that is less."""

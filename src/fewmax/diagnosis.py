@@ -97,6 +97,8 @@ def diagnose(
     """
     if not isinstance(head, Head):
         raise TypeError(f"head must be a Head, or a TwoTowerHead's to_head(); got {type(head)}")
+    if len(head.weight) < head.num_classes:
+        raise TypeError("diagnose needs the whole table: load a ShardedHead's checkpoint in a Head")
     if as_size("draws", draws) < 2:
         raise ValueError("draws must be at least 2, to tell bias from noise")
     with torch.inference_mode(False), torch.enable_grad():

@@ -7,15 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from fewmax import _exact
-from fewmax._batch import flatten_hidden
-from fewmax._checks import as_ids, as_size, check_range
+from fewmax._batch import REDUCTIONS, flatten_hidden
+from fewmax._call import Call, flatten_call
+from fewmax._checks import as_ids, as_size, check_choice, check_range
 from fewmax._exclusion import flatten_exclude
 from fewmax._exhaustive import exhaustive_loss
 from fewmax._head_base import HeadBase
 from fewmax._kernels import backends
+from fewmax._sampled import Layer
 from fewmax._scores import all_scores, gather_rows, paired_scores, widen, without_autocast
 from fewmax.candidates import Candidates
-from fewmax.functional import sampled_loss
 from fewmax.losses import ExhaustiveLoss, SampledLoss
 from fewmax.samplers import Sampler
 
@@ -71,8 +72,9 @@ class Head(HeadBase):
         def new_parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
-        self.weight = nn.Parameter(backends.table_like(new_parameter(num_classes, in_features)))
-        self.register_parameter("bias", new_parameter(num_classes) if bias else None)
+        rows = self._num_rows()
+        self.weight = nn.Parameter(backends.table_like(new_parameter(rows, in_features)))
+        self.register_parameter("bias", new_parameter(rows) if bias else None)
         self._place(self.weight)
         self.reset_parameters()
 
@@ -110,7 +112,7 @@ class Head(HeadBase):
     def reset_parameters(self) -> None:
         """Start the weight as `nn.Linear` does, and the bias at the sampler's class frequencies."""
         bound = 1 / math.sqrt(self.in_features)
-        self.weight.uniform_(-bound, bound)
+        self.weight.uniform_(-bound, bound, generator=self._weight_generator())
         for parameter in (self.log_z_weight, self.log_z_bias):
             if parameter is not None:
                 parameter.zero_()
@@ -119,7 +121,7 @@ class Head(HeadBase):
         if self.sampler is None:
             log_prior = widen(self.bias).new_full(self.bias.shape, -math.log(self.num_classes))
         else:
-            log_prior = self.sampler.log_prior()
+            log_prior = self.sampler.log_prior()[self._row_classes()]
         scores = self.loss.inverse_link(log_prior) + self._fixed_log_z()
         self.bias.copy_(scores - self._missing_log_q())
 
@@ -145,22 +147,20 @@ class Head(HeadBase):
                 history, padded with `ignore_index`. The targets themselves are never excluded.
         """
         hidden = self._queries(hidden)
-        options: dict[str, Any] = {"bias": self.bias, "weights": weights, "exclude": exclude}
-        options |= {"ignore_index": self.ignore_index, "reduction": self.reduction}
         if isinstance(self.loss, ExhaustiveLoss):
             self._refuse_candidates(candidates)
+            options: dict[str, Any] = {"bias": self.bias, "weights": weights, "exclude": exclude}
+            options |= {"ignore_index": self.ignore_index, "reduction": self.reduction}
+            options["whole"] = (self.num_classes, self._all_scores)
             return exhaustive_loss(hidden, self.weight, target, loss=self.loss, **options)
-        return sampled_loss(
-            hidden,
-            self.weight,
-            target,
-            self._draw(hidden, target, candidates),
-            loss=self.loss,
-            log_z=self._learned_log_z(hidden, self.weight),
-            sparse=self.sparse,
-            backend=self.backend,
-            **options,
+        check_choice("reduction", self.reduction, REDUCTIONS)
+        candidates = self._draw(hidden, target, candidates)
+        log_z = self._learned_log_z(hidden, self.weight)
+        layer = Layer(
+            self.weight, self.bias, self.loss, self.sparse, self.ignore_index, self.backend
         )
+        call = flatten_call(layer, self.num_classes, hidden, target, candidates, log_z, exclude)
+        return self._sampled_loss(call, layer, weights)
 
     def score(self, hidden: Tensor, target: Tensor) -> Tensor:
         """The corrected score of each target, at the cost of one row.
@@ -181,7 +181,7 @@ class Head(HeadBase):
         ids = ids.masked_fill(padding, 0)
         check_range("target", ids, self.num_classes)
         with without_autocast(flat.device):
-            scores = paired_scores(flat, *gather_rows(self.weight, self.bias, ids, self.sparse))
+            scores = paired_scores(flat, *self._gather(ids, self.bias, ~padding))
             scores = self.loss.link(scores + self._missing_log_q(ids)) - self._log_z(flat)[:, None]
         return scores.masked_fill(padding, 0).view(target.shape)
 
@@ -189,9 +189,7 @@ class Head(HeadBase):
         """log Σ_w exp(score(w)), (...): zero when self-normalised. Memory is bounded."""
         flat = flatten_hidden(self._queries(hidden), self.weight)
         with without_autocast(flat.device):
-            offsets = self._class_offsets()
-            total = _exact.log_partition(flat, self.weight, offsets, self.loss.link, self.backend)
-            return (total - self._log_z(flat)).view(hidden.shape[:-1])
+            return (self._log_sums(flat) - self._log_z(flat)).view(hidden.shape[:-1])
 
     def nll(self, hidden: Tensor, target: Tensor) -> Tensor:
         """The exact −log p(target), in `target`'s shape and zero for padding. Memory is bounded."""
@@ -205,7 +203,7 @@ class Head(HeadBase):
         """The exact log p of every class, (..., V)."""
         flat = flatten_hidden(self._queries(hidden), self.weight)
         with without_autocast(flat.device):
-            scores = self.loss.link(all_scores(flat, self.weight, self._class_offsets()))
+            scores = self.loss.link(self._all_scores(flat, self._class_offsets()))
         return scores.log_softmax(1).view(*hidden.shape[:-1], self.num_classes)
 
     def topk(
@@ -225,8 +223,8 @@ class Head(HeadBase):
             if 0 <= self.ignore_index < self.num_classes:
                 exclude = nn.functional.pad(exclude, (0, 1), value=self.ignore_index)
         with without_autocast(flat.device):
-            table = (self.weight, self._class_offsets(), self.loss.link)
-            best, indices = _exact.topk(flat, *table, k, self.backend, exclude)
+            best, indices, log_z = self._best(flat, k, exclude)
+        best = torch.where(best == -torch.inf, best, best - log_z[:, None])
         if exclude is not None:
             indices = indices.masked_fill(best == -torch.inf, self.ignore_index)
         shape = (*hidden.shape[:-1], k)
@@ -256,14 +254,45 @@ class Head(HeadBase):
         return hidden
 
     def _missing_log_q(self, ids: Tensor | None = None) -> Tensor | float:
-        """The log Q that the loss left out of the scores of `ids`, or of all classes."""
+        """The log Q that the loss left out of the scores of `ids`, or of every row."""
         if self.sampler is None or not self.loss.omits_log_q:
             return 0.0
         if ids is None:
-            ids = torch.arange(self.num_classes, device=self.weight.device)
+            ids = self._row_classes()
         return self.loss.correction(self.sampler.log_q(ids))
 
     def _class_offsets(self) -> Tensor:
-        """All that is added to h·W[w] before the link: (V,)."""
-        bias = self.weight.new_zeros(self.num_classes) if self.bias is None else self.bias
+        """All that is added to h·W[w] before the link, for every row."""
+        bias = self.weight.new_zeros(len(self.weight)) if self.bias is None else self.bias
         return widen(bias) + self._missing_log_q()
+
+    # What follows is all that depends on the whole table being here.
+
+    def _num_rows(self) -> int:
+        return self.num_classes
+
+    def _row_classes(self) -> Tensor:
+        return torch.arange(self.num_classes, device=self.weight.device)
+
+    def _weight_generator(self) -> torch.Generator | None:
+        return None
+
+    def _gather(
+        self, ids: Tensor, bias: Tensor | None, wanted: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The rows of `ids`. Those that are not `wanted` may hold anything finite."""
+        return gather_rows(self.weight, bias, ids, self.sparse)
+
+    def _sampled_loss(self, call: Call, layer: Layer, weights: Tensor | None) -> Tensor:
+        return call.loss(layer, weights, self.reduction)
+
+    def _all_scores(self, flat: Tensor, bias: Tensor | None) -> Tensor:
+        return all_scores(flat, self.weight, bias)
+
+    def _log_sums(self, flat: Tensor) -> Tensor:
+        offsets = self._class_offsets()
+        return _exact.log_partition(flat, self.weight, offsets, self.loss.link, self.backend)
+
+    def _best(self, flat: Tensor, k: int, exclude: Tensor | None) -> tuple[Tensor, ...]:
+        table = (self.weight, self._class_offsets(), self.loss.link)
+        return _exact.best(flat, *table, k, self.backend, exclude)

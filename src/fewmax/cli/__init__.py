@@ -5,14 +5,18 @@ import gc
 import os
 import signal
 import sys
+import time
 from typing import Annotated
 
 import typer
 
 from fewmax import __version__
 from fewmax._errors import InputError
+from fewmax._system import launched_rank
 from fewmax.cli import demo, lm, vectors
 from fewmax.cli.output import note, printable
+
+SECONDS_FOR_THE_FIRST_RANK = 10
 
 app = typer.Typer(
     help="Train over large vocabularies at the cost of a few sampled words.",
@@ -60,6 +64,8 @@ def main() -> None:
     try:
         app(prog_name="fewmax")
     except (InputError, OSError) as error:
+        if launched_rank():  # if the first rank has the same to say, torchrun ends this one first
+            time.sleep(SECONDS_FOR_THE_FIRST_RANK)
         note(f"fewmax: {printable(str(error))}")
         sys.exit(1)
     except MemoryError:

@@ -1,5 +1,6 @@
 """`fewmax lm train` and `fewmax lm compare`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated
 
@@ -7,6 +8,7 @@ from typer import Argument, Option
 
 from fewmax import lm
 from fewmax._errors import InputError
+from fewmax._system import launched_rank
 from fewmax.cli.options import Device, Encoding, Field, MaxVocab, Resume, Tokenizer, settings_from
 from fewmax.cli.output import describe_log_z, note, print_table, printable
 from fewmax.cli.progress import ComparisonDisplay, LanguageModelDisplay
@@ -78,22 +80,27 @@ def train(
     resume: Resume = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Train a language model, and keep its best epoch."""
+    """Train a language model, and keep its best epoch. Under torchrun, the ranks share the run."""
     settings = settings_from(lm.Settings, locals())
+    run = partial(
+        lm.train,
+        files,
+        out,
+        valid=valid,
+        settings=settings,
+        encoding=encoding,
+        field=field,
+        device=device,
+        resume=resume,
+        overwrite=overwrite,
+        checkpoint_minutes=checkpoint_minutes,
+        distributed=launched_rank() is not None,
+    )
+    if launched_rank():
+        run()
+        return
     with LanguageModelDisplay(tokenizer, resume, out) as display:
-        lm.train(
-            files,
-            out,
-            valid=valid,
-            settings=settings,
-            encoding=encoding,
-            field=field,
-            device=device,
-            resume=resume,
-            overwrite=overwrite,
-            checkpoint_minutes=checkpoint_minutes,
-            report=display,
-        )
+        run(report=display)
     best = display.best
     print(
         f"saved epoch {best.epoch} in {printable(str(out))}: validation perplexity "
@@ -150,7 +157,7 @@ def compare(
     except ValueError:
         raise InputError(f"--samples must be whole numbers, such as 64,256; got {sizes}") from None
     if not plots.can_draw():
-        note("There will be no pictures, which need matplotlib: pip install 'fewmax[plots]'")
+        note("There will be no pictures, which need matplotlib: pip install matplotlib")
     with ComparisonDisplay(tokenizer) as display:
         outcomes = lm.compare(
             files,

@@ -125,11 +125,11 @@ class LanguageModelDisplay(_Display):
                 self._show_epoch(event)
 
     def _show_start(self, start: lm.Start) -> None:
-        self.start = start
+        self.start, ranks = start, f" in {start.ranks} ranks" if start.ranks > 1 else ""
         self._show_text(start)
         note(
             f"{start.settings.model}, {_describe_loss(start)}; "
-            f"{start.settings.epochs} epochs, {start.steps:,} steps, on {start.device}; "
+            f"{start.settings.epochs} epochs, {start.steps:,} steps, on {start.device}{ranks}; "
             f"the unigram model's perplexity is {start.unigram_perplexity:,.1f}"
         )
         if start.best:

@@ -16,6 +16,7 @@ from fewmax._errors import InputError
 from fewmax._files import check_can_write_in, staging
 from fewmax.lm import plots
 from fewmax.lm.inference import score_stream, summarize
+from fewmax.lm.job import Job
 from fewmax.lm.networks import Network
 from fewmax.lm.plan import check_fits_in_memory, fit_to_corpus, read_corpus
 from fewmax.lm.results import Outcome, Progress, Start
@@ -80,7 +81,7 @@ def compare(
         for k in ([size] if loss == "softmax" else sorted({min(k, size) for k in samples}))
     ]
     for run in runs:
-        check_fits_in_memory(corpus, run, where)
+        check_fits_in_memory(corpus, run, Job(where))
     outcomes: list[Outcome] = []
     report = report or (lambda event: None)
     for run in runs:
@@ -116,9 +117,9 @@ def _run(
     corpus: Corpus, settings: Settings, device: torch.device, seconds: float | None, report: Report
 ) -> list[Outcome]:
     with seeded(settings.seed, device):  # a step that is thrown away compiles the kernels
-        next(Trainer(corpus, settings, device).epoch())[0].item()
+        next(Trainer(corpus, settings, Job(device)).epoch())[0].item()
     with seeded(settings.seed, device):
-        trainer = Trainer(corpus, settings, device)
+        trainer = Trainer(corpus, settings, Job(device))
         report(describe_start(trainer, corpus, settings))
         views, passages = _views(trainer.network), _passages(corpus.valid)
         curves: dict[bool, list[tuple[float, float]]] = {view: [] for view in views}
@@ -165,7 +166,7 @@ def _train(
             yield next(trainer.epoch())
 
     passed, began = 0, time.perf_counter()
-    for run in read_losses(steps(), trainer.network.device):
+    for run in read_losses(steps(), trainer.job):
         spent += time.perf_counter() - began
         tokens, done = tokens + sum(count for _, count in run), trainer.share_done()
         if any(watch.has_diverged(loss) for loss, _ in run):

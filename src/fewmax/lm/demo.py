@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from fewmax._errors import InputError
+from fewmax.lm.job import Job
 from fewmax.lm.plan import fit_to_corpus, read_corpus
 from fewmax.lm.settings import Settings
 from fewmax.lm.trainer import Trainer
@@ -51,7 +52,7 @@ def training_speeds(text: Path, settings: Settings, device: torch.device) -> tup
     for loss, steps in TIMED_STEPS.items():
         fitted = fit_to_corpus(dataclasses.replace(settings, loss=loss), corpus)
         rates, start = [], time.perf_counter()
-        for step_loss, tokens in islice(Trainer(corpus, fitted, device).epoch(), steps):
+        for step_loss, tokens in islice(Trainer(corpus, fitted, Job(device)).epoch(), steps):
             step_loss.item()  # waits for the device
             now = time.perf_counter()
             rates.append(tokens / (now - start))

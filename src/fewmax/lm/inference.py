@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fewmax.lm.job import Job
 from fewmax.lm.networks import Network
 from fewmax.lm.results import Evaluation
 from fewmax.lm.scoring import line_bounds
@@ -25,8 +26,8 @@ def perplexity(mean_nll: float) -> float:
 
 
 @torch.no_grad()
-def score_stream(network: Network, ids: Ids) -> Iterator[Scored]:
-    """Exact figures, with the state carried from line to line."""
+def score_stream(network: Network, ids: Ids, job: Job | None = None) -> Iterator[Scored]:
+    """Exact figures, with the state carried from line to line. Ranks share out each part's sums."""
     state, previous = None, network.end_id
     for start in range(0, len(ids), TOKENS_AT_ONCE):
         targets = ids[start : start + TOKENS_AT_ONCE]
@@ -34,7 +35,9 @@ def score_stream(network: Network, ids: Ids) -> Iterator[Scored]:
             network.device, torch.long
         )
         hidden, state = network(part[:-1], state)
-        log_z = network.head.log_partition(hidden).cpu().double()
+        own = job.share_of(len(targets)) if job else slice(None)
+        log_z = network.head.log_partition(hidden[own]).cpu().double()
+        log_z = job.concatenate(log_z) if job else log_z
         yield targets, network.head.score(hidden, part[1:]).cpu(), log_z
         previous = targets[-1]
 

@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterable
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from fewmax._errors import InputError
 from fewmax._system import check_memory
+from fewmax.lm.job import Job
 from fewmax.lm.networks import NETWORKS
 from fewmax.lm.settings import Settings
 from fewmax.text.corpus import Corpus, load_corpus
@@ -46,13 +46,15 @@ def read_corpus(
     )
 
 
-def fit_to_corpus(settings: Settings, corpus: Corpus) -> Settings:
+def fit_to_corpus(settings: Settings, corpus: Corpus, ranks: int = 1) -> Settings:
     """`settings` with every open choice made. Epochs that a user asks for all run."""
     tokens = len(corpus.train)
-    batch_size = settings.batch_size or _clamp(
-        tokens // (settings.window * STEPS_IN_AN_EPOCH), MIN_BATCH_SIZE, MAX_BATCH_SIZE
-    )
-    batch_size = min(batch_size, tokens)
+    usual = _clamp(tokens // (settings.window * STEPS_IN_AN_EPOCH), MIN_BATCH_SIZE, MAX_BATCH_SIZE)
+    batch_size = min(settings.batch_size or max(usual, ranks), tokens)
+    if batch_size < ranks:
+        raise InputError(
+            f"{ranks} ranks cannot share {batch_size} streams; raise --batch-size, or use fewer"
+        )
     steps = -(-(tokens // batch_size) // settings.window)
     epochs = settings.epochs or _clamp(math.ceil(STEPS_IN_A_RUN / steps), MIN_EPOCHS, MAX_EPOCHS)
     patience = 0 if settings.epochs else max(MIN_PATIENCE, epochs // 5)
@@ -79,17 +81,18 @@ def window_bounds(length: int, window: int) -> NDArray[np.int64]:
     return np.append(starts[starts < length], length)
 
 
-def check_fits_in_memory(corpus: Corpus, settings: Settings, device: torch.device) -> None:
+def check_fits_in_memory(corpus: Corpus, settings: Settings, job: Job) -> None:
     """Refuse at once a model, or a step, that exceeds the machine's memory."""
     assert settings.batch_size is not None
     size, is_full = len(corpus.vocabulary), settings.loss == "softmax"
     tables = (1 if settings.tied else 2) * size * settings.dim
     parameters = tables + NETWORKS[settings.model].inner_size(settings)
     # The weights and the best epoch's, and on a CPU Adam's state too.
-    model_bytes = (16 if device.type == "cpu" else 8) * parameters
+    model_bytes = job.on_this_machine * (16 if job.device.type == "cpu" else 8) * parameters
     check_memory(model_bytes, "lower --dim, --layers or --max-vocab, or pass --tied")
-    if device.type == "cpu":
+    if job.device.type == "cpu":
         tokens = min(settings.batch_size * settings.window, len(corpus.train))
+        tokens = tokens * job.on_this_machine // job.size
         scores = 3 * size if is_full else min(settings.samples, size)
         step_bytes = 4 * tokens * (scores + 8 * settings.layers * settings.dim)
         check_memory(model_bytes + step_bytes, "lower --batch-size, --window or --samples")

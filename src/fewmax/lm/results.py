@@ -45,6 +45,7 @@ class Start:
     device: str
     step: int = 0
     best: "Epoch | None" = None
+    ranks: int = 1
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,13 @@
 """A run's epochs: validation, the best model, checkpoints and reasons to stop."""
 
 import dataclasses
+import functools
 import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
+
+import torch
 
 from fewmax._errors import InputError
 from fewmax._signals import HeldSignals
@@ -38,8 +41,9 @@ class Run:
     report: Report
 
     def __post_init__(self) -> None:
-        self._has_saved = self.record.step > 0
-        self._metrics = Metrics(self.folder, self.record if self._has_saved else None)
+        self._has_saved, self._job = self.record.step > 0, self.trainer.job
+        own_folder = self.folder if self._job.is_first else None
+        self._metrics = Metrics(own_folder, self.record if self._has_saved else None)
         self._signals = HeldSignals(enabled=self.folder is not None)
         self._watch, self._clock = LossWatch(len(self.corpus.vocabulary)), Clock(self.trainer)
         self._last_save = time.monotonic()
@@ -63,7 +67,7 @@ class Run:
         trainer, clock, recent = self.trainer, self._clock, []
         if trainer.step == epoch * trainer.steps_in_an_epoch:  # it was stopped while validating
             return
-        for steps in read_losses(trainer.epoch(), trainer.network.device):
+        for steps in read_losses(trainer.epoch(), self._job):
             for loss, tokens in steps:
                 clock.count_step(tokens)
                 if self._watch.has_diverged(loss):
@@ -80,7 +84,8 @@ class Run:
 
     def _validate(self, epoch: int) -> None:
         network, vocabulary, record = self.trainer.network, self.corpus.vocabulary, self.record
-        validation = summarize(self._validation_parts(), vocabulary.unknown_id)
+        own = summarize(self._validation_parts(), vocabulary.unknown_id)
+        validation = self._job.once(lambda: own)  # so that rounding cannot part the ranks' ways
         limit = DIVERGED_PERPLEXITY_RATIO * max(len(vocabulary), self.start.unigram_perplexity)
         if not validation.perplexity < limit:
             raise self._diverged(f"the validation perplexity is {validation.perplexity:.3g}")
@@ -100,18 +105,22 @@ class Run:
         self._clock.end_epoch()
 
     def _validation_parts(self) -> Iterator[Scored]:
-        for part in score_stream(self.trainer.network.eval(), self.corpus.valid):
+        for part in score_stream(self.trainer.network.eval(), self.corpus.valid, self._job):
             yield part
             self._pause()
 
     def _pause(self) -> None:
         """Between steps: save if it is time, or if the run is told to stop."""
         is_due = time.monotonic() - self._last_save >= self.seconds_between_checkpoints
-        is_wanted = self.folder and (is_due or self._signals.pending)
+        reasons = self._job.concatenate(torch.tensor([[is_due, self._signals.pending or 0]]))
+        is_due, stop = reasons.amax(0).tolist()
+        is_wanted = self.folder and (is_due or stop)
         if is_wanted and self.trainer.step > self.record.step and not self._watch.is_in_doubt:
             self._save(None if self.record.best else self.trainer.network.arrays())
             self._clock.lap()
-        self._signals.deliver()
+        if stop:
+            self._signals.pending = stop
+            self._signals.deliver()
 
     def _save(self, weights: Arrays | None) -> None:
         if self.folder is None:
@@ -121,7 +130,9 @@ class Run:
             raise self._diverged("the weights hold NaN or infinity")
         self.record = dataclasses.replace(self.record, step=self.trainer.step)
         description = files.Description(self.start.settings, self.corpus.vocabulary, self.record)
-        files.write(self.folder, description, weights, checkpoint)
+        self._job.once(
+            functools.partial(files.write, self.folder, description, weights, checkpoint)
+        )
         self._has_saved, self._last_save = True, time.monotonic()
         self._metrics.open()
 

@@ -7,7 +7,9 @@ import torch
 from torch import Tensor
 
 from fewmax import optim
+from fewmax.lm.job import Job
 from fewmax.lm.networks import NETWORKS, State
+from fewmax.lm.networks.base import OtherModel
 from fewmax.lm.plan import window_bounds
 from fewmax.lm.settings import Settings
 from fewmax.lm.tensors import Arrays
@@ -19,18 +21,22 @@ MAX_GRADIENT_NORM = 1.0
 class Trainer:
     """A new network with Adam, at a rate that holds for half of the run and then falls to zero.
 
+    The ranks of a job share out the streams, so its steps are those of a single process.
+
     Attributes:
         step: how many have been taken.
         share_done: of the run, for the rate. It goes by steps, unless it is replaced.
     """
 
-    def __init__(self, corpus: Corpus, settings: Settings, device: torch.device) -> None:
+    def __init__(self, corpus: Corpus, settings: Settings, job: Job) -> None:
         assert settings.batch_size is not None
         assert settings.epochs is not None
-        self.network = NETWORKS[settings.model](corpus.vocabulary, settings).to(device)
-        self._ids, self._rate = corpus.train, settings.learning_rate
+        self.network = NETWORKS[settings.model](corpus.vocabulary, settings).to(job.device)
+        self.job, self._forward = job, job.wrap(self.network)
+        self._ids, self._rate, self._seed = corpus.train, settings.learning_rate, settings.seed
+        self._streams = job.share_of(settings.batch_size)
         stream_length = len(corpus.train) // settings.batch_size
-        self._stream_starts = np.arange(settings.batch_size) * stream_length
+        self._stream_starts = np.arange(settings.batch_size)[self._streams] * stream_length
         self._bounds = window_bounds(stream_length, settings.window)
         self.epochs, self.steps_in_an_epoch = settings.epochs, len(self._bounds) - 1
         self.step, self.steps = 0, self.epochs * self.steps_in_an_epoch
@@ -43,15 +49,18 @@ class Trainer:
         """Train to the end of the epoch, and yield each step's loss and number of tokens."""
         network, first = self.network, self.step % self.steps_in_an_epoch
         if not first:
+            self.job.seed_step(self._seed, self.step, alike=True)
             self._entry, self._state = int(torch.randint(len(self._ids), ())), None
         for index in range(first, self.steps_in_an_epoch):
+            self.job.seed_step(self._seed, self.step)
             ids, state = self._window(index), self._state
             if state is not None:
                 # A window that opens on a new line starts afresh. This prepares the model for
                 # scoring lines on their own, and costs one line in `window` its context.
                 carried = ids[0] != network.end_id
                 state = tuple(part * carried.view(-1, *[1] * (part.dim() - 2)) for part in state)
-            hidden, self._state = network.train()(ids[:-1], state)
+            network.train()
+            hidden, self._state = self._forward(ids[:-1], state)
             loss = network.head(hidden, ids[1:])
             loss.backward()
             optim.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM)
@@ -66,10 +75,8 @@ class Trainer:
 
     def _window(self, index: int) -> Tensor:
         """(window + 1, streams) ids."""
-        device, times = (
-            self.network.device,
-            np.arange(self._bounds[index], self._bounds[index + 1] + 1),
-        )
+        device = self.network.device
+        times = np.arange(self._bounds[index], self._bounds[index + 1] + 1)
         ids = self._ids[(self._stream_starts + self._entry + times[:, None]) % len(self._ids)]
         return torch.from_numpy(ids).to(device, torch.long, non_blocking=device.type == "cuda")
 
@@ -79,7 +86,9 @@ class Trainer:
         tensors = {"place": torch.tensor([self.step, self._entry]), "random": torch.get_rng_state()}
         if network.device.type == "cuda":
             tensors["random.cuda"] = torch.cuda.get_rng_state(network.device)
-        tensors |= {f"carried.{index}": part for index, part in enumerate(self._state or ())}
+        for index, part in enumerate(self._state or ()):
+            by_stream = self.job.concatenate(part.cpu().transpose(0, 1))
+            tensors[f"carried.{index}"] = by_stream.transpose(0, 1)
         for name, parameter in network.named_parameters():
             state = self._optimizer.state[parameter]
             tensors |= {f"optimizer.{name}.{key}": value for key, value in state.items()}
@@ -87,11 +96,11 @@ class Trainer:
         return arrays | {f"network.{name}": array for name, array in network.arrays().items()}
 
     def restore(self, arrays: Arrays) -> None:
-        """Go on from a `checkpoint`. Raises a RuntimeError if it is another model's."""
+        """Go on from a `checkpoint`. Raises `OtherModel` if it does not fit."""
         for _ in self.epoch():  # one step makes all of the state, whose shapes must then agree
             break
         if _shapes(arrays) != _shapes(self.checkpoint()):
-            raise RuntimeError("the shapes differ")
+            raise OtherModel
         network, device = self.network, self.network.device
         network.load_arrays(_under("network.", arrays))
         for name, parameter in network.named_parameters():
@@ -100,11 +109,15 @@ class Trainer:
         self.step, self._entry = arrays["place"].tolist()
         carried = _under("carried.", arrays)
         self._state = tuple(
-            torch.tensor(carried[str(index)], device=device) for index in range(len(carried))
+            torch.tensor(carried[str(index)][:, self._streams], device=device)
+            for index in range(len(carried))
         )
-        torch.set_rng_state(torch.tensor(arrays["random"]))
-        if device.type == "cuda" and "random.cuda" in arrays:
-            torch.cuda.set_rng_state(torch.tensor(arrays["random.cuda"]), device)
+        try:
+            torch.set_rng_state(torch.tensor(arrays["random"]))
+            if device.type == "cuda" and "random.cuda" in arrays:
+                torch.cuda.set_rng_state(torch.tensor(arrays["random.cuda"]), device)
+        except (RuntimeError, TypeError) as error:
+            raise OtherModel from error
 
 
 def _under(prefix: str, arrays: Arrays) -> Arrays:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 
 import torch
@@ -15,7 +15,9 @@ from fewmax.lm import folder as model_files
 from fewmax.lm import metrics
 from fewmax.lm.folder import CHECKPOINT, MISMATCH, WEIGHTS, Description, Record
 from fewmax.lm.inference import perplexity
+from fewmax.lm.job import Job
 from fewmax.lm.model import LanguageModel
+from fewmax.lm.networks.base import OtherModel
 from fewmax.lm.plan import check_fits_in_memory, fit_to_corpus, read_corpus
 from fewmax.lm.results import Epoch, Start
 from fewmax.lm.run import Report, Run
@@ -39,6 +41,7 @@ def train(
     overwrite: bool = False,
     checkpoint_minutes: float = 10.0,
     report: Report | None = None,
+    distributed: bool = False,
 ) -> LanguageModel:
     """Train a language model, and return it as it was after its best epoch.
 
@@ -56,36 +59,52 @@ def train(
         overwrite: replace a model that is already in `out`, unless it is resumed.
         checkpoint_minutes: the time between checkpoints, beside the one after each epoch.
         report: called with a `Start`, then with each `Progress` and `Epoch`.
+        distributed: share the run with the other processes of `torchrun`, which all make this
+            call. Only the first reads the text, reports and saves.
 
     Raises:
         InputError: a file or setting cannot be used, or training diverged.
     """
-    settings, where = settings or Settings(), resolve_device(device)
-    folder, report = None if out is None else Path(out), report or (lambda event: None)
+    folder = None if out is None else Path(out)
     if not 0 <= checkpoint_minutes <= math.inf:
         raise InputError(f"--checkpoint-minutes must be 0 or more; got {checkpoint_minutes!r}")
-    if folder is not None:
-        model_files.check_writable(folder, overwrite or resume)
-    elif resume:
+    if resume and folder is None:
         raise InputError("resuming needs `out`, where the checkpoint lies")
-    with locked(folder) if folder else nullcontext():
-        saved = _open_folder(folder, resume, overwrite) if folder else None
-        corpus = read_corpus(files, valid, out, settings, encoding, field)
-        settings = fit_to_corpus(settings, corpus)
-        record = Record(fingerprint(corpus.train, corpus.vocabulary), fingerprint(corpus.valid))
-        check_fits_in_memory(corpus, settings, where)
-        if folder and saved:
-            record = _check_continues(saved, settings, record, folder)
-        with seeded(settings.seed, where):
-            trainer, best = Trainer(corpus, settings, where), None
+    with ExitStack() as stack:
+        job, given = stack.enter_context(_join(device, distributed)), settings or Settings()
+
+        def prepare() -> tuple[Corpus, Settings, Record, bool]:
+            saved = None
+            if folder:
+                model_files.check_writable(folder, overwrite or resume)
+                stack.enter_context(locked(folder))
+                saved = _open_folder(folder, resume, overwrite)
+            corpus = read_corpus(files, valid, out, given, encoding, field)
+            fitted = fit_to_corpus(given, corpus, job.size)
+            record = Record(fingerprint(corpus.train, corpus.vocabulary), fingerprint(corpus.valid))
+            check_fits_in_memory(corpus, fitted, job)
             if folder and saved:
-                best = _restore(trainer, record, folder)
+                record = _check_continues(saved, fitted, record, folder)
+            return corpus, fitted, record, saved is not None
+
+        corpus, settings, record, is_resumed = job.once(prepare)
+        report = report if report and job.is_first else lambda event: None
+        with seeded(settings.seed, job.device):
+            trainer = Trainer(corpus, settings, job)
+            best = _restore(trainer, record, folder) if folder and is_resumed else None
             start = describe_start(trainer, corpus, settings, record)
             report(start)
-            Run(
-                trainer, corpus, start, record, best, folder, 60 * checkpoint_minutes, report
-            ).finish()
+            seconds = 60 * checkpoint_minutes
+            Run(trainer, corpus, start, record, best, folder, seconds, report).finish()
     return LanguageModel(trainer.network, corpus.vocabulary, settings)
+
+
+def _join(device: str, distributed: bool) -> AbstractContextManager[Job]:
+    if not distributed:
+        return nullcontext(Job(resolve_device(device)))
+    from fewmax.lm.torchrun import joined
+
+    return joined(device)
 
 
 @contextmanager
@@ -142,18 +161,17 @@ def _restore(trainer: Trainer, record: Record, folder: Path) -> Arrays | None:
     """Put the trainer where the record says, and return the best weights so far."""
     # Draws trust their tables, so those built from the vocabulary stand in for the files'.
     tables = {key: each for key, each in trainer.network.arrays().items() if ".sampler." in key}
-    weights, name = model_files.read_tensors(folder, WEIGHTS) | tables, WEIGHTS
+    once = trainer.job.once
+    weights, name = once(lambda: model_files.read_tensors(folder, WEIGHTS)) | tables, WEIGHTS
     try:
         trainer.network.load_arrays(weights)
         if record.finished:
-            (folder / CHECKPOINT).unlink(missing_ok=True)
+            once(lambda: (folder / CHECKPOINT).unlink(missing_ok=True))
             trainer.step = record.step
         else:
             name, tables = CHECKPOINT, {f"network.{key}": each for key, each in tables.items()}
-            trainer.restore(model_files.read_tensors(folder, CHECKPOINT) | tables)
-    except torch.OutOfMemoryError:
-        raise
-    except RuntimeError:
+            trainer.restore(once(lambda: model_files.read_tensors(folder, CHECKPOINT)) | tables)
+    except OtherModel:
         raise damaged(folder / name, MISMATCH) from None
     into_epoch = trainer.step - record.epoch * trainer.steps_in_an_epoch
     if trainer.step != record.step or not 0 <= into_epoch <= trainer.steps_in_an_epoch:
@@ -180,4 +198,5 @@ def describe_start(
         device=str(trainer.network.device),
         step=trainer.step,
         best=best,
+        ranks=trainer.job.size,
     )

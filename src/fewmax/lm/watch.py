@@ -7,6 +7,7 @@ from itertools import islice
 
 import torch
 
+from fewmax.lm.job import Job
 from fewmax.lm.trainer import Trainer
 
 STEPS_BETWEEN_DEVICE_READS = 16
@@ -15,14 +16,16 @@ DIVERGED_LOSS_RATIO, DIVERGED_STEPS = 30, 10
 
 
 def read_losses(
-    steps: Iterator[tuple[torch.Tensor, int]], device: torch.device
+    steps: Iterator[tuple[torch.Tensor, int]], job: Job
 ) -> Iterator[list[tuple[float, int]]]:
     """Reading a loss waits for its device, so a GPU's come in runs. The first is timed alone."""
     size = 1
     while run := list(islice(steps, size)):
         losses, tokens = zip(*run, strict=True)
-        yield list(zip(torch.stack(losses).tolist(), tokens, strict=True))
-        size = 1 if device.type == "cpu" else STEPS_BETWEEN_DEVICE_READS
+        counts = torch.tensor(tokens, dtype=torch.float64)
+        totals, counts = job.sum(torch.stack([torch.stack(losses).cpu() * counts, counts]))
+        yield list(zip((totals / counts).tolist(), counts.long().tolist(), strict=True))
+        size = 1 if job.device.type == "cpu" else STEPS_BETWEEN_DEVICE_READS
 
 
 class LossWatch:

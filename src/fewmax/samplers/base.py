@@ -7,11 +7,14 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch import distributed as dist
 
 from fewmax._checks import as_ids, as_size, check_range
+from fewmax._kernels.cpu.alias import RANDOM_RANGE
 from fewmax.candidates import Candidates
 
 MAX_CLASSES = 2**31 - 1  # for the samplers that keep ids in int32
+ODD_MULTIPLIER = 0x1E3779B97F4A7C15
 
 
 def check_fits_int32(num_classes: int) -> None:
@@ -22,6 +25,18 @@ def check_fits_int32(num_classes: int) -> None:
 def drawing_from(generator: torch.Generator | None) -> dict[str, Any]:
     """With `generator=None`, torch.compile cannot draw for a batch whose size varies."""
     return {} if generator is None else {"generator": generator}
+
+
+def random_integers(
+    shape: tuple[int, ...], device: torch.device | str, generator: torch.Generator | None
+) -> Tensor:
+    """Uniform below RANDOM_RANGE. Without `generator`, ranks that share a seed get their own."""
+    random = torch.randint(RANDOM_RANGE, shape, device=device, **drawing_from(generator))
+    if generator is None and dist.is_available() and dist.is_initialized() and dist.get_rank():
+        # A one-to-one scramble needs no state, so checkpoints and CUDA graphs need no care.
+        random = random * pow(ODD_MULTIPLIER, dist.get_rank(), RANDOM_RANGE) & (RANDOM_RANGE - 1)
+        return random ^ (random >> 31)
+    return random
 
 
 def count_examples(target: Tensor, hidden: Tensor | None) -> int:
@@ -59,7 +74,7 @@ class Sampler(nn.Module, ABC):
         """Draw candidates for `target`, which may hold padding.
 
         `hidden` is for samplers that adapt to the context, and shows whether the targets come in
-        lists. Without `generator`, draws follow `torch.manual_seed`.
+        lists. Without `generator`, draws follow `torch.manual_seed` and the rank.
         """
 
     @abstractmethod

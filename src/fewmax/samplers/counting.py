@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from fewmax._checks import as_size
+from fewmax._peers import peers_of
 from fewmax.samplers.adaptive import AdaptiveSampler
 from fewmax.samplers.base import MAX_CLASSES, check_fits_int32
 
@@ -39,15 +40,15 @@ class CountingSampler(AdaptiveSampler):
     def _is_class(self, target: Tensor) -> Tensor:
         return (target >= 0) & (target < self.num_classes)
 
-    def _count(self, target: Tensor) -> None:
-        if not self.training:
-            return
+    def _count(self, target: Tensor) -> Tensor:
+        """Learn the targets of all linked ranks, and return their mean number on a rank."""
         if torch._C._current_graph_task_id() != -1:
             raise RuntimeError(
                 f"{type(self).__name__} learns as it draws, so a checkpointed function cannot "
                 "repeat its draw; draw outside of the function, and pass candidates="
             )
-        target = target.reshape(-1)[-self.memory :]
+        target, peers = target.reshape(-1), peers_of(self)
+        target = (peers.concatenate(target) if peers else target)[-self.memory :]
         is_class = self._is_class(target)
         places = (self.seen + is_class.cumsum(0) - 1) % self.memory
         places = torch.where(is_class, places, self.memory)
@@ -56,4 +57,5 @@ class CountingSampler(AdaptiveSampler):
         old = self.recent.take(places)
         self.counts.index_add_(0, old, -(old < self.num_classes).int()).index_add_(0, new, ones)
         self.recent.index_copy_(0, places, new)
-        self.seen.add_(ones.sum())
+        self.seen.add_(count := ones.sum())
+        return count // peers.size if peers else count

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from fewmax._peers import peers_of
 from fewmax.candidates import Candidates
 from fewmax.samplers.base import checked_ids, count_examples
 from fewmax.samplers.counting import CountingSampler
@@ -45,17 +46,17 @@ class InBatch(CountingSampler):
     def _draw(
         self, target: Tensor, hidden: Tensor | None, generator: torch.Generator | None
     ) -> Candidates:
-        if target.numel() > self.memory:
-            raise ValueError(f"a batch of {target.numel()} targets exceeds memory={self.memory}")
-        self._count(target)
+        size = target.numel() * (peers.size if (peers := peers_of(self)) else 1)
+        if size > self.memory:
+            raise ValueError(f"a batch of {size} targets exceeds memory={self.memory}")
+        if self.training:
+            self.rivals.copy_((self._count(target) - 1).clamp(min=1))
         flat = target.reshape(-1)
         is_class = self._is_class(flat)
         ids = flat.clamp(0, self.num_classes - 1)
         if len(flat):  # padding borrows a real target, or it would wake another row of the table
             ids = torch.where(is_class, ids, ids.take(is_class.int().argmax(0, keepdim=True)))
         rivals = (is_class.sum() - 1).clamp(min=1)
-        if self.training:
-            self.rivals.copy_(rivals)
         log_q = self._log_q(ids, rivals, UNSEEN_COUNT)
         count = count_examples(target, hidden)
         owners = torch.arange(len(flat), device=flat.device) * count // max(1, len(flat))

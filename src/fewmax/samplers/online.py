@@ -5,9 +5,8 @@ import copy
 import torch
 from torch import Tensor
 
-from fewmax._kernels.cpu.alias import RANDOM_RANGE
 from fewmax.candidates import Candidates
-from fewmax.samplers.base import Sampler, checked_ids, count_examples, drawing_from
+from fewmax.samplers.base import Sampler, checked_ids, count_examples, random_integers
 from fewmax.samplers.counting import CountingSampler
 
 # One draw in this many is uniform, so that a class that was never a target is drawn too.
@@ -46,8 +45,7 @@ class Online(CountingSampler):
     ) -> Candidates:
         k = self.num_samples
         shape = (count_examples(target, hidden), k) if self.per_example else (k,)
-        source = drawing_from(generator)
-        picks, coins = torch.randint(RANDOM_RANGE, (2, *shape), device=self.seen.device, **source)
+        picks, coins = random_integers((2, *shape), self.seen.device, generator)
         recalled = self.recent.take(picks % self._remembered().clamp(min=1))
         is_uniform = (coins % UNIFORM_EVERY == 0) | (self.seen == 0)
         ids = torch.where(is_uniform, picks % self.num_classes, recalled)
@@ -62,7 +60,8 @@ class Online(CountingSampler):
         return resized
 
     def _learn(self, target: Tensor) -> None:
-        self._count(target)
+        if self.training:
+            self._count(target)
 
     def _log_q(self, ids: Tensor) -> Tensor:
         shares = self.counts.take(ids).float() / self._remembered().clamp(min=1)

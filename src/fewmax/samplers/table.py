@@ -12,14 +12,14 @@ from torch import Tensor
 
 from fewmax._checks import as_ids, can_read, check_choice
 from fewmax._kernels import backends
-from fewmax._kernels.cpu.alias import RANDOM_RANGE, build_alias_tables, split_into_strata
+from fewmax._kernels.cpu.alias import build_alias_tables, split_into_strata
 from fewmax.candidates import Candidates
 from fewmax.samplers.base import (
     Sampler,
     check_fits_int32,
     checked_ids,
     count_examples,
-    drawing_from,
+    random_integers,
 )
 
 DRAWS = ("stratified", "independent")
@@ -87,8 +87,7 @@ class TableSampler(Sampler):
         target = as_ids("target", target)
         k = self.num_samples
         shape = (count_examples(target, hidden), k) if self.per_example else (k,)
-        source = drawing_from(generator)
-        random = torch.randint(RANDOM_RANGE, (2, *shape), device=self.class_log_q.device, **source)
+        random = random_integers((2, *shape), self.class_log_q.device, generator)
         if backends.serves_draw(random, target, self.draw == "stratified"):
             from fewmax._kernels.gpu.draw import draw
 

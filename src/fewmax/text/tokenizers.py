@@ -45,7 +45,7 @@ def _jieba() -> Callable[[str], list[str]]:
         import rjieba
     except ImportError:
         raise InputError(
-            "the jieba tokenizer needs the rjieba package: pip install 'fewmax[jieba]'"
+            "the jieba tokenizer needs the rjieba package: pip install rjieba"
         ) from None
     return rjieba.cut
 

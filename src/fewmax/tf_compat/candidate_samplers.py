@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fewmax._checks import as_ids, as_size, check_range
+from fewmax.samplers.base import random_integers
 from fewmax.tf_compat.distributions import (
     Distribution,
     Doubles,
@@ -163,7 +164,7 @@ def _sample(
     on_cpu, count = true_classes.cpu(), as_size("num_sampled", num_sampled)
     check_range("true class", on_cpu, distribution.size)
     if seed is None:
-        random = np.random.default_rng(int(torch.randint(2**62, (), device="cpu")))
+        random = np.random.default_rng(int(random_integers((), "cpu", None)))
     else:
         random = _seeded(seed)
     if unique:

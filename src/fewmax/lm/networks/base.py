@@ -15,6 +15,10 @@ from fewmax.text.vocabulary import Vocabulary
 State = tuple[Tensor, ...]
 
 
+class OtherModel(RuntimeError):
+    """Saved arrays do not fit the network."""
+
+
 class Network(nn.Module, ABC):
     """Ids (time, streams) to hidden vectors (time, streams, dim), and a `head` for those.
 
@@ -67,11 +71,13 @@ class Network(nn.Module, ABC):
         return {name: value.cpu().contiguous().numpy() for name, value in state.items()}
 
     def load_arrays(self, arrays: Arrays) -> None:
-        """Raises a RuntimeError if they are another model's."""
         state = {name: torch.from_numpy(array) for name, array in arrays.items()}
         if self.head.weight is self.embedding.weight and "embedding.weight" in state:
             state["head.weight"] = state["embedding.weight"]
-        self.load_state_dict(state)
+        try:
+            self.load_state_dict(state)
+        except RuntimeError as error:
+            raise OtherModel from error
 
     def _drop(self, values: Tensor) -> Tensor:
         if not self.training or not self.dropout:

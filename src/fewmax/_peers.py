@@ -1,0 +1,33 @@
+"""Which parameters, heads and samplers work together with those of other ranks.
+
+The links live outside the objects, so a copy or a pickle of a model is an ordinary model.
+"""
+
+import weakref
+from typing import Protocol
+
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+
+class Peers(Protocol):
+    size: int
+
+    def gather(self, values: Tensor) -> Tensor:
+        """Every rank's `values`, stacked."""
+
+    def concatenate(self, values: Tensor) -> Tensor:
+        """Every rank's `values`, which may differ in length."""
+
+
+_links = WeakIdKeyDictionary()
+
+
+def link(member: object, peers: Peers) -> None:
+    """The link ends when nothing else holds `peers`."""
+    _links[member] = weakref.ref(peers)
+
+
+def peers_of(member: object) -> Peers | None:
+    found = _links.get(member) if len(_links) else None
+    return None if found is None else found()

@@ -1,0 +1,63 @@
+"""A sharded table as a `DTensor` in the order of the classes, which no number of ranks shapes."""
+
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from torch import distributed as dist
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Shard
+
+from fewmax._kernels import backends
+from fewmax.distributed.placement import Placement, Route
+
+NUMBERS_AT_ONCE = 1 << 22
+
+
+def empty_blocks(placement: Placement, like: Tensor) -> DTensor:
+    """For a table whose rows are like those of `like`."""
+    group, shape = placement.ranks.group, (placement.num_classes, *like.shape[1:])
+    assert dist.group.WORLD is not None
+    return DTensor.from_local(
+        like.new_empty(len(_own_block(placement)), *like.shape[1:]),
+        DeviceMesh.from_group(group or dist.group.WORLD, like.device.type),
+        [Shard(0)],
+        shape=torch.Size(shape),
+        stride=torch.empty(shape, device="meta").stride(),
+    )
+
+
+@torch.no_grad()
+def to_blocks(placement: Placement, shard: Tensor) -> DTensor:
+    blocks = empty_blocks(placement, shard)
+    for piece, route in _pieces(placement, blocks.to_local()):
+        piece.copy_(route.from_owners(shard[route.served])[route.places])
+    return blocks
+
+
+@torch.no_grad()
+def to_shard(placement: Placement, table: Tensor, device: torch.device) -> Tensor:
+    """This rank's rows, of a `DTensor` or of a whole table."""
+    if not isinstance(table, DTensor):
+        return table[placement.classes(torch.arange(placement.num_rows, device=table.device))]
+    block = table.redistribute(placements=[Shard(0)]).to_local().to(device)
+    if len(block) != len(_own_block(placement)):
+        raise ValueError("the DTensor is split across other ranks than the ShardedHead")
+    shard = backends.table_like(block.new_empty(placement.num_rows, *block.shape[1:]))
+    for piece, route in _pieces(placement, block):
+        shard[route.served] = route.to_owners(piece[route.places.argsort()])
+    return shard
+
+
+def _own_block(placement: Placement) -> range:
+    start = placement.ranks.rank * placement.most_rows
+    return range(placement.num_classes)[start : start + placement.most_rows]
+
+
+def _pieces(placement: Placement, block: Tensor) -> Iterator[tuple[Tensor, Route]]:
+    """As many on every rank, so that little more than the table is ever in memory."""
+    first, rows = _own_block(placement).start, NUMBERS_AT_ONCE // math.prod(block.shape[1:]) + 1
+    for start in range(0, placement.most_rows, rows):
+        piece = block[start : start + rows]
+        yield piece, Route(placement, first + start + torch.arange(len(piece), device=block.device))

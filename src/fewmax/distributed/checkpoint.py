@@ -1,0 +1,214 @@
+"""Save a model and its optimizers on any number of ranks, and open them on any other."""
+
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from fewmax._errors import InputError
+from fewmax.distributed.placement import Placement
+from fewmax.distributed.ranks import Ranks, is_running
+from fewmax.distributed.sharded_head import ShardedHead
+
+if TYPE_CHECKING:  # this and `blocks` are slow to import, so they wait for their first use
+    from fewmax.distributed.storage import Stored
+
+
+def save(
+    folder: str | os.PathLike[str],
+    model: nn.Module,
+    *optimizers: Optimizer,
+    extra: Any = None,
+    process_group: dist.ProcessGroup | None = None,
+) -> None:
+    """Write a checkpoint, all or nothing, in place of any that `folder` holds.
+
+    Every rank calls it, with a folder that all of them see. It also works in a single process.
+
+    Args:
+        model: with or without its `DataParallel`.
+        optimizers: of the model's parameters.
+        extra: anything that JSON can hold, such as the step. `load` returns it.
+
+    Raises:
+        InputError: on every rank, if one cannot write.
+    """
+    from fewmax.distributed import storage
+    from fewmax.distributed.blocks import to_blocks
+
+    model = _unwrapped(model)
+    placements, names = _placements(model), _names(model, "")
+    state = model.state_dict(keep_vars=True)
+    first_names: dict[int, str] = {}
+    aliases = {name: first_names.setdefault(id(each), name) for name, each in state.items()}
+    whole = {f"model.{name}": _tensor(name, state[name]) for name in first_names.values()}
+    described, shards = [], {}
+    for number, optimizer in enumerate(optimizers):
+        plain: dict[str, dict[str, Any]] = {}
+        for parameter, entries in optimizer.state.items():
+            own = plain[names[parameter]] = {"tensors": [], "others": {}}
+            for key, value in entries.items():
+                name = f"optimizer.{number}.{names[parameter]}.{key}"
+                if not isinstance(value, Tensor):
+                    own["others"][key] = value
+                    continue
+                own["tensors"].append(key)
+                if parameter not in placements or not value.dim():
+                    whole[name] = value.detach()
+                elif len(value) == len(parameter):
+                    shards[name] = (placements[parameter], value)
+                else:
+                    raise TypeError(f"{name} has no entry for each row, so it cannot be resharded")
+        groups = [
+            {key: each.item() if isinstance(each, Tensor) else each for key, each in group.items()}
+            | {"params": [names[parameter] for parameter in group["params"]]}
+            for group in optimizer.param_groups
+        ]
+        described.append({"kind": type(optimizer).__name__, "groups": groups, "state": plain})
+    index = {"model": aliases, "optimizers": described, "extra": extra}
+    json.dumps(index)  # raises before anything is written
+    del state
+
+    def parts() -> Iterator[dict[str, Tensor]]:
+        """A sharded tensor is copied to be put in order, so each is written by itself."""
+        yield whole
+        whole.clear()
+        for name, shard in shards.items():
+            yield {name: to_blocks(*shard)}
+
+    storage.write(Path(folder), parts(), index, Ranks(process_group) if is_running() else None)
+
+
+def load(
+    folder: str | os.PathLike[str], model: nn.Module, *optimizers: Optimizer, prefix: str = ""
+) -> Any:
+    """Read a checkpoint into a model and its optimizers, and return its `extra`.
+
+    A `Head` and a `ShardedHead` open each other's, on any number of ranks. The ranks of a
+    `ShardedHead` call this together. Nothing changes until all has been read.
+
+    Args:
+        optimizers: the first ones of those saved, in the same order. They need no first step.
+        prefix: the place of `model` in the one that was saved, such as "head.".
+
+    Raises:
+        InputError: the checkpoint is damaged, from a later fewmax, or of another model.
+    """
+    from fewmax.distributed.storage import Stored
+
+    model = _unwrapped(model)
+    placements, names = _placements(model), _names(model, prefix)
+    stored = Stored(Path(folder), next((each.ranks for each in placements.values()), None))
+    state = model.state_dict()
+    with stored.reading():
+        aliases = {
+            name.removeprefix(prefix): f"model.{first}"
+            for name, first in stored.index["model"].items()
+            if name.startswith(prefix)
+        }
+        shapes = {name: tuple(stored.tensors[each].shape) for name, each in aliases.items()}
+        saved, extra = list(stored.index["optimizers"]), stored.index["extra"]
+    _check_same(folder, shapes, {name: tuple(each.shape) for name, each in state.items()})
+    if len(optimizers) > len(saved):
+        raise InputError(f"{folder} holds {len(saved)} optimizers, not {len(optimizers)}")
+    read = {aliases[name]: torch.empty_like(state.pop(name)) for name in list(state)}
+    stored.fill(read)
+    with stored.reading():
+        states = [
+            _read_optimizer(stored, number, optimizer, names, placements)
+            for number, optimizer in enumerate(optimizers)
+        ]
+    model.load_state_dict({name: read[each] for name, each in aliases.items()})
+    for optimizer, each in zip(optimizers, states, strict=True):
+        optimizer.load_state_dict(each)
+    return extra
+
+
+def _read_optimizer(
+    stored: "Stored",
+    number: int,
+    optimizer: Optimizer,
+    names: dict[Tensor, str],
+    placements: dict[Tensor, Placement],
+) -> dict[str, Any]:
+    """A state dict for `optimizer.load_state_dict`."""
+    from fewmax.distributed.blocks import empty_blocks, to_shard
+
+    saved, groups = stored.index["optimizers"][number], optimizer.param_groups
+    if saved["kind"] != type(optimizer).__name__:
+        raise InputError(f"the saved optimizer is {saved['kind']}, not {type(optimizer).__name__}")
+    settings, state = [], {}
+    for group in groups:
+        own = [names[parameter] for parameter in group["params"]]
+        fitting = [each for each in saved["groups"] if set(own) <= set(each["params"])]
+        if not fitting:
+            raise InputError(f"the saved optimizer has no group with all of {own!s:.300}")
+        settings.append({key: _like(group.get(key), each) for key, each in fitting[0].items()})
+        settings[-1]["params"] = own
+        for parameter, name in zip(group["params"], own, strict=True):
+            if name not in saved["state"]:
+                continue
+            state[name] = dict(saved["state"][name]["others"])
+            for key in saved["state"][name]["tensors"]:
+                like = stored.tensors[full_name := f"optimizer.{number}.{name}.{key}"]
+                if placement := placements.get(parameter) if like.dim() else None:
+                    row = parameter.new_empty(0, *like.shape[1:], dtype=like.dtype)
+                    stored.fill({full_name: (blocks := empty_blocks(placement, row))})
+                    state[name][key] = to_shard(placement, blocks, parameter.device)
+                else:
+                    state[name][key] = torch.empty_like(like, device="cpu")
+                    stored.fill({full_name: state[name][key]})
+    return {"state": state, "param_groups": settings}
+
+
+def _like(current: Any, saved: Any) -> Any:
+    """JSON has no tensors and no tuples."""
+    if isinstance(current, Tensor):
+        return torch.full_like(current, saved)
+    return tuple(saved) if isinstance(current, tuple) else saved
+
+
+def _check_same(folder: object, saved: dict[str, Any], wanted: dict[str, Any]) -> None:
+    if differing := sorted({name for name, _ in saved.items() ^ wanted.items()}):
+        name = differing[0]
+        there, here = (shapes.get(name, "absent") for shapes in (saved, wanted))
+        raise InputError(f"{folder} holds another model: {name} is {there} there and {here} here")
+
+
+def _tensor(name: str, value: object) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"the model's state {name} is no tensor; pass such things as extra=")
+    return value.detach()
+
+
+def _unwrapped(model: nn.Module) -> nn.Module:
+    while True:
+        inner = model.module if isinstance(model, DistributedDataParallel) else None
+        inner = model._modules.get("_orig_mod", inner)  # from torch.compile
+        if inner is None:
+            return model
+        model = inner
+
+
+def _placements(model: nn.Module) -> dict[Tensor, Placement]:
+    heads = [part for part in model.modules() if isinstance(part, ShardedHead)]
+    return {shard: head._placement for head in heads for shard in head._shards()}
+
+
+class _Names(dict[Tensor, str]):
+    def __missing__(self, parameter: Tensor) -> str:
+        raise InputError(
+            f"an optimizer has a parameter of shape {tuple(parameter.shape)} that the model "
+            "lacks; pass one module that holds them all, such as an nn.ModuleDict"
+        )
+
+
+def _names(model: nn.Module, prefix: str) -> dict[Tensor, str]:
+    return _Names((parameter, prefix + name) for name, parameter in model.named_parameters())

@@ -1,0 +1,43 @@
+"""A mean over the examples of all ranks, however they are shared out."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewmax._head_base import HeadBase
+from fewmax._peers import Peers, peers_of
+
+
+def weigh_mean(
+    loss: Tensor,
+    head: HeadBase,
+    peers: Peers,
+    hidden: Tensor,
+    target: Tensor,
+    weights: Tensor | None,
+) -> None:
+    """Scale the gradient of a rank's mean loss, so that the ranks' average is the whole batch's.
+
+    The counts travel in the backward pass, so one rank can still evaluate the loss alone.
+    """
+    if head.reduction != "mean" or not loss.requires_grad:
+        return
+    counted = target.long() != head.ignore_index
+    counted = counted.any(-1) if target.dim() == hidden.dim() else counted
+    own = (counted if weights is None else weights.detach().where(counted, 0)).sum(dtype=loss.dtype)
+
+    def scale(grad: Tensor) -> Tensor:
+        mean = peers.gather(own).mean()
+        return grad * (own.where(own != 0, 1) / torch.where(mean == 0, 1, mean))
+
+    loss.register_hook(scale)
+
+
+def weigh_if_linked(
+    head: HeadBase, args: tuple[Any, ...], kwargs: dict[str, Any], loss: Tensor
+) -> None:
+    """A head's forward hook."""
+    if peers := peers_of(head):
+        given = dict(zip(("hidden", "target"), args, strict=False)) | kwargs
+        weigh_mean(loss, head, peers, given["hidden"], given["target"], given.get("weights"))

@@ -1,0 +1,136 @@
+"""A checkpoint's folder: `torch.distributed.checkpoint` on safetensors files, and a JSON index.
+
+Its default storage is not used, because opening that unpickles a file.
+"""
+
+import json
+import re
+import shutil
+import uuid
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import Tensor
+from torch.distributed import checkpoint as dcp
+from torch.distributed.checkpoint.api import CheckpointException
+from torch.distributed.tensor import DTensor
+
+from fewmax._errors import InputError
+from fewmax._files import settle, staging
+from fewmax.distributed.ranks import Ranks
+
+FORMAT, FORMAT_VERSION, INDEX = "fewmax-checkpoint", 1, "checkpoint.json"
+TENSOR_FOLDER = re.compile(r"tensors-[0-9a-f]{32}")
+
+
+def write(
+    folder: Path, parts: Iterable[dict[str, Tensor]], index: dict[str, Any], ranks: Ranks | None
+) -> None:
+    """The tensors go to a new folder. Replacing the index then makes the save count."""
+    failure = f"cannot save the checkpoint in {folder}: {{}}. What was saved is still there"
+
+    def on_first_rank(work: Callable[[], Any]) -> Any:
+        guarded = _explaining(failure)(work)
+        return ranks.from_first(guarded) if ranks else guarded()
+
+    def begin() -> str:
+        kept = _read_index(folder).get("tensors") if (folder / INDEX).exists() else None
+        _remove_tensors_but(folder, kept)
+        (folder / (name := f"tensors-{uuid.uuid4().hex}")).mkdir(parents=True)
+        return name
+
+    def commit() -> None:
+        sizes = {path.name: path.stat().st_size for path in sorted(place.iterdir())}
+        if missing := expected - {int(name.split("-")[1]) for name in sizes}:
+            raise OSError(f"rank {min(missing) - 1} wrote to another disk; ranks must share one")
+        head = {"format": FORMAT, "format_version": FORMAT_VERSION, "tensors": place.name}
+        with staging(folder) as new:
+            (new / INDEX).write_text(json.dumps(head | {"sizes": sizes} | index, indent=1), "utf-8")
+        _remove_tensors_but(folder, place.name)
+        settle(folder)
+
+    place, expected = folder / on_first_rank(begin), set()
+    for number, tensors in enumerate(parts, 1):
+        if ranks and any(isinstance(each, DTensor) for each in tensors.values()):
+            expected = set(range(1, ranks.size + 1))
+        files = dict.fromkeys(tensors, number)
+        with _explaining(failure):
+            writer = dcp.HuggingFaceStorageWriter(str(place), files, save_distributed=True)
+            dcp.save(tensors, storage_writer=writer, **_among(ranks))
+    on_first_rank(commit)
+
+
+class Stored:
+    """An open checkpoint. `tensors` describes each by one on the meta device."""
+
+    def __init__(self, folder: Path, ranks: Ranks | None) -> None:
+        self.index, self._ranks = _read_index(folder), ranks
+        self._failure = f"the checkpoint in {folder} is damaged: {{}}. Restore it from a copy"
+        with self.reading():
+            if not TENSOR_FOLDER.fullmatch(self.index["tensors"]):
+                raise ValueError("it names no folder of tensors")
+            self._place = folder / self.index["tensors"]
+            sizes = {path.name: path.stat().st_size for path in self._place.glob("*.safetensors")}
+            if wrong := sizes.items() ^ self.index["sizes"].items():
+                raise ValueError(f"{min(wrong)[0]} is missing, cut short or no part of it")
+            found: dict[str, Any] = self._reader().read_metadata().state_dict_metadata
+            self.tensors = {
+                name: torch.empty(each.size, dtype=each.properties.dtype, device="meta")
+                for name, each in found.items()
+            }
+
+    def reading(self) -> Any:
+        """For code that trusts the index."""
+        return _explaining(self._failure, KeyError, TypeError, ValueError, AttributeError)
+
+    def fill(self, tensors: dict[str, Tensor]) -> None:
+        with self.reading():
+            dcp.load(tensors, storage_reader=self._reader(), **_among(self._ranks))
+
+    def _reader(self) -> Any:
+        return dcp.HuggingFaceStorageReader(str(self._place))
+
+
+def _among(ranks: Ranks | None) -> dict[str, Any]:
+    return {"process_group": ranks.group} if ranks else {"no_dist": True}
+
+
+@contextmanager
+def _explaining(message: str, *others: type[Exception]) -> Iterator[None]:
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "torch.distributed is disabled")
+            yield
+    except InputError:
+        raise
+    except CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        raise InputError(message.format(f"{cause!s:.300} (on rank {rank})")) from None
+    except (OSError, SafetensorError, *others) as error:
+        raise InputError(message.format(f"{error!r:.300}")) from None
+
+
+def _read_index(folder: Path) -> dict[str, Any]:
+    try:
+        index = json.loads((folder / INDEX).read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"{folder} holds no checkpoint that can be read: {error}") from None
+    if not isinstance(index, dict) or index.get("format") != FORMAT:
+        raise InputError(f"{folder / INDEX} is not from fewmax.distributed.save")
+    if (version := index.get("format_version")) != FORMAT_VERSION:
+        raise InputError(
+            f"{folder} has format version {version!r:.20}, and this fewmax reads up to "
+            f"{FORMAT_VERSION}; upgrade fewmax"
+        )
+    return index
+
+
+def _remove_tensors_but(folder: Path, kept: str | None) -> None:
+    for path in folder.glob("tensors-*"):
+        if TENSOR_FOLDER.fullmatch(path.name) and path.name != kept:
+            shutil.rmtree(path, ignore_errors=True)

@@ -1,0 +1,43 @@
+"""What training asks of the processes that share it. This is the answer for a single one."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+Result = TypeVar("Result")
+
+
+class Job:
+    """All ranks of a job make these calls together, with tensors on the CPU."""
+
+    rank, size = 0, 1
+    on_this_machine = 1
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @property
+    def is_first(self) -> bool:
+        return self.rank == 0
+
+    def share_of(self, count: int) -> slice:
+        return slice(count * self.rank // self.size, count * (self.rank + 1) // self.size)
+
+    def once(self, work: Callable[[], Result]) -> Result:
+        """Run `work` on the first rank, however long it takes. All get its result or its error."""
+        return work()
+
+    def sum(self, values: Tensor) -> Tensor:
+        return values
+
+    def concatenate(self, values: Tensor) -> Tensor:
+        return values
+
+    def wrap(self, network: nn.Module) -> Callable[..., Any]:
+        """What a training step calls in place of `network`."""
+        return network
+
+    def seed_step(self, seed: int, step: int, *, alike: bool = False) -> None:
+        """Set the random numbers that follow: each rank's own, unless they must be `alike`."""

@@ -1,0 +1,168 @@
+"""A job of several processes that `torchrun` has started."""
+
+import os
+import pickle
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+
+from fewmax._devices import resolve_device
+from fewmax._errors import InputError
+from fewmax._system import launched_rank
+from fewmax.distributed import DataParallel
+from fewmax.distributed.ranks import Ranks, is_running
+from fewmax.lm.job import Job, Result
+
+DEFAULT_TIMEOUT_SECONDS = 120
+SECONDS_BETWEEN_BEATS = 0.5
+BYTES_AT_ONCE = 1 << 26
+
+
+@contextmanager
+def joined(device: str) -> Iterator[Job]:
+    """Start the process group, unless the caller has."""
+    starts, timeout, where = not is_running(), _timeout(), _own_device(device)
+    if starts and launched_rank() is None:
+        raise InputError("distributed training needs its processes to be started by torchrun")
+    if where.type == "cuda":
+        torch.cuda.set_device(where)
+    try:
+        if starts:
+            dist.init_process_group("nccl" if where.type == "cuda" else "gloo", timeout=timeout)
+        yield TorchrunJob(where, Ranks(dist.new_group(backend="gloo", timeout=timeout)))
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+            raise
+        cause = str(error).splitlines()[0].rpartition("] ")[2].partition(". ")[0]
+        raise InputError(
+            f"lost contact with another rank ({cause:.200}). The same command with --resume goes "
+            "on from the last checkpoint"
+        ) from None
+    else:
+        if starts:
+            dist.destroy_process_group()
+    finally:
+        if starts and is_running() and where.type == "cpu":  # NCCL could wait for a dead rank
+            dist.destroy_process_group()
+
+
+def _timeout() -> timedelta:
+    given = os.environ.get("FEWMAX_TIMEOUT", str(DEFAULT_TIMEOUT_SECONDS))
+    if not (given.isascii() and given.isdigit() and len(given) < 8 and int(given) >= 2):
+        raise InputError(f"FEWMAX_TIMEOUT must be a whole number of seconds from 2; got {given!r}")
+    return timedelta(seconds=int(given))
+
+
+def _own_device(name: str) -> torch.device:
+    device, local = resolve_device(name), int(os.environ.get("LOCAL_RANK", "0"))
+    if device.type == "cpu":
+        return device
+    if device.type != "cuda" or (device.index is not None and _local_size() > 1):
+        raise InputError(f"ranks cannot share the device {name!r}; use --device cuda or cpu")
+    if _local_size() > torch.cuda.device_count():
+        raise InputError(
+            f"{_local_size()} ranks need a GPU each, and this machine has "
+            f"{torch.cuda.device_count()}; lower --nproc-per-node, or use --device cpu"
+        )
+    return torch.device("cuda", local if device.index is None else device.index)
+
+
+def _local_size() -> int:
+    return int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
+
+
+class TorchrunJob(Job):
+    """Gradients take the default group. All else takes `ranks`, a gloo group."""
+
+    def __init__(self, device: torch.device, ranks: Ranks) -> None:
+        super().__init__(device)
+        self._ranks, self.rank, self.size = ranks, ranks.rank, ranks.size
+        self.on_this_machine = _local_size()
+
+    def once(self, work: Callable[[], Result]) -> Result:
+        buffers: list[pickle.PickleBuffer] = []
+        results = []
+
+        def describe() -> tuple[bytes, list[int]]:
+            with self._beating():
+                results.append(work())
+                outline = pickle.dumps(results[0], 5, buffer_callback=buffers.append)
+            return outline, [each.raw().nbytes for each in buffers]
+
+        while not self.is_first and not self._beat(False):
+            pass
+        outline, sizes = self._ranks.from_first(describe)
+        arrays = [np.asarray(each.raw()) for each in buffers] if self.is_first else _mapped(sizes)
+        for array in arrays:
+            for start in range(0, len(array), BYTES_AT_ONCE):
+                piece = np.require(array[start : start + BYTES_AT_ONCE], requirements="W")
+                self._ranks.copy_from_first(torch.from_numpy(piece))
+        # The first rank has just made this pickle. No file is ever unpickled.
+        return results[0] if self.is_first else pickle.loads(outline, buffers=arrays)
+
+    def sum(self, values: Tensor) -> Tensor:
+        return self._ranks.sum(values)
+
+    def concatenate(self, values: Tensor) -> Tensor:
+        return self._ranks.concatenate(values)
+
+    def wrap(self, network: nn.Module) -> Callable[..., Any]:
+        # They never change in a step, so DDP need not send them.
+        vars(network)["_ddp_params_and_buffers_to_ignore"] = dict(network.named_buffers())
+        return DataParallel(network)
+
+    def seed_step(self, seed: int, step: int, *, alike: bool = False) -> None:
+        """No rank then has a random state of its own for a checkpoint to keep."""
+        entropy = np.random.SeedSequence([seed, step, 0 if alike else self.rank + 1])
+        own = int(entropy.generate_state(1, np.uint64)[0])
+        torch.default_generator.manual_seed(own)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(own)
+
+    def _beat(self, is_done: bool) -> bool:
+        self._ranks.copy_from_first(flag := torch.tensor(int(is_done)))
+        return bool(flag)
+
+    @contextmanager
+    def _beating(self) -> Iterator[None]:
+        """Show the others that this rank lives, so that one short timeout serves throughout."""
+        done = threading.Event()
+
+        def beat() -> None:
+            with suppress(RuntimeError):  # the main thread's next call names a lost rank
+                while not self._beat(done.wait(SECONDS_BETWEEN_BEATS)):
+                    pass
+
+        thread = threading.Thread(target=beat, daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            done.set()
+            thread.join()
+
+
+def _mapped(sizes: list[int]) -> list[Any]:
+    """Room for arrays, such as a text's ids, in a temporary file without a name."""
+    ends = np.cumsum([0] + [size + -size % 64 for size in sizes])
+    if not ends[-1]:
+        return [np.empty(0, np.uint8) for _ in sizes]
+    try:
+        with tempfile.TemporaryFile(prefix="fewmax-ids-") as file:
+            if hasattr(os, "posix_fallocate"):  # a full disk would otherwise be a bus error
+                os.posix_fallocate(file.fileno(), 0, ends[-1])
+            whole = np.asarray(np.memmap(file, np.uint8, "r+", shape=ends[-1]))
+    except OSError as error:
+        raise InputError(
+            f"cannot write in {tempfile.gettempdir()}: {error.strerror}. Each rank keeps the "
+            "text's ids there, at 4 bytes a token; set TMPDIR to a folder with room for them"
+        ) from None
+    return [whole[start : start + size] for start, size in zip(ends, sizes, strict=False)]

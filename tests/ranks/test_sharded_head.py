@@ -1,0 +1,149 @@
+import copy
+
+import pytest
+import torch
+from rank_pool import DEVICE, SIZE
+from split_model import (
+    CLASSES,
+    DIM,
+    Model,
+    assert_close,
+    batch,
+    gathered,
+    new_head,
+    random_ids,
+    shares,
+    train_side_by_side,
+)
+from torch import distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+import fewmax
+from fewmax import losses, samplers
+from fewmax.distributed import DataParallel, ShardedHead
+
+pytestmark = pytest.mark.on_ranks
+
+
+class ByClass(losses.NCE):
+    def __call__(self, target_scores, noise_scores, target, candidates):
+        noise_scores = noise_scores + candidates.ids / CLASSES
+        return super().__call__(target_scores, noise_scores, target, candidates) * (1 + target % 2)
+
+
+LOSSES = {
+    "nce": losses.NCE,
+    "log Z from the context": lambda: losses.NCE("context"),
+    "negative sampling": losses.NegativeSampling,
+    "sampled softmax": losses.SampledSoftmax,
+    "hits removed, z penalty": lambda: losses.SampledSoftmax(0.1, remove_hits=True),
+    "sampled logistic": losses.SampledLogistic,
+    "blackout": losses.BlackOut,
+    "gbce": losses.GBCE,
+    "importance": losses.ImportanceSampling,
+    "softmax": losses.Softmax,
+    "full logistic": losses.FullLogistic,
+    "the user's own": ByClass,
+}
+
+
+def pair(**options):
+    whole, split = Model(**copy.deepcopy(options)), Model(ShardedHead, **options)
+    split.load_state_dict(whole.state_dict())
+    return whole, split, DataParallel(split)
+
+
+@pytest.mark.parametrize("lists", [False, True])
+@pytest.mark.parametrize("name", LOSSES)
+def test_ten_steps_match_one_process(name, lists):
+    train_side_by_side(*pair(loss=LOSSES[name]()), lists=lists, extras=lists)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_draw_for_each_example_and_accumulation(sparse):
+    sampler = samplers.Uniform(CLASSES, 4, per_example=True)
+    train_side_by_side(*pair(sampler=sampler, sparse=sparse, bias=sparse), parts=2)
+
+
+@pytest.mark.parametrize("name", ["log Z from the context", "negative sampling", "full logistic"])
+@pytest.mark.parametrize("step", [0, 5])
+def test_exact_methods_and_their_gradients_match_a_plain_head(name, step):
+    whole, split = (model.head for model in pair(loss=LOSSES[name]())[:2])
+    count, own = shares(step)[-1].stop, shares(step)[dist.get_rank()]
+    hidden = torch.randn(count, DIM).to(DEVICE).requires_grad_()
+    target, mine = random_ids(count, 2), hidden.detach()[own].requires_grad_()
+    target[0, 1] = -100
+    assert_close(split.log_prob(mine), whole.log_prob(hidden)[own])
+    assert_close(split.score(mine, target[own]), whole.score(hidden, target)[own])
+    for k, exclude in [(3, None), (CLASSES, None), (CLASSES - 1, random_ids(count, 5))]:
+        expected = whole.topk(hidden, k, exclude=exclude)
+        found = split.topk(mine, k, exclude=None if exclude is None else exclude[own])
+        assert_close(found, tuple(each[own] for each in expected))
+    assert_close(split.export(), tuple(each[split.class_ids()] for each in whole.export()))
+
+    expected, found = whole.nll(hidden, target), split.nll(mine, target[own])
+    assert_close(found, expected[own])
+    expected.sum().backward()
+    found.sum().backward()
+    assert_close(mine.grad, hidden.grad[own])
+    for name in ("weight", "bias"):
+        full = getattr(whole, name).grad.to_dense()[split.class_ids()]
+        assert_close(getattr(split, name).grad.to_dense() * SIZE, full)
+
+
+def test_it_needs_no_wrapper_and_serves_as_an_embedding():
+    whole, split = (model.head for model in pair(loss=losses.NCE("learned"))[:2])
+    split = copy.deepcopy(split)
+    everything, own = batch(0, whole.sampler)
+    inputs = torch.nn.functional.embedding(everything.pop("inputs"), whole.weight, sparse=True)
+    whole(inputs, **everything).backward()
+    split(split.embed(own.pop("inputs")), **own).backward()
+    assert_close(split.log_z_bias.grad, whole.log_z_bias.grad)
+    assert_close(split.weight.grad.to_dense(), whole.weight.grad.to_dense()[split.class_ids()])
+    for order in (1, 2, torch.inf):
+        norms = (fewmax.optim.clip_grad_norm_(h.parameters(), 9, order) for h in (split, whole))
+        assert_close(*norms)
+    assert not split.embed(torch.tensor([-100], device=DEVICE)).any()
+
+
+def test_each_class_is_on_one_rank_and_no_pattern_of_ids_lands_on_one():
+    head = ShardedHead(2, 10_001, device=DEVICE)
+    ids = head.class_ids()
+    assert torch.cat(gathered(ids)).sort().values.tolist() == list(range(10_001))
+    assert len(head.weight) <= 10_001 // SIZE + 1
+    for stride in (1, 2, 4, 8, 10, 64):
+        frequent = torch.arange(150, device=DEVICE) * stride
+        assert abs(int(torch.isin(frequent, ids).sum()) - 150 / SIZE) < 20
+    assert len({tuple(rows[0].tolist()) for rows in gathered(head.weight)}) == SIZE
+
+
+def test_the_first_bias_and_a_learning_sampler_are_a_plain_heads():
+    whole, split = (new_head(k, losses.NegativeSampling()) for k in (fewmax.Head, ShardedHead))
+    assert_close(split.bias, whole.bias[split.class_ids()])
+    split = new_head(ShardedHead, sampler=samplers.InBatch(CLASSES))
+    for step in range(6):
+        torch.manual_seed(step)
+        everything, own = batch(step, None)
+        before = split.sampler.counts[:CLASSES].clone()
+        split(torch.randn(len(own["target"]), DIM, device=DEVICE), own["target"]).backward()
+        new = everything["target"][everything["target"] >= 0].bincount(minlength=CLASSES)
+        assert torch.equal(split.sampler.counts[:CLASSES] - before, new)
+
+
+def test_mistakes_are_named():
+    head, hidden = new_head(ShardedHead), torch.zeros(1, DIM, device=DEVICE)
+    if DEVICE == "cpu":
+        with pytest.raises(IndexError, match="target 53 is out of range"):
+            head(hidden, torch.tensor([CLASSES]))
+    with pytest.raises(TypeError, match="embed"):
+        ShardedHead.from_linear(torch.nn.Linear(2, 9))
+    with pytest.raises(RuntimeError, match=r"shape \(9, 6\); expected \(53, 6\)"):
+        head.load_state_dict({"weight": torch.zeros(9, DIM)}, strict=False)
+    even = ShardedHead(DIM, 8 * SIZE, sparse=False, device=DEVICE)
+    with pytest.raises(RuntimeError, match=r"use fewmax\.distributed\.DataParallel"):
+        DistributedDataParallel(even)(hidden, random_ids(1) * 0)
+    if SIZE > 1:
+        with pytest.raises(ValueError, match="1 classes cannot be split"):
+            ShardedHead(2, 1)
+        with pytest.raises(TypeError, match="whole table"):
+            fewmax.diagnose(head, hidden, random_ids(1))

@@ -23,18 +23,8 @@ SIGNALS = [signal.SIGKILL] * 8 + [signal.SIGTERM, signal.SIGINT]
 
 def command(text: Path, out: Path, *flags: str) -> list[str]:
     options = ["--dim", "32", "--samples", "64", "--epochs", "4", "--device", "cpu", "--resume"]
-    return [
-        sys.executable,
-        "-m",
-        "fewmax",
-        "lm",
-        "train",
-        str(text),
-        "--out",
-        str(out),
-        *options,
-        *flags,
-    ]
+    program = [sys.executable, "-m", "fewmax", "lm", "train"]
+    return [*program, str(text), "--out", str(out), *options, *flags]
 
 
 def saved_step(folder: Path) -> int:
@@ -45,12 +35,8 @@ def saved_step(folder: Path) -> int:
 
 
 def main(text: Path, kills: int, scratch: Path) -> None:
-    whole, broken, chance, tally = (
-        scratch / "whole",
-        scratch / "broken",
-        random.Random(0),
-        Counter(),
-    )
+    whole, broken = scratch / "whole", scratch / "broken"
+    chance, tally = random.Random(0), Counter()
     subprocess.run(command(text, whole), check=True, capture_output=True)
     for _ in range(kills):
         before, number = saved_step(broken), chance.choice(SIGNALS)

@@ -2,11 +2,13 @@
 
     python benchmarks/lm_speed.py MODEL TEXT
 
-MODEL is an NCE model's folder. `score` is timed as a whole process, start-up included.
+MODEL is an NCE model's folder. `score` is timed as a whole process, start-up included. Training is
+timed for an LSTM only, which is what the peer has.
 """
 
 import argparse
 import json
+import statistics
 import subprocess
 import sys
 import time
@@ -18,6 +20,7 @@ import torch
 from common import describe_machine, median_seconds, print_table
 
 from fewmax import lm
+from fewmax.lm.job import Job
 from fewmax.lm.trainer import Trainer
 from fewmax.text.corpus import Corpus, encode_file
 
@@ -27,10 +30,8 @@ def training(folder: Path, text: Path) -> None:
     model = lm.load(folder, device="cpu")
     vocabulary, tokenizer = model._vocabulary, model._tokenizer
     ids = encode_file(text, "utf-8", tokenizer, vocabulary)
-    trainer = Trainer(
-        Corpus(tokenizer, vocabulary, 1, ids, ids), model.settings, torch.device("cpu")
-    )
-    steps = trainer.epoch()
+    corpus = Corpus(tokenizer, vocabulary, 1, ids, ids)
+    steps = Trainer(corpus, model.settings, Job(torch.device("cpu"))).epoch()
 
     network = peer.Model(torch.tensor(vocabulary.counts))
     optimizer = torch.optim.Adam(network.parameters(), peer.LEARNING_RATE, fused=True)
@@ -52,21 +53,24 @@ def training(folder: Path, text: Path) -> None:
 
 
 def scoring(folder: Path, text: Path) -> None:
-    def run(*flags: str) -> tuple[float, list[np.ndarray]]:
-        command = [sys.executable, "-m", "fewmax", "lm", "score", folder, text, "--json", *flags]
+    def run(*flags: str) -> tuple[float, list[bytes]]:
+        command = [sys.executable, "-m", "fewmax", "lm", "score", folder, text, *flags]
         command += ["--device", "cpu"]
         start = time.perf_counter()
         output = subprocess.run(command, capture_output=True, check=True).stdout
-        seconds = time.perf_counter() - start
-        return seconds, [np.array(json.loads(line)["token_scores"]) for line in output.splitlines()]
+        return time.perf_counter() - start, output.splitlines()
 
-    (exact_seconds, exact), (seconds, fast) = run("--exact"), run()
+    def token_scores(*flags: str) -> list[np.ndarray]:
+        return [np.array(json.loads(line)["token_scores"]) for line in run("--json", *flags)[1]]
+
+    exact, fast = token_scores("--exact"), token_scores()
+    exact_seconds, seconds = run("--exact")[0], statistics.median(run()[0] for _ in range(5))
     tokens = sum(map(len, exact))
     print_table(
         [f"scoring {tokens:,} tokens", "seconds", "speed-up"],
         [
             ("`score --exact`", f"{exact_seconds:.1f}", "1.0"),
-            ("`score`", f"{seconds:.1f}", f"{exact_seconds / seconds:.1f}"),
+            ("`score`", f"{seconds:.2f}", f"{exact_seconds / seconds:.1f}"),
         ],
     )
     errors = [ours - truth for ours, truth in zip(fast, exact, strict=True)]
@@ -85,4 +89,5 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     print(describe_machine(), end="\n\n")
     scoring(arguments.model, arguments.text)
-    training(arguments.model, arguments.text)
+    if lm.load(arguments.model, device="cpu").settings.model == "lstm":
+        training(arguments.model, arguments.text)

@@ -89,6 +89,29 @@ def test_advice(clock, classes, k, advice):
     assert found.recommended == (256 if classes > 8 else None)
 
 
+def test_a_bias_that_more_candidates_would_cure_is_not_called_the_losss_own(clock):
+    sampler = samplers.Mixed(samplers.InBatch(50_000), samplers.Uniform(50_000, 16))
+    head, (hidden, target) = fewmax.Head(D, 50_000, sampler=sampler), batch(50_000)
+    found = fewmax.diagnose(head, 3 * hidden, target, num_samples=[4, 18], draws=4)
+    assert found.recommended == found.trials[-1].num_samples
+    assert "Try larger sizes" in str(found)
+
+
+def test_a_log_z_from_the_context_counts_in_the_gradient():
+    head, given = fewmax.Head(D, V, loss=losses.NCE("context")), batch()
+    before = fewmax.diagnose(head, *given, num_samples=[], draws=2).trials[0].bias
+    for parameter in (head.weight, head.log_z_weight):  # the same model
+        parameter.data += 1
+    after = fewmax.diagnose(head, *given, num_samples=[], draws=2).trials[0].bias
+    assert after == pytest.approx(before, abs=1e-3)
+
+
+def test_two_towers_are_not_judged_by_times_without_their_encoder(clock, monkeypatch):
+    monkeypatch.setattr(diagnosis._Batch, "exact_seconds", lambda self: 1)
+    towers = fewmax.TwoTowerHead(D, 4000, torch.nn.Embedding(4000, D), temperature=1.0)
+    assert fewmax.diagnose(towers.to_head(), *batch(4000), draws=2).recommended
+
+
 def test_mistakes_are_named():
     head, (hidden, target) = fewmax.Head(D, V), batch()
     with pytest.raises(ValueError, match="no targets"):

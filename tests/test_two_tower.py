@@ -101,3 +101,16 @@ def test_mistakes_are_named():
         fewmax.TwoTowerHead(D + 1, V, new_encoder())(hidden, target)
     with pytest.raises(IndexError, match="target 20 is out of range"):
         fewmax.TwoTowerHead(D, V, new_encoder())(hidden, target + 18)
+
+
+def test_zero_vectors_and_a_temperature_that_has_passed_zero_do_no_harm():
+    encoder, hidden = nn.Embedding(V, D), torch.randn(N, D)
+    encoder.weight.data[0] = hidden[0] = 0
+    learned = fewmax.TwoTowerHead(D, V, encoder, temperature=nn.Parameter(torch.tensor(0.1)))
+    learned.temperature.data.fill_(-0.003)
+    target = torch.randint(V, (N,))
+    loss = learned(hidden.requires_grad_(), target)
+    floor = fewmax.TwoTowerHead(D, V, encoder, temperature=0.01)
+    torch.testing.assert_close(loss, floor(hidden, target))
+    loss.backward()
+    assert max(hidden.grad.abs().max(), encoder.weight.grad.abs().max()) < 200

@@ -10,6 +10,8 @@ from fewmax._checks import as_ids, can_read
 from fewmax._exclusion import NO_CLASS
 from fewmax._scores import widen
 
+MIN_LEARNED_TEMPERATURE = 0.01
+
 
 def check_temperature(temperature: Tensor | float) -> None:
     if isinstance(temperature, Tensor):
@@ -23,11 +25,17 @@ def check_temperature(temperature: Tensor | float) -> None:
 
 
 def as_queries(hidden: Tensor, cosine: bool) -> Tensor:
-    return F.normalize(widen(hidden), dim=-1) if cosine and hidden.is_floating_point() else hidden
+    if not (cosine and hidden.is_floating_point()):
+        return hidden
+    # `F.normalize` would multiply the gradient of a zero vector, such as padding's, by 10¹².
+    lengths = widen(hidden).norm(dim=-1, keepdim=True)
+    return hidden / lengths.where(lengths != 0, 1)
 
 
 def as_table(vectors: Tensor, cosine: bool, temperature: Tensor | float) -> Tensor:
     """(M, d), whose products with `as_queries` are the scores. It has at least one row."""
+    if isinstance(temperature, Tensor):
+        temperature = temperature.clamp(min=MIN_LEARNED_TEMPERATURE)
     check_temperature(temperature)
     table = widen(as_queries(vectors, cosine)).reshape(-1, vectors.shape[-1]) / temperature
     return table if len(table) else F.pad(table, (0, 0, 0, 1))

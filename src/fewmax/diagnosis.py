@@ -17,7 +17,9 @@ from fewmax._scores import widen, without_autocast
 from fewmax.functional import sampled_loss
 from fewmax.head import Head
 from fewmax.losses import FullLogistic, SampledLogistic, SampledLoss, SampledSoftmax, Softmax
-from fewmax.samplers import Sampler, Uniform
+from fewmax.losses.base import fused_formula
+from fewmax.samplers import InBatch, Sampler, Uniform
+from fewmax.two_tower import EncodedHead
 
 FACTORS = (1 / 4, 1 / 2, 1, 2, 4, 8)
 MAX_SCORES, MIN_EXAMPLES = 1 << 24, 16  # of a block of the exact loss
@@ -188,8 +190,6 @@ class _Batch:
         bias = None if bias is None else bias.detach().requires_grad_()
         leaves = [leaf for leaf in (self.hidden, weight, bias) if leaf is not None]
         shown = head._shown(self.target)
-        log_z = head._learned_log_z(self.hidden, weight)
-        log_z = None if log_z is None else log_z.detach()
 
         def step() -> Tensor:
             loss = sampled_loss(
@@ -199,7 +199,7 @@ class _Batch:
                 sampler(shown, hidden=self.hidden, generator=generator),
                 loss=self.loss,
                 bias=bias,
-                log_z=log_z,
+                log_z=head._learned_log_z(self.hidden, weight),
                 sparse=head.sparse,
                 ignore_index=head.ignore_index,
                 reduction="sum",
@@ -241,26 +241,35 @@ def _timed(step: Callable[[], Tensor], device: torch.device) -> tuple[Tensor, fl
 def _advise(
     trials: tuple[Trial, ...], own: Trial, exact_seconds: float, head: Head
 ) -> tuple[int | None, tuple[str, ...]]:
-    best = min(trial.error for trial in trials)
-    chosen = next(trial for trial in trials if trial.error <= max(ENOUGH, best / LEVELLED_OFF))
+    chosen = next((trial for trial in trials if trial.error <= ENOUGH), None)
+    why = None
+    if chosen is None:
+        chosen, why = _short_of_enough(trials, head)
     k, gain = chosen.num_samples, exact_seconds / chosen.seconds
+    speed = f"a step is {gain:.1f} times as fast as the exact one"
+    if isinstance(head, EncodedHead):
+        gain, speed = math.inf, "the times leave out the encoder, which the exact loss runs V times"
     if gain < WORTHWHILE or 2 * k > head.num_classes:
         exact = "FullLogistic" if head.loss.multi_label else "Softmax"
         return None, (
-            f"Don't sample at V = {head.num_classes:,}: it takes k = {k:,}, where a step is "
-            f"{gain:.1f} times as fast as the exact one. Use losses.{exact}().",
+            f"Don't sample at V = {head.num_classes:,}: it takes k = {k:,}, and {speed}. "
+            f"Use losses.{exact}().",
         )
-    speed = f"a step is {gain:.1f} times as fast as the exact one"
+    size = "the batch's own targets" if isinstance(head.sampler, InBatch) else f"k = {k:,}"
+    if why:
+        return k, (f"With {size} the gradient is still {chosen.error:.0%} off, and {speed}.", why)
     if chosen is own:
-        advice = f"Keep k = {k:,}: {speed}."
-    else:
-        advice = f"{'Raise' if k > own.num_samples else 'You can lower'} k to {k:,}: {speed} there."
-    if chosen.error <= ENOUGH:
-        return k, (advice,)
-    if chosen is not trials[-1]:
-        why = "A larger k does not cure that: it is the loss's own weighting of the classes."
-    elif len(trials) == 1:
-        why = "More candidates should lower that, from a larger batch or through samplers.Mixed."
-    else:
-        why = "Try larger sizes with num_samples=, or noise that is closer to the targets."
-    return k, (advice, f"The gradient is still {chosen.error:.0%} off. {why}")
+        return k, (f"Keep {size}: {speed}.",)
+    return k, (f"{'Raise' if k > own.num_samples else 'You can lower'} k to {k:,}: {speed}.",)
+
+
+def _short_of_enough(trials: tuple[Trial, ...], head: Head) -> tuple[Trial, str]:
+    """The size to use when none is enough, and what might help."""
+    last, formula = trials[-1], fused_formula(head.loss)
+    level = next(trial for trial in trials if LEVELLED_OFF * trial.error <= last.error)
+    is_logistic = formula is not None and not formula.softmax
+    if is_logistic and level.noise < ENOUGH and 4 * level.num_samples <= last.num_samples:
+        return level, "A larger k does little: a logistic loss weighs the classes in its own way."
+    if isinstance(head.sampler, InBatch):
+        return last, "Take a larger batch, or add other candidates through samplers.Mixed."
+    return last, "Try larger sizes with num_samples=, or noise that is closer to the targets."

@@ -91,7 +91,8 @@ def two_tower_loss(
         ids: classes that include every target and candidate. The default is `target`, which is
             all that `samplers.InBatch` needs.
         cosine: score by the cosine, and not by the dot product.
-        temperature: what scores are divided by. A tensor of one number gets a gradient.
+        temperature: what scores are divided by. A tensor of one number gets a gradient, and
+            counts as at least 0.01, so that learning cannot take it through zero.
 
     The other arguments are those of `sampled_loss`.
 

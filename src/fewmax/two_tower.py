@@ -26,8 +26,9 @@ class TwoTowerHead(HeadBase):
     Args:
         encoder: a module that takes class ids, (n,), to their vectors, (n, `in_features`).
         cosine: False scores by the dot product.
-        temperature: a number, or an `nn.Parameter` to learn it. Cosine scores span only
-            2 / temperature, which bounds how much likelier one class can be than another.
+        temperature: a number, or an `nn.Parameter` to learn it, which counts as at least 0.01.
+            Cosine scores span only 2 / temperature, which bounds how much likelier one class can
+            be than another.
 
     The other arguments are those of `Head`.
 
@@ -106,7 +107,8 @@ class TwoTowerHead(HeadBase):
                 module.training = mode
         options = {"loss": self.loss, "sampler": copy.deepcopy(self.sampler)}
         options |= {name: getattr(self, name) for name in ("ignore_index", "reduction", "backend")}
-        head = (CosineHead if self.cosine else Head)._sharing(nn.Parameter(table), False, options)
+        head = EncodedHead._sharing(nn.Parameter(table), False, options)
+        head.cosine = self.cosine
         head.log_z_weight, head.log_z_bias = copy.deepcopy((self.log_z_weight, self.log_z_bias))
         return head.requires_grad_(False).eval()
 
@@ -127,8 +129,10 @@ class TwoTowerHead(HeadBase):
         return as_table(vectors, self.cosine, self.temperature)
 
 
-class CosineHead(Head):
-    """A `Head` that scales `hidden` to length 1."""
+class EncodedHead(Head):
+    """A `Head` whose table an encoder has made. With `cosine` it scales `hidden` to length 1."""
+
+    cosine = False
 
     def _queries(self, hidden: Tensor) -> Tensor:
-        return as_queries(hidden, cosine=True)
+        return as_queries(hidden, self.cosine)

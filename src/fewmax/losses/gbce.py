@@ -15,8 +15,8 @@ class GBCE(LogOdds, SampledLoss):
 
         −β(t)·log σ(s(t)) − Σ_{S − t} log σ(−s(w)),  β(w) = 1 − calibration·(1 − Q(w))
 
-    Q takes the place of the paper's sampling rate k / V, so any sampler will do. s converges to
-    the log-odds of p plus log(β / Q), which `Head` takes off in everything but the training loss.
+    Q takes the place of the paper's sampling rate k / V, so any fixed sampler will do. s converges
+    to the log-odds of p plus log(β / Q), which `Head` takes off everywhere but in training.
 
     Args:
         calibration: the paper's t. 0 is plain binary cross-entropy, and at 1 σ(s) converges to p.

@@ -19,7 +19,6 @@ from torch.nn.utils.rnn import pad_sequence
 import fewmax
 from fewmax import losses, samplers
 
-# A batch shares one draw, whose noise would outweigh the data's in a batch much larger than k.
 DIM, LENGTH, EVENTS_IN_A_BATCH, PADDING = 64, 50, 512, 0
 LOSSES = {
     "full": losses.Softmax(),  # its sampler only sets the first bias
@@ -32,7 +31,7 @@ LOSSES = {
 
 
 class SASRec(nn.Module):
-    def __init__(self, counts: Tensor, loss_name: str, k: int, per_example: bool) -> None:
+    def __init__(self, counts: Tensor, loss_name: str, k: int) -> None:
         super().__init__()
         self.items = nn.Embedding(len(counts), DIM, PADDING, sparse=loss_name != "full")
         nn.init.normal_(self.items.weight, std=0.02)
@@ -41,7 +40,7 @@ class SASRec(nn.Module):
         layer = nn.TransformerEncoderLayer(DIM, 2, 2 * DIM, 0.5, "gelu", batch_first=True)
         self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
         loss, power = LOSSES[loss_name], 0 if loss_name in ("uniform", "gbce") else 0.75
-        sampler = samplers.Unigram(counts, k, power=power, per_example=per_example)
+        sampler = samplers.Unigram(counts, k, power=power)
         self.head = fewmax.Head.from_embedding(self.items, bias=True, loss=loss, sampler=sampler)
 
     def forward(self, items: Tensor) -> Tensor:
@@ -59,6 +58,14 @@ def batches(sequences: list[Tensor]) -> Iterator[Tensor]:
     groups = order.split(sizes.tolist())
     for index in torch.randperm(len(groups)):
         yield pad_sequence([sequences[i] for i in groups[index].tolist()], True, PADDING)
+
+
+def batch_loss(model: SASRec, items: Tensor, draws: int) -> Tensor:
+    """The events of a call share one draw, whose noise only more calls can average out."""
+    is_event = items[:, 1:] != PADDING
+    hidden, target = model(items[:, :-1])[is_event], items[:, 1:][is_event]
+    parts = zip(hidden.chunk(draws), target.chunk(draws), strict=True)
+    return sum(model.head(*part) * len(part[1]) for part in parts) / len(target)
 
 
 @torch.no_grad()
@@ -80,7 +87,7 @@ def train(users: list[Tensor], loss_name: str, options: argparse.Namespace) -> t
     """The test NDCG@10, and the seconds spent on training steps."""
     training = [items[:-2][-LENGTH - 1 :] for items in users if len(items) > 3]
     counts = torch.cat(training).bincount(minlength=int(torch.cat(users).max()) + 1)
-    model = SASRec(counts, loss_name, options.samples, options.per_example)
+    model = SASRec(counts, loss_name, options.samples)
     optimizer = fewmax.optim.AdamW(model.parameters(), lr=3e-3)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.epochs)
     seconds, best, best_state = 0.0, -1.0, {}
@@ -89,7 +96,7 @@ def train(users: list[Tensor], loss_name: str, options: argparse.Namespace) -> t
         start = time.perf_counter()
         for items in batches(training):
             optimizer.zero_grad()
-            model.head(model(items[:, :-1]), items[:, 1:]).backward()
+            batch_loss(model, items, 1 if loss_name == "full" else options.draws).backward()
             optimizer.step()
         seconds += time.perf_counter() - start
         schedule.step()
@@ -107,7 +114,7 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--losses", nargs="+", choices=LOSSES, default=list(LOSSES))
     parser.add_argument("--samples", type=int, default=512)
-    parser.add_argument("--per-example", action="store_true", help="give each event its own draw")
+    parser.add_argument("--draws", type=int, default=8, help="of candidates, for each batch")
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

@@ -35,10 +35,10 @@ def purchases(tmp_path):
 
 
 def test_sasrec(run, purchases):
-    options = ("--losses", "full", "sampled-softmax", "--samples", 32, "--epochs", 25)
+    options = ("--losses", "full", "sampled-softmax", "--samples", 32, "--epochs", 25, "--draws", 2)
     full, sampled = run("sasrec.py", "test NDCG@10", purchases, *options)
     assert min(full, sampled) > 0.2
-    assert len(run("sasrec.py", "test NDCG@10", purchases, "--epochs", 1, "--per-example")) == 5
+    assert len(run("sasrec.py", "test NDCG@10", purchases, "--epochs", 1)) == 5
 
 
 def test_two_tower(run, purchases):

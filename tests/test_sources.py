@@ -135,7 +135,7 @@ def test_jieba_keeps_latin_words_apart_and_unknown_whole():
 
 def test_jieba_without_its_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "rjieba", None)
-    with pytest.raises(InputError, match=r"fewmax\[jieba\]"):
+    with pytest.raises(InputError, match="pip install rjieba"):
         Tokenizer("jieba")
 
 
@@ -174,3 +174,38 @@ def test_the_other_limits(monkeypatch):
     monkeypatch.setattr(scanner, "MAX_DISTINCT", scanner.FIRST_CAPACITY)
     with pytest.raises(InputError, match="more than 16,383 distinct tokens"):
         scanned("whitespace", [" ".join(map(str, range(20_000)))])
+
+
+def test_records_are_known_by_their_first_line(tmp_path):
+    for name in ("a.json", "a.txt"):
+        (tmp_path / name).write_text('{"text": "one"}\n{"text": "two"}\n')
+    with pytest.raises(InputError, match=r"a\.json is JSON Lines"):
+        list(read_text([tmp_path / "a.json"], "utf-8", None))
+    assert "".join(read_text([tmp_path / "a.txt"], "utf-8", "text")) == "one\ntwo\n"
+    assert "".join(read_text([tmp_path / "a.txt"], "utf-8", None)).startswith("{")
+
+
+def test_utf8_is_not_garbled_by_another_encoding_or_by_marks_inside(tmp_path):
+    (tmp_path / "a").write_bytes("café naïve über\n".encode() + "the".encode("utf-8-sig"))
+    with pytest.raises(InputError, match="is UTF-8, and not cp1252"):
+        list(read_text([tmp_path / "a"], "cp1252", None))
+    assert text_of(tmp_path / "a") == "café naïve über\nthe\n"
+    (tmp_path / "a").write_bytes("谢谢".encode("gb18030"))  # by chance valid UTF-8
+    assert "".join(read_text([tmp_path / "a"], "gb18030", None)) == "谢谢\n"
+
+
+def test_neither_the_validation_text_nor_the_model_is_trained_on(tmp_path):
+    (tmp_path / "a.txt").write_text("one two\n" * 20)
+    (tmp_path / "valid.txt").write_text("two one\n" * 5)
+    options = {"valid": tmp_path / "valid.txt", "settings": lm.Settings(dim=4, epochs=1)}
+    for files in (sorted(tmp_path.iterdir()), tmp_path):
+        events = []
+        lm.train(files, tmp_path, resume=True, report=events.append, **options)
+        assert events[0].train_tokens == 60
+
+
+def test_a_prompts_last_space_counts_among_characters(tmp_path):
+    (tmp_path / "a.txt").write_text("ab cd\n" * 200)
+    settings = lm.Settings(dim=16, epochs=2, tokenizer="chars", learning_rate=0.03, window=6)
+    model = lm.train(tmp_path / "a.txt", settings=settings)
+    assert [model.predict(text, top=1)[0][0] for text in ("ab", "ab ")] == [" ", "c"]

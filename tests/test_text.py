@@ -121,6 +121,10 @@ def test_tokenizers_drop_nothing_but_spaces(line, name):
         ("It rained, so we stayed in. Then it stopped.", "words"),
         ("天下大势，分久必合，合久必分。", "chars"),
         ("天下 大势 ， 分 久 必 合 。", "whitespace"),
+        ("我们使用PyTorch训练Transformer模型，在WikiText上评估perplexity。", "chars"),
+        ("我们使用 PyTorch 训练 Transformer 模型", "chars"),
+        ("你好\n在吗\n好的\n谢谢你\n", "chars"),
+        ("The town ( 北京 ) lies in the north of the country .", "whitespace"),
     ],
 )
 def test_the_tokenizer_is_chosen_by_the_text(sample, name):

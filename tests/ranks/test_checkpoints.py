@@ -1,3 +1,4 @@
+import contextlib
 import json
 import shutil
 from pathlib import Path
@@ -158,3 +159,30 @@ def test_a_bad_checkpoint_is_named_and_changes_nothing(tmp_path, change, message
 def test_without_a_process_group():
     with pytest.raises(RuntimeError, match="init_process_group"):
         ShardedHead(2, 9)
+
+
+@pytest.mark.on_ranks
+@pytest.mark.parametrize("kind", KINDS)
+def test_without_a_shared_disk_a_save_is_whole_or_refused(tmp_path, kind):
+    (own := tmp_path / str(dist.get_rank())).mkdir()
+    with contextlib.chdir(own):
+        if kind == "sharded" and dist.get_world_size() > 1:
+            with pytest.raises(InputError, match="must share one"):
+                save("checkpoint", Model(ShardedHead))
+            return
+        save("checkpoint", Model(), extra="whole")
+    assert load(tmp_path / "0/checkpoint", Model()) == "whole"
+
+
+def test_a_schedule_a_tied_head_and_strided_weights_come_back(tmp_path):
+    model = Model(tied=True)
+    model.layer.weight.data = model.layer.weight.data.T
+    optimizer = fewmax.optim.AdamW(model.parameters())
+    model(torch.tensor([1], device=DEVICE), torch.tensor([2], device=DEVICE)).backward()
+    optimizer.step()
+    schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3]).state_dict()
+    save(tmp_path, model, optimizer, extra=schedule)
+    head = new_head(fewmax.Head)
+    again = fewmax.optim.AdamW(head.parameters())
+    assert load(tmp_path, head, again, prefix="head.") == schedule
+    assert_close(again.state[head.weight], optimizer.state[model.head.weight])

@@ -106,6 +106,15 @@ def test_it_needs_no_wrapper_and_serves_as_an_embedding():
     assert not split.embed(torch.tensor([-100], device=DEVICE)).any()
 
 
+def test_a_rank_may_bring_an_empty_batch_that_needs_no_gradient():
+    whole, split = (model.head for model in pair(loss=losses.Softmax())[:2])
+    hidden, target = torch.randn(3, DIM).to(DEVICE).requires_grad_(), random_ids(3)
+    whole(hidden, target).backward()
+    own = (hidden.detach()[:0], target[:0]) if dist.get_rank() else (hidden, target)
+    split(*own).backward()
+    assert_close(split.weight.grad, whole.weight.grad[split.class_ids()])
+
+
 def test_each_class_is_on_one_rank_and_no_pattern_of_ids_lands_on_one():
     head = ShardedHead(2, 10_001, device=DEVICE)
     ids = head.class_ids()
@@ -143,6 +152,9 @@ def test_mistakes_are_named():
     with pytest.raises(RuntimeError, match=r"use fewmax\.distributed\.DataParallel"):
         DistributedDataParallel(even)(hidden, random_ids(1) * 0)
     if SIZE > 1:
+        alone = ShardedHead(2, 9, process_group=dist.new_subgroups(1)[0])
+        with pytest.raises(ValueError, match="same process_group"):
+            DataParallel(alone)
         with pytest.raises(ValueError, match="1 classes cannot be split"):
             ShardedHead(2, 1)
         with pytest.raises(TypeError, match="whole table"):

@@ -20,6 +20,8 @@ from fewmax.text.reader import STANDARD_INPUT
 if TYPE_CHECKING:
     from fewmax.lm.folder import Description
 
+SEED_STRIDE = 0x9E3779B1  # so that neighbouring seeds share no lines
+
 app = typer.Typer(help="Train and use language models.", no_args_is_help=True)
 app.command()(lm_training.train)
 app.command()(lm_training.compare)
@@ -139,7 +141,7 @@ def generate(
     model = _load(folder, device)
     _warn_of_unknown_words(model, prompt)
     first = secrets.randbits(32) if seed is None else seed
-    for line_seed in range(first, first + lines):
+    for line_seed in range(first, first + lines * SEED_STRIDE, SEED_STRIDE):
         line = model.generate(
             prompt, max_tokens=max_tokens, temperature=temperature, seed=line_seed
         )

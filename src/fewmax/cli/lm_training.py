@@ -16,6 +16,7 @@ from fewmax.lm import plots
 from fewmax.lm.settings import COMPARED_LOSSES, COMPARED_SAMPLES, LOSSES, MODELS
 
 DEFAULTS = lm.Settings()
+OVERFITTED = 1.03
 BY_SIZE = "Chosen by the size of the text if not given."
 Files = Annotated[
     list[str],
@@ -176,9 +177,15 @@ def compare(
     header = ["loss", "k", "perplexity", "seconds", "tokens/s", "log Z", "seconds to match"]
     print_table(header, [_row(outcome) for outcome in outcomes])
     note(
-        "'seconds to match' is the time to the full softmax's final perplexity. Scores are "
+        "'seconds to match' is the time to the full softmax's best perplexity. Scores are "
         f"log-probabilities only where log Z is near 0. Saved in {printable(str(out))}."
     )
+    curves = [[at for _, at in each.curve] for each in outcomes if each.corrected and each.curve]
+    if any(curve[-1] > OVERFITTED * min(curve) for curve in curves):
+        note(
+            "Some runs were better earlier, so the table shows overfitting more than the losses. "
+            "Lower --seconds or --epochs, or raise --dropout."
+        )
 
 
 def _listed(values: list[str] | None) -> list[str]:

@@ -1,6 +1,5 @@
 """Save a model and its optimizers on any number of ranks, and open them on any other."""
 
-import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +14,7 @@ from torch.optim import Optimizer
 from fewmax._errors import InputError
 from fewmax.distributed.placement import Placement
 from fewmax.distributed.ranks import Ranks, is_running
-from fewmax.distributed.sharded_head import ShardedHead
+from fewmax.distributed.sharded_head import ShardedHead, check_shared_by
 
 if TYPE_CHECKING:  # this and `blocks` are slow to import, so they wait for their first use
     from fewmax.distributed.storage import Stored
@@ -45,6 +44,9 @@ def save(
 
     model = _unwrapped(model)
     placements, names = _placements(model), _names(model, "")
+    ranks = Ranks(process_group) if is_running() else None
+    if ranks:
+        check_shared_by(model, ranks)
     state = model.state_dict(keep_vars=True)
     first_names: dict[int, str] = {}
     aliases = {name: first_names.setdefault(id(each), name) for name, each in state.items()}
@@ -61,7 +63,7 @@ def save(
                     continue
                 own["tensors"].append(key)
                 if parameter not in placements or not value.dim():
-                    whole[name] = value.detach()
+                    whole[name] = _tensor(name, value)
                 elif len(value) == len(parameter):
                     shards[name] = (placements[parameter], value)
                 else:
@@ -73,7 +75,6 @@ def save(
         ]
         described.append({"kind": type(optimizer).__name__, "groups": groups, "state": plain})
     index = {"model": aliases, "optimizers": described, "extra": extra}
-    json.dumps(index)  # raises before anything is written
     del state
 
     def parts() -> Iterator[dict[str, Tensor]]:
@@ -83,7 +84,7 @@ def save(
         for name, shard in shards.items():
             yield {name: to_blocks(*shard)}
 
-    storage.write(Path(folder), parts(), index, Ranks(process_group) if is_running() else None)
+    storage.write(Path(folder), parts(), index, ranks)
 
 
 def load(
@@ -121,6 +122,8 @@ def load(
     read = {aliases[name]: torch.empty_like(state.pop(name)) for name in list(state)}
     stored.fill(read)
     with stored.reading():
+        for parameter, name in names.items():  # a tied table's state is under its first name
+            names[parameter] = stored.index["model"][name]
         states = [
             _read_optimizer(stored, number, optimizer, names, placements)
             for number, optimizer in enumerate(optimizers)
@@ -185,7 +188,7 @@ def _check_same(folder: object, saved: dict[str, Any], wanted: dict[str, Any]) -
 def _tensor(name: str, value: object) -> Tensor:
     if not isinstance(value, Tensor):
         raise TypeError(f"the model's state {name} is no tensor; pass such things as extra=")
-    return value.detach()
+    return value.detach().contiguous()
 
 
 def _unwrapped(model: nn.Module) -> nn.Module:

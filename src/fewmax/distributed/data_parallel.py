@@ -1,5 +1,6 @@
 """DistributedDataParallel for a model with sparse tables."""
 
+import warnings
 import weakref
 from collections.abc import Iterable, Iterator
 from itertools import chain
@@ -15,7 +16,7 @@ from fewmax._peers import link
 from fewmax.distributed.means import weigh_if_linked
 from fewmax.distributed.ranks import Ranks
 from fewmax.distributed.replicas import average_gradients
-from fewmax.distributed.sharded_head import ShardedHead
+from fewmax.distributed.sharded_head import ShardedHead, check_shared_by
 from fewmax.head import Head
 from fewmax.losses import SampledLoss
 from fewmax.samplers import Sampler
@@ -55,8 +56,16 @@ class DataParallel(DistributedDataParallel):
         ranks, extra = Ranks(process_group), set(sparse_parameters)
         if not extra <= set(module.parameters()):
             raise ValueError("sparse_parameters must be parameters of the module")
+        check_shared_by(module, ranks)
         parts = list(module.modules())
         shards = {p for part in parts if isinstance(part, ShardedHead) for p in part._shards()}
+        has_late_collectives = shards or sum(isinstance(part, HeadBase) for part in parts) > 1
+        if has_late_collectives and options.get("find_unused_parameters"):
+            warnings.warn(
+                "with a ShardedHead or several heads, all ranks must leave the same dense "
+                "parameters unused, or the backward pass can hang",
+                stacklevel=2,
+            )
         sparse = extra.union(*map(_sparse_tables, parts)) - shards
         samplers = [part for part in parts if isinstance(part, Sampler)]
         # DDP would send the samplers' tables, which have V entries, at every step.

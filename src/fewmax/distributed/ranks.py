@@ -32,6 +32,9 @@ class Ranks:
     def __deepcopy__(self, memo: object) -> Self:
         return self
 
+    def members(self) -> list[int]:
+        return dist.get_process_group_ranks(self.group or dist.group.WORLD)
+
     def sum(self, values: Tensor) -> Tensor:
         total = values.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=self.group)

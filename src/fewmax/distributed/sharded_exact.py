@@ -20,7 +20,10 @@ class Sweep:
     ) -> None:
         self._placement, self._ranks = placement, placement.ranks
         self._count = len(hidden)
-        (self._counts,) = self._ranks.gather_numbers([len(hidden)], hidden.device)
+        own = [len(hidden), int(hidden.requires_grad)]
+        self._counts, need_gradient = self._ranks.gather_numbers(own, hidden.device)
+        if any(need_gradient) and not hidden.requires_grad:  # all must join the backward pass
+            hidden = hidden.detach().requires_grad_()
         self._hidden = self._ranks.spread(hidden, self._counts)
         self._weight = _Shared.apply(weight, self._ranks.size)
         self._bias = None if bias is None else _Shared.apply(bias, self._ranks.size)

@@ -202,6 +202,16 @@ class ShardedHead(Head):
         super()._load_from_state_dict(state, prefix, *args)
 
 
+def check_shared_by(model: nn.Module, ranks: Ranks) -> None:
+    """Nothing would keep two copies of a shard alike."""
+    for name, part in model.named_modules():
+        if isinstance(part, ShardedHead) and part._ranks.members() != ranks.members():
+            raise ValueError(
+                f"the ShardedHead {name!r} is split across ranks {part._ranks.members()}, and the "
+                f"model across {ranks.members()}; give both the same process_group"
+            )
+
+
 class _ByClass(SampledLoss):
     """Shows a loss of the user's own the classes, and not their places among the fetched rows."""
 

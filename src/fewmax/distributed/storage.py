@@ -4,6 +4,7 @@ Its default storage is not used, because opening that unpickles a file.
 """
 
 import json
+import math
 import re
 import shutil
 import uuid
@@ -18,13 +19,13 @@ from safetensors import SafetensorError
 from torch import Tensor
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
-from torch.distributed.tensor import DTensor
 
 from fewmax._errors import InputError
 from fewmax._files import settle, staging
 from fewmax.distributed.ranks import Ranks
 
 FORMAT, FORMAT_VERSION, INDEX = "fewmax-checkpoint", 1, "checkpoint.json"
+PAIRS = "fewmax-pairs"
 TENSOR_FOLDER = re.compile(r"tensors-[0-9a-f]{32}")
 
 
@@ -32,6 +33,7 @@ def write(
     folder: Path, parts: Iterable[dict[str, Tensor]], index: dict[str, Any], ranks: Ranks | None
 ) -> None:
     """The tensors go to a new folder. Replacing the index then makes the save count."""
+    index = json.loads(json.dumps(_with_pairs(index)))  # raises before anything is written
     failure = f"cannot save the checkpoint in {folder}: {{}}. What was saved is still there"
 
     def on_first_rank(work: Callable[[], Any]) -> Any:
@@ -46,22 +48,25 @@ def write(
 
     def commit() -> None:
         sizes = {path.name: path.stat().st_size for path in sorted(place.iterdir())}
-        if missing := expected - {int(name.split("-")[1]) for name in sizes}:
-            raise OSError(f"rank {min(missing) - 1} wrote to another disk; ranks must share one")
+        found = _describe(place)
+        for name, count in counts.items():
+            chunks = found[name].chunks if name in found else []
+            if sum(math.prod(chunk.sizes) for chunk in chunks) != count:
+                raise OSError(f"parts of {name} went to another disk; the ranks must share one")
         head = {"format": FORMAT, "format_version": FORMAT_VERSION, "tensors": place.name}
         with staging(folder) as new:
             (new / INDEX).write_text(json.dumps(head | {"sizes": sizes} | index, indent=1), "utf-8")
         _remove_tensors_but(folder, place.name)
         settle(folder)
 
-    place, expected = folder / on_first_rank(begin), set()
+    place, counts = folder / on_first_rank(begin), {}
     for number, tensors in enumerate(parts, 1):
-        if ranks and any(isinstance(each, DTensor) for each in tensors.values()):
-            expected = set(range(1, ranks.size + 1))
+        counts |= {name: each.numel() for name, each in tensors.items()}
         files = dict.fromkeys(tensors, number)
         with _explaining(failure):
             writer = dcp.HuggingFaceStorageWriter(str(place), files, save_distributed=True)
-            dcp.save(tensors, storage_writer=writer, **_among(ranks))
+            planner = dcp.DefaultSavePlanner(dedup_save_to_lowest_rank=True)
+            dcp.save(tensors, storage_writer=writer, planner=planner, **_among(ranks))
     on_first_rank(commit)
 
 
@@ -78,10 +83,9 @@ class Stored:
             sizes = {path.name: path.stat().st_size for path in self._place.glob("*.safetensors")}
             if wrong := sizes.items() ^ self.index["sizes"].items():
                 raise ValueError(f"{min(wrong)[0]} is missing, cut short or no part of it")
-            found: dict[str, Any] = self._reader().read_metadata().state_dict_metadata
             self.tensors = {
                 name: torch.empty(each.size, dtype=each.properties.dtype, device="meta")
-                for name, each in found.items()
+                for name, each in _describe(self._place).items()
             }
 
     def reading(self) -> Any:
@@ -90,10 +94,29 @@ class Stored:
 
     def fill(self, tensors: dict[str, Tensor]) -> None:
         with self.reading():
-            dcp.load(tensors, storage_reader=self._reader(), **_among(self._ranks))
+            reader = dcp.HuggingFaceStorageReader(str(self._place))
+            dcp.load(tensors, storage_reader=reader, **_among(self._ranks))
 
-    def _reader(self) -> Any:
-        return dcp.HuggingFaceStorageReader(str(self._place))
+
+def _describe(place: Path) -> dict[str, Any]:
+    return dcp.HuggingFaceStorageReader(str(place)).read_metadata().state_dict_metadata
+
+
+def _with_pairs(value: Any) -> Any:
+    """JSON would turn a key such as a scheduler's milestone into a string."""
+    if isinstance(value, list | tuple):
+        return [_with_pairs(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if all(isinstance(key, str) and key != PAIRS for key in value):
+        return {key: _with_pairs(each) for key, each in value.items()}
+    if any(isinstance(key, tuple) for key in value):
+        raise TypeError("a checkpoint cannot hold a dict with tuples as its keys")
+    return {PAIRS: [[key, _with_pairs(each)] for key, each in value.items()]}
+
+
+def _from_pairs(value: dict[str, Any]) -> dict[Any, Any]:
+    return dict(value[PAIRS]) if PAIRS in value else value
 
 
 def _among(ranks: Ranks | None) -> dict[str, Any]:
@@ -117,8 +140,8 @@ def _explaining(message: str, *others: type[Exception]) -> Iterator[None]:
 
 def _read_index(folder: Path) -> dict[str, Any]:
     try:
-        index = json.loads((folder / INDEX).read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        index = json.loads((folder / INDEX).read_bytes(), object_hook=_from_pairs)
+    except (OSError, TypeError, ValueError, RecursionError) as error:
         raise InputError(f"{folder} holds no checkpoint that can be read: {error}") from None
     if not isinstance(index, dict) or index.get("format") != FORMAT:
         raise InputError(f"{folder / INDEX} is not from fewmax.distributed.save")

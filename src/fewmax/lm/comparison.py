@@ -23,7 +23,7 @@ from fewmax.lm.results import Outcome, Progress, Start
 from fewmax.lm.settings import COMPARED_LOSSES, COMPARED_SAMPLES, Settings
 from fewmax.lm.trainer import Trainer
 from fewmax.lm.training import describe_start, seeded
-from fewmax.lm.watch import LossWatch, read_losses
+from fewmax.lm.watch import LossWatch, is_hopeless, read_losses
 from fewmax.text.corpus import Corpus
 from fewmax.text.reader import Source
 from fewmax.text.vocabulary import Ids
@@ -120,7 +120,7 @@ def _run(
         next(Trainer(corpus, settings, Job(device)).epoch())[0].item()
     with seeded(settings.seed, device):
         trainer = Trainer(corpus, settings, Job(device))
-        report(describe_start(trainer, corpus, settings))
+        report(start := describe_start(trainer, corpus, settings))
         views, passages = _views(trainer.network), _passages(corpus.valid)
         curves: dict[bool, list[tuple[float, float]]] = {view: [] for view in views}
         for spent, tokens, has_diverged in _train(trainer, len(corpus.vocabulary), seconds, report):
@@ -136,7 +136,8 @@ def _run(
             parts = list(score_stream(trainer.network, corpus.valid))
             validation = summarize(parts, corpus.vocabulary.unknown_id)
             log_z = torch.cat([part[2] for part in parts]).numpy()
-            if math.isfinite(validation.perplexity):
+            has_diverged = view and is_hopeless(validation, start)
+            if math.isfinite(validation.perplexity) and not has_diverged:
                 percentiles = tuple(np.percentile(log_z, PERCENTILES).tolist())
         outcomes.append(
             Outcome(
@@ -203,7 +204,7 @@ def _with_times_to_softmax(outcomes: list[Outcome]) -> list[Outcome]:
     full = next((each for each in outcomes if each.loss == "softmax" and each.validation), None)
     if full is None or not full.curve:
         return outcomes
-    goal = full.curve[-1][1]
+    goal = min(at for _, at in full.curve)  # its last, unless it has overfitted
     return [
         dataclasses.replace(
             each, seconds_to_softmax=next((when for when, at in each.curve if at <= goal), None)

@@ -19,7 +19,8 @@ from fewmax.text.vocabulary import END_OF_LINE, Vocabulary
 FORMAT, FORMAT_VERSION = "fewmax-lm", 2
 WEIGHTS, VOCABULARY, SETTINGS = "model.safetensors", "vocabulary.json", "settings.json"
 FILES = (WEIGHTS, VOCABULARY, SETTINGS)
-CHECKPOINT = "checkpoint.safetensors"
+CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.jsonl"
+EVERY_FILE = (*FILES, CHECKPOINT, METRICS)
 MISMATCH = f"it does not match {SETTINGS} and {VOCABULARY}"
 _NEW_IN_VERSION_2 = {"model", "context", "tied", "patience", "max_vocab"}
 

@@ -6,9 +6,8 @@ from typing import Any
 
 from fewmax._errors import InputError
 from fewmax._files import staging
-from fewmax.lm.folder import Record
+from fewmax.lm.folder import METRICS, Record
 
-METRICS = "metrics.jsonl"
 _OPENING = b'{"event": "start", '
 
 

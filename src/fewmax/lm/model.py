@@ -66,7 +66,7 @@ class LanguageModel:
         """The likeliest tokens after `text`, the start of a line, with exact probabilities."""
         if top < 1:
             raise InputError(f"--top must be 1 or more; got {top}")
-        hidden, _ = self._read(self._tokenizer.split(text))
+        hidden, _ = self._read(self._tokenizer.split_opening(text))
         log_probs, ids = self._network.head.topk(hidden, min(top, len(self._vocabulary)))
         tokens = [self._vocabulary.tokens[index] for index in ids.tolist()]
         labels = [END_OF_LINE_LABEL if token == END_OF_LINE else token for token in tokens]
@@ -92,7 +92,7 @@ class LanguageModel:
             raise InputError(f"--temperature must be 0 or more; got {temperature}")
         generator = None if seed is None else torch.Generator().manual_seed(seed & MAX_SEED)
         network, vocabulary = self._network, self._vocabulary
-        tokens = self._tokenizer.split(prompt)
+        tokens = self._tokenizer.split_opening(prompt)
         hidden, state = self._read(tokens)
         for added in range(max_tokens):
             # The Gumbel-max trick: it needs no division by the temperature, and no cap on V.

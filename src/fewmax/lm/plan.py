@@ -4,12 +4,14 @@ import dataclasses
 import math
 import os
 from collections.abc import Iterable
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fewmax._errors import InputError
 from fewmax._system import check_memory
+from fewmax.lm.folder import EVERY_FILE
 from fewmax.lm.job import Job
 from fewmax.lm.networks import NETWORKS
 from fewmax.lm.settings import Settings
@@ -31,12 +33,13 @@ def read_corpus(
     encoding: str,
     field: str | None,
 ) -> Corpus:
-    """A folder of text may hold `valid` and `out` too, which are then no part of it."""
+    """`valid` and `out` are no part of the text, though a folder or a pattern may take them in."""
     sources = [files] if isinstance(files, str | os.PathLike) else list(files)
     if not sources:
         raise InputError("no training files were given")
+    written = [] if out is None else [out, *(Path(out, name) for name in EVERY_FILE)]
     return load_corpus(
-        list_files(sources, without=filter(None, (valid, out))),
+        list_files(sources, without=filter(None, (valid, *written))),
         valid,
         tokenizer_name=settings.tokenizer,
         min_count=settings.min_count,

@@ -74,7 +74,8 @@ def _against_time(axes: Any, outcomes: Sequence[Outcome]) -> None:
             look = look if each is best else {"alpha": 0.25, "linewidth": 1, "marker": ""}
             axes.plot(*zip(*each.curve, strict=True), **_style(each) | look)
             if each.samples is None:
-                axes.axhline(each.curve[-1][1], color="grey", linestyle="--", linewidth=1, zorder=0)
+                lowest = min(at for _, at in each.curve)
+                axes.axhline(lowest, color="grey", linestyle="--", linewidth=1, zorder=0)
     axes.set(xscale="log", yscale="log", xlabel="seconds of training", ylabel="exact perplexity")
     axes.set_title("Perplexity against time: each loss at its best k, and faintly at the others")
     _log_scale(axes.xaxis)

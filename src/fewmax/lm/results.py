@@ -80,7 +80,7 @@ class Outcome:
         validation: of the final model, or None if training diverged.
         log_z_percentiles: the 5th, 25th, 50th, 75th and 95th.
         curve: pairs of seconds and exact perplexity, on a sample of the validation text.
-        seconds_to_softmax: the first point of `curve` that is as low as the full softmax's last.
+        seconds_to_softmax: the first point of `curve` that is as low as the full softmax's lowest.
     """
 
     loss: str

@@ -17,13 +17,11 @@ from fewmax.lm.metrics import Metrics
 from fewmax.lm.results import Epoch, Progress, Start
 from fewmax.lm.tensors import Arrays, all_finite
 from fewmax.lm.trainer import Trainer
-from fewmax.lm.watch import Clock, LossWatch, read_losses
+from fewmax.lm.watch import Clock, LossWatch, is_hopeless, read_losses
 from fewmax.text.corpus import Corpus
 
 Report = Callable[[Start | Progress | Epoch], object]
 
-# Even a badly overfitted model is not this much worse than both uniform and unigram guesses.
-DIVERGED_PERPLEXITY_RATIO = 100
 STEPS_BETWEEN_METRICS = 100
 
 
@@ -86,8 +84,7 @@ class Run:
         network, vocabulary, record = self.trainer.network, self.corpus.vocabulary, self.record
         own = summarize(self._validation_parts(), vocabulary.unknown_id)
         validation = self._job.once(lambda: own)  # so that rounding cannot part the ranks' ways
-        limit = DIVERGED_PERPLEXITY_RATIO * max(len(vocabulary), self.start.unigram_perplexity)
-        if not validation.perplexity < limit:
+        if is_hopeless(validation, self.start):
             raise self._diverged(f"the validation perplexity is {validation.perplexity:.3g}")
         if is_best := record.best is None or validation.perplexity < record.best.perplexity:
             network.log_z_mean.fill_(validation.log_z_mean)
@@ -137,7 +134,11 @@ class Run:
         self._metrics.open()
 
     def _diverged(self, symptom: str) -> InputError:
-        kept = f" The best model so far is still in {self.folder}." if self._has_saved else ""
+        kept = (
+            f" The best model so far is still in {self.folder}."
+            if self.folder and self.record.best
+            else ""
+        )
         return InputError(
             f"training diverged at step {self._clock.step}: {symptom}. "
             f"Use a --learning-rate below {self.start.settings.learning_rate:g}.{kept}"

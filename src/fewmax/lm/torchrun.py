@@ -85,7 +85,7 @@ class TorchrunJob(Job):
     def __init__(self, device: torch.device, ranks: Ranks) -> None:
         super().__init__(device)
         self._ranks, self.rank, self.size = ranks, ranks.rank, ranks.size
-        self.on_this_machine = _local_size()
+        self.on_this_machine, self._next_step = _local_size(), -1
 
     def once(self, work: Callable[[], Result]) -> Result:
         buffers: list[pickle.PickleBuffer] = []
@@ -124,8 +124,10 @@ class TorchrunJob(Job):
         entropy = np.random.SeedSequence([seed, step, 0 if alike else self.rank + 1])
         own = int(entropy.generate_state(1, np.uint64)[0])
         torch.default_generator.manual_seed(own)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(own)
+        if self.device.type == "cuda" and not alike:
+            if step != self._next_step:  # cuDNN builds its dropout's state anew after each seed
+                torch.cuda.manual_seed(own)
+            self._next_step = step + 1
 
     def _beat(self, is_done: bool) -> bool:
         self._ranks.copy_from_first(flag := torch.tensor(int(is_done)))

@@ -1,5 +1,6 @@
 """From text files to the best model by validation, afresh or from a checkpoint."""
 
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -81,10 +82,13 @@ def train(
                 saved = _open_folder(folder, resume, overwrite)
             corpus = read_corpus(files, valid, out, given, encoding, field)
             fitted = fit_to_corpus(given, corpus, job.size)
+            if saved and given.batch_size is None:  # the default depends on the number of ranks
+                kept = dataclasses.replace(given, batch_size=saved.settings.batch_size)
+                fitted = fit_to_corpus(kept, corpus, job.size)
             record = Record(fingerprint(corpus.train, corpus.vocabulary), fingerprint(corpus.valid))
             check_fits_in_memory(corpus, fitted, job)
             if folder and saved:
-                record = _check_continues(saved, fitted, record, folder)
+                record = _check_continues(saved, given, fitted, record, folder)
             return corpus, fitted, record, saved is not None
 
         corpus, settings, record, is_resumed = job.once(prepare)
@@ -136,13 +140,15 @@ def _open_folder(folder: Path, resume: bool, overwrite: bool) -> Description | N
     return None
 
 
-def _check_continues(saved: Description, settings: Settings, new: Record, folder: Path) -> Record:
+def _check_continues(
+    saved: Description, given: Settings, settings: Settings, new: Record, folder: Path
+) -> Record:
     assert saved.record is not None
     old, changes = saved.record, differences(saved.settings, settings)
     # Other choices of tokens make other ids of the same text, and other text makes other defaults.
-    if not any(
-        change.startswith(("--tokenizer", "--min-count", "--max-vocab")) for change in changes
-    ):
+    chosen = ["--max-vocab", *["--tokenizer"] * (given.tokenizer != "auto")]
+    chosen += ["--min-count"] * (given.min_count is not None)
+    if not any(change.startswith(tuple(chosen)) for change in changes):
         texts = {
             "training": (old.training_text, new.training_text),
             "validation": (old.validation_text, new.validation_text),

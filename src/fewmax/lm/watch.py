@@ -8,11 +8,19 @@ from itertools import islice
 import torch
 
 from fewmax.lm.job import Job
+from fewmax.lm.results import Evaluation, Start
 from fewmax.lm.trainer import Trainer
 
 STEPS_BETWEEN_DEVICE_READS = 16
 # Every loss starts near log V, and a sound run is never this many times above that for long.
 DIVERGED_LOSS_RATIO, DIVERGED_STEPS = 30, 10
+# Even a badly overfitted model is not this much worse than both uniform and unigram guesses.
+DIVERGED_PERPLEXITY_RATIO = 100
+
+
+def is_hopeless(validation: Evaluation, start: Start) -> bool:
+    guess = max(start.vocabulary_size, start.unigram_perplexity)
+    return not validation.perplexity < DIVERGED_PERPLEXITY_RATIO * guess
 
 
 def read_losses(

@@ -84,11 +84,34 @@ def read_blocks(source: Source, encoding: str = "utf-8") -> Iterator[str]:
     with open_bytes(source) as stream:
         encoding, last = marked_encoding(stream.peek(4)) or encoding, "\n"
         chunks = iter(functools.partial(stream.read1, CHUNK_BYTES), b"")
-        for block in decode(chunks, name_of(source), encoding):
-            last = block[-1]
-            yield block
+        name = name_of(source)
+        for block in decode(_refusing_utf8(chunks, name, encoding), name, encoding):
+            if block := block.replace("\ufeff", ""):  # files that were joined keep their marks
+                last = block[-1]
+                yield block
         if last != "\n":
             yield "\n"
+
+
+def _refusing_utf8(chunks: Iterator[bytes], name: str, encoding: str) -> Iterator[bytes]:
+    """Most encodings would garble UTF-8 without an error, as in a folder that has both."""
+    if not codecs.lookup(encoding).name.startswith("utf"):
+        # A few Chinese or Japanese characters in another encoding can be valid UTF-8 by chance.
+        doubt = 32 if "中".encode(encoding, "ignore") else 6
+        decoder = codecs.getincrementaldecoder("utf-8")()
+        for chunk in chunks:
+            try:
+                decoder.decode(chunk)
+            except UnicodeError:
+                yield chunk
+                break
+            if (doubt := doubt - len(chunk.translate(None, bytes(range(128))))) <= 0:
+                raise InputError(
+                    f"{name} is UTF-8, and not {encoding}; leave out --encoding, and convert any "
+                    "other files to UTF-8"
+                )
+            yield chunk
+    yield from chunks
 
 
 def decode(

@@ -4,10 +4,18 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from fewmax._errors import InputError
-from fewmax.text.reader import STANDARD_INPUT, Source, name_of, read_blocks, read_line_batches
+from fewmax.text.reader import (
+    CHUNK_BYTES,
+    STANDARD_INPUT,
+    Source,
+    name_of,
+    read_blocks,
+    split_lines,
+)
 
 _COMPRESSED = r"(\.(gz|bz2|xz))?$"
 _PLAIN_NAME = re.compile(rf"\.txt{_COMPRESSED}", re.IGNORECASE)
@@ -24,7 +32,7 @@ def names_of(sources: Sequence[Source]) -> str:
 def list_files(sources: Iterable[Source], without: Iterable[Source] = ()) -> list[Source]:
     """`sources`, with each folder's files at any depth in its place, sorted by their paths.
 
-    A folder's hidden entries are left out, and so are those in `without`.
+    A folder's hidden entries are left out. So is all in `without`, unless that leaves nothing.
     """
     files: list[Source] = []
     unwanted = {Path(path).resolve() for path in without}
@@ -35,7 +43,7 @@ def list_files(sources: Iterable[Source], without: Iterable[Source] = ()) -> lis
             files += found
         else:
             raise InputError(f"there are no files to read in the folder {source}")
-    return files
+    return [each for each in files if Path(each).resolve() not in unwanted] or files
 
 
 def _walk(folder: Path, unwanted: set[Path]) -> Iterator[Path]:
@@ -55,34 +63,56 @@ def _walk(folder: Path, unwanted: set[Path]) -> Iterator[Path]:
 def read_text(sources: Iterable[Source], encoding: str, field: str | None) -> Iterator[str]:
     """The text of all `sources` in blocks, with "\\n" after every line and record."""
     for source in list_files(sources):
-        if _has_records(source, field):
-            for texts in read_texts(source, encoding, field):
+        blocks, has_records = _open(source, encoding, field)
+        if has_records and field is None:
+            raise _needs_field(source)
+        if has_records and field is not None:
+            for texts in _fields(blocks, field, source):
                 yield "".join(text.removesuffix("\n") + "\n" for text in texts)
         else:
-            yield from read_blocks(source, encoding)
+            yield from blocks
 
 
 def read_texts(source: Source, encoding: str, field: str | None) -> Iterator[list[str]]:
     """The lines that have arrived, or for JSON Lines the records' `field`. No list is empty."""
     for file in list_files([source]):
-        batches = read_line_batches(file, encoding)
-        if not _has_records(file, field) or field is None:
-            yield from batches
-            continue
-        count = 0
-        for lines in batches:
-            numbered = [(n, line) for n, line in enumerate(lines, count + 1) if line.strip()]
-            count += len(lines)
-            if numbered:
-                yield [_field_of(line, field, file, number) for number, line in numbered]
+        blocks, has_records = _open(file, encoding, field)
+        if has_records and field is not None:
+            yield from _fields(blocks, field, file)
+        else:
+            yield from split_lines(blocks, name_of(file))
 
 
-def _has_records(source: Source, field: str | None) -> bool:
+def _open(source: Source, encoding: str, field: str | None) -> tuple[Iterator[str], bool]:
+    """A source's blocks, and whether its name, `field` or its first line makes it JSON Lines."""
     if field is None and _RECORDS_NAME.search(str(source)):
-        raise InputError(
-            f"{source} is JSON Lines; name the field that holds its text, as in --field text"
-        )
-    return field is not None and not _PLAIN_NAME.search(str(source))
+        raise _needs_field(source)
+    blocks, is_named_plain = read_blocks(source, encoding), bool(_PLAIN_NAME.search(str(source)))
+    if is_named_plain == (field is None):
+        return blocks, not is_named_plain
+    opening = ""
+    while "\n" not in opening and len(opening) < CHUNK_BYTES and (block := next(blocks, "")):
+        opening += block
+    try:
+        has_records = isinstance(json.loads(opening.partition("\n")[0], strict=False), dict)
+    except (ValueError, RecursionError):
+        has_records = False
+    return chain(filter(None, [opening]), blocks), has_records
+
+
+def _needs_field(source: Source) -> InputError:
+    return InputError(
+        f"{name_of(source)} is JSON Lines; name the field that holds its text, as in --field text"
+    )
+
+
+def _fields(blocks: Iterator[str], field: str, source: Source) -> Iterator[list[str]]:
+    count = 0
+    for lines in split_lines(blocks, name_of(source)):
+        numbered = [(n, line) for n, line in enumerate(lines, count + 1) if line.strip()]
+        count += len(lines)
+        if numbered:
+            yield [_field_of(line, field, source, number) for number, line in numbered]
 
 
 def _field_of(line: str, field: str, source: Source, number: int) -> str:

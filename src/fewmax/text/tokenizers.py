@@ -17,6 +17,7 @@ APOSTROPHES = "['’]"
 
 # Thai, Lao, Burmese, Khmer, kana and Chinese characters: scripts with no spaces between words.
 _UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
+_PARTED = re.compile(rf"{_UNSPACED.pattern}[^\S\n]+(?={_UNSPACED.pattern})")
 _ATTACHED_PUNCTUATION = re.compile(r"[^\W\d_]{2}[.,;:!?]+[\"'”’)]*$")
 _CHARACTER = re.compile(f"{UNKNOWN}|.")
 # Chinese characters, kana, and the punctuation that is written among them.
@@ -81,6 +82,11 @@ class Tokenizer:
             return _word_pattern().findall(line)
         return _CHARACTER.findall(" ".join(line.split()))
 
+    def split_opening(self, text: str) -> list[str]:
+        """For a line that goes on: a space at its end counts, where spaces are tokens."""
+        tokens = self.split(text)
+        return [*tokens, " "] if self.name == "chars" and tokens and text[-1].isspace() else tokens
+
     def join(self, tokens: Iterable[str]) -> str:
         if self.name == "chars":
             return "".join(tokens)
@@ -97,9 +103,12 @@ class Tokenizer:
 def choose_tokenizer(sample: str) -> str:
     """The tokenizer that suits text like `sample`."""
     chunks = unicodedata.normalize("NFC", sample).split()
-    length = sum(map(len, chunks))
-    if len(_UNSPACED.findall(sample)) > length / 3 and length > 4 * len(chunks):
-        return "chars"
+    lengths = [len(chunk) for chunk in chunks if _UNSPACED.search(chunk)]
+    # Another script's word counts as three characters, so technical terms decide nothing.
+    if 2 * sum(lengths) > 3 * (len(chunks) - len(lengths)):
+        is_parted = 8 * len(_PARTED.findall(sample)) > sum(lengths)
+        if sum(lengths) > 4 * len(lengths) or not is_parted:
+            return "chars"
     # Prose ends about one word in ten with punctuation. Tokenised text has only abbreviations.
     attached = sum(bool(_ATTACHED_PUNCTUATION.search(chunk[-8:])) for chunk in chunks)
     return "words" if attached > 0.02 * len(chunks) else "whitespace"

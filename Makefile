@@ -3,14 +3,14 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
 
-.PHONY: demo test gpu lint format install
+.PHONY: demo test test-all gpu lint format install
 
 demo: install
 	$(BIN)/fewmax demo
 
 # Two workers share the cores, so a waiting thread must not spin.
-test: $(VENV)/.dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2
+test test-all: $(VENV)/.dev
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 $(if $(filter test,$@),-m 'not slow')
 
 # Add WIKITEXT="wiki.train.tokens wiki.valid.tokens" to train the language models too,
 # and VECTORS="text.txt set..." for word vectors.

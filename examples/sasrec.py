@@ -1,6 +1,6 @@
 """SASRec (Kang & McAuley 2018): predict a user's next item, ranked over the whole catalogue.
 
-    python examples/sasrec.py Beauty.txt --losses full importance uniform
+    python examples/sasrec.py Beauty.txt --losses full hard-negatives uniform
 
 A line of the file is `user item item …` in time order, with items counted from 1. Each user's
 last item is the test, and the one before it chooses the best epoch.
@@ -20,14 +20,21 @@ import fewmax
 from fewmax import losses, samplers
 
 DIM, LENGTH, EVENTS_IN_A_BATCH, PADDING = 64, 50, 512, 0
+RIVALS, OWN_SAMPLES = 64, 128
 LOSSES = {
     "full": losses.Softmax(),  # its sampler only sets the first bias
+    "hard-negatives": losses.ImportanceSampling(),
     "importance": losses.ImportanceSampling(),
     "sampled-softmax": losses.SampledSoftmax(),
     # What is usually written by hand: binary cross-entropy on uniform negatives, with no log Q.
     "uniform": losses.NegativeSampling(),
-    "gbce": losses.GBCE(),
 }
+
+
+def new_sampler(counts: Tensor, loss_name: str, k: int) -> samplers.Sampler:
+    if loss_name == "hard-negatives":
+        return samplers.Unigram(counts, min(k, OWN_SAMPLES), per_example=True)
+    return samplers.Unigram(counts, k, power=0 if loss_name == "uniform" else 0.75)
 
 
 class SASRec(nn.Module):
@@ -39,8 +46,7 @@ class SASRec(nn.Module):
         self.entry = nn.Sequential(nn.LayerNorm(DIM), nn.Dropout(0.5))
         layer = nn.TransformerEncoderLayer(DIM, 2, 2 * DIM, 0.5, "gelu", batch_first=True)
         self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
-        loss, power = LOSSES[loss_name], 0 if loss_name in ("uniform", "gbce") else 0.75
-        sampler = samplers.Unigram(counts, k, power=power)
+        loss, sampler = LOSSES[loss_name], new_sampler(counts, loss_name, k)
         self.head = fewmax.Head.from_embedding(self.items, bias=True, loss=loss, sampler=sampler)
 
     def forward(self, items: Tensor) -> Tensor:
@@ -60,12 +66,11 @@ def batches(sequences: list[Tensor]) -> Iterator[Tensor]:
         yield pad_sequence([sequences[i] for i in groups[index].tolist()], True, PADDING)
 
 
-def batch_loss(model: SASRec, items: Tensor, draws: int) -> Tensor:
-    """The events of a call share one draw, whose noise only more calls can average out."""
-    is_event = items[:, 1:] != PADDING
-    hidden, target = model(items[:, :-1])[is_event], items[:, 1:][is_event]
-    parts = zip(hidden.chunk(draws), target.chunk(draws), strict=True)
-    return sum(model.head(*part) * len(part[1]) for part in parts) / len(target)
+@torch.no_grad()
+def likely_successors(model: SASRec) -> Tensor:
+    """For each item, what the model would recommend after it alone: the rivals that matter most."""
+    items = torch.arange(model.items.num_embeddings)[:, None]
+    return model.head.topk(model.eval()(items)[:, 0], min(RIVALS, len(items) // 4))[1]
 
 
 @torch.no_grad()
@@ -92,11 +97,14 @@ def train(users: list[Tensor], loss_name: str, options: argparse.Namespace) -> t
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.epochs)
     seconds, best, best_state = 0.0, -1.0, {}
     for epoch in range(1, options.epochs + 1):
-        model.train()
         start = time.perf_counter()
+        successors = likely_successors(model) if loss_name == "hard-negatives" else None
+        model.train()
         for items in batches(training):
+            inputs, target = items[:, :-1], items[:, 1:]
+            rivals = None if successors is None else successors[inputs]
             optimizer.zero_grad()
-            batch_loss(model, items, 1 if loss_name == "full" else options.draws).backward()
+            model.head(model(inputs), target, include=rivals).backward()
             optimizer.step()
         seconds += time.perf_counter() - start
         schedule.step()
@@ -114,7 +122,6 @@ def main() -> None:
     parser.add_argument("file", type=Path)
     parser.add_argument("--losses", nargs="+", choices=LOSSES, default=list(LOSSES))
     parser.add_argument("--samples", type=int, default=512)
-    parser.add_argument("--draws", type=int, default=8, help="of candidates, for each batch")
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--seed", type=int, default=0)
     options = parser.parse_args()

@@ -53,8 +53,9 @@ def example_loss(loss, scores, target, ids, log_q, target_log_q, replaces, log_z
     members = torch.cat([target_delta[None], delta[kept]])
     value = members.logsumexp(0) - target_delta
     if isinstance(loss, losses.BlackOut):
-        all_but_one = members.masked_fill(torch.eye(len(members)).bool()[1:], -torch.inf)
-        return value + (members.logsumexp(0) - all_but_one.logsumexp(1)).sum()
+        before, after = members.logcumsumexp(0)[:-1], members.flip(0).logcumsumexp(0).flip(0)[2:]
+        all_but_one = torch.cat([torch.logaddexp(before[:-1], after), before[-1:]])
+        return value + (members.logsumexp(0) - all_but_one).sum()
     return (
         value + loss.z_penalty * torch.cat([scores[target][None], delta[other]]).logsumexp(0) ** 2
     )

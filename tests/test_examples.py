@@ -35,7 +35,7 @@ def purchases(tmp_path):
 
 
 def test_sasrec(run, purchases):
-    options = ("--losses", "full", "sampled-softmax", "--samples", 32, "--epochs", 25, "--draws", 2)
+    options = ("--losses", "full", "hard-negatives", "--samples", 32, "--epochs", 25)
     full, sampled = run("sasrec.py", "test NDCG@10", purchases, *options)
     assert min(full, sampled) > 0.2
     assert len(run("sasrec.py", "test NDCG@10", purchases, "--epochs", 1)) == 5

@@ -10,6 +10,7 @@ from torch import Tensor
 from fewmax._batch import flatten_hidden, flatten_target, reduce_weighted
 from fewmax._checks import as_ids, check_device
 from fewmax._exclusion import find_excluded, flatten_exclude, with_removed
+from fewmax._inclusion import with_included
 from fewmax._sampled import Layer, single_target_loss
 from fewmax._several import several_target_loss
 from fewmax.candidates import Candidates
@@ -39,12 +40,20 @@ def flatten_call(
     given: Tensor,
     candidates: Candidates,
     log_z: Tensor | float | None,
+    include: Tensor | None,
     exclude: Tensor | None,
 ) -> Call:
     _check_table(layer.weight, layer.bias)
     flat = flatten_hidden(hidden, layer.weight)
     target = flatten_target(given, hidden, layer.ignore_index)
     candidates = _flatten_candidates(candidates, hidden, given, target)
+    if include is not None:
+        if layer.loss.omits_log_q:
+            raise ValueError(
+                f"{layer.loss!r} is corrected by a Q that all examples share, so takes no include="
+            )
+        included = flatten_exclude(include, hidden, num_classes, layer.ignore_index, name="include")
+        candidates = with_included(candidates, included, target)
     if exclude is not None:
         excluded = flatten_exclude(exclude, hidden, num_classes, layer.ignore_index, target)
         candidates = with_removed(candidates, find_excluded(candidates.ids, excluded))

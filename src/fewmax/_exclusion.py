@@ -17,20 +17,21 @@ def flatten_exclude(
     num_classes: int,
     ignore_index: int,
     target: Tensor | None = None,
+    name: str = "exclude",
 ) -> Tensor:
     """(N, E), with NO_CLASS for padding and for each example's own `target`, (N,) or (N, T)."""
-    exclude, shape = as_ids("exclude", exclude), hidden.shape[:-1]
+    exclude, shape = as_ids(name, exclude), hidden.shape[:-1]
     fits = exclude.dim() == hidden.dim() and all(
         size in (1, wanted) for size, wanted in zip(exclude.shape, shape, strict=False)
     )
     if not fits:
         raise ValueError(
-            f"exclude has shape {tuple(exclude.shape)}; expected {tuple(shape)} with one more "
+            f"{name} has shape {tuple(exclude.shape)}; expected {tuple(shape)} with one more "
             "dimension for each example's classes. A size of 1 is broadcast"
         )
-    check_device("exclude", exclude, hidden)
+    check_device(name, exclude, hidden)
     is_padding = exclude == ignore_index
-    check_range("excluded class", exclude.masked_fill(is_padding, 0), num_classes)
+    check_range(f"{name}d class", exclude.masked_fill(is_padding, 0), num_classes)
     width = exclude.shape[-1]
     flat = (
         exclude.masked_fill(is_padding, NO_CLASS)

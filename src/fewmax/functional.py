@@ -26,6 +26,7 @@ def sampled_loss(
     bias: Tensor | None = None,
     log_z: Tensor | float | None = None,
     weights: Tensor | None = None,
+    include: Tensor | None = None,
     exclude: Tensor | None = None,
     sparse: bool = False,
     ignore_index: int = -100,
@@ -44,6 +45,8 @@ def sampled_loss(
         bias: (V,).
         log_z: NCE's log Z, one number or one for each example. None takes the loss's fixed value.
         weights: (...), a factor for each example's loss. "mean" divides by their sum.
+        include: (..., M), classes that are candidates of an example for certain, such as hard
+            negatives, padded with `ignore_index`. Log Q is put right for them and for the draw.
         exclude: (..., E), classes that are no rivals of an example's targets, padded with
             `ignore_index`. The targets themselves are never excluded.
         sparse: give `weight` and `bias` row-sparse gradients, as `nn.Embedding` does.
@@ -63,7 +66,7 @@ def sampled_loss(
     check_choice("reduction", reduction, REDUCTIONS)
     layer = Layer(weight, bias, loss, sparse, ignore_index, backend)
     num_classes = len(weight) if weight.dim() else 0
-    call = flatten_call(layer, num_classes, hidden, target, candidates, log_z, exclude)
+    call = flatten_call(layer, num_classes, hidden, target, candidates, log_z, include, exclude)
     return call.loss(layer, weights, reduction)
 
 
@@ -79,6 +82,7 @@ def two_tower_loss(
     temperature: Tensor | float = 0.1,
     log_z: Tensor | float | None = None,
     weights: Tensor | None = None,
+    include: Tensor | None = None,
     exclude: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
@@ -88,7 +92,7 @@ def two_tower_loss(
 
     Args:
         vectors: one for each of `ids`, (*ids.shape, d). Of a class's copies, the first is used.
-        ids: classes that include every target and candidate. The default is `target`, which is
+        ids: classes that cover every target and candidate. The default is `target`, which is
             all that `samplers.InBatch` needs.
         cosine: score by the cosine, and not by the dot product.
         temperature: what scores are divided by. A tensor of one number gets a gradient, and
@@ -112,6 +116,9 @@ def two_tower_loss(
     table, finder = as_table(vectors, cosine, temperature), RowFinder(ids)
     is_real = target != ignore_index
     drawn = finder.require("candidate", candidates.ids, is_real.any())
+    if include is not None:
+        is_class = as_ids("include", include) != ignore_index
+        include = finder.require("included class", include, is_class).where(is_class, NO_CLASS)
     if exclude is not None:
         exclude = finder.find(as_ids("exclude", exclude)).masked_fill(
             exclude == ignore_index, NO_CLASS
@@ -124,6 +131,7 @@ def two_tower_loss(
         loss=loss,
         log_z=log_z,
         weights=weights,
+        include=include,
         exclude=exclude,
         ignore_index=NO_CLASS,
         reduction=reduction,

@@ -132,6 +132,7 @@ class Head(HeadBase):
         *,
         candidates: Candidates | None = None,
         weights: Tensor | None = None,
+        include: Tensor | None = None,
         exclude: Tensor | None = None,
     ) -> Tensor:
         """The training loss for `hidden` (..., d) and `target` (...), in train and eval mode.
@@ -143,6 +144,8 @@ class Head(HeadBase):
                 then the mean over its targets. A `multi_label` loss takes them all as true.
             candidates: takes the place of the sampler's draw.
             weights: (...), a factor for each example's loss. "mean" divides by their sum.
+            include: (..., M), classes that are candidates of an example for certain, such as hard
+                negatives, padded with `ignore_index`. An exhaustive loss has them anyway.
             exclude: (..., E), classes that are no rivals of an example's targets, such as a user's
                 history, padded with `ignore_index`. The targets themselves are never excluded.
         """
@@ -159,7 +162,8 @@ class Head(HeadBase):
         layer = Layer(
             self.weight, self.bias, self.loss, self.sparse, self.ignore_index, self.backend
         )
-        call = flatten_call(layer, self.num_classes, hidden, target, candidates, log_z, exclude)
+        given = (hidden, target, candidates, log_z, include, exclude)
+        call = flatten_call(layer, self.num_classes, *given)
         return self._sampled_loss(call, layer, weights)
 
     def score(self, hidden: Tensor, target: Tensor) -> Tensor:

@@ -67,6 +67,7 @@ class TwoTowerHead(HeadBase):
         *,
         candidates: Candidates | None = None,
         weights: Tensor | None = None,
+        include: Tensor | None = None,
         exclude: Tensor | None = None,
     ) -> Tensor:
         """The training loss, as for `Head`. An exhaustive loss encodes every class."""
@@ -82,11 +83,13 @@ class TwoTowerHead(HeadBase):
         check_range("target", targets, self.num_classes)
         candidates = self._draw(queries, target, candidates)
         drawn = as_ids("candidates.ids", candidates.ids).flatten()
+        if include is not None:
+            drawn = torch.cat([drawn, as_ids("include", include)[include != self.ignore_index]])
         check_range("candidate", drawn, self.num_classes)
         ids = torch.cat([targets, drawn]).unique()
         table = self._table(ids)[: len(ids)]
         options |= {"log_z": self._learned_log_z(queries, table), "backend": self.backend}
-        options |= {"ids": ids, "cosine": False, "temperature": 1.0}
+        options |= {"ids": ids, "include": include, "cosine": False, "temperature": 1.0}
         return two_tower_loss(queries, table, target, candidates, loss=self.loss, **options)
 
     @torch.no_grad()

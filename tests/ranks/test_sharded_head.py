@@ -62,7 +62,9 @@ def test_ten_steps_match_one_process(name, lists):
 @pytest.mark.parametrize("sparse", [False, True])
 def test_a_draw_for_each_example_and_accumulation(sparse):
     sampler = samplers.Uniform(CLASSES, 4, per_example=True)
-    train_side_by_side(*pair(sampler=sampler, sparse=sparse, bias=sparse), parts=2)
+    train_side_by_side(
+        *pair(sampler=sampler, sparse=sparse, bias=sparse), parts=2, extras=True, includes=True
+    )
 
 
 @pytest.mark.parametrize("name", ["log Z from the context", "negative sampling", "full logistic"])

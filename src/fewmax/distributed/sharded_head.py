@@ -66,6 +66,7 @@ class ShardedHead(Head):
         *,
         candidates: Candidates | None = None,
         weights: Tensor | None = None,
+        include: Tensor | None = None,
         exclude: Tensor | None = None,
     ) -> Tensor:
         """The training loss of this rank's batch, as for `Head`."""
@@ -75,7 +76,7 @@ class ShardedHead(Head):
                 "use fewmax.distributed.DataParallel"
             )
         self._link()
-        options = {"weights": weights, "exclude": exclude}
+        options = {"weights": weights, "include": include, "exclude": exclude}
         loss = super().forward(hidden, target, candidates=candidates, **options)
         weigh_mean(loss, self, self._ranks, hidden, target, weights)
         return loss

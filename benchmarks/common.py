@@ -1,10 +1,15 @@
 """Timing and reporting that the benchmarks share."""
 
 import argparse
+import dataclasses
 import importlib.metadata
 import itertools
 import platform
+import re
 import statistics
+import subprocess
+import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -44,6 +49,28 @@ def median_seconds(
                 task()
                 samples[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+@dataclasses.dataclass
+class Run:
+    seconds: float
+    mebibytes: float
+
+
+def run(command: list[object]) -> Run:
+    """Memory is the peak of what is not a mapped file, read twenty times a second."""
+    began, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as log:
+        process = subprocess.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log)
+        status = Path(f"/proc/{process.pid}/status")
+        while process.poll() is None:
+            if status.exists() and (found := re.search(r"RssAnon:\s*(\d+)", status.read_text())):
+                peak = max(peak, int(found[1]))
+            time.sleep(0.05)
+        if process.returncode:
+            log.seek(0)
+            sys.exit(log.read())
+    return Run(time.perf_counter() - began, peak / 1024)
 
 
 def print_table(header: list[str], rows: Iterable[Iterable[object]]) -> None:

@@ -8,42 +8,17 @@ TEXT is uncompressed and split at spaces. Each SET is rated pairs or analogies. 
 
 import argparse
 import dataclasses
-import re
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-from common import describe_machine, print_table
+from common import Run, describe_machine, print_table, run
 
 from fewmax import vectors
 
 PEERS, SEEDS = ("gensim", "fastText"), (1, 2, 3)
 THREADS = 2
-
-
-@dataclasses.dataclass
-class Run:
-    seconds: float
-    mebibytes: float
-
-
-def run(command: list[object]) -> Run:
-    """Memory is the peak of what is not a mapped file, read twenty times a second."""
-    began, peak = time.perf_counter(), 0
-    with tempfile.TemporaryFile("w+") as log:
-        process = subprocess.Popen([sys.executable, *map(str, command)], stdout=log, stderr=log)
-        status = Path(f"/proc/{process.pid}/status")
-        while process.poll() is None:
-            if status.exists() and (found := re.search(r"RssAnon:\s*(\d+)", status.read_text())):
-                peak = max(peak, int(found[1]))
-            time.sleep(0.05)
-        if process.returncode:
-            log.seek(0)
-            sys.exit(log.read())
-    return Run(time.perf_counter() - began, peak / 1024)
 
 
 class Benchmark:

@@ -38,7 +38,10 @@ def draw(outcomes: Sequence[Outcome], folder: Path) -> None:
 
 def _style(outcome: Outcome) -> dict[str, Any]:
     line = "-" if outcome.corrected else ":"
-    return {"color": COLOURS[outcome.loss], "linestyle": line, "marker": MARKERS[outcome.loss]}
+    style = {"color": COLOURS[outcome.loss], "linestyle": line, "marker": MARKERS[outcome.loss]}
+    if outcome.loss == "negative-sampling" and outcome.corrected:  # it would hide NCE's line
+        return style | {"linestyle": (0, (3, 3)), "markerfacecolor": "none"}
+    return style
 
 
 def _kinds(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:

@@ -78,7 +78,7 @@ def traffic() -> None:
             rows.append((kind, *(f"{each:,.0f}" for each in figures)))
             del step
             gc.collect()
-    print_table(["", "V", "distinct rows", "kB a rank sends", "bytes a row"], sorted(rows))
+    print_table(["", "V", "distinct rows", "kB a rank sends", "bytes a row"], rows)
 
 
 def time() -> None:

@@ -30,13 +30,10 @@ format: $(VENV)/.dev
 
 install: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(VENV)/.dev: EXTRAS := [dev]
+$(VENV)/.installed $(VENV)/.dev: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"fewmax needs Python 3.11 or later: run make with PYTHON=python3.11")'
-	$(PYTHON) -m venv $(VENV)
-	$(PIP) --editable .
-	@touch $@
-
-$(VENV)/.dev: $(VENV)/.installed
-	$(PIP) --editable '.[dev]'
-	@touch $@
+	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
+	$(PIP) --editable '.$(EXTRAS)'
+	@touch $(VENV)/.installed $@

@@ -1,5 +1,6 @@
 import io
 import os
+import re
 import sys
 from types import SimpleNamespace
 
@@ -17,6 +18,35 @@ if not torch.cuda.is_available():
 torch.set_num_threads(1)
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+# Left to `make test-all`: costlier cases of what another test covers, and unusual set-ups.
+SLOW = [
+    r"test_torch_compile_is_one_graph.*\[(?!aot_eager-triton-False)",
+    r"test_torch_compile_gives_the_same_gradients\[(?!numba-True-False|torch-False-False)",
+    r"test_the_default_compiler",
+    r"test_an_optimizers_step_can_be_compiled",
+    r"test_every_loss_learns_the_language\[(?!nce|softmax)",
+    r"test_each_model_learns_the_toy_language\[True",
+    r"test_the_defaults_suit_a_tiny_text",
+    r"test_real_training_recovers.*-True\]",
+    r"test_training_learns_and_a_cpu_resumes_it\[{'model'",
+    r"test_sizes_of_one_and_past_a_block\[many-tiles-softmax",
+    r"test_without_triton",
+    r"test_wide_vectors",
+    r"test_an_install_with_nowhere_to_cache",
+    r"test_a_forked_worker",
+    r"test_more_classes_than_float32",
+]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if any(re.match(pattern, item.name) for pattern in SLOW):
+            item.add_marker(pytest.mark.slow)
+    # By then the kernels are cached, where each rank would compile them.
+    items.sort(key=lambda item: item.path.parent.name == "ranks")
 
 
 @pytest.fixture(autouse=True)

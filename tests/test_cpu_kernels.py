@@ -159,7 +159,6 @@ def test_an_install_with_nowhere_to_cache_works(tmp_path):
     assert run_python(code, PYTHONPATH=str(tmp_path), **places) == "3\n"
 
 
-@pytest.mark.slow
 def test_wide_vectors_and_the_fallback_thread_pool(tmp_path):
     """AVX-512's tile shape, on generic code that runs anywhere, and without OpenMP."""
     code = """

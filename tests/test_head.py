@@ -364,7 +364,6 @@ def test_a_dense_head_is_one_graph_and_works_under_torch_func():
     assert_near(torch.func.grad(head)(hidden, target), *torch.autograd.grad(expected, hidden))
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.filterwarnings("ignore")

@@ -159,7 +159,7 @@ def test_a_cuda_graph_draws_anew_at_each_replay(device):
 @pytest.mark.parametrize(
     ("compiler", "backend", "sparse", "per_example"),
     [
-        pytest.param("inductor", "auto", False, False, marks=pytest.mark.slow),
+        ("inductor", "auto", False, False),
         ("aot_eager", "auto", False, True),
         ("aot_eager", "triton", False, False),
         ("aot_eager", "auto", True, False),

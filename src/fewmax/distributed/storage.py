@@ -59,7 +59,8 @@ def write(
         _remove_tensors_but(folder, place.name)
         settle(folder)
 
-    place, counts = folder / on_first_rank(begin), {}
+    place = folder / on_first_rank(begin)
+    counts: dict[str, int] = {}
     for number, tensors in enumerate(parts, 1):
         counts |= {name: each.numel() for name, each in tensors.items()}
         files = dict.fromkeys(tensors, number)
@@ -125,6 +126,7 @@ def _among(ranks: Ranks | None) -> dict[str, Any]:
 
 @contextmanager
 def _explaining(message: str, *others: type[Exception]) -> Iterator[None]:
+    expected: tuple[type[Exception], ...] = (OSError, SafetensorError, *others)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
@@ -134,7 +136,7 @@ def _explaining(message: str, *others: type[Exception]) -> Iterator[None]:
     except CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise InputError(message.format(f"{cause!s:.300} (on rank {rank})")) from None
-    except (OSError, SafetensorError, *others) as error:
+    except expected as error:
         raise InputError(message.format(f"{error!r:.300}")) from None
 
 

@@ -195,10 +195,10 @@ def test_a_model_too_large_for_memory_is_refused(toy_text):
 
 
 def test_losses_that_are_read_together_keep_their_order():
-    steps = ((torch.tensor(float(number)), 10 * number) for number in range(20))
+    steps = ((torch.tensor(float(number)), 10 + number) for number in range(20))
     runs = list(read_losses(steps, Job(torch.device("cuda"))))
     assert [len(run) for run in runs] == [1, 16, 3]
-    assert [step for run in runs for step in run] == [(number, 10 * number) for number in range(20)]
+    assert [step for run in runs for step in run] == [(number, 10 + number) for number in range(20)]
 
 
 def test_a_full_gpu_is_named(toy_text, monkeypatch):

@@ -34,33 +34,37 @@ def saved_step(folder: Path) -> int:
         return 0
 
 
+def kill_once(text: Path, folder: Path, number: signal.Signals, delay: float) -> bool:
+    """Whether the signal came before the run's end."""
+    before, arguments = saved_step(folder), command(text, folder, "--checkpoint-minutes", "0")
+    with subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE) as process:
+        while saved_step(folder) == before and process.poll() is None:
+            time.sleep(0.01)
+        time.sleep(delay)
+        if process.poll():
+            sys.exit(f"the run failed:\n{process.communicate()[1].decode()}")
+        process.send_signal(number)
+        process.communicate()
+    return process.returncode != 0
+
+
 def main(text: Path, kills: int, scratch: Path) -> None:
-    whole, broken = scratch / "whole", scratch / "broken"
-    chance, tally = random.Random(0), Counter()
+    whole, chance, tally = scratch / "whole", random.Random(0), Counter()
     subprocess.run(command(text, whole), check=True, capture_output=True)
-    for _ in range(kills):
-        before, number = saved_step(broken), chance.choice(SIGNALS)
-        arguments = command(text, broken, "--checkpoint-minutes", "0")
-        with subprocess.Popen(arguments, stderr=subprocess.PIPE) as process:
-            while saved_step(broken) == before and process.poll() is None:
-                time.sleep(0.01)
-            time.sleep(chance.uniform(0, 0.5))
-            if process.poll() is not None:
-                sys.exit(f"the run ended by itself:\n{process.communicate()[1].decode()}")
-            process.send_signal(number)
-            process.communicate()
-        lm.load(broken, device="cpu").score(["the model opens"])
-        tally[number.name] += 1
-        tally["inside a save"] += any(broken.glob(".sav*"))
-    reached = saved_step(broken)
-    subprocess.run(command(text, broken), check=True, capture_output=True)
-    same = len({(each / "model.safetensors").read_bytes() for each in (whole, broken)}) == 1
-    print(
-        f"{kills} models opened and resumed, in {reached} of {saved_step(whole)} steps",
-        dict(tally),
-    )
-    print("the final weights are", "the same" if same else "NOT the same", "as an unbroken run's")
-    sys.exit(not same)
+    while tally["kills"] < kills:
+        broken = scratch / str(tally["runs"])
+        while tally["kills"] < kills:
+            if not kill_once(
+                text, broken, number := chance.choice(SIGNALS), chance.uniform(0, 0.5)
+            ):
+                break
+            lm.load(broken, device="cpu").score(["the model opens"])
+            tally.update(["kills", number.name, *["inside a save"] * any(broken.glob(".sav*"))])
+        subprocess.run(command(text, broken), check=True, capture_output=True)
+        if len({(each / "model.safetensors").read_bytes() for each in (whole, broken)}) > 1:
+            sys.exit("the final weights are NOT the same as an unbroken run's")
+        tally["runs"] += 1
+    print("Each model opened, and each run ended with an unbroken run's bytes:", dict(tally))
 
 
 if __name__ == "__main__":

@@ -190,6 +190,8 @@ def test_utf8_is_not_garbled_by_another_encoding_or_by_marks_inside(tmp_path):
     with pytest.raises(InputError, match="is UTF-8, and not cp1252"):
         list(read_text([tmp_path / "a"], "cp1252", None))
     assert text_of(tmp_path / "a") == "café naïve über\nthe\n"
+    (tmp_path / "a").write_text("a \ufeff b", "utf-8")
+    assert text_of(tmp_path / "a") == "a \ufeff b\n"
     (tmp_path / "a").write_bytes("谢谢".encode("gb18030"))  # by chance valid UTF-8
     assert "".join(read_text([tmp_path / "a"], "gb18030", None)) == "谢谢\n"
 

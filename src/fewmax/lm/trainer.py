@@ -101,6 +101,11 @@ class Trainer:
             break
         if _shapes(arrays) != _shapes(self.checkpoint()):
             raise OtherModel
+        counts = [each for name, each in _under("optimizer.", arrays).items() if "step" in name]
+        if not all(
+            1 - each.ndim <= each.min() <= each.max() <= arrays["place"][0] for each in counts
+        ):
+            raise OtherModel
         network, device = self.network, self.network.device
         network.load_arrays(_under("network.", arrays))
         for name, parameter in network.named_parameters():

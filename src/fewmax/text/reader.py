@@ -86,7 +86,8 @@ def read_blocks(source: Source, encoding: str = "utf-8") -> Iterator[str]:
         chunks = iter(functools.partial(stream.read1, CHUNK_BYTES), b"")
         name = name_of(source)
         for block in decode(_refusing_utf8(chunks, name, encoding), name, encoding):
-            if block := block.replace("\ufeff", ""):  # files that were joined keep their marks
+            # Files that were joined keep their marks. Inside a line it is text, as in WikiText.
+            if block := (last + block).replace("\n\ufeff", "\n")[1:]:
                 last = block[-1]
                 yield block
         if last != "\n":

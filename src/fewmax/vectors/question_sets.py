@@ -47,6 +47,8 @@ def read_questions(source: Source, encoding: str) -> Pairs | Analogies:
         return InputError(f"{name}, line {number}: expected {expected}; got {lines[number]!r:.80}")
 
     rows = dict(zip(lines, _fields(list(lines.values())), strict=True))
+    if empty := [number for number, row in rows.items() if not row]:
+        raise refuse(empty[0], FORMS)
     first, last = next(iter(rows)), rows[max(rows)]
     # Past the two words, the first column of numbers is the rating.
     column = next((i for i in range(2, len(last)) if _rating(last[i]) is not None), None)

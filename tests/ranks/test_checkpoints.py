@@ -53,6 +53,7 @@ def test_two_steps_and_two_more_are_four(tmp_path, kind, optimizer_name):
             save(folder, *unbroken, extra={"step": step + 1})
         train(*unbroken, [2, 4])
         resumed = begin()
+        resumed[0](**batch(0, None)[1]).backward()  # DDP sums in another order on its first pass
         assert load(folder, *resumed) == {"step": 2}
     train(*resumed, [2, 4])
     for ours, theirs in zip(resumed[0].parameters(), unbroken[0].parameters(), strict=True):

@@ -71,5 +71,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path)
     parser.add_argument("--kills", type=int, default=50)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job's would ignore it
     with tempfile.TemporaryDirectory() as folder:
         main(**vars(parser.parse_args()), scratch=Path(folder))

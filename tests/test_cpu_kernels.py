@@ -18,7 +18,7 @@ from reference import assert_near, batch_losses
 
 import fewmax
 from fewmax import Candidates, losses, samplers
-from fewmax._kernels.cpu import rows, tiles, vector
+from fewmax._kernels.cpu import partition, rows, tiles, vector
 from fewmax.functional import sampled_loss
 
 
@@ -49,6 +49,43 @@ def test_rows_are_grouped_by_a_stable_sort(data, num_rows):
     np.testing.assert_array_equal(groups.rows, distinct)
     np.testing.assert_array_equal(np.diff(groups.bounds), counts)
     np.testing.assert_array_equal(groups.positions, np.argsort(ids, kind="stable"))
+
+
+@given(st.lists(st.floats(-1e4, 1e4) | st.sampled_from([-np.inf, np.inf, np.nan]), min_size=2))
+def test_log_sums(values):
+    values = torch.tensor([values])
+    log_sums = values[:, 0].clone()
+    partition.add_to_log_sums(log_sums, values[:, 1:])
+    expected = values.double().logsumexp(1).float()
+    torch.testing.assert_close(log_sums, expected, equal_nan=True)
+
+
+def test_the_full_softmax_through_the_kernel_is_cross_entropy():
+    head = fewmax.Head(19, 2 * tiles.DEPTH + 5, loss=losses.Softmax(), sparse=True)
+    hidden, target = torch.randn(70, 19, requires_grad=True), torch.randint(500, (70,))
+    target[::9], inputs = -100, [hidden, head.weight, head.bias]
+    value = head(hidden, target)
+    scores = torch.nn.functional.linear(*(each.double() for each in inputs))
+    expected = torch.nn.functional.cross_entropy(scores, target)
+    assert_near(value, expected, 1e-6)
+    for pair in zip(
+        *(torch.autograd.grad(each, inputs) for each in (value, expected)), strict=True
+    ):
+        assert not pair[0].is_sparse
+        assert_near(*pair, 1e-6)
+
+
+def test_a_step_does_not_import_torchs_compiler():
+    code = """
+        import sys, torch, fewmax
+        head = fewmax.Head(4, 10, sparse=True)
+        optimizer = fewmax.optim.AdamW(head.parameters())
+        head(torch.ones(2, 4), torch.arange(2)).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        print("torch._dynamo" in sys.modules, head.weight.grad)
+    """
+    assert run_python(code) == "False None\n"
 
 
 def loss_and_gradients(per_example, backend="numba", dtype=torch.float32):
@@ -163,7 +200,7 @@ def test_wide_vectors_and_the_fallback_thread_pool(tmp_path):
     """AVX-512's tile shape, on generic code that runs anywhere, and without OpenMP."""
     code = """
         from fewmax._kernels.cpu import tiles
-        assert tiles.LANES == 16
+        assert tiles.IS_WIDE
         import test_cpu_kernels
         test_cpu_kernels.test_a_large_problem_matches_float64(per_example=False)
         test_cpu_kernels.test_python_threads_can_share_the_kernels()

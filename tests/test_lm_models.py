@@ -1,5 +1,6 @@
 """The three models: what each may look at, that it learns, and that it comes back from a folder."""
 
+import copy
 import json
 import subprocess
 import sys
@@ -61,6 +62,28 @@ def test_a_token_reaches_as_far_as_stated_and_never_back(settings, reach):
     assert differs.tolist() == [3 <= time < 3 + reach for time in range(14)]
 
 
+@pytest.mark.parametrize(("dim", "layers", "streams"), [(1, 1, 1), (37, 2, 5)])
+def test_the_lstm_kernels_match_nn_lstm_in_float64(dim, layers, streams):
+    network = random_network(lm.Settings(dim=dim, layers=layers))
+    twin, ids = copy.deepcopy(network).double(), torch.randint(10, (6, streams))
+    state, upstream = torch.randn(2, layers, streams, dim), torch.randn(6, streams, dim)
+    results = []
+    for each, dtype in ((network, torch.float32), (twin, torch.float64)):
+        hidden, last = each(ids, tuple(state.to(dtype)))
+        inputs = [each.embedding.weight, *each.lstm.parameters()]
+        results.append([hidden, *last, *torch.autograd.grad(hidden, inputs, upstream.to(dtype))])
+    assert "LstmLayer" in results[0][0].grad_fn.name()
+    for pair in zip(*results, strict=True):
+        assert_near(*pair)
+
+
+def test_dropout_drops_its_share_and_keeps_the_mean():
+    dropped = random_network(lm.Settings(dim=1, dropout=0.3)).train()._drop(torch.ones(333, 301))
+    assert dropped.unique().tolist() == pytest.approx([0, 1 / 0.7])
+    for lane in range(4):  # the quarters of a random number
+        assert (dropped.flatten()[lane::4] == 0).float().mean() == pytest.approx(0.3, abs=0.01)
+
+
 def test_the_log_bilinear_formula():
     network = random_network(SETTINGS[3])
     hidden, _ = network(torch.tensor([[0], [1], [4], [5], [2], [6]]))
@@ -83,9 +106,11 @@ def test_each_model_learns_the_toy_language(toy_text, toy_model, tmp_path, model
 
 
 @pytest.mark.parametrize("tied", [False, True])
-def test_scores_without_torch_are_the_models(toy_text, tmp_path, fewmax, monkeypatch, tied):
-    settings = lm.Settings(model="log-bilinear", dim=8, epochs=1, context=4, tied=tied)
+@pytest.mark.parametrize("shape", [{"model": "log-bilinear", "context": 4}, {"layers": 2}], ids=str)
+def test_scores_without_torch_are_the_models(toy_text, tmp_path, fewmax, monkeypatch, shape, tied):
+    settings = lm.Settings(dim=8, epochs=1, learning_rate=0.05, tied=tied, **shape)
     model = lm.train(toy_text / "valid.txt", tmp_path, settings=settings)
+    monkeypatch.setattr(quick_scores, "LINES_AT_ONCE", 7)
     lines = ["", "zebra the", *toy_language.text(20, seed=5).splitlines(), "the noun1 " * 30]
     monkeypatch.setattr(quick_scores, "NUMBERS_AT_ONCE", 1)
     monkeypatch.setattr(lm, "load", None)

@@ -1,11 +1,12 @@
 """The Numba word2vec kernel, against the formulas in float64 and against known distributions."""
 
+import numba
 import numpy as np
 import pytest
 from reference_vectors import gradients
 from scipy import stats
 
-from fewmax._kernels.cpu import windows, word2vec
+from fewmax._kernels.cpu import lanes, windows, word2vec
 from fewmax.vectors import Settings
 from fewmax.vectors.corpus import load_corpus
 from fewmax.vectors.cpu import CpuTrainer, padded
@@ -37,7 +38,7 @@ def run(text, tables, rate, *, dim, samples, is_cbow, offsets=None, chunk=1000):
         np.empty(0, np.float32) if offsets is None else offsets,
         np.array([[0, NOISE_WORD]] * SIZE, np.uint32),
         word2vec.signs_for(samples),
-        dim + -dim % 8,
+        dim + -dim % lanes.ROW_LANES,
         is_cbow,
     )
     worker = word2vec.new_worker(model, chunk, min(text.window, len(text.ids)), 0, 0)
@@ -151,7 +152,8 @@ def test_noise_follows_the_counts_to_the_power(power):
     counts = np.array([900, 300, 40, 40, 7, 1])
     corpus, settings = corpus_of([[n] * count for n, count in enumerate(counts)], power=power)
     table = corpus.alias_table(settings)
-    drawn = [windows.draw_noise(table, np.uint64(2**62 + n)) for n in range(20_000)]
+    draw = numba.njit(lambda table, number: windows.draw_noise(table, number))
+    drawn = [draw(table, np.uint64(2**62 + n)) for n in range(20_000)]
     assert np.bincount(drawn) / 20_000 == pytest.approx(
         counts**power / (counts**power).sum(), abs=1e-3
     )

@@ -34,15 +34,6 @@ def _new_scores(hidden: Tensor, weight: Tensor, *shape: int) -> Tensor:
     return hidden.new_full((len(hidden), *shape), -torch.inf, dtype=dtype)
 
 
-def _add_to_log_sums(log_sums: Tensor, scores: Tensor, backend: str) -> None:
-    if backends.serves_log_sums(backend, log_sums):
-        from fewmax._kernels.gpu.partition import add_to_log_sums
-
-        add_to_log_sums(log_sums, scores)
-    else:
-        log_sums.copy_(torch.logaddexp(log_sums, scores.logsumexp(1)))
-
-
 class _LogPartition(torch.autograd.Function):
     """The backward pass computes each block again, so that memory stays bounded there too."""
 
@@ -54,7 +45,7 @@ class _LogPartition(torch.autograd.Function):
         for examples, runs in _blocks(hidden, weight):
             for classes in runs:
                 scores = link(all_scores(hidden[examples], weight[classes], bias[classes]))
-                _add_to_log_sums(log_z[examples], scores, backend)
+                backends.add_to_log_sums(backend, log_z[examples], scores)
         ctx.link = link
         ctx.save_for_backward(hidden, weight, bias, log_z)
         return log_z
@@ -118,7 +109,7 @@ def best(
             scores = link(all_scores(hidden[examples], weight[classes], bias[classes]))
             if excluded is not None:
                 scores = without_excluded(scores, excluded[examples] - classes.start)
-            _add_to_log_sums(log_z[examples], scores, backend)
+            backends.add_to_log_sums(backend, log_z[examples], scores)
             top, ids = _largest(scores, k)
             pool = torch.cat([kept, top], 1)
             kept, places = pool.topk(min(k, pool.shape[1]))

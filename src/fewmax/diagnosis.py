@@ -99,7 +99,7 @@ def diagnose(
     """
     if not isinstance(head, Head):
         raise TypeError(f"head must be a Head, or a TwoTowerHead's to_head(); got {type(head)}")
-    if len(head.weight) < head.num_classes:
+    if head._shards_of_others():
         raise TypeError("diagnose needs the whole table: load a ShardedHead's checkpoint in a Head")
     if as_size("draws", draws) < 2:
         raise ValueError("draws must be at least 2, to tell bias from noise")
@@ -157,6 +157,7 @@ class _Batch:
             bias=self.offsets[: len(weight)],
             ignore_index=self.head.ignore_index,
             reduction="sum",
+            backend=self.head.backend,
         )
 
     def _exact_gradient(self) -> Tensor:

@@ -11,7 +11,7 @@ from fewmax._batch import REDUCTIONS, flatten_hidden
 from fewmax._call import Call, flatten_call
 from fewmax._checks import as_ids, as_size, check_choice, check_range
 from fewmax._exclusion import flatten_exclude
-from fewmax._exhaustive import exhaustive_loss
+from fewmax._exhaustive import Shards, exhaustive_loss
 from fewmax._head_base import HeadBase
 from fewmax._kernels import backends
 from fewmax._sampled import Layer
@@ -154,7 +154,7 @@ class Head(HeadBase):
             self._refuse_candidates(candidates)
             options: dict[str, Any] = {"bias": self.bias, "weights": weights, "exclude": exclude}
             options |= {"ignore_index": self.ignore_index, "reduction": self.reduction}
-            options["whole"] = (self.num_classes, self._all_scores)
+            options |= {"backend": self.backend, "shards": self._shards_of_others()}
             return exhaustive_loss(hidden, self.weight, target, loss=self.loss, **options)
         check_choice("reduction", self.reduction, REDUCTIONS)
         candidates = self._draw(hidden, target, candidates)
@@ -271,6 +271,9 @@ class Head(HeadBase):
         return widen(bias) + self._missing_log_q()
 
     # What follows is all that depends on the whole table being here.
+
+    def _shards_of_others(self) -> Shards | None:
+        return None
 
     def _num_rows(self) -> int:
         return self.num_classes

@@ -74,6 +74,7 @@ class TwoTowerHead(HeadBase):
         target, queries = as_ids("target", target), as_queries(hidden, self.cosine)
         options: dict[str, Any] = {"weights": weights, "exclude": exclude}
         options |= {"ignore_index": self.ignore_index, "reduction": self.reduction}
+        options["backend"] = self.backend
         if isinstance(self.loss, ExhaustiveLoss):
             self._refuse_candidates(candidates)
             table = self._table(torch.arange(self.num_classes, device=hidden.device))
@@ -88,7 +89,7 @@ class TwoTowerHead(HeadBase):
         check_range("candidate", drawn, self.num_classes)
         ids = torch.cat([targets, drawn]).unique()
         table = self._table(ids)[: len(ids)]
-        options |= {"log_z": self._learned_log_z(queries, table), "backend": self.backend}
+        options |= {"log_z": self._learned_log_z(queries, table)}
         options |= {"ids": ids, "include": include, "cosine": False, "temperature": 1.0}
         return two_tower_loss(queries, table, target, candidates, loss=self.loss, **options)
 

@@ -10,19 +10,22 @@ import torch
 from torch import Tensor
 
 from fewmax._checks import can_read, check_choice, check_range, is_transforming
-from fewmax._kernels.cpu import memory, rows, updates
+from fewmax._kernels.cpu import memory, partition, rows, updates
 from fewmax._kernels.cpu.autograd import sampled_loss as cpu_loss
+from fewmax._kernels.cpu.lstm import LstmLayer
 from fewmax._kernels.cpu.pairs import PairedScores
-from fewmax._kernels.cpu.threads import array, can_launch
+from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.cpu.updates import adagrad_rows, adamw_rows
 from fewmax._kernels.formula import Formula
 from fewmax._kernels.sparse import row_sparse
 from fewmax.candidates import Candidates
 
 __all__ = [
+    "LstmLayer",
     "PairedScores",
     "adagrad_rows",
     "adamw_rows",
+    "add_to_log_sums",
     "check_backend",
     "cpu_loss",
     "is_gpu",
@@ -30,11 +33,11 @@ __all__ = [
     "merged_gradient",
     "merged_rows",
     "renew_rows",
-    "serves_cpu_pairs",
+    "serves_cpu_scores",
     "serves_cpu_update",
     "serves_draw",
     "serves_gpu_update",
-    "serves_log_sums",
+    "serves_lstm",
     "table_like",
 ]
 
@@ -110,8 +113,6 @@ def _numba_obstacle(tables: list[Tensor]) -> str | None:
     for table in tables:
         if not table.is_cpu or table.dtype != torch.float32:
             return f"it needs float32 tables on the CPU, not {table.dtype} on {table.device}"
-    if not torch.compiler.is_compiling() and not can_launch():
-        return "its threads did not survive a fork (start processes with 'spawn')"
     return None
 
 
@@ -158,14 +159,26 @@ def serves_draw(random: Tensor, target: Tensor, stratified: bool) -> bool:
     )
 
 
-def serves_log_sums(backend: str, log_sums: Tensor) -> bool:
-    """Whether `gpu.partition` takes these sums."""
-    return (
-        backend != "torch"
-        and log_sums.dtype == torch.float32
+def add_to_log_sums(backend: str, log_sums: Tensor, scores: Tensor) -> None:
+    """log_sums ← log(exp(log_sums) + Σ exp(scores)), for (n,) and (n, width)."""
+    is_float32 = log_sums.dtype == scores.dtype == torch.float32
+    if is_float32 and backend in ("auto", "numba") and _is_readable(log_sums, scores):
+        partition.add_to_log_sums(log_sums, scores)
+    elif (
+        is_float32
+        and backend in ("auto", "triton")
         and _runs_eagerly_on_gpu(log_sums)
         and _passes("partition", log_sums)
-    )
+    ):
+        from fewmax._kernels.gpu.partition import add_to_log_sums
+
+        add_to_log_sums(log_sums, scores)
+    else:
+        log_sums.copy_(torch.logaddexp(log_sums, scores.logsumexp(1)))
+
+
+def _is_readable(*tensors: Tensor) -> bool:
+    return all(can_read(each) and not is_gpu(each) and type(each) is Tensor for each in tensors)
 
 
 def serves_gpu_update(rule: str, parameter: Tensor, state: dict[str, Tensor]) -> bool:
@@ -179,8 +192,18 @@ def serves_gpu_update(rule: str, parameter: Tensor, state: dict[str, Tensor]) ->
     )
 
 
-def serves_cpu_pairs(backend: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether `PairedScores` takes these."""
+def serves_lstm(inputs: Tensor) -> bool:
+    """Whether `LstmLayer` takes these. Without gradients, PyTorch's own is as fast."""
+    return (
+        inputs.requires_grad
+        and inputs.dtype == torch.float32
+        and _is_readable(inputs)
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def serves_cpu_scores(backend: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether `PairedScores` and `cpu_loss` take these."""
     return (
         backend in ("auto", "numba")
         and can_read(hidden)
@@ -191,7 +214,7 @@ def serves_cpu_pairs(backend: str, hidden: Tensor, weight: Tensor, bias: Tensor 
 
 def serves_cpu_update(*tensors: Tensor) -> bool:
     """Whether the Numba row kernels can work in place on a parameter and its state."""
-    return can_launch() and all(
+    return all(
         tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()
         for tensor in tensors
     )

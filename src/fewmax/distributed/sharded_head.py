@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from fewmax._call import Call
 from fewmax._checks import as_ids, as_size, check_device, check_range
 from fewmax._exclusion import NO_CLASS
+from fewmax._exhaustive import Shards
 from fewmax._peers import link
 from fewmax._sampled import Layer
 from fewmax._scores import gather_rows
@@ -112,6 +113,9 @@ class ShardedHead(Head):
         """At each step again, since a copy or `to_empty` makes new parameters."""
         for member in (*self._shards(), *self.modules()):
             link(member, self._ranks)
+
+    def _shards_of_others(self) -> Shards:
+        return Shards(self.num_classes, self._all_scores)
 
     def _num_rows(self) -> int:
         return self._placement.num_rows

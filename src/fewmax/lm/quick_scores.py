@@ -1,9 +1,9 @@
-"""The log-bilinear model's self-normalised scores in NumPy.
+"""An NCE model's self-normalised scores in NumPy.
 
-Importing torch takes as long as this needs for a million words.
+Importing torch takes as long as a log-bilinear model needs for a million words.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
@@ -11,55 +11,118 @@ from numpy.typing import NDArray
 
 from fewmax.lm import folder as files
 from fewmax.lm.results import LineScore
-from fewmax.lm.scoring import score_text
+from fewmax.lm.scoring import line_bounds, score_text
+from fewmax.lm.settings import Settings
 from fewmax.lm.tensors import damaged
 from fewmax.text.tokenizers import Tokenizer
 from fewmax.text.vocabulary import Ids
 
+Floats = NDArray[np.float32]
+Take = Callable[..., Floats]  # an array of the model, by its name and shape
+
 NUMBERS_AT_ONCE = 1 << 15  # three such blocks fit a second-level cache
+LINES_AT_ONCE = 256
 
 
 def serves(description: files.Description) -> bool:
-    return (description.settings.model, description.settings.loss) == ("log-bilinear", "nce")
+    return description.settings.loss == "nce" and description.settings.model in _MODELS
 
 
 class QuickScorer:
     def __init__(self, folder: Path, description: files.Description) -> None:
         settings, self._vocabulary = description.settings, description.vocabulary
         self._tokenizer = Tokenizer(settings.tokenizer)
-        arrays, table = (
-            files.read_tensors(folder, files.WEIGHTS),
-            (len(self._vocabulary), settings.dim),
-        )
+        arrays, size = files.read_tensors(folder, files.WEIGHTS), len(self._vocabulary)
 
-        def take(name: str, shape: tuple[int, ...]) -> NDArray[np.float32]:
+        def take(name: str, *shape: int) -> Floats:
             if name not in arrays or arrays[name].shape != shape:
                 raise damaged(folder / files.WEIGHTS, files.MISMATCH)
             return arrays[name].astype(np.float32, copy=False)
 
-        self._inputs = take("embedding.weight", table)
-        self._outputs = self._inputs if settings.tied else take("head.weight", table)
-        self._context = take("context", (settings.context_size, settings.dim))
-        self._offsets = take("head.bias", table[:1]) - take("log_z_mean", ())
+        self._inputs = take("embedding.weight", size, settings.dim)
+        self._outputs = self._inputs if settings.tied else take("head.weight", size, settings.dim)
+        self._offsets = take("head.bias", size) - take("log_z_mean")
+        self._model = _MODELS[settings.model](take, settings)
 
     def score(self, lines: Iterable[str]) -> list[LineScore]:
         """As `LanguageModel.score`."""
         return score_text(lines, self._tokenizer, self._vocabulary, self._score_ids)
 
-    def _score_ids(self, ids: Ids) -> NDArray[np.float32]:
-        (size, dim), count, end_id = self._context.shape, len(ids) - 1, self._vocabulary.end_id
+    def _score_ids(self, ids: Ids) -> Floats:
+        products = self._model.products(self._inputs, self._outputs, ids, self._vocabulary.end_id)
+        return products + self._offsets[ids[1:]]
+
+
+class _LogBilinear:
+    def __init__(self, take: Take, settings: Settings) -> None:
+        self._context = take("context", settings.context_size, settings.dim)
+
+    def products(self, inputs: Floats, outputs: Floats, ids: Ids, end_id: int) -> Floats:
+        """Each hidden vector times the output row of the next token."""
+        (size, dim), count = self._context.shape, len(ids) - 1
         places = np.arange(count)
         in_line = places - np.maximum.accumulate(places * (ids[:-1] == end_id))
-        inputs, targets = np.pad(ids[:-1], (size - 1, 0)), ids[1:]
-        scores, rows = self._offsets[targets], max(16, NUMBERS_AT_ONCE // dim)
+        read, targets = np.pad(ids[:-1], (size - 1, 0)), ids[1:]
+        scores, rows = np.empty(count, np.float32), max(16, NUMBERS_AT_ONCE // dim)
         terms, products = np.empty((size, rows), np.float32), np.empty((rows, dim), np.float32)
         distances = np.arange(size)[:, None]
         for start in range(0, count, rows):
             part = slice(start, start + rows)
-            outputs = self._outputs.take(targets[part], 0)
-            vectors, n = self._inputs.take(inputs[start : part.stop + size - 1], 0), len(outputs)
+            following = outputs.take(targets[part], 0)
+            vectors, n = inputs.take(read[start : part.stop + size - 1], 0), len(following)
             for distance, weights in enumerate(self._context):
-                np.multiply(vectors[size - 1 - distance :][:n], outputs, out=products[:n])
+                np.multiply(vectors[size - 1 - distance :][:n], following, out=products[:n])
                 np.matmul(products[:n], weights, out=terms[distance, :n])
-            scores[part] += terms[:, :n].sum(0, where=distances <= in_line[part])
+            scores[part] = terms[:, :n].sum(0, where=distances <= in_line[part])
         return scores
+
+
+class _Lstm:
+    """σ(x) is (1 + tanh(x / 2)) / 2, so with halved weights one tanh serves all four gates."""
+
+    def __init__(self, take: Take, settings: Settings) -> None:
+        dim, self._layers = settings.dim, []
+        scales = np.array([0.5, 0.5, 1, 0.5], np.float32).repeat(dim)
+        for layer in range(settings.layers):
+            parts = [f"{kind}_l{layer}" for kind in ("ih", "hh")]
+            weights = [take(f"lstm.weight_{part}", 4 * dim, dim).T * scales for part in parts]
+            biases = [take(f"lstm.bias_{part}", 4 * dim) * scales for part in parts]
+            self._layers.append((*map(np.ascontiguousarray, weights), biases[0] + biases[1]))
+
+    def products(self, inputs: Floats, outputs: Floats, ids: Ids, end_id: int) -> Floats:
+        bounds, scores = line_bounds(ids, end_id), np.empty(len(ids) - 1, np.float32)
+        longest_first = np.argsort(-np.diff(bounds), kind="stable")
+        starts, lengths = bounds[longest_first], np.diff(bounds)[longest_first]
+        # What a word brings to the first gates is worked out once, which halves the products.
+        words, rows = np.unique(ids, return_inverse=True)
+        brought = inputs[words] @ self._layers[0][0]
+        brought += self._layers[0][2]
+        for first in range(0, len(starts), LINES_AT_ONCE):
+            group = slice(first, first + LINES_AT_ONCE)
+            state = np.zeros(
+                (len(self._layers), 2, len(starts[group]), inputs.shape[1]), np.float32
+            )
+            for time in range(lengths[first]):
+                places = starts[group][lengths[group] > time] + time
+                hidden = self._step(brought.take(rows[places], 0), state[:, :, : len(places)])
+                scores[places] = np.einsum("ij,ij->i", hidden, outputs.take(ids[places + 1], 0))
+        return scores
+
+    def _step(self, gates: Floats, state: Floats) -> Floats:
+        """Take each layer's output and cell one token on, in place, and return the last output."""
+        for layer, (input_weight, output_weight, bias) in enumerate(self._layers):
+            hidden, cell = state[layer]
+            if layer:
+                gates = state[layer - 1, 0] @ input_weight + bias
+            gates += hidden @ output_weight
+            i, f, g, o = np.tanh(gates, out=gates).reshape(len(gates), 4, -1).transpose(1, 0, 2)
+            cell *= 1 + f
+            cell += (1 + i) * g
+            cell *= 0.5
+            np.tanh(cell, out=hidden)
+            hidden *= 1 + o
+            hidden *= 0.5
+        return hidden
+
+
+_MODELS: dict[str, type[_LogBilinear | _Lstm]] = {"log-bilinear": _LogBilinear, "lstm": _Lstm}

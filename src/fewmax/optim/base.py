@@ -1,5 +1,7 @@
 """What the optimizers share: sorting gradients into dense and row-sparse, and idle time."""
 
+import functools
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from itertools import chain
@@ -14,6 +16,17 @@ Group = dict[str, Any]
 State = dict[str, Tensor]
 
 
+def _without_compiler(method: Callable[..., None]) -> Callable[..., None]:
+    """PyTorch imports its compiler, for seconds, just to hide `method` from it."""
+    plain = getattr(method, "__wrapped__", method)
+
+    @functools.wraps(plain)
+    def call(*arguments: Any, **options: Any) -> None:
+        (method if "torch._dynamo" in sys.modules else plain)(*arguments, **options)
+
+    return call
+
+
 class RowOptimizer(torch.optim.Optimizer, ABC):
     """Updates only the rows that a sparse gradient names.
 
@@ -24,6 +37,9 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
 
     _gpu_rule: ClassVar[str]
     _has_fused_dense_update: ClassVar[bool] = False
+
+    add_param_group = _without_compiler(torch.optim.Optimizer.add_param_group)
+    zero_grad = _without_compiler(torch.optim.Optimizer.zero_grad)
 
     @abstractmethod
     def _initial_state(self, parameter: Tensor, group: Group) -> State: ...

@@ -8,7 +8,7 @@ import numpy as np
 
 from fewmax._kernels.cpu import word2vec
 from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS, aligned_zeros
-from fewmax._kernels.cpu.lanes import LANES
+from fewmax._kernels.cpu.lanes import ROW_LANES
 from fewmax._kernels.cpu.windows import Text
 from fewmax.vectors.corpus import Corpus
 from fewmax.vectors.model import Floats
@@ -56,7 +56,7 @@ class CpuTrainer:
             else np.concatenate([offsets, *[offsets[:own]] * threads]),
             noise=corpus.alias_table(settings),
             signs=word2vec.signs_for(settings.samples),
-            width=settings.dim + -settings.dim % LANES,
+            width=settings.dim + -settings.dim % ROW_LANES,
             is_cbow=settings.model == "cbow",
         )
         reach = min(settings.window, len(corpus.ids))

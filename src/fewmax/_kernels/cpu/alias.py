@@ -8,19 +8,23 @@ from fewmax._kernels.cpu.jit import Ints, exact
 RANDOM_RANGE = 2**62
 
 
-@exact
 def split_into_strata(weights: NDArray[np.float64], count: int) -> Ints:
     """Cut falling `weights` into `count` runs of about equal mass, and return their bounds.
 
     Each run aims at an equal share of what is left, so a heavy class stands alone and does not
     starve the later runs.
     """
-    size = len(weights)
     # Summed from the light end, where the heavy classes cannot round the light ones away.
-    mass_from = np.zeros(size + 1)
-    for i in range(size - 1, -1, -1):
-        mass_from[i] = mass_from[i + 1] + weights[i]
-    bounds = np.zeros(count + 1, np.int64)
+    mass_from, bounds = weights[::-1].cumsum()[::-1], np.zeros(count + 1, np.int64)
+    _find_bounds(weights, np.ascontiguousarray(mass_from), bounds)
+    return bounds
+
+
+@exact
+def _find_bounds(
+    weights: NDArray[np.float64], mass_from: NDArray[np.float64], bounds: Ints
+) -> None:
+    size, count = len(weights), len(bounds) - 1
     for stratum in range(count - 1):
         start, runs_left = bounds[stratum], count - stratum
         goal = mass_from[start] / runs_left
@@ -30,10 +34,8 @@ def split_into_strata(weights: NDArray[np.float64], count: int) -> Ints:
             end += 1
         bounds[stratum + 1] = end
     bounds[count] = size
-    return bounds
 
 
-@exact
 def build_alias_tables(weights: NDArray[np.float64], bounds: Ints) -> tuple[Ints, Ints]:
     """Walker's alias table for each run of falling `weights`: thresholds, and alias positions.
 
@@ -43,6 +45,14 @@ def build_alias_tables(weights: NDArray[np.float64], bounds: Ints) -> tuple[Ints
     """
     thresholds = np.full(len(weights), RANDOM_RANGE, np.int64)
     aliases = np.arange(len(weights))
+    _fill_slots(weights, bounds, thresholds, aliases)
+    return thresholds, aliases
+
+
+@exact
+def _fill_slots(
+    weights: NDArray[np.float64], bounds: Ints, thresholds: Ints, aliases: Ints
+) -> None:
     for stratum in range(len(bounds) - 1):
         heavy, light = bounds[stratum], bounds[stratum + 1] - 1
         mass = 0.0
@@ -60,4 +70,3 @@ def build_alias_tables(weights: NDArray[np.float64], bounds: Ints) -> tuple[Ints
                 thresholds[heavy], aliases[heavy] = spare * RANDOM_RANGE, heavy + 1
                 heavy += 1
                 spare = weights[heavy] * scale - (1 - spare)
-    return thresholds, aliases

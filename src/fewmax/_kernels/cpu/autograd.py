@@ -12,10 +12,16 @@ from torch import Tensor
 from fewmax._checks import refuse_second_derivatives
 from fewmax._kernels.cpu import memory
 from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS
-from fewmax._kernels.cpu.batch_loss import Examples, per_example_losses, shared_losses, shared_tasks
+from fewmax._kernels.cpu.batch_loss import (
+    Examples,
+    new_scratch,
+    per_example_losses,
+    shared_losses,
+    shared_tasks,
+)
 from fewmax._kernels.cpu.jit import Floats
 from fewmax._kernels.cpu.rows import group_rows, sum_numbers, sum_rows, table_grad
-from fewmax._kernels.cpu.threads import array
+from fewmax._kernels.cpu.threads import array, thread_count
 from fewmax._kernels.cpu.tiles import HEIGHT, WIDTH, pack_rows
 from fewmax._kernels.formula import Formula
 from fewmax.candidates import Candidates
@@ -58,7 +64,7 @@ class _SampledLoss(torch.autograd.Function):
         sparse: bool,
     ) -> Tensor:
         ids, targets, table = array(candidates.ids), array(target), array(weight)
-        count, k = len(targets), ids.shape[-1]
+        (count, d), k = hidden.shape, ids.shape[-1]
         zeros = np.zeros(count, np.float32)
         offsets, target_bias = np.zeros(ids.shape, np.float32), zeros
         if bias is not None:
@@ -83,13 +89,13 @@ class _SampledLoss(torch.autograd.Function):
         inputs = (array(hidden), *of_targets, log_zs, removed)
         outputs = (losses, target_slopes, padded, hidden_grads)
         batch = Examples(*inputs, *map(Tensor.numpy, outputs))
+        threads = thread_count()
+        problem, scratch = (formula, batch, table, ids, offsets), new_scratch(threads, k, d)
         if ids.ndim == 1:
             ctx.slope_sums = np.zeros((shared_tasks(count), k), np.float32)
-            shared_losses(
-                formula, batch, table, ids, offsets, *pack_rows(table, ids), ctx.slope_sums
-            )
+            shared_losses(threads, *problem, pack_rows(table, ids), scratch, ctx.slope_sums)
         else:
-            per_example_losses(formula, batch, table, ids, offsets)
+            per_example_losses(threads, *problem, scratch[0])
 
         ctx.table_shape, ctx.sparse = weight.shape, sparse
         ctx.row_ids, ctx.shared = np.append(targets, ids), ids.ndim == 1

@@ -7,14 +7,21 @@ batch alone, so the thread count does not change the result.
 from typing import NamedTuple
 
 import numpy as np
-from numba import prange
 from numpy.typing import NDArray
 
+from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS, aligned_zeros
 from fewmax._kernels.cpu.example_loss import example_loss
-from fewmax._kernels.cpu.jit import Floats, Ints, serial
-from fewmax._kernels.cpu.threads import TASKS, parallel, signed
+from fewmax._kernels.cpu.jit import Floats, Ints, helper
+from fewmax._kernels.cpu.threads import parallel
 from fewmax._kernels.cpu.tiles import HEIGHT, WIDTH, multiply
-from fewmax._kernels.cpu.vector import add_scaled, dot, f32, prefetch_row, set_scaled
+from fewmax._kernels.cpu.vector import (
+    add_scaled,
+    dot,
+    f32,
+    prefetch_row,
+    set_scaled,
+    use_widest_vectors,
+)
 from fewmax._kernels.formula import Formula
 
 PREFETCH_DISTANCE = 4
@@ -39,7 +46,7 @@ class Examples(NamedTuple):
     hidden_grads: Floats  # out: (N, d)
 
 
-@serial
+@helper
 def _finish_example(
     formula: Formula, batch: Examples, n: int, weight: Floats, ids: Ints, scratch: Floats
 ) -> None:
@@ -63,31 +70,37 @@ def shared_tasks(count: int) -> int:
     return -(-count // (8 * BLOCK)) * 8
 
 
+def new_scratch(threads: int, k: int, d: int) -> tuple[Floats, Floats]:
+    """For each thread, room for an example's scores, and for a block of hidden vectors."""
+    scores = aligned_zeros(threads, k + -k % WIDTH + WIDTH)
+    return scores, aligned_zeros(threads, BLOCK, d + -d % WIDTH + CACHE_LINE_FLOATS)
+
+
 @parallel
 def shared_losses(
+    thread: int,
+    threads: int,
     formula: Formula,
     batch: Examples,
     weight: Floats,
     ids: Ints,
     offsets: Floats,
-    transposed: Floats,
-    upright: Floats,
+    panels: tuple[Floats, Floats],
+    scratch: tuple[Floats, Floats],
     slope_sums: Floats,
 ) -> None:
     """For `ids` (k,): scores, loss and gradient of one block of examples after another.
 
-    `offsets` is the candidates' bias less log Q, and `transposed` and `upright` are their packed
-    rows. `slope_sums`, (`shared_tasks(N)`, k) zeros, gets each block's sum of slopes.
+    `offsets` is the candidates' bias less log Q, and `panels` are their packed rows.
+    `slope_sums`, (`shared_tasks(N)`, k) zeros, gets each block's sum of slopes.
     """
-    count, d = batch.hidden.shape
+    use_widest_vectors()
+    (count, d), (transposed, upright) = batch.hidden.shape, panels
     tiles, tasks = -(-count // HEIGHT), len(slope_sums)
-    for task in prange(tasks):
-        first = signed(task) * tiles // tasks * HEIGHT
-        end = (signed(task) + 1) * tiles // tasks * HEIGHT
+    for task in range(thread, tasks, threads):
+        first, end = task * tiles // tasks * HEIGHT, (task + 1) * tiles // tasks * HEIGHT
         last = min(end, count)
-        scratch = np.empty(len(ids), f32)
-        block = np.zeros((end - first, (len(upright) + 1) * WIDTH), f32)
-        slopes = batch.noise_slopes[first:end]
+        block, slopes = scratch[1][thread][: end - first], batch.noise_slopes[first:end]
 
         for n in range(first, last):
             set_scaled(block[n - first][:d], f32(1), batch.hidden[n])
@@ -97,7 +110,7 @@ def shared_losses(
             noise, log_z = batch.noise_slopes[n], batch.log_z[n]
             for j in range(len(ids)):
                 noise[j] += offsets[j] - log_z
-            _finish_example(formula, batch, n, weight, ids, scratch)
+            _finish_example(formula, batch, n, weight, ids, scratch[0][thread][: len(ids)])
             add_scaled(slope_sums[task], f32(1), noise)
         multiply(block, slopes, upright)
         for n in range(first, last):
@@ -106,20 +119,24 @@ def shared_losses(
 
 @parallel
 def per_example_losses(
-    formula: Formula, batch: Examples, weight: Floats, ids: Ints, offsets: Floats
+    thread: int,
+    threads: int,
+    formula: Formula,
+    batch: Examples,
+    weight: Floats,
+    ids: Ints,
+    offsets: Floats,
+    scratch: Floats,
 ) -> None:
     """For `ids` and `offsets` (N, k). Rows are read in place: there is no (N, k, d) tensor."""
     count, k = ids.shape
-    upcoming = ids.reshape(-1)
-    for task in prange(TASKS):
-        scratch = np.empty(k, f32)
-        for n in range(signed(task) * count // TASKS, (signed(task) + 1) * count // TASKS):
-            prefetch_row(weight, batch.target[n])
-            hidden, noise, grad = batch.hidden[n], batch.noise_slopes[n], batch.hidden_grads[n]
-            for j in range(k):
-                prefetch_row(weight, upcoming[min(n * k + j + PREFETCH_DISTANCE, count * k - 1)])
-                noise[j] = dot(hidden, weight[ids[n, j]]) + offsets[n, j] - batch.log_z[n]
-            _finish_example(formula, batch, n, weight, ids[n], scratch)
-            # The rows are still in the cache. In the backward pass they would not be.
-            for j in range(k):
-                add_scaled(grad, noise[j], weight[ids[n, j]])
+    for n in range(thread * count // threads, (thread + 1) * count // threads):
+        prefetch_row(weight, batch.target[n])
+        hidden, noise, grad = batch.hidden[n], batch.noise_slopes[n], batch.hidden_grads[n]
+        for j in range(k):
+            prefetch_row(weight, ids.flat[min(n * k + j + PREFETCH_DISTANCE, count * k - 1)])
+            noise[j] = dot(hidden, weight[ids[n, j]]) + offsets[n, j] - batch.log_z[n]
+        _finish_example(formula, batch, n, weight, ids[n], scratch[thread][:k])
+        # The rows are still in the cache. In the backward pass they would not be.
+        for j in range(k):
+            add_scaled(grad, noise[j], weight[ids[n, j]])

@@ -17,8 +17,15 @@ A removed candidate has x = −∞, which gives no loss and no gradient.
 
 import numpy as np
 
-from fewmax._kernels.cpu.jit import Floats, Ints, serial
-from fewmax._kernels.cpu.vector import add_scaled, exp_nonpositive, f32, largest, log1p_unit
+from fewmax._kernels.cpu.jit import Floats, Ints, helper, serial
+from fewmax._kernels.cpu.vector import (
+    add_scaled,
+    exp_nonpositive,
+    f32,
+    largest,
+    log1p_unit,
+    use_widest_vectors,
+)
 from fewmax._kernels.formula import Formula
 
 
@@ -29,9 +36,10 @@ def _softplus_and_sigmoid(x: f32) -> tuple[f32, f32]:
     return softplus, (f32(1) if x > f32(0) else small) / (f32(1) + small)
 
 
-@serial
+@helper
 def _logistic(positive: f32, weight: f32, noise: Floats) -> tuple[f32, f32]:
     """The loss and ∂/∂positive. `noise` becomes its own gradient."""
+    use_widest_vectors()
     loss, miss = _softplus_and_sigmoid(-positive)
     loss *= weight
     for j in range(len(noise)):
@@ -40,9 +48,10 @@ def _logistic(positive: f32, weight: f32, noise: Floats) -> tuple[f32, f32]:
     return loss, -weight * miss
 
 
-@serial
+@helper
 def _softmax(positive: f32, noise: Floats) -> tuple[f32, f32]:
     """The loss and ∂/∂positive. `noise` becomes its own gradient."""
+    use_widest_vectors()
     peak = largest(positive, noise)
     noise_total = f32(0)
     for j in range(len(noise)):
@@ -57,7 +66,7 @@ def _softmax(positive: f32, noise: Floats) -> tuple[f32, f32]:
     return loss, -noise_total * scale
 
 
-@serial
+@helper
 def _blackout(positive: f32, noise: Floats) -> tuple[f32, f32]:
     """The loss and ∂/∂positive. `noise` becomes its own gradient."""
     top, best = largest(f32(-np.inf), noise), 0
@@ -82,13 +91,13 @@ def _blackout(positive: f32, noise: Floats) -> tuple[f32, f32]:
     return loss, -total
 
 
-@serial
+@helper
 def _without_hits(result: Floats, noise: Floats, ids: Ints, target: int) -> None:
     for j in range(len(noise)):
         result[j] = f32(-np.inf) if ids[j] == target else noise[j]
 
 
-@serial
+@helper
 def example_loss(
     formula: Formula,
     target_score: f32,

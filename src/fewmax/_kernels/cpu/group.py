@@ -4,8 +4,8 @@ For input x, output y, and sign +1 for a target or −1 for noise, with z = sign
 
     loss = −log σ(z)     slope = rate·sign·σ(−z)     x += slope·y     y += slope·x
 
-Rows are `table[ids]`, and have `width` floats, a multiple of LANES. The innermost loops run along
-rows: their length never changes, so no branch is mispredicted, and all addresses are in registers.
+Rows are `table[ids]`, and have `width` floats, a multiple of ROW_LANES. The innermost loops run
+along rows: their length never changes, so no branch is mispredicted, and addresses are in registers.
 """
 
 import math
@@ -17,7 +17,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from fewmax._kernels.cpu.lanes import LANES, Lanes, Sum
+from fewmax._kernels.cpu.lanes import ROW_LANES, Lanes, Sum
 
 # A target and five negatives. With two inputs, their twelve sums or slopes fill AVX2's registers.
 GROUP = 6
@@ -53,13 +53,13 @@ class _Code:
         return self.row(table, self.builder.sext(chosen, _INDEX))
 
     def load(self, row: Any, column: Any) -> Lanes:
-        return Lanes.load(self.builder, self.builder.gep(row, [column]))
+        return Lanes.load(self.builder, self.builder.gep(row, [column]), ROW_LANES)
 
     def store(self, row: Any, column: Any, lanes: Lanes) -> None:
         lanes.store(self.builder.gep(row, [column]))
 
     def columns(self, width: Any) -> Any:
-        return cgutils.for_range_slice(self.builder, _INDEX(0), width, _INDEX(LANES))
+        return cgutils.for_range_slice(self.builder, _INDEX(0), width, _INDEX(ROW_LANES))
 
     def in_pairs(self, count: Any, write: Callable[[list[Any]], None]) -> None:
         builder, last = self.builder, self.builder.sub(count, _INDEX(1))
@@ -82,7 +82,7 @@ def score(
 
         def write(indices: list[Any]) -> None:
             lefts = [code.row_of(inputs, ids, index) for index in indices]
-            sums = [[Sum(code.builder) for _ in rights] for _ in lefts]
+            sums = [[Sum(code.builder, ROW_LANES) for _ in rights] for _ in lefts]
             with code.columns(width) as (column, _):
                 xs = [code.load(left, column) for left in lefts]
                 for j, right in enumerate(rights):
@@ -142,7 +142,7 @@ def update(
 
         def slope(index: Any, j: int) -> Lanes:
             home = builder.gep(code.row(slopes, index), [_INDEX(j)])
-            return Lanes.repeat(builder, builder.load(home))
+            return Lanes.repeat(builder, builder.load(home), ROW_LANES)
 
         def write(indices: list[Any]) -> None:
             lefts = [code.row_of(inputs, ids, index) for index in indices]
@@ -172,7 +172,7 @@ def add_row(typing_context: Any, total: Any, scale: Any, row: Any, width: Any) -
     def generate(*arguments: Any) -> None:
         code = _Code(*arguments)
         total, scale, row, width = code.arguments
-        factor = Lanes.repeat(code.builder, scale)
+        factor = Lanes.repeat(code.builder, scale, ROW_LANES)
         with code.columns(width) as (column, _):
             change = factor * code.load(row.data, column)
             code.store(total.data, column, code.load(total.data, column) + change)

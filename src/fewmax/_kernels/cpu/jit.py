@@ -28,13 +28,12 @@ _SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdig
 
 def compile_kernel(function: Callable[..., Any], **options: Any) -> Any:
     function.__qualname__ += f"_{_SOURCE_DIGEST}"
-    options.update(nogil=True, error_model="numpy")
+    options.update(nogil=True, error_model="numpy", no_cfunc_wrapper=True)
     try:
         kernel = numba.njit(function, cache=True, **options)
     except RuntimeError:  # neither the package nor the user's cache folder is writable
         return numba.njit(function, **options)
-    if not options.get("parallel"):
-        load_quickly(kernel)
+    load_quickly(kernel)
     return kernel
 
 
@@ -44,13 +43,19 @@ def exact(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
 
 
 def serial(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Compile a vectorised helper for kernels to call. It may not allocate.
+    """Compile a vectorised function, which may not allocate.
 
     It counts no references: threads would fight over the counts of the arrays that they share.
     """
     return compile_kernel(function, fastmath=FAST_MATH, _nrt=False)
 
 
+def helper(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`serial`, and quicker to compile, but only for kernels: a call from Python would crash."""
+    return compile_kernel(function, fastmath=FAST_MATH, _nrt=False, no_cpython_wrapper=True)
+
+
 def inlined(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`serial`, for a helper whose many arguments would cost more to pass than it does to run."""
-    return compile_kernel(function, fastmath=FAST_MATH, _nrt=False, forceinline=True)
+    """`helper`, for one whose many arguments would cost more to pass than it does to run."""
+    options = {"no_cpython_wrapper": True, "forceinline": True}
+    return compile_kernel(function, fastmath=FAST_MATH, _nrt=False, **options)

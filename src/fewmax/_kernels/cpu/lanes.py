@@ -1,12 +1,16 @@
-"""Eight floats in a register, for intrinsics: arithmetic on `Lanes` writes LLVM's instructions."""
+"""Floats in a register, for intrinsics: arithmetic on `Lanes` writes LLVM's instructions."""
 
 from collections.abc import Sequence
 from typing import Any, Union
 
 from llvmlite import ir
+from numba import config
 from numba.core import cgutils
+from numba.core.codegen import get_host_cpu_features
 
-LANES = 8
+# Numba keys its disk cache by these features, so a cached kernel always has the right size.
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+LANES, ROW_LANES = 8, 16 if "+avx512f" in _FEATURES else 8  # the second is for loops along rows
 _INT = ir.IntType(32)
 _FLOATS, _INTS = ir.VectorType(ir.FloatType(), LANES), ir.VectorType(_INT, LANES)
 _MAY_FUSE = ("contract",)
@@ -15,23 +19,27 @@ Operand = Union["Lanes", float]
 
 
 class Lanes:
+    """LANES of them, or for loads, stores and arithmetic ROW_LANES too."""
+
     def __init__(self, builder: Any, value: Any) -> None:
         self._builder, self._value = builder, value
 
     @classmethod
-    def load(cls, builder: Any, address: Any) -> "Lanes":
-        return cls(builder, builder.load(builder.bitcast(address, _FLOATS.as_pointer()), align=4))
+    def load(cls, builder: Any, address: Any, size: int = LANES) -> "Lanes":
+        home = builder.bitcast(address, ir.VectorType(ir.FloatType(), size).as_pointer())
+        return cls(builder, builder.load(home, align=4))
 
     @classmethod
-    def repeat(cls, builder: Any, number: Any) -> "Lanes":
+    def repeat(cls, builder: Any, number: Any, size: int = LANES) -> "Lanes":
         """A constant, or one of LLVM's floats, in every lane."""
+        kind = ir.VectorType(ir.FloatType(), size)
         if isinstance(number, int | float):
-            return cls(builder, _FLOATS([float(number)] * LANES))
-        first = builder.insert_element(_FLOATS(None), number, _INT(0))
-        return cls(builder, builder.shuffle_vector(first, first, _INTS(None)))
+            return cls(builder, kind([float(number)] * size))
+        first = cls(builder, builder.insert_element(kind(None), number, _INT(0)))
+        return first._pick(first, [0] * size)
 
     def store(self, address: Any) -> None:
-        home = self._builder.bitcast(address, _FLOATS.as_pointer())
+        home = self._builder.bitcast(address, self._value.type.as_pointer())
         self._builder.store(self._value, home, align=4)
 
     def __add__(self, other: Operand) -> "Lanes":
@@ -85,6 +93,9 @@ class Lanes:
     @staticmethod
     def totals(parts: Sequence["Lanes"]) -> "Lanes":
         """Lane i is the sum of the lanes of `parts[i]`. Lanes past the last part repeat others."""
+        if parts[0]._value.type.count > LANES:
+            halves = list(range(LANES)), list(range(LANES, 2 * LANES))
+            parts = [part._pick(part, halves[0]) + part._pick(part, halves[1]) for part in parts]
         for low, high in (
             ([0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15]),
             ([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15]),
@@ -95,8 +106,8 @@ class Lanes:
         return parts[0]
 
     def _pick(self, other: "Lanes", lanes: list[int]) -> "Lanes":
-        picked = self._builder.shuffle_vector(self._value, other._value, _INTS(lanes))
-        return Lanes(self._builder, picked)
+        order = ir.VectorType(_INT, len(lanes))(lanes)
+        return Lanes(self._builder, self._builder.shuffle_vector(self._value, other._value, order))
 
     def _raw(self, operand: Operand) -> Any:
         lanes = operand if isinstance(operand, Lanes) else Lanes.repeat(self._builder, operand)
@@ -109,13 +120,13 @@ class Lanes:
 class Sum:
     """A total that outlives the turns of a loop. LLVM keeps it in a register."""
 
-    def __init__(self, builder: Any) -> None:
-        self._builder = builder
-        self._home = cgutils.alloca_once_value(builder, _FLOATS(None))
+    def __init__(self, builder: Any, size: int = LANES) -> None:
+        self._builder, self._size = builder, size
+        self._home = cgutils.alloca_once_value(builder, ir.VectorType(ir.FloatType(), size)(None))
 
     def add(self, lanes: Lanes) -> None:
         (self.value + lanes).store(self._home)
 
     @property
     def value(self) -> Lanes:
-        return Lanes.load(self._builder, self._home)
+        return Lanes.load(self._builder, self._home, self._size)

@@ -4,27 +4,30 @@ from typing import Any
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from fewmax._checks import refuse_second_derivatives
 from fewmax._kernels.cpu import memory
 from fewmax._kernels.cpu.jit import Floats, Ints
 from fewmax._kernels.cpu.rows import group_rows, sum_numbers, sum_rows, table_grad
-from fewmax._kernels.cpu.threads import array, parallel
+from fewmax._kernels.cpu.threads import array, parallel, thread_count
 from fewmax._kernels.cpu.vector import add_scaled, dot
 
 
 @parallel
-def _score(hidden: Floats, weight: Floats, ids: Ints, scores: Floats) -> None:
-    for n in prange(len(ids)):
+def _score(
+    thread: int, threads: int, hidden: Floats, weight: Floats, ids: Ints, scores: Floats
+) -> None:
+    for n in range(thread * len(ids) // threads, (thread + 1) * len(ids) // threads):
         for j in range(ids.shape[1]):
             scores[n, j] = dot(hidden[n], weight[ids[n, j]])
 
 
 @parallel
-def _mix(slopes: Floats, weight: Floats, ids: Ints, sums: Floats) -> None:
-    for n in prange(len(ids)):
+def _mix(
+    thread: int, threads: int, slopes: Floats, weight: Floats, ids: Ints, sums: Floats
+) -> None:
+    for n in range(thread * len(ids) // threads, (thread + 1) * len(ids) // threads):
         sums[n] = 0
         for j in range(ids.shape[1]):
             add_scaled(sums[n], slopes[n, j], weight[ids[n, j]])
@@ -38,7 +41,7 @@ class PairedScores(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, sparse: bool
     ) -> Tensor:
         scores = memory.empty(*ids.shape)
-        _score(array(hidden), array(weight), array(ids), scores.numpy())
+        _score(thread_count(), array(hidden), array(weight), array(ids), scores.numpy())
         ctx.sparse = sparse
         ctx.save_for_backward(hidden, weight, ids)
         return scores if bias is None else scores + bias[ids]
@@ -51,7 +54,7 @@ class PairedScores(torch.autograd.Function):
         hidden_grad = weight_grad = bias_grad = None
         if ctx.needs_input_grad[0]:
             hidden_grad = memory.empty(*hidden.shape)
-            _mix(slopes, weight, ids, hidden_grad.numpy())
+            _mix(thread_count(), slopes, weight, ids, hidden_grad.numpy())
         groups = group_rows(ids.reshape(-1), len(weight))
         if ctx.needs_input_grad[1]:
             sources = np.arange(len(ids)).repeat(ids.shape[1])

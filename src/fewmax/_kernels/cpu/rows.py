@@ -5,12 +5,11 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
 from fewmax._kernels.cpu import memory
-from fewmax._kernels.cpu.jit import Floats, Ints, exact
-from fewmax._kernels.cpu.threads import RUN, TASKS, array, parallel, signed
+from fewmax._kernels.cpu.jit import Floats, Ints, serial
+from fewmax._kernels.cpu.threads import RUN, array, parallel, thread_count
 from fewmax._kernels.cpu.vector import add_scaled, set_scaled
 from fewmax._kernels.sparse import row_sparse
 
@@ -26,37 +25,45 @@ class RowGroups(NamedTuple):
     bounds: Ints
 
 
-@exact
 def group_rows(ids: Ints, num_rows: int) -> RowGroups:
-    """A stable radix sort, so that sums always run in the same order."""
-    count = len(ids)
-    positions, spare = np.arange(count), np.empty(count, np.int64)
-    shift = 0
-    while (num_rows - 1) >> shift:
-        starts = np.zeros(RADIX + 1, np.int64)
-        for position in range(count):
-            starts[(ids[position] >> shift & RADIX - 1) + 1] += 1
-        for digit in range(RADIX):
-            starts[digit + 1] += starts[digit]
-        for rank in range(count):
-            digit = ids[positions[rank]] >> shift & RADIX - 1
-            spare[starts[digit]] = positions[rank]
-            starts[digit] += 1
+    """A stable sort, so that sums always run in the same order."""
+    positions, spare = np.arange(len(ids)), np.empty(len(ids), np.int64)
+    for shift in range(0, (num_rows - 1).bit_length(), RADIX_BITS):
+        _sort_by_digit(ids, shift, positions, spare, np.zeros(RADIX + 1, np.int64))
         positions, spare = spare, positions
-        shift += RADIX_BITS
+    bounds = np.empty(len(ids) + 1, np.int64)
+    distinct = _find_runs(ids, positions, spare, bounds)
+    return RowGroups(spare[:distinct], positions, bounds[: distinct + 1])
 
-    rows, bounds, distinct = spare, np.empty(count + 1, np.int64), 0
-    for rank in range(count):
+
+@serial
+def _sort_by_digit(ids: Ints, shift: int, positions: Ints, result: Ints, starts: Ints) -> None:
+    for position in range(len(ids)):
+        starts[(ids[position] >> shift & RADIX - 1) + 1] += 1
+    for digit in range(RADIX):
+        starts[digit + 1] += starts[digit]
+    for rank in range(len(ids)):
+        digit = ids[positions[rank]] >> shift & RADIX - 1
+        result[starts[digit]] = positions[rank]
+        starts[digit] += 1
+
+
+@serial
+def _find_runs(ids: Ints, positions: Ints, rows: Ints, bounds: Ints) -> int:
+    distinct = 0
+    for rank in range(len(ids)):
         row = ids[positions[rank]]
         if distinct == 0 or row != rows[distinct - 1]:
             rows[distinct], bounds[distinct] = row, rank
             distinct += 1
-    bounds[distinct] = count
-    return RowGroups(rows[:distinct], positions, bounds[: distinct + 1])
+    bounds[distinct] = len(ids)
+    return distinct
 
 
 @parallel
 def _sum_groups(
+    thread: int,
+    threads: int,
     sums: Floats,
     groups: RowGroups,
     vectors: Floats,
@@ -64,17 +71,16 @@ def _sum_groups(
     sources: Ints,
     scales: Floats,
 ) -> None:
-    for task in prange(TASKS):
-        for start in range(signed(task) * RUN, len(sums), TASKS * RUN):
-            for group in range(start, min(start + RUN, len(sums))):
-                for rank in range(groups.bounds[group], groups.bounds[group + 1]):
-                    position = groups.positions[rank]
-                    source = sources[position] - len(vectors)
-                    vector = vectors[source] if source < 0 else more_vectors[source]
-                    if rank == groups.bounds[group]:
-                        set_scaled(sums[group], scales[position], vector)
-                    else:
-                        add_scaled(sums[group], scales[position], vector)
+    for start in range(thread * RUN, len(sums), threads * RUN):
+        for group in range(start, min(start + RUN, len(sums))):
+            for rank in range(groups.bounds[group], groups.bounds[group + 1]):
+                position = groups.positions[rank]
+                source = sources[position] - len(vectors)
+                vector = vectors[source] if source < 0 else more_vectors[source]
+                if rank == groups.bounds[group]:
+                    set_scaled(sums[group], scales[position], vector)
+                else:
+                    add_scaled(sums[group], scales[position], vector)
 
 
 def sum_rows(
@@ -85,7 +91,7 @@ def sum_rows(
     Rows are numbered through `vectors`, and then on through `more_vectors`.
     """
     sums = memory.empty(len(groups.rows), vectors.shape[1])
-    _sum_groups(sums.numpy(), groups, vectors, more_vectors, sources, scales)
+    _sum_groups(thread_count(), sums.numpy(), groups, vectors, more_vectors, sources, scales)
     return sums
 
 

@@ -1,53 +1,72 @@
-"""Run kernels on torch's tensors, and on as many threads as torch uses."""
+"""Run kernels on torch's tensors, and on as many threads as torch uses.
+
+Numba takes several times as long to compile a `prange` loop as a plain one. So there is only one,
+which calls a kernel through a pointer.
+"""
 
 import functools
 import os
 import threading
 from collections.abc import Callable
-from typing import Any, cast
+from types import FunctionType
+from typing import Any, Concatenate
 
 import numba
 import numpy as np
 import torch
+from llvmlite import ir
+from numba import prange, types
+from numba.core import cgutils
+from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from fewmax._kernels.cpu.jit import FAST_MATH, Arguments, compile_kernel
+from fewmax._kernels.cpu.jit import Arguments, compile_kernel, helper, serial
 
-# Rows go to tasks in turns, a run at a time. Sorted rows start with the frequent ones, whose
+# Rows go to threads in turns, a run at a time. Sorted rows start with the frequent ones, whose
 # cost differs, so a thread must not get one end of the list.
-TASKS = 64
 RUN = 8
 
-# `prange` counts in unsigned integers, whose arithmetic with signed ones gives floats.
-signed = cast(Callable[[int], int], np.int64)
+_WORD = ir.IntType(64)
+_ENTRY = ir.FunctionType(ir.VoidType(), [_WORD, _WORD])  # the thread, and the arguments' address
 
 # Numba's fallback thread pool aborts the process when two Python threads enter it.
 _launch_lock = threading.Lock()
 _launching_process: int | None = None
 
 
-def can_launch() -> bool:
-    """False in a fork of a process that ran a kernel: OpenMP would end it at the first launch."""
-    return _launching_process in (None, os.getpid())
+def thread_count() -> int:
+    """One in a fork of a process that ran a kernel, which OpenMP's threads do not survive."""
+    if _launching_process not in (None, os.getpid()):
+        return 1
+    return min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
 
 
-def parallel(function: Callable[Arguments, None]) -> Callable[Arguments, None]:
-    """Compile a kernel whose `prange` loop runs on as many threads as torch uses."""
-    kernel = compile_kernel(function, fastmath=FAST_MATH, parallel=True)
+def parallel(
+    function: Callable[Concatenate[int, int, Arguments], None],
+) -> Callable[Concatenate[int, Arguments], None]:
+    """Compile `function(thread, threads, ...)`, which may not allocate or raise.
+
+    The result takes `threads`, from `thread_count`, and calls the function once on each.
+    """
+    # Numba caches no closure, so each kernel gets a copy of `_run` with globals of its own.
+    run = FunctionType(_run.__code__, globals() | {"_kernel": helper(function)})
+    run.__qualname__ = f"{function.__name__}_on_threads"
+    compiled = serial(run)
 
     @functools.wraps(function)
-    def launch(*args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
-        global _launching_process
-        _launching_process, threads = os.getpid(), torch.get_num_threads()
+    def launch(threads: int, /, *args: Arguments.args, **kwargs: Arguments.kwargs) -> None:
+        _start_threads()
+        if threads == 1:
+            compiled(threads, *args)
+            return
         with _launch_lock:
-            previous = numba.get_num_threads()
-            if torch.get_num_threads() != threads:  # starting Numba resets a shared OpenMP pool
-                torch.set_num_threads(threads)
-            numba.set_num_threads(min(threads, numba.config.NUMBA_NUM_THREADS))
+            if (previous := numba.get_num_threads()) != threads:
+                numba.set_num_threads(threads)
             try:
-                kernel(*args, **kwargs)
+                compiled(threads, *args)
             finally:
-                numba.set_num_threads(previous)
+                if previous != threads:
+                    numba.set_num_threads(previous)
 
     return launch
 
@@ -55,3 +74,60 @@ def parallel(function: Callable[Arguments, None]) -> Callable[Arguments, None]:
 def array(tensor: torch.Tensor) -> NDArray[Any]:
     """A contiguous tensor's own memory, or a contiguous copy of any other."""
     return tensor.contiguous().numpy(force=True)
+
+
+def _start_threads() -> None:
+    global _launching_process
+    if _launching_process is None:
+        with _launch_lock:
+            threads = torch.get_num_threads()
+            numba.get_num_threads()
+            if torch.get_num_threads() != threads:  # starting Numba resets a shared OpenMP pool
+                torch.set_num_threads(threads)
+            _launching_process = os.getpid()
+
+
+_kernel: Any = None
+
+
+def _run(*arguments: Any) -> None:
+    entry, address = _bind(_kernel, arguments)
+    if arguments[0] == 1:
+        _enter(entry, 0, address)
+    else:
+        _on_threads(entry, arguments[0], address)
+
+
+@functools.partial(compile_kernel, parallel=True, no_cpython_wrapper=True)
+def _on_threads(entry: int, threads: int, address: int) -> None:
+    for thread in prange(threads):
+        _enter(entry, np.int64(thread), address)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _bind(typing_context: Any, kernel: Any, arguments: Any) -> Any:
+    """The addresses of an `_ENTRY` that calls `kernel`, and of `arguments` on the stack."""
+    call = typing_context.resolve_function_type(kernel, (types.int64, *arguments), {})
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        compiled = kernel.dispatcher.overloads[call.args]
+        context.add_linking_libs([compiled.library])
+        home = cgutils.alloca_once_value(builder, args[1])
+        entry = ir.Function(builder.module, _ENTRY, f"enter_{compiled.fndesc.mangled_name}")
+        inner, (thread, address) = ir.IRBuilder(entry.append_basic_block()), entry.args
+        values = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(address, home.type)))
+        context.call_internal_no_propagate(inner, compiled.fndesc, call, [thread, *values])
+        inner.ret_void()
+        addresses = [builder.ptrtoint(each, _WORD) for each in (entry, home)]
+        return context.make_tuple(builder, signature.return_type, addresses)
+
+    return types.UniTuple(types.int64, 2)(kernel, arguments), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _enter(typing_context: Any, entry: Any, thread: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        builder.call(builder.inttoptr(args[0], _ENTRY.as_pointer()), args[1:])
+        return context.get_dummy_value()
+
+    return types.void(types.int64, types.int64, types.int64), generate

@@ -6,30 +6,31 @@ The right-hand matrix is packed once into panels: `panels[p, i]` holds columns p
 
 from typing import Any
 
-from llvmlite import ir
-from numba import config, prange, types
+import numpy as np
+from numba import types
 from numba.core import cgutils
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
 from fewmax._kernels.cpu import memory
-from fewmax._kernels.cpu.jit import Floats, Ints, serial
-from fewmax._kernels.cpu.threads import parallel, signed
-from fewmax._kernels.cpu.vector import prefetch_row
+from fewmax._kernels.cpu.jit import Floats, Ints, helper
+from fewmax._kernels.cpu.lanes import ROW_LANES, Lanes, Sum
+from fewmax._kernels.cpu.threads import parallel, thread_count
+from fewmax._kernels.cpu.vector import emit_prefetch, f32, prefetch_row, set_scaled
 
-# Numba keys its disk cache by these features, so a cached kernel always has the right WIDTH.
-_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
-LANES = 16 if "+avx512f" in _FEATURES else 8
-# A tile of results fills 12 of AVX2's 16 registers, or 24 of Arm's 32.
-HEIGHT, WIDTH = 6, 2 * LANES
-DEPTH = 4096 // WIDTH  # 16 KiB of a panel: it stays in the first-level cache
+IS_WIDE = ROW_LANES == 16
+# A tile of results fills 24 of AVX-512's 32 registers, 12 of AVX2's 16, or 24 of Arm's 32.
+HEIGHT, WIDTH = 6, 64 if IS_WIDE else 16
+DEPTH = 256  # rows of a panel at a time
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _add_tile_product(typing_context: Any, result: Any, left: Any, panel: Any, keep: Any) -> Any:
+def _add_tile_product(
+    typing_context: Any, result: Any, left: Any, panel: Any, keep: Any, ahead: Any, pace: Any
+) -> Any:
     """result = left @ panel, plus its old value if `keep`, with `result` held in registers.
 
     The shapes are (HEIGHT, WIDTH), (HEIGHT, depth) and (depth, WIDTH); rows are contiguous.
+    Meanwhile it fetches memory from the address `ahead` on, `pace` bytes for each row of `panel`.
     """
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
@@ -37,82 +38,72 @@ def _add_tile_product(typing_context: Any, result: Any, left: Any, panel: Any, k
             context.make_array(kind)(context, builder, value)
             for kind, value in zip(signature.args[:3], args[:3], strict=True)
         )
-        scalar, index = ir.FloatType(), context.get_value_type(types.intp)
-        vector, int32 = ir.VectorType(scalar, LANES), ir.IntType(32)
-        multiply_add = cgutils.get_or_insert_function(
-            builder.module, ir.FunctionType(vector, [vector] * 3), f"llvm.fmuladd.v{LANES}f32"
-        )
+        index, (keep, ahead, pace) = context.get_value_type(types.intp), args[3:]
 
-        def pointer(matrix: Any, row: Any, column: Any, kind: Any) -> Any:
-            stride = builder.extract_value(matrix.strides, 0)
-            offset = builder.add(builder.mul(row, stride), builder.mul(column, index(4)))
+        def address(matrix: Any, row: Any, column: Any) -> Any:
+            offset = builder.mul(row, builder.extract_value(matrix.strides, 0))
             start = builder.gep(builder.bitcast(matrix.data, cgutils.voidptr_t), [offset])
-            return builder.bitcast(start, kind.as_pointer())
+            return builder.gep(builder.bitcast(start, matrix.data.type), [column])
 
-        def broadcast(value: Any) -> Any:
-            first = builder.insert_element(vector(None), value, int32(0))
-            return builder.shuffle_vector(first, first, ir.VectorType(int32, LANES)(None))
-
-        columns = range(0, WIDTH, LANES)
+        columns = range(0, WIDTH, ROW_LANES)
         homes = {
-            (row, column): pointer(result, index(row), index(column), vector)
+            (row, column): address(result, index(row), index(column))
             for row in range(HEIGHT)
             for column in columns
         }
-        sums = {place: cgutils.alloca_once_value(builder, vector(None)) for place in homes}
+        sums = {place: Sum(builder, ROW_LANES) for place in homes}
         with cgutils.for_range(builder, builder.extract_value(panel.shape, 0)) as loop:
+            if IS_WIDE:  # a narrow tile has no time for one more instruction
+                emit_prefetch(builder, builder.add(ahead, builder.mul(pace, loop.index)), level=2)
             rights = {
-                column: builder.load(pointer(panel, loop.index, index(column), vector), align=4)
+                column: Lanes.load(builder, address(panel, loop.index, index(column)), ROW_LANES)
                 for column in columns
             }
             for row in range(HEIGHT):
-                factor = broadcast(builder.load(pointer(left, index(row), loop.index, scalar)))
+                number = builder.load(address(left, index(row), loop.index))
+                factor = Lanes.repeat(builder, number, ROW_LANES)
                 for column, right in rights.items():
-                    total = sums[row, column]
-                    product = builder.call(multiply_add, [factor, right, builder.load(total)])
-                    builder.store(product, total)
-        with builder.if_then(args[3]):
+                    sums[row, column].add(factor * right)
+        with builder.if_then(keep):
             for place, home in homes.items():
-                old = builder.load(home, align=4)
-                builder.store(builder.fadd(builder.load(sums[place]), old), sums[place])
+                sums[place].add(Lanes.load(builder, home, ROW_LANES))
         for place, home in homes.items():
-            builder.store(builder.load(sums[place]), home, align=4)
+            sums[place].value.store(home)
         return context.get_dummy_value()
 
-    return types.void(result, left, panel, types.boolean), generate
+    return types.void(result, left, panel, types.boolean, types.intp, types.intp), generate
 
 
-@serial
+@helper
 def multiply(result: Floats, left: Floats, panels: Floats) -> None:
     """result = left @ the packed matrix. Both have a multiple of HEIGHT rows."""
-    for start in range(0, max(1, panels.shape[1]), DEPTH):  # an empty product still writes zeros
-        for p in range(len(panels)):
+    (count, depth, _), first = panels.shape, np.intp(panels.ctypes.data)
+    # The panels outgrow the second-level cache, so the tiles of each share out fetching the next.
+    pace = -(-4 * WIDTH * HEIGHT // max(1, len(left)))
+    for start in range(0, max(1, depth), DEPTH):  # an empty product still writes zeros
+        for p in range(count):
             panel = panels[p, start : start + DEPTH]
+            following = (p + 1) * depth + start if p + 1 < count else start + DEPTH
             for row in range(0, len(left), HEIGHT):
-                _add_tile_product(result[row:, p * WIDTH :], left[row:, start:], panel, start > 0)
-
-
-@serial
-def _pack_row(row: Floats, j: int, transposed: Floats, upright: Floats) -> None:
-    panel = transposed[j // WIDTH]
-    for i in range(len(row)):
-        panel[i, j % WIDTH] = row[i]
-    for p in range(len(row) // WIDTH):
-        for lane in range(WIDTH):
-            upright[p, j, lane] = row[p * WIDTH + lane]
-    if len(row) % WIDTH:
-        for lane in range(WIDTH):
-            column = len(row) // WIDTH * WIDTH + lane
-            upright[-1, j, lane] = row[column] if column < len(row) else 0
+                ahead = first + 4 * WIDTH * following + row // HEIGHT * len(panel) * pace
+                _add_tile_product(
+                    result[row:, p * WIDTH :], left[row:, start:], panel, start > 0, ahead, pace
+                )
 
 
 @parallel
-def _pack(table: Floats, ids: Ints, transposed: Floats, upright: Floats) -> None:
-    for p in prange(len(transposed)):
-        first = signed(p) * WIDTH
-        for j in range(first, min(first + WIDTH, len(ids))):
+def _pack(
+    thread: int, threads: int, table: Floats, ids: Ints, transposed: Floats, upright: Floats
+) -> None:
+    d = table.shape[1]
+    for p in range(thread, len(transposed), threads):
+        for j in range(p * WIDTH, min((p + 1) * WIDTH, len(ids))):
             prefetch_row(table, ids[min(j + 4, len(ids) - 1)])
-            _pack_row(table[ids[j]], j, transposed, upright)
+            row = table[ids[j]]
+            for i in range(d):
+                transposed[p, i, j % WIDTH] = row[i]
+            for panel in range(len(upright)):
+                set_scaled(upright[panel, j][: d - panel * WIDTH], f32(1), row[panel * WIDTH :])
 
 
 def pack_rows(table: Floats, ids: Ints) -> tuple[Floats, Floats]:
@@ -121,5 +112,7 @@ def pack_rows(table: Floats, ids: Ints) -> tuple[Floats, Floats]:
     transposed = memory.empty(-(-k // WIDTH), d, WIDTH).numpy()
     upright = memory.empty(-(-d // WIDTH), k, WIDTH).numpy()
     transposed[-1:] = 0
-    _pack(table, ids, transposed, upright)
+    if d % WIDTH:
+        upright[-1] = 0
+    _pack(thread_count(), table, ids, transposed, upright)
     return transposed, upright

@@ -6,11 +6,10 @@ from functools import partial
 
 import numpy as np
 import torch
-from numba import prange
 from torch import Tensor
 
-from fewmax._kernels.cpu.jit import Floats, Ints, exact, serial
-from fewmax._kernels.cpu.threads import RUN, TASKS, array, parallel, signed
+from fewmax._kernels.cpu.jit import Floats, Ints, helper
+from fewmax._kernels.cpu.threads import RUN, array, parallel, thread_count
 from fewmax._kernels.cpu.vector import dot, f32, prefetch_row
 
 PREFETCH_DISTANCE = 2
@@ -18,15 +17,13 @@ PREFETCH_DISTANCE = 2
 NEGLIGIBLE = 1e-35
 
 
-@exact
 def renew_rows(last_step: Ints, rows: Ints, step: int) -> Ints:
-    gaps = np.empty(len(rows), np.int64)
-    for i, row in enumerate(rows):
-        gaps[i], last_step[row] = step - last_step[row], step
+    gaps = step - last_step[rows]
+    last_step[rows] = step
     return gaps
 
 
-@serial
+@helper
 def _adamw_row(
     weight: Floats,
     exp_avg: Floats,
@@ -51,6 +48,8 @@ def _adamw_row(
 
 @parallel
 def _adamw(
+    thread: int,
+    threads: int,
     weight: Floats,
     exp_avg: Floats,
     exp_avg_sq: Floats,
@@ -59,24 +58,30 @@ def _adamw(
     gaps: Ints,
     settings: tuple[float, ...],
 ) -> None:
-    for task in prange(TASKS):
-        for start in range(signed(task) * RUN, len(rows), TASKS * RUN):
-            for i in range(start, min(start + RUN, len(rows))):
-                ahead = rows[min(i + PREFETCH_DISTANCE, len(rows) - 1)]
-                prefetch_row(weight, ahead)
-                prefetch_row(exp_avg, ahead)
-                prefetch_row(exp_avg_sq, ahead)
-                row = rows[i]
-                _adamw_row(weight[row], exp_avg[row], exp_avg_sq[row], grads[i], gaps[i], settings)
+    for start in range(thread * RUN, len(rows), threads * RUN):
+        for i in range(start, min(start + RUN, len(rows))):
+            ahead = rows[min(i + PREFETCH_DISTANCE, len(rows) - 1)]
+            prefetch_row(weight, ahead)
+            prefetch_row(exp_avg, ahead)
+            prefetch_row(exp_avg_sq, ahead)
+            row = rows[i]
+            _adamw_row(weight[row], exp_avg[row], exp_avg_sq[row], grads[i], gaps[i], settings)
 
 
 @parallel
 def _adagrad(
-    weight: Floats, sums: Floats, rows: Ints, grads: Floats, gaps: Ints, settings: tuple[float, ...]
+    thread: int,
+    threads: int,
+    weight: Floats,
+    sums: Floats,
+    rows: Ints,
+    grads: Floats,
+    gaps: Ints,
+    settings: tuple[float, ...],
 ) -> None:
     lr, eps, shrink = settings
-    for i in prange(len(rows)):
-        ahead = rows[min(signed(i) + PREFETCH_DISTANCE, len(rows) - 1)]
+    for i in range(thread * len(rows) // threads, (thread + 1) * len(rows) // threads):
+        ahead = rows[min(i + PREFETCH_DISTANCE, len(rows) - 1)]
         prefetch_row(weight, ahead)
         prefetch_row(sums, ahead)
         row = rows[i]
@@ -100,8 +105,8 @@ def _update(
     settings: tuple[float, ...],
 ) -> None:
     """Run `kernel` in place on `tables`: the parameter, then its state. `rows` are in range."""
-    arrays = map(_as_matrix, tables)
-    kernel(*arrays, array(rows), _as_matrix(grads), array(gaps), tuple(map(float, settings)))
+    arrays = (*map(_as_matrix, tables), array(rows), _as_matrix(grads), array(gaps))
+    kernel(thread_count(), *arrays, tuple(map(float, settings)))
     # Autograd must learn of the write, as it would of any in-place operation.
     torch.autograd.graph.increment_version(tables[0])
 

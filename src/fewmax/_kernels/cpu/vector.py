@@ -7,10 +7,9 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
-from numpy.typing import NDArray
 
 from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS
-from fewmax._kernels.cpu.jit import Floats, inlined, serial
+from fewmax._kernels.cpu.jit import Floats, helper, serial
 
 f32 = np.float32
 i32 = np.int32
@@ -31,34 +30,37 @@ def _power_of_two(typing_context: Any, exponent: Any) -> Any:
     return types.float32(types.float32), generate
 
 
-@intrinsic(prefer_literal=True)  # type: ignore[untyped-decorator]
-def _prefetch(typing_context: Any, address: Any, for_writing: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        int32 = ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        purpose, keep_close, is_data = int32(int(for_writing.literal_value)), int32(3), int32(1)
-        pointer = builder.inttoptr(args[0], cgutils.voidptr_t)
-        builder.call(function, [pointer, purpose, keep_close, is_data])
-        return context.get_dummy_value()
-
-    return types.void(types.uintp, for_writing), generate
+def emit_prefetch(builder: Any, address: Any, *, level: int = 1, to_write: bool = False) -> None:
+    """The instruction that brings an address, valid or not, into the cache of that `level`."""
+    int32 = ir.IntType(32)
+    kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, int32, int32, int32])
+    function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+    pointer, is_data = builder.inttoptr(address, cgutils.voidptr_t), int32(1)
+    builder.call(function, [pointer, int32(int(to_write)), int32(4 - level), is_data])
 
 
-@serial
-def prefetch_row(table: NDArray[Any], row: int) -> None:
-    """Start loading a row that is needed soon: the hardware cannot guess random rows."""
-    address = table.ctypes.data + np.uintp(row * table.strides[0])
-    for column in range(0, table.shape[1], CACHE_LINE_FLOATS):
-        _prefetch(address + np.uintp(4 * column), False)
+def _row_prefetch(to_write: bool) -> Any:
+    def prefetch(typing_context: Any, table: Any, row: Any) -> Any:
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            table, word = (
+                context.make_array(signature.args[0])(context, builder, args[0]),
+                args[1].type,
+            )
+            size = builder.extract_value(table.strides, 0)
+            start = builder.add(builder.ptrtoint(table.data, word), builder.mul(args[1], size))
+            line = word(4 * CACHE_LINE_FLOATS)
+            with cgutils.for_range_slice(builder, word(0), size, line) as (offset, _):
+                emit_prefetch(builder, builder.add(start, offset), to_write=to_write)
+            return context.get_dummy_value()
+
+        return types.void(table, types.intp), generate
+
+    return intrinsic(prefetch)
 
 
-@inlined
-def prefetch_row_to_write(table: Floats, row: int) -> None:
-    """`prefetch_row`, which also takes the row away from any other core's cache."""
-    address = table.ctypes.data + np.uintp(row * table.strides[0])
-    for column in range(0, table.shape[1], CACHE_LINE_FLOATS):
-        _prefetch(address + np.uintp(4 * column), True)
+# (table, row): start loading a row that is needed soon, since the hardware cannot guess random
+# rows. The second also takes the row away from any other core's cache.
+prefetch_row, prefetch_row_to_write = _row_prefetch(False), _row_prefetch(True)
 
 
 @serial
@@ -74,6 +76,12 @@ def exp_nonpositive(x: f32) -> f32:
     return f32(0) if x < f32(EXP_FLOOR) else value
 
 
+@helper
+def sigmoid(x: f32) -> f32:
+    small = exp_nonpositive(-abs(x))
+    return (f32(1) if x > f32(0) else small) / (f32(1) + small)
+
+
 @serial
 def log1p_unit(x: f32) -> f32:
     """log(1 + x) for 0 <= x <= 1, as the series of 2·atanh(x / (2 + x))."""
@@ -84,7 +92,7 @@ def log1p_unit(x: f32) -> f32:
     return z * (f32(2) + square * series)
 
 
-@serial
+@helper
 def _order_bits(bits: i32) -> i32:
     """Flip a negative float's bits, or flip them back, so that integer order is float order."""
     return i32(bits ^ (bits >> 31 & 0x7FFFFFFF))
@@ -93,13 +101,14 @@ def _order_bits(bits: i32) -> i32:
 @serial
 def largest(start: f32, values: Floats) -> f32:
     """The maximum, through integers: that of floats vectorises badly, because of NaN."""
+    use_widest_vectors()
     best = _order_bits(f32(start).view(i32))
     for i in range(len(values)):
         best = max(best, _order_bits(f32(values[i]).view(i32)))
     return i32(_order_bits(best)).view(f32)
 
 
-@serial
+@helper
 def dot(first: Floats, second: Floats) -> f32:
     total = f32(0)
     for i in range(len(first)):
@@ -107,13 +116,25 @@ def dot(first: Floats, second: Floats) -> f32:
     return total
 
 
-@serial
+@helper
 def add_scaled(total: Floats, scale: f32, values: Floats) -> None:
     for i in range(len(total)):
         total[i] += scale * values[i]
 
 
-@serial
+@helper
 def set_scaled(result: Floats, scale: f32, values: Floats) -> None:
     for i in range(len(result)):
         result[i] = scale * values[i]
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def use_widest_vectors(typing_context: Any) -> Any:
+    """For the loops of the calling function. LLVM leaves half of AVX-512's lanes idle otherwise."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        # llvmlite's own `add` knows only attributes without a value.
+        set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+        return context.get_dummy_value()
+
+    return types.void(), generate

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fewmax._kernels.cpu.jit import inlined, serial
+from fewmax._kernels.cpu.jit import helper, inlined, serial
 
 Words = NDArray[np.int32]
 
@@ -41,7 +41,7 @@ def _choose(text: Text, position: int) -> tuple[bool, np.int64]:
     return bits >> _HALF <= text.keep[text.ids[position]], reach
 
 
-@serial
+@helper
 def _search(text: Text, position: int, direction: int) -> int:
     """How many ids from `position` on hold a window's worth of kept words of one line."""
     length = kept = 0
@@ -54,7 +54,7 @@ def _search(text: Text, position: int, direction: int) -> int:
     return length
 
 
-@serial
+@helper
 def _append_kept(text: Text, start: int, end: int, words: Words, reaches: Words, size: int) -> int:
     for position in range(start, end):
         is_kept, reaches[size] = _choose(text, position)

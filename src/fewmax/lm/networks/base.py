@@ -82,5 +82,9 @@ class Network(nn.Module, ABC):
     def _drop(self, values: Tensor) -> Tensor:
         if not self.training or not self.dropout:
             return values
-        # On a CPU, `F.dropout` takes three times as long to draw its mask.
-        return values * torch.rand_like(values).ge_(self.dropout).div_(1 - self.dropout)
+        if not values.is_cpu:
+            return nn.functional.dropout(values, self.dropout)
+        # A CPU draws one random number at a time, so each is cut into four of 16 bits.
+        bits = torch.empty(-(-values.numel() // 4), dtype=torch.long).random_(-(2**63), None)
+        chances = bits.view(torch.int16)[: values.numel()].view(values.shape).to(values.dtype)
+        return values * chances.ge_(2**16 * self.dropout - 2**15).div_(1 - self.dropout)

@@ -1,12 +1,16 @@
 """An LSTM."""
 
+import torch
 from torch import Tensor, nn
 
+from fewmax._kernels import backends
 from fewmax.lm.networks.base import Network, State
 from fewmax.lm.settings import Settings
 
 
 class Lstm(Network):
+    """`lm/quick_scores.py` has the same steps in NumPy."""
+
     @staticmethod
     def inner_size(settings: Settings) -> int:
         return 8 * settings.layers * settings.dim**2
@@ -16,5 +20,20 @@ class Lstm(Network):
         self.lstm = nn.LSTM(settings.dim, settings.dim, settings.layers, dropout=between_layers)
 
     def forward(self, ids: Tensor, state: State | None = None) -> tuple[Tensor, State]:
-        hidden, (output, cell) = self.lstm(self._drop(self.embedding(ids)), state)
+        vectors = self._drop(self.embedding(ids))
+        if backends.serves_lstm(vectors):
+            return self._through_kernels(vectors, state)
+        hidden, (output, cell) = self.lstm(vectors, state)
         return self._drop(hidden), (output.detach(), cell.detach())
+
+    def _through_kernels(self, vectors: Tensor, state: State | None) -> tuple[Tensor, State]:
+        state = state or (vectors.new_zeros(self.lstm.num_layers, *vectors.shape[1:]),) * 2
+        outputs, cells = [], []
+        for output, cell, parameters in zip(*state, self.lstm.all_weights, strict=True):
+            *weights, input_bias, output_bias = parameters
+            bias = input_bias + output_bias
+            vectors, cell = backends.LstmLayer.apply(vectors, output, cell, *weights, bias)
+            outputs.append(vectors[-1].detach())
+            cells.append(cell)
+            vectors = self._drop(vectors)
+        return vectors, (torch.stack(outputs), torch.stack(cells))

@@ -2,8 +2,9 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
+PACKAGE ?= --editable .
 
-.PHONY: demo test test-all gpu lint format install
+.PHONY: demo test test-all mutations gpu lint format docs install
 
 demo: install
 	$(BIN)/fewmax demo
@@ -11,6 +12,9 @@ demo: install
 # Two workers share the cores, so a waiting thread must not spin.
 test test-all: $(VENV)/.dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 $(if $(filter test,$@),-m 'not slow')
+
+mutations: $(VENV)/.dev
+	$(BIN)/python tools/mutate.py
 
 # Add WIKITEXT="wiki.train.tokens wiki.valid.tokens" to train the language models too,
 # and VECTORS="text.txt set..." for word vectors.
@@ -22,11 +26,15 @@ gpu: $(VENV)/.dev
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
+	$(BIN)/lint-imports --no-cache
 	$(BIN)/mypy
 
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(VENV)/.dev
+	$(BIN)/python tools/manual.py
 
 install: $(VENV)/.installed
 
@@ -35,5 +43,5 @@ $(VENV)/.installed $(VENV)/.dev: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"fewmax needs Python 3.11 or later: run make with PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(PIP) --editable '.$(EXTRAS)'
+	$(PIP) $(PACKAGE)'$(EXTRAS)'
 	@touch $(VENV)/.installed $@

@@ -1,6 +1,6 @@
 """One training step of the output layer on a CPU: draw, forward, backward and Adam.
 
-    python benchmarks/cpu_step.py [shared] [per-example] [exact] [tables]
+    python benchmarks/cpu_step.py [shared] [per-example] [exact] [evaluation] [tables]
 
 It needs about 12 GB of memory. `steps.py` has the rivals.
 """
@@ -23,7 +23,7 @@ from steps import (
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from fewmax import losses, samplers
+from fewmax import Head, losses, samplers
 
 SHARED = Task(batch=2048, dim=256, classes=1_000_000, samples=1024)
 PER_EXAMPLE = replace(SHARED, samples=64, per_example=True)
@@ -79,6 +79,22 @@ def exact() -> None:
     report("V = 1M, against exact losses", seconds)
 
 
+@torch.no_grad()
+def evaluation() -> None:
+    head, hidden = Head(SHARED.dim, 100_000), torch.randn(SHARED.batch, SHARED.dim)
+    target, parts = torch.randint(100_000, (SHARED.batch,)), head.weight.split(2000)
+    scores = torch.empty(SHARED.batch, 2000)
+    tasks = {
+        "its matrix product": lambda: [torch.mm(hidden, part.T, out=scores) for part in parts],
+        "`head.nll`": lambda: head.nll(hidden, target),
+        "`F.cross_entropy`, 256 examples at a time": lambda: [
+            F.cross_entropy(F.linear(rows, head.weight, head.bias), classes)
+            for rows, classes in zip(hidden.split(256), target.split(256), strict=True)
+        ],
+    }
+    report("exact evaluation at V = 100k", median_seconds(tasks, rounds=7, warm_up=1))
+
+
 def tables() -> None:
     counts = zipf(10**7)[torch.randperm(10**7)]
     builds = {
@@ -92,4 +108,4 @@ def tables() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [shared, per_example, exact, tables])
+    run_parts(__doc__, [shared, per_example, exact, evaluation, tables])

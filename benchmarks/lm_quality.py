@@ -24,7 +24,7 @@ def recipe(loss: str, epochs: int) -> lm.Settings:
         dropout=peer.DROPOUT,
         epochs=epochs,
         batch_size=peer.STREAMS,
-        window=peer.WINDOW,
+        sequence_length=peer.WINDOW,
         learning_rate=peer.LEARNING_RATE,
         min_count=1,
         tokenizer="whitespace",

@@ -20,9 +20,9 @@ import torch
 from common import describe_machine, median_seconds, print_table
 
 from fewmax import lm
+from fewmax.lm.corpus import Corpus, encode_file
 from fewmax.lm.job import Job
 from fewmax.lm.trainer import Trainer
-from fewmax.text.corpus import Corpus, encode_file
 
 
 def training(folder: Path, text: Path) -> None:

@@ -30,7 +30,7 @@ class Benchmark:
         return run(["-m", "fewmax", "vectors", "train", *files, "--threads", THREADS, *flags])
 
     def quality(self, model: vectors.Vectors) -> list[float]:
-        scores = [vectors.evaluate(model, path) for path in self.sets]
+        scores = [model.evaluate(path) for path in self.sets]
         return [getattr(score, "spearman", None) or 100 * score.accuracy for score in scores]
 
     def compare(self, model: str, dim: int, seeds: tuple[int, ...]) -> None:

@@ -121,7 +121,7 @@ def vectors_case(folder, chance):
     assert np.isfinite(model.matrix).all()
     questions = chance.choice([": a\nthe café 马 7\n" * 3, "the\tcafé\t3.5\n马\t7\t1\nthe\t7\t2\n"])
     path.write_bytes(mutate_and_pack(questions.encode(), chance))
-    vectors.evaluate(model, path)
+    model.evaluate(path)
 
 
 def mutate_json(value, chance):
@@ -159,7 +159,7 @@ def model_case(folder, chance):
         path.write_text(json.dumps(mutate_json(json.loads(path.read_bytes()), chance)))
     else:
         mutate_tensors(path, chance)
-    if quick_scores.serves(description := model_files.read_description(folder)):
+    if quick_scores.serves((description := model_files.read_description(folder)).settings, "cpu"):
         quick_scores.QuickScorer(folder, description).score(["the café is hot"])
     model = lm.load(folder, device="cpu")
     model.score(["the café is hot", ""])

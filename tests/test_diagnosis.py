@@ -1,6 +1,7 @@
 """`diagnose`, on problems whose bias and noise are known. No test depends on a measured time."""
 
 import copy
+import dataclasses
 import math
 
 import pytest
@@ -24,7 +25,7 @@ def clock(monkeypatch):
 
     def trial(self, sampler, *rest, run=diagnosis._Batch.trial):
         found = run(self, sampler, *rest)
-        return diagnosis.Trial(found.num_samples, found.bias, found.noise, found.num_samples)
+        return dataclasses.replace(found, seconds=found.num_samples)
 
     monkeypatch.setattr(diagnosis._Batch, "trial", trial)
     monkeypatch.setattr(diagnosis._Batch, "exact_seconds", lambda self: len(self.weight))
@@ -95,6 +96,12 @@ def test_a_bias_that_more_candidates_would_cure_is_not_called_the_losss_own(cloc
     found = fewmax.diagnose(head, 3 * hidden, target, num_samples=[4, 18], draws=4)
     assert found.recommended == found.trials[-1].num_samples
     assert "Try larger sizes" in str(found)
+
+
+def test_in_batch_is_given_the_size_of_its_draw():
+    hidden, target = batch()
+    found = fewmax.diagnose(fewmax.Head(D, V, sampler=samplers.InBatch(V)), hidden, target, draws=2)
+    assert [trial.num_samples for trial in found.trials] == [len(target) - 1]
 
 
 def test_a_log_z_from_the_context_counts_in_the_gradient():

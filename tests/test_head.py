@@ -374,3 +374,18 @@ def test_the_default_compiler_gives_the_same_step(sparse):
     values = [run(hidden, target) for run in (torch.compile(head), head)]
     assert_near(*values)
     assert_near(*(torch.autograd.grad(value, head.weight)[0] for value in values))
+
+
+@pytest.mark.parametrize("reduction", ["mean", "sum"])
+def test_a_reduced_nll_leaves_out_padding_as_cross_entropy_does(reduction):
+    head, hidden, target = Head(4, 9), torch.randn(5, 4), torch.tensor([3, -100, 8, -100, 0])
+    scores = hidden @ head.weight.T + head.bias
+    expected = torch.nn.functional.cross_entropy(scores, target, reduction=reduction)
+    assert_near(head.nll(hidden, target, reduction=reduction), expected)
+    assert head.nll(hidden[1:2], target[1:2], reduction=reduction) == 0
+
+
+def test_a_z_penalty_that_is_switched_on_later_counts():
+    head = Head(4, 9)
+    head.loss.z_penalty = 0.1
+    assert head.self_normalized

@@ -22,7 +22,7 @@ def ticking(monkeypatch):
 
 
 def test_each_run_is_that_of_train_and_only_some_scores_are_probabilities(toy_text):
-    files = {"files": toy_text / "train.txt", "valid": toy_text / "valid.txt"}
+    files = {"text": toy_text / "train.txt", "valid": toy_text / "valid.txt"}
     full, nce, corrected, raw, sampled = lm.compare(**files, settings=SMALL, samples=[8])
     alone = lm.train(**files, settings=dataclasses.replace(SMALL, samples=8))
     assert nce.validation == alone.evaluate(files["valid"])

@@ -34,10 +34,12 @@ def test_format_version_1_opens_and_scores_as_it_did():
         assert scores == pytest.approx(recorded[key], abs=1e-4)
 
 
-@pytest.mark.parametrize("model", ["lstm", "transformer", "log-bilinear"])
-def test_format_version_2_opens_scores_and_resumes(model, tmp_path):
+@pytest.mark.parametrize(
+    ("version", "model"), [(2, "lstm"), (2, "transformer"), (2, "log-bilinear"), (3, "lstm")]
+)
+def test_later_format_versions_open_score_and_resume(version, model, tmp_path):
     """Never regenerate these either. Each was stopped in its second epoch."""
-    sample = SAMPLES / "lm-format-2"
+    sample = SAMPLES / f"lm-format-{version}"
     folder = shutil.copytree(sample / model, tmp_path / model)
     recorded = json.loads((sample / "expected.json").read_text("utf-8"))[model]
     opened = lm.load(folder)
@@ -94,7 +96,7 @@ def test_a_damaged_file_is_named(folder, name, harm):
 @pytest.mark.parametrize(
     ("name", "edit", "message"),
     [
-        ("settings.json", lambda d: d.update(format_version=3), "version 3.*upgrade"),
+        ("settings.json", lambda d: d.update(format_version=4), "version 4.*upgrade"),
         ("settings.json", lambda d: d.update(format="other"), "not a model"),
         ("settings.json", lambda d: d["settings"].pop("loss"), "settings must be"),
         ("settings.json", lambda d: d["settings"].update(loss=[]), "--loss must be"),

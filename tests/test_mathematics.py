@@ -7,6 +7,7 @@ noise, and its minimum is the point that training converges to.
 import itertools
 import math
 
+import mutate
 import pytest
 import torch
 from reference import assert_near
@@ -243,3 +244,9 @@ def test_real_training_recovers_a_distribution_for_each_context(loss, per_exampl
     assert_near(head.log_prob(torch.eye(2)).exp(), truth, 0.03)
     if head.self_normalized:
         assert head.log_partition(torch.eye(2)).abs().max() < math.log(1.05)
+
+
+@pytest.mark.parametrize("name", mutate.FAULTS)
+def test_each_deliberate_fault_still_has_its_place(name):
+    fault = mutate.FAULTS[name]
+    assert (mutate.ROOT / "src/fewmax" / fault.file).read_text("utf-8").count(fault.right) == 1

@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fewmax import InputError, lm, vectors
+from fewmax.lm.corpus import read_corpus
 from fewmax.text import reader, scanner
 from fewmax.text.scanner import Scanner
 from fewmax.text.sources import read_text
@@ -208,6 +209,32 @@ def test_neither_the_validation_text_nor_the_model_is_trained_on(tmp_path):
 
 def test_a_prompts_last_space_counts_among_characters(tmp_path):
     (tmp_path / "a.txt").write_text("ab cd\n" * 200)
-    settings = lm.Settings(dim=16, epochs=2, tokenizer="chars", learning_rate=0.03, window=6)
+    settings = lm.Settings(
+        dim=16, epochs=2, tokenizer="chars", learning_rate=0.03, sequence_length=6
+    )
     model = lm.train(tmp_path / "a.txt", settings=settings)
     assert [model.predict(text, top=1)[0][0] for text in ("ab", "ab ")] == [" ", "c"]
+
+
+def test_a_validation_folder_stays_out_of_the_text_when_its_files_are_named(tmp_path):
+    (tmp_path / "valid").mkdir()
+    (held := tmp_path / "valid/held.txt").write_text("b b b\n")
+    (text := tmp_path / "text.txt").write_text("a a a\n")
+    corpus = read_corpus([text, held], tmp_path / "valid", (), lm.Settings(), "utf-8", None)
+    assert "b" not in corpus.vocabulary.tokens
+
+
+def test_score_refuses_records_without_a_field_and_counts_unknown_words(
+    fewmax, toy_model, tmp_path, monkeypatch
+):
+    (records := tmp_path / "records.json").write_text('{"t": "the"}\n')
+    assert "--field" in fewmax("lm", "score", toy_model, records, status=1).err
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    assert "<unk>: 2." in fewmax("lm", "score", toy_model, stdin="the zebra\nyak\n").err
+
+
+def test_text_in_place_of_files_is_explained():
+    with pytest.raises(InputError, match="must come from a file"):
+        lm.train([["the", "cat"]])
+    with pytest.raises(InputError, match=r"line\.split"):
+        vectors.train(["the cat sat", "the dog ran"])

@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fewmax import InputError
+from fewmax.lm.corpus import split_corpus
 from fewmax.text import reader
-from fewmax.text.corpus import load_corpus
 from fewmax.text.reader import read_lines
 from fewmax.text.stream import stream_files
 from fewmax.text.tokenizers import TOKENIZERS, Tokenizer, choose_tokenizer
@@ -42,7 +42,7 @@ def write(folder, content, name="text"):
 
 
 def corpus_of(path, valid=None, min_count=None):
-    return load_corpus([path], valid, tokenizer_name="auto", min_count=min_count, encoding="utf-8")
+    return split_corpus([path], valid, tokenizer_name="auto", min_count=min_count, encoding="utf-8")
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -48,3 +48,24 @@ def test_a_tied_table_is_clipped_once_and_its_padding_is_ignored():
     embedding.weight.grad = torch.full((9, 4), 2.0)
     assert optim.clip_grad_norm_([*embedding.parameters(), *head.parameters()], 6) == 12
     assert_near(embedding.weight.grad, torch.ones(9, 4))
+
+
+@pytest.mark.parametrize("log_z", ["learned", "context"])
+@pytest.mark.parametrize("make", ["linear", "embedding", "plain"])
+def test_a_learned_log_z_starts_at_the_level_of_the_scores(make, log_z):
+    linear, loss = nn.Linear(4, 5000), losses.NCE(log_z)
+    nn.init.normal_(linear.bias, 2)
+    head = {
+        "linear": lambda: Head.from_linear(linear, loss=loss),
+        "embedding": lambda: Head.from_embedding(nn.Embedding(5000, 4), loss=loss),
+        "plain": lambda: Head(4, 5000, loss=loss, bias=False),
+    }[make]()
+    assert_near(head.log_partition(torch.zeros(1, 4)), torch.zeros(1))
+
+
+@pytest.mark.filterwarnings("error")
+def test_nce_warns_of_a_fixed_log_z_far_from_the_scores():
+    with pytest.warns(UserWarning, match="pass log_z=8.5"):
+        Head.from_linear(nn.Linear(4, 5000, bias=False), loss=losses.NCE())
+    Head.from_linear(nn.Linear(4, 5000), loss=losses.NCE(8.5))
+    Head.from_embedding(nn.Embedding(5000, 4), bias=True, loss=losses.NCE())

@@ -7,9 +7,10 @@ from reference_vectors import gradients
 from scipy import stats
 
 from fewmax._kernels.cpu import lanes, windows, word2vec
+from fewmax._kernels.cpu.aligned import padded
 from fewmax.vectors import Settings
 from fewmax.vectors.corpus import load_corpus
-from fewmax.vectors.cpu import CpuTrainer, padded
+from fewmax.vectors.cpu import CpuTrainer
 from fewmax.vectors.schedule import Schedule, even_stride
 
 SIZE, NOISE_WORD = 12, 3

@@ -19,7 +19,7 @@ PAIRS = "man woman 2.5\nman king 7.5\nking queen 7.5\nman CAFÉ 1.5\nman zebra 9
 def evaluate(tmp_path):
     def write_and_evaluate(content, model=ROYALS):
         (tmp_path / "set").write_text(content, encoding="utf-8")
-        return vectors.evaluate(model, tmp_path / "set")
+        return model.evaluate(tmp_path / "set")
 
     return write_and_evaluate
 
@@ -121,14 +121,22 @@ def test_scores_are_gensims(twins, evaluate, tmp_path, monkeypatch):
 )
 def test_rated_pairs_in_any_layout(evaluate, content):
     # The cosines rank 2, 4, 3, 1, and the ratings 2, 3.5, 3.5, 1.
-    assert evaluate(content) == vectors.PairScore(pytest.approx(0.9**0.5), 4, 5)
+    assert evaluate(content) == vectors.PairEvaluation(
+        spearman=pytest.approx(0.9**0.5), covered=4, total=5
+    )
 
 
 def test_a_set_that_is_not_covered_has_no_score(evaluate):
-    assert evaluate("a b 1\nman king 2\n") == vectors.PairScore(None, 1, 2)
-    assert evaluate("a b 1\n") == vectors.PairScore(None, 0, 1)
-    assert evaluate("a b c d\none 1 two 2\n") == vectors.AnalogyScore(None, 0, 2, {})
-    assert evaluate("1 2 3 4\n") == vectors.AnalogyScore(None, 0, 1, {})
+    assert evaluate("a b 1\nman king 2\n") == vectors.PairEvaluation(
+        spearman=None, covered=1, total=2
+    )
+    assert evaluate("a b 1\n") == vectors.PairEvaluation(spearman=None, covered=0, total=1)
+    assert evaluate("a b c d\none 1 two 2\n") == vectors.AnalogyEvaluation(
+        accuracy=None, covered=0, total=2, sections={}
+    )
+    assert evaluate("1 2 3 4\n") == vectors.AnalogyEvaluation(
+        accuracy=None, covered=0, total=1, sections={}
+    )
 
 
 @pytest.mark.parametrize(

@@ -90,8 +90,8 @@ def test_items_may_be_numbers_in_an_array():
 def test_events_give_a_true_loss_and_the_time_left():
     lines = [*toy_topics.lines(3000), ["rare", "words", "words"]]
     [start], progress, epochs = events_of(lines, settings=changed(epochs=20))
-    assert (start.vocabulary_size, start.tokens) == (48, 30_003)
-    assert (start.rare_words, start.rare_tokens, start.first_epoch) == (2, 3, 1)
+    assert (start.vocabulary_size, start.train_tokens) == (48, 30_003)
+    assert (start.rare_words, start.rare_tokens, start.epoch) == (2, 3, 0)
     assert [each.done for each in progress] == sorted(each.done for each in progress)
     assert (progress[-1].done, progress[-1].seconds_left) == pytest.approx((1, 0))
     assert progress[0].seconds_left > 0
@@ -104,7 +104,7 @@ def test_every_word_of_one_line_of_a_million_is_trained_on(tmp_path):
     (tmp_path / "text8").write_text("a b c d " * 249_990 + "x y " * 20)
     settings = changed(window=1, epochs=1, dim=4)
     [start], _, [epoch] = events_of(tmp_path / "text8", settings=settings)
-    assert (start.tokens, start.vocabulary_size, epoch.examples) == (10**6, 6, 2 * 10**6 - 2)
+    assert (start.train_tokens, start.vocabulary_size, epoch.examples) == (10**6, 6, 2 * 10**6 - 2)
 
 
 def test_the_same_seed_gives_the_same_bytes_in_any_process_and_needs_no_torch(tmp_path):
@@ -227,7 +227,7 @@ def test_a_resumed_run_ends_with_the_bytes_of_an_unbroken_one(topic_text, tmp_pa
     assert toy_topics.knows_the_topics(vectors.load(saved))
     (tmp_path / f".{saved.name}.saving-killed").mkdir()
     [start], _, epochs = events_of(topic_text, out=out, settings=settings, threads=1, resume=True)
-    assert (start.first_epoch, len(epochs)) == (after + 1, 3 - after)
+    assert (start.epoch, len(epochs)) == (after, 3 - after)
     assert out.read_bytes() == (tmp_path / "whole").read_bytes()
     assert sorted(tmp_path.iterdir()) == [out, tmp_path / "whole"]
 
@@ -311,5 +311,5 @@ def test_each_format_version_opens_and_resumes(tmp_path, version):
     assert (model.words, model.matrix.tolist()) == (expected["words"], expected["matrix"])
     options = {"out": tmp_path / "words.vec", "settings": Settings(**expected["settings"])}
     [start], _, _ = events_of(tmp_path / "text.txt", resume=True, **options)
-    assert start.first_epoch == 3
+    assert start.epoch == 2
     assert vectors.load(tmp_path / "words.vec").near("café", top=1)[0][0] == "tea"

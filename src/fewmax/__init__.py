@@ -1,4 +1,7 @@
-"""Candidate sampling for PyTorch: a training step costs the rows it touches, not all V."""
+"""Candidate sampling for PyTorch: a training step costs the rows it touches, not all V.
+
+Start at `Head`. What is public is the `__all__` of this package and of the modules that it names.
+"""
 
 from typing import TYPE_CHECKING
 
@@ -11,6 +14,7 @@ __all__ = [
     "Diagnosis",
     "Head",
     "InputError",
+    "Trial",
     "TwoTowerHead",
     "diagnose",
     "distributed",
@@ -26,12 +30,13 @@ __all__ = [
 if TYPE_CHECKING:
     from fewmax import distributed, functional, lm, losses, optim, samplers, tf_compat, vectors
     from fewmax.candidates import Candidates
-    from fewmax.diagnosis import Diagnosis, diagnose
+    from fewmax.diagnosis import Diagnosis, Trial, diagnose
     from fewmax.head import Head
     from fewmax.two_tower import TwoTowerHead
 else:
     __getattr__, __dir__ = lazy_exports(
         globals(),
         {name: name.lower() for name in __all__ if name not in globals()}
-        | {"Diagnosis": "diagnosis", "diagnose": "diagnosis", "TwoTowerHead": "two_tower"},
+        | dict.fromkeys(["Diagnosis", "Trial", "diagnose"], "diagnosis")
+        | {"TwoTowerHead": "two_tower"},
     )

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fewmax._batch import flatten_hidden, flatten_target, reduce_weighted
 from fewmax._checks import as_ids, check_device
-from fewmax._exclusion import find_excluded, flatten_exclude, with_removed
+from fewmax._exclusion import find_excluded, flatten_lists, with_removed, without_targets
 from fewmax._inclusion import with_included
 from fewmax._sampled import Layer, single_target_loss
 from fewmax._several import several_target_loss
@@ -52,10 +52,11 @@ def flatten_call(
             raise ValueError(
                 f"{layer.loss!r} is corrected by a Q that all examples share, so takes no include="
             )
-        included = flatten_exclude(include, hidden, num_classes, layer.ignore_index, name="include")
+        included = flatten_lists("include", include, hidden, num_classes, layer.ignore_index)
         candidates = with_included(candidates, included, target)
     if exclude is not None:
-        excluded = flatten_exclude(exclude, hidden, num_classes, layer.ignore_index, target)
+        excluded = flatten_lists("exclude", exclude, hidden, num_classes, layer.ignore_index)
+        excluded = without_targets(excluded, target)
         candidates = with_removed(candidates, find_excluded(candidates.ids, excluded))
     return Call(hidden, flat, _flatten_log_z(log_z, layer.loss, hidden), target, candidates)
 

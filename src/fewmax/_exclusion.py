@@ -11,37 +11,30 @@ from fewmax.candidates import Candidates
 NO_CLASS = -1
 
 
-def flatten_exclude(
-    exclude: Tensor,
-    hidden: Tensor,
-    num_classes: int,
-    ignore_index: int,
-    target: Tensor | None = None,
-    name: str = "exclude",
+def flatten_lists(
+    name: str, lists: Tensor, hidden: Tensor, num_classes: int, ignore_index: int
 ) -> Tensor:
-    """(N, E), with NO_CLASS for padding and for each example's own `target`, (N,) or (N, T)."""
-    exclude, shape = as_ids(name, exclude), hidden.shape[:-1]
-    fits = exclude.dim() == hidden.dim() and all(
-        size in (1, wanted) for size, wanted in zip(exclude.shape, shape, strict=False)
+    """The classes of the option `name` for each example: (N, E), with NO_CLASS for padding."""
+    lists, shape = as_ids(name, lists), hidden.shape[:-1]
+    fits = lists.dim() == hidden.dim() and all(
+        size in (1, wanted) for size, wanted in zip(lists.shape, shape, strict=False)
     )
     if not fits:
         raise ValueError(
-            f"{name} has shape {tuple(exclude.shape)}; expected {tuple(shape)} with one more "
+            f"{name} has shape {tuple(lists.shape)}; expected {tuple(shape)} with one more "
             "dimension for each example's classes. A size of 1 is broadcast"
         )
-    check_device(name, exclude, hidden)
-    is_padding = exclude == ignore_index
-    check_range(f"{name}d class", exclude.masked_fill(is_padding, 0), num_classes)
-    width = exclude.shape[-1]
-    flat = (
-        exclude.masked_fill(is_padding, NO_CLASS)
-        .expand(*shape, width)
-        .reshape(shape.numel(), width)
-    )
-    if target is None:
-        return flat
-    is_own = flat == target[:, None] if target.dim() == 1 else find_excluded(flat, target)
-    return flat.masked_fill(is_own, NO_CLASS)
+    check_device(name, lists, hidden)
+    is_padding, width = lists == ignore_index, lists.shape[-1]
+    check_range(f"{name}d class", lists.masked_fill(is_padding, 0), num_classes)
+    broadcast = lists.masked_fill(is_padding, NO_CLASS).expand(*shape, width)
+    return broadcast.reshape(shape.numel(), width)
+
+
+def without_targets(excluded: Tensor, target: Tensor) -> Tensor:
+    """With NO_CLASS for each example's own `target`, which is (N,) or (N, T)."""
+    is_own = excluded == target[:, None] if target.dim() == 1 else find_excluded(excluded, target)
+    return excluded.masked_fill(is_own, NO_CLASS)
 
 
 def find_excluded(ids: Tensor, excluded: Tensor) -> Tensor:
@@ -61,10 +54,12 @@ def find_excluded(ids: Tensor, excluded: Tensor) -> Tensor:
     return marks.gather(1, torch.searchsorted(ordered, ids.contiguous()).expand(count, k))
 
 
+def also_removed(candidates: Candidates, removed: Tensor) -> Tensor:
+    return removed if candidates.removed is None else removed | candidates.removed
+
+
 def with_removed(candidates: Candidates, removed: Tensor) -> Candidates:
-    if candidates.removed is not None:
-        removed = removed | candidates.removed
-    return dataclasses.replace(candidates, removed=removed)
+    return dataclasses.replace(candidates, removed=also_removed(candidates, removed))
 
 
 def without_excluded(scores: Tensor, columns: Tensor) -> Tensor:

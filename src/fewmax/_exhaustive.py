@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fewmax._batch import Batch, TargetLists, flatten_hidden, flatten_target, reduce_weighted
-from fewmax._exclusion import flatten_exclude, without_excluded
+from fewmax._exclusion import flatten_lists, without_excluded, without_targets
 from fewmax._kernels import backends
 from fewmax._kernels.formula import Formula
 from fewmax._scores import all_scores
@@ -47,8 +47,8 @@ def exhaustive_loss(
         flat = batch.hidden
         scores = shards.all_scores(flat, bias) if shards else all_scores(flat, weight, bias)
         if exclude is not None:
-            exclude = flatten_exclude(exclude, hidden, num_classes, ignore_index, target)
-            scores = without_excluded(scores, batch.select(exclude))
+            exclude = flatten_lists("exclude", exclude, hidden, num_classes, ignore_index)
+            scores = without_excluded(scores, batch.select(without_targets(exclude, target)))
         if isinstance(batch, TargetLists):
             losses = _for_lists(loss, scores, batch)
         else:

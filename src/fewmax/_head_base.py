@@ -1,7 +1,9 @@
 """What the heads share: their options, their sampler's draw, and a learned log Z."""
 
+import math
 import warnings
 
+import torch
 from torch import Tensor, nn
 
 from fewmax._batch import REDUCTIONS, flatten_hidden
@@ -14,6 +16,7 @@ from fewmax.losses.base import fused_formula
 from fewmax.samplers import Sampler, Uniform
 
 DEFAULT_NUM_SAMPLES = 1024
+MAX_FIRST_LOG_Z_ERROR = math.log(1000)
 
 
 class HeadBase(nn.Module):
@@ -42,7 +45,10 @@ class HeadBase(nn.Module):
         if sampler is None and isinstance(self.loss, SampledLoss):
             sampler = Uniform(num_classes, DEFAULT_NUM_SAMPLES)
         if not isinstance(sampler, Sampler | None):
-            raise TypeError(f"sampler must be a sampler from fewmax.samplers; got {type(sampler)}")
+            raise TypeError(
+                f"sampler must be a sampler object, such as samplers.Uniform({num_classes}, 1024); "
+                f"got {sampler!r:.80}"
+            )
         if sampler is not None and sampler.num_classes != num_classes:
             raise ValueError(
                 f"the sampler has {sampler.num_classes} classes, but the head has {num_classes}"
@@ -65,6 +71,25 @@ class HeadBase(nn.Module):
         self.register_parameter("log_z_bias", nn.Parameter(like.new_zeros(())) if learned else None)
         if self.sampler is not None:
             self.sampler.to(like.device)
+
+    @torch.no_grad()
+    def _start_log_z(self, bias: Tensor | None) -> None:
+        """For scores that do not start near log p, as they do with a bias that the head has set.
+
+        NCE spends its first steps on a wrong level, and can end far worse for it.
+        """
+        if self.loss.log_z is None or (bias is not None and bias.is_meta):
+            return
+        level = math.log(self.num_classes) if bias is None else float(widen(bias).logsumexp(0))
+        if self.log_z_bias is not None:
+            self.log_z_bias.fill_(level)
+        elif abs(level - self._fixed_log_z()) > MAX_FIRST_LOG_Z_ERROR:
+            warnings.warn(
+                f"{self.loss!r} learns badly unless log Z starts near that value, and without a "
+                f"bias of the head's own it starts near {level:.1f}; pass log_z={level:.1f} or "
+                "log_z='learned', unless the weights are already trained for this loss",
+                stacklevel=3,
+            )
 
     def _draw(self, hidden: Tensor, target: Tensor, given: Candidates | None) -> Candidates:
         if given is None:

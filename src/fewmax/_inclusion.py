@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewmax._exclusion import NO_CLASS, find_excluded
+from fewmax._exclusion import NO_CLASS, also_removed, find_excluded
 from fewmax.candidates import Candidates
 
 
@@ -19,9 +19,7 @@ def with_included(candidates: Candidates, included: Tensor, target: Tensor) -> C
         return candidates
     included = included.sort().values
     is_spare = (included == NO_CLASS) | F.pad(included[:, 1:] == included[:, :-1], (1, 0))
-    removed = find_excluded(candidates.ids, included)
-    if candidates.removed is not None:
-        removed = removed | candidates.removed
+    removed = also_removed(candidates, find_excluded(candidates.ids, included))
 
     targets = target[:, None] if target.dim() == 1 else target
     places = torch.searchsorted(included, targets.contiguous()).clamp(max=included.shape[1] - 1)

@@ -18,4 +18,4 @@ def lazy_exports(
         namespace[name] = module if homes[name] == name else getattr(module, name)
         return namespace[name]
 
-    return load, lambda: sorted({*namespace, *homes})
+    return load, lambda: [*namespace["__all__"], *(name for name in namespace if name[:2] == "__")]

@@ -7,6 +7,7 @@ import weakref
 from typing import Protocol
 
 from torch import Tensor
+from torch import distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
 
 
@@ -18,6 +19,11 @@ class Peers(Protocol):
 
     def concatenate(self, values: Tensor) -> Tensor:
         """Every rank's `values`, which may differ in length."""
+
+
+def is_running() -> bool:
+    """Whether this process is in a process group."""
+    return dist.is_available() and dist.is_initialized()
 
 
 _links = WeakIdKeyDictionary()

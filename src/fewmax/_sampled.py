@@ -36,14 +36,12 @@ def single_target_loss(
     formula, tables = fused_formula(loss), [weight] if bias is None else [weight, bias]
     backend = backends.loss_backend(backend, formula, hidden, tables, log_z, candidates, sparse)
     if backend == "triton":  # its kernels see to padding, bad ids and the reduction
-        from fewmax._kernels.gpu import autograd, problem
-
         assert formula is not None
         if can_read(target):  # under the interpreter: a CPU names a bad id at once
             batch = Batch(hidden.detach(), target, len(weight), ignore_index)
             select_candidates(candidates, batch, len(weight))
         inputs = (hidden, weight, bias, log_z, target, candidates, formula, ignore_index, reduction)
-        return autograd.sampled_loss(problem.pose(*inputs), sparse)
+        return backends.gpu_loss(*inputs, sparse=sparse)
 
     batch = Batch(hidden, target, len(weight), ignore_index)
     candidates = select_candidates(candidates, batch, len(weight))

@@ -46,17 +46,17 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def differences(old: CheckedSettings, new: CheckedSettings) -> list[str]:
-    """Each flag that has changed, as "--dim 8, not 16"."""
+def differences(old: CheckedSettings, new: CheckedSettings) -> dict[str, str]:
+    """Each field that has changed, with words such as "--dim 8, not 16"."""
 
     def shown(value: object) -> object:
         return "on" if value is True else "off" if value is False or value is None else value
 
-    return [
-        f"{flag(name)} {shown(value)}, not {shown(getattr(new, name))}"
+    return {
+        name: f"{flag(name)} {shown(value)}, not {shown(getattr(new, name))}"
         for name, value in vars(old).items()
         if value != getattr(new, name)
-    ]
+    }
 
 
 def check_count(name: str, value: object) -> None:

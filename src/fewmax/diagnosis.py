@@ -27,7 +27,7 @@ MAX_SCORES, MIN_EXAMPLES = 1 << 24, 16  # of a block of the exact loss
 ENOUGH, LEVELLED_OFF, WORTHWHILE = 0.3, 0.9, 1.5
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Trial:
     """One size of draw. Bias and noise are shares of the mean sampled gradient's length.
 
@@ -47,7 +47,7 @@ class Trial:
         return math.hypot(self.bias, self.noise)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Diagnosis:
     """What `diagnose` found. `print` it for a table.
 
@@ -122,7 +122,14 @@ def diagnose(
     mean, spread = float(log_z.mean()), float(log_z.std(correction=0))
     if head.self_normalized and batch.target.dim() == 1:
         advice += (f"As a log-probability, score is off by {mean:+.2f} ± {spread:.2f} nats.",)
-    return Diagnosis(ordered, exact_seconds, mean, spread, recommended, advice)
+    return Diagnosis(
+        trials=ordered,
+        exact_seconds=exact_seconds,
+        log_z_mean=mean,
+        log_z_std=spread,
+        recommended=recommended,
+        advice=advice,
+    )
 
 
 class _Batch:
@@ -215,7 +222,10 @@ class _Batch:
             mean += change / count
             spread += float((change * (grad - mean)).sum())
             seconds = min(seconds, elapsed)
-        return Trial(sampler.num_samples, *_errors(mean, spread, draws, self.exact), seconds)
+        error, noise = _errors(mean, spread, draws, self.exact)
+        is_in_batch = isinstance(sampler, InBatch)  # whose own number is only a placeholder
+        size = max(1, len(self.target) - 1) if is_in_batch else sampler.num_samples
+        return Trial(num_samples=size, bias=error, noise=noise, seconds=seconds)
 
 
 def _errors(mean: Tensor, spread: float, draws: int, exact: Tensor) -> tuple[float, float]:

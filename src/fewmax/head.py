@@ -10,7 +10,7 @@ from fewmax import _exact
 from fewmax._batch import REDUCTIONS, flatten_hidden
 from fewmax._call import Call, flatten_call
 from fewmax._checks import as_ids, as_size, check_choice, check_range
-from fewmax._exclusion import flatten_exclude
+from fewmax._exclusion import flatten_lists
 from fewmax._exhaustive import Shards, exhaustive_loss
 from fewmax._head_base import HeadBase
 from fewmax._kernels import backends
@@ -35,18 +35,24 @@ class Head(HeadBase):
         sampler: one of `fewmax.samplers`. The default draws 1,024 classes uniformly. It also
             sets the first bias, which is all that an exhaustive loss uses it for.
         bias: whether to learn a bias for each class.
-        sparse: give `weight` and `bias` row-sparse gradients. This is the fast way, and needs an
-            optimizer that takes them, such as `fewmax.optim.AdamW`. An exhaustive loss touches
+        sparse: give `weight` and `bias` row-sparse gradients. This is the fast way, and needs the
+            optimizers and the `clip_grad_norm_` of `fewmax.optim`. An exhaustive loss touches
             every row, so its gradients are dense either way.
         ignore_index: targets with this value are padding.
         reduction: "mean", "sum" or "none", for the training loss.
-        backend: "auto", "torch", "numba" or "triton". One that cannot serve raises.
+        backend: "auto", "torch", "numba" or "triton", for the loss and the exact methods. One
+            that cannot serve the loss raises.
+
+    Attributes:
+        weight, bias: (V, d) and (V,), as in `nn.Linear`.
+        log_z_weight, log_z_bias: what NCE learns of log Z, (d,) and (), or None.
+        loss, sampler: as given, or the defaults.
 
     Example:
         >>> sampler = samplers.Unigram(counts, num_samples=1024)
         >>> head = Head(256, len(counts), loss=losses.NCE(), sampler=sampler, sparse=True)
         >>> head(hidden, target).backward()
-        >>> perplexity = head.nll(hidden, target).mean().exp()
+        >>> perplexity = head.nll(hidden, target, reduction="mean").exp()
     """
 
     bias: nn.Parameter | None
@@ -84,8 +90,9 @@ class Head(HeadBase):
 
         `options` are those of the constructor, but for `bias`, `device` and `dtype`.
         """
-        head = cls._sharing(linear.weight, False, options)
+        head = cls._sharing(linear.weight, options)
         head.bias = linear.bias
+        head._start_log_z(head.bias)
         return head
 
     @classmethod
@@ -98,12 +105,16 @@ class Head(HeadBase):
         defaults: dict[str, Any] = {"sparse": embedding.sparse}
         if embedding.padding_idx is not None:
             defaults["ignore_index"] = embedding.padding_idx
-        return cls._sharing(embedding.weight, bias, defaults | options)
+        head = cls._sharing(embedding.weight, defaults | options)
+        if not bias:
+            head.bias = None
+            head._start_log_z(None)
+        return head
 
     @classmethod
-    def _sharing(cls, weight: Tensor, bias: bool, options: dict[str, Any]) -> Self:
+    def _sharing(cls, weight: Tensor, options: dict[str, Any]) -> Self:
         # A head of one column starts all else as usual, without a second table.
-        head = cls(1, len(weight), bias=bias, device=weight.device, dtype=weight.dtype, **options)
+        head = cls(1, len(weight), bias=True, device=weight.device, dtype=weight.dtype, **options)
         head.in_features, head.weight = weight.shape[1], cast(nn.Parameter, weight)
         head._place(weight)
         return head
@@ -117,6 +128,7 @@ class Head(HeadBase):
             if parameter is not None:
                 parameter.zero_()
         if self.bias is None:
+            self._start_log_z(None)
             return
         if self.sampler is None:
             log_prior = widen(self.bias).new_full(self.bias.shape, -math.log(self.num_classes))
@@ -195,13 +207,23 @@ class Head(HeadBase):
         with without_autocast(flat.device):
             return (self._log_sums(flat) - self._log_z(flat)).view(hidden.shape[:-1])
 
-    def nll(self, hidden: Tensor, target: Tensor) -> Tensor:
-        """The exact −log p(target), in `target`'s shape and zero for padding. Memory is bounded."""
+    def nll(self, hidden: Tensor, target: Tensor, *, reduction: str = "none") -> Tensor:
+        """The exact −log p(target), in `target`'s shape and zero for padding. Memory is bounded.
+
+        Args:
+            reduction: "sum", or "mean" over the targets that are no padding, as in
+                `cross_entropy`. The exponential of that mean is the perplexity.
+        """
+        check_choice("reduction", reduction, REDUCTIONS)
         scores = self.score(hidden, target)
         log_z = self.log_partition(hidden)
         if scores.dim() > log_z.dim():
             log_z = log_z.unsqueeze(-1)
-        return (log_z - scores).masked_fill(target.long() == self.ignore_index, 0)
+        padding = target.long() == self.ignore_index
+        losses = (log_z - scores).masked_fill(padding, 0)
+        if reduction == "mean":
+            return losses.sum() / (~padding).sum().clamp(min=1)
+        return losses.sum() if reduction == "sum" else losses
 
     def log_prob(self, hidden: Tensor) -> Tensor:
         """The exact log p of every class, (..., V)."""
@@ -223,7 +245,7 @@ class Head(HeadBase):
             raise ValueError(f"k is {k}, but there are only {self.num_classes} classes")
         flat = flatten_hidden(self._queries(hidden), self.weight)
         if exclude is not None:
-            exclude = flatten_exclude(exclude, hidden, self.num_classes, self.ignore_index)
+            exclude = flatten_lists("exclude", exclude, hidden, self.num_classes, self.ignore_index)
             if 0 <= self.ignore_index < self.num_classes:
                 exclude = nn.functional.pad(exclude, (0, 1), value=self.ignore_index)
         with without_autocast(flat.device):

@@ -59,6 +59,7 @@ class TwoTowerHead(HeadBase):
         check_temperature(temperature)
         self.encoder, self.cosine, self.temperature = encoder, cosine, temperature
         self._place(torch.empty(0, device=self._device()))
+        self._start_log_z(None)
 
     def forward(
         self,
@@ -94,7 +95,7 @@ class TwoTowerHead(HeadBase):
         return two_tower_loss(queries, table, target, candidates, loss=self.loss, **options)
 
     @torch.no_grad()
-    def to_head(self, batch_size: int = 4096) -> Head:
+    def to_head(self, *, batch_size: int = 4096) -> Head:
         """Encode every class, in eval mode, into a frozen `Head` with the same scores.
 
         It has the exact methods, such as `topk` and `nll`. It is a copy, which training leaves
@@ -111,8 +112,8 @@ class TwoTowerHead(HeadBase):
                 module.training = mode
         options = {"loss": self.loss, "sampler": copy.deepcopy(self.sampler)}
         options |= {name: getattr(self, name) for name in ("ignore_index", "reduction", "backend")}
-        head = EncodedHead._sharing(nn.Parameter(table), False, options)
-        head.cosine = self.cosine
+        head = EncodedHead._sharing(nn.Parameter(table), options)
+        head.bias, head.cosine = None, self.cosine
         head.log_z_weight, head.log_z_bias = copy.deepcopy((self.log_z_weight, self.log_z_bias))
         return head.requires_grad_(False).eval()
 

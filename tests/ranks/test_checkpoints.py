@@ -50,11 +50,11 @@ def test_two_steps_and_two_more_are_four(tmp_path, kind, optimizer_name):
     with mock.patch.object(blocks, "NUMBERS_AT_ONCE", 20):
         for step in range(2):
             train(*unbroken, [step])
-            save(folder, *unbroken, extra={"step": step + 1})
+            save(unbroken[0], folder, unbroken[1], extra={"step": step + 1})
         train(*unbroken, [2, 4])
         resumed = begin()
         resumed[0](**batch(0, None)[1]).backward()  # DDP sums in another order on its first pass
-        assert load(folder, *resumed) == {"step": 2}
+        assert load(resumed[0], folder, resumed[1]) == {"step": 2}
     train(*resumed, [2, 4])
     for ours, theirs in zip(resumed[0].parameters(), unbroken[0].parameters(), strict=True):
         torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6 * (DEVICE != "cpu"))
@@ -64,11 +64,11 @@ def test_two_steps_and_two_more_are_four(tmp_path, kind, optimizer_name):
 @pytest.mark.on_ranks
 def test_a_sharded_head_and_a_plain_one_open_each_others(tmp_path):
     whole, split, folder = Model(), Model(ShardedHead), shared(tmp_path)
-    save(folder, split)
-    load(folder, whole)
+    save(split, folder)
+    load(whole, folder)
     assert_same_parameters(split, whole)
-    save(folder, whole := Model())
-    load(folder, split)
+    save(whole := Model(), folder)
+    load(split, folder)
     assert_same_parameters(split, whole)
 
 
@@ -86,12 +86,12 @@ def test_the_state_dict_suits_torchs_own_save_and_load(tmp_path):
 @pytest.mark.on_ranks
 def test_a_rank_that_cannot_write_fails_all_and_keeps_the_last_checkpoint(tmp_path):
     model, folder = Model(ShardedHead), shared(tmp_path)
-    save(folder, model, extra="kept")
+    save(model, folder, extra="kept")
     is_last = dist.get_rank() == dist.get_world_size() - 1
     full = mock.patch("safetensors.torch.save", side_effect=OSError("No space left on device"))
     with full if is_last else torch.no_grad(), pytest.raises(InputError, match="No space left"):
-        save(folder, Model(ShardedHead), extra="lost")
-    assert load(folder, again := Model(ShardedHead)) == "kept"
+        save(Model(ShardedHead), folder, extra="lost")
+    assert load(again := Model(ShardedHead), folder) == "kept"
     assert torch.equal(again.head.weight, model.head.weight)
 
 
@@ -100,7 +100,7 @@ def check_sample(kind):
     expected = json.loads((SAMPLE.parent / "checkpoint-format-1.json").read_text())
     head = new_head(kind)
     optimizer = fewmax.optim.AdamW(head.parameters())
-    assert load(SAMPLE, head, optimizer, prefix="head.") == {"step": 2}
+    assert load(head, SAMPLE, optimizer, prefix="head.") == {"step": 2}
     rows = head.class_ids().cpu() if kind is ShardedHead else slice(None)
     found = {"weight": head.weight.detach(), **optimizer.state[head.weight]}
     assert found.pop("step") == 2
@@ -153,7 +153,7 @@ def test_a_bad_checkpoint_is_named_and_changes_nothing(tmp_path, change, message
         index.write_text(json.dumps(json.loads(index.read_text()) | change))
     before = model.head.bias.clone()
     with pytest.raises(InputError, match=message):
-        load(folder, model, fewmax.optim.AdamW(model.parameters()))
+        load(model, folder, fewmax.optim.AdamW(model.parameters()))
     assert torch.equal(model.head.bias, before)
 
 
@@ -169,10 +169,10 @@ def test_without_a_shared_disk_a_save_is_whole_or_refused(tmp_path, kind):
     with contextlib.chdir(own):
         if kind == "sharded" and dist.get_world_size() > 1:
             with pytest.raises(InputError, match="must share one"):
-                save("checkpoint", Model(ShardedHead))
+                save(Model(ShardedHead), "checkpoint")
             return
-        save("checkpoint", Model(), extra="whole")
-    assert load(tmp_path / "0/checkpoint", Model()) == "whole"
+        save(Model(), "checkpoint", extra="whole")
+    assert load(Model(), tmp_path / "0/checkpoint") == "whole"
 
 
 def test_a_schedule_a_tied_head_and_strided_weights_come_back(tmp_path):
@@ -182,8 +182,8 @@ def test_a_schedule_a_tied_head_and_strided_weights_come_back(tmp_path):
     model(torch.tensor([1], device=DEVICE), torch.tensor([2], device=DEVICE)).backward()
     optimizer.step()
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3]).state_dict()
-    save(tmp_path, model, optimizer, extra=schedule)
+    save(model, tmp_path, optimizer, extra=schedule)
     head = new_head(fewmax.Head)
     again = fewmax.optim.AdamW(head.parameters())
-    assert load(tmp_path, head, again, prefix="head.") == schedule
+    assert load(head, tmp_path, again, prefix="head.") == schedule
     assert_close(again.state[head.weight], optimizer.state[model.head.weight])

@@ -20,26 +20,7 @@ from fewmax._kernels.formula import Formula
 from fewmax._kernels.sparse import row_sparse
 from fewmax.candidates import Candidates
 
-__all__ = [
-    "LstmLayer",
-    "PairedScores",
-    "adagrad_rows",
-    "adamw_rows",
-    "add_to_log_sums",
-    "check_backend",
-    "cpu_loss",
-    "is_gpu",
-    "loss_backend",
-    "merged_gradient",
-    "merged_rows",
-    "renew_rows",
-    "serves_cpu_scores",
-    "serves_cpu_update",
-    "serves_draw",
-    "serves_gpu_update",
-    "serves_lstm",
-    "table_like",
-]
+__all__ = ["LstmLayer", "PairedScores", "adagrad_rows", "adamw_rows", "cpu_loss"]  # passed on
 
 BACKENDS = ("auto", "torch", "numba", "triton")
 GPU_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
@@ -93,6 +74,14 @@ def loss_backend(
         settings = trial_settings(hidden, tables, log_z, candidates, formula, sparse)
         return "triton" if _passes("loss", hidden, *settings) else "torch"
     return chosen
+
+
+def gpu_loss(*problem: Any, sparse: bool) -> Tensor:
+    """For the arguments of `gpu.problem.pose`."""
+    from fewmax._kernels.gpu import autograd
+    from fewmax._kernels.gpu.problem import pose
+
+    return autograd.sampled_loss(pose(*problem), sparse)
 
 
 def _loss_obstacle(
@@ -150,13 +139,21 @@ def _runs_eagerly_on_gpu(tensor: Tensor) -> bool:
 
 
 def serves_draw(random: Tensor, target: Tensor, stratified: bool) -> bool:
-    """Whether `gpu.draw` takes this draw."""
+    """Whether `gpu_draw` takes this draw."""
     return (
         _runs_eagerly_on_gpu(random)
         and _runs_eagerly_on_gpu(target)
         and target.device == random.device
         and _passes("draw", random, stratified)
     )
+
+
+def gpu_draw(
+    random: Tensor, target: Tensor, tables: tuple[Tensor, ...], stratified: bool
+) -> Candidates:
+    from fewmax._kernels.gpu.draw import draw
+
+    return draw(random, target, tables, stratified)
 
 
 def add_to_log_sums(backend: str, log_sums: Tensor, scores: Tensor) -> None:
@@ -182,7 +179,7 @@ def _is_readable(*tensors: Tensor) -> bool:
 
 
 def serves_gpu_update(rule: str, parameter: Tensor, state: dict[str, Tensor]) -> bool:
-    """Whether `gpu.updates` can work in place on a parameter and its state."""
+    """Whether `gpu_update` can work in place on a parameter and its state."""
     return (
         is_gpu(parameter)
         and not _triton_obstacle(parameter)
@@ -190,6 +187,22 @@ def serves_gpu_update(rule: str, parameter: Tensor, state: dict[str, Tensor]) ->
         and all(part.is_contiguous() and part.device == parameter.device for part in state.values())
         and _passes("update", parameter, parameter.dtype, _row_size(parameter), rule)
     )
+
+
+def gpu_update(*arguments: Any) -> None:
+    """For the arguments of `gpu.updates.update_rows`."""
+    from fewmax._kernels.gpu.updates import update_rows
+
+    update_rows(*arguments)
+
+
+def word2vec_obstacle(device: torch.device, width: int, is_cbow: bool, has_offsets: bool) -> str:
+    """Why `gpu.word2vec` cannot train there, or "" if it can."""
+    if not is_gpu(torch.empty(0, device=device)):
+        return "word vectors train on a CPU or a CUDA GPU"
+    from fewmax._kernels.gpu import trial
+
+    return trial.find_fault("word2vec", device, width, is_cbow, has_offsets)
 
 
 def serves_lstm(inputs: Tensor) -> bool:

@@ -6,8 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from fewmax.cli.lm_training import Overwrite
-from fewmax.cli.options import Device
+from fewmax.cli.options import Device, Overwrite
 from fewmax.cli.output import describe_log_z, note, printable
 
 
@@ -17,7 +16,7 @@ def demo(
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
-    """Train a language model on Python's standard library, in about two minutes."""
+    """Train a language model on Python's own source."""
     from fewmax._devices import resolve_device
     from fewmax.cli.progress import LanguageModelDisplay
     from fewmax.lm.demo import PROMPTS, SETTINGS, training_speeds, write_standard_library

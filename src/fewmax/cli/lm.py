@@ -3,6 +3,7 @@
 import dataclasses
 import json
 import secrets
+import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -68,19 +69,25 @@ def score(
     field: Field = None,
     device: Device = "auto",
 ) -> None:
-    """Print each line's natural-log probability, at one dot product a word."""
-    from fewmax.text.sources import read_texts
+    """Print each line's natural-log probability.
+
+    After NCE, a word costs one dot product.
+    """
+    from fewmax.text.sources import read_entries
 
     if ids and field is not None:
         raise InputError("--ids reads an id from the start of a plain line, so not with --field")
-    score_lines = _open_scorer(folder, exact, device)
-    for lines in read_texts(file, encoding, field):
+    score_lines, unknown = _open_scorer(folder, exact, device), 0
+    for lines in read_entries(file, encoding, field):
         names: list[str | None] = [None] * len(lines)
         if ids:
             for index, line in enumerate(lines):
                 names[index], lines[index], *_ = *line.split(maxsplit=1), "", ""
-        results = zip(score_lines(lines), names, strict=True)
+        results = list(zip(score_lines(lines), names, strict=True))
         print("\n".join(_format_score(*result, as_json) for result in results), flush=True)
+        unknown += sum(line.unknown for line, _ in results)
+    if unknown and not as_json and sys.stderr.isatty():
+        note(f"unknown words, scored as <unk>: {unknown:,}. --json counts them for each line")
 
 
 def _open_scorer(
@@ -89,7 +96,7 @@ def _open_scorer(
     from fewmax.lm import quick_scores
 
     description = _describe(folder)
-    if not exact and device in ("auto", "cpu") and quick_scores.serves(description):
+    if not exact and quick_scores.serves(description.settings, device):
         return quick_scores.QuickScorer(folder, description).score
     model = lm.load(folder, device=device)
     if not exact and not model.self_normalized:
@@ -120,7 +127,7 @@ def predict(
     top: Annotated[int, Option(help="How many tokens to show.")] = 10,
     device: Device = "auto",
 ) -> None:
-    """Print the likeliest next tokens, with their exact probabilities."""
+    """Print the likeliest next tokens, with exact probabilities."""
     model = _load(folder, device)
     _warn_of_unknown_words(model, text)
     for token, probability in model.predict(text, top=top):

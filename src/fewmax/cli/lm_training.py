@@ -9,7 +9,16 @@ from typer import Argument, Option
 from fewmax import lm
 from fewmax._errors import InputError
 from fewmax._system import launched_rank
-from fewmax.cli.options import Device, Encoding, Field, MaxVocab, Resume, Tokenizer, settings_from
+from fewmax.cli.options import (
+    Device,
+    Encoding,
+    Field,
+    MaxVocab,
+    Overwrite,
+    Resume,
+    Tokenizer,
+    settings_from,
+)
 from fewmax.cli.output import describe_log_z, note, print_table, printable
 from fewmax.cli.progress import ComparisonDisplay, LanguageModelDisplay
 from fewmax.lm import plots
@@ -30,19 +39,18 @@ Dim = Annotated[int, Option(help="Size of the embeddings and hidden vectors.")]
 Layers = Annotated[int, Option(help="Layers of an LSTM or a Transformer.")]
 Context = Annotated[
     int | None,
-    Option(help="Tokens that the model looks back on: 64 for transformer, 5 for log-bilinear."),
+    Option(help="Tokens that a layer looks back on: 64 for transformer, 5 for log-bilinear."),
 ]
 Tied = Annotated[bool, Option("--tied", help="Use one table for input and output words.")]
 Dropout = Annotated[float, Option(help="The share of each layer's numbers to drop.")]
 BatchSize = Annotated[int | None, Option(help=f"Parallel streams. {BY_SIZE}")]
-Window = Annotated[int, Option(help="Tokens of each stream in a step.")]
+SequenceLength = Annotated[int, Option(help="Tokens of each stream in a step.")]
 LearningRate = Annotated[float, Option(help="Adam's first rate.")]
 MinCount = Annotated[
     int | None,
     Option(help="Rarer words become <unk>. The default is 2, or 1 if the text has <unk>."),
 ]
 Seed = Annotated[int, Option(help="Seeds the weights and the draws.")]
-Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is in DIR.")]
 
 
 def train(
@@ -62,11 +70,11 @@ def train(
         int | None,
         Option(
             help="Stop early after this many epochs without a better model; 0 never does. "
-            "The default is 3 or more, or 0 with --epochs."
+            "The default is 3, or a fifth of the epochs if that is more, and 0 with --epochs."
         ),
     ] = None,
     batch_size: BatchSize = None,
-    window: Window = DEFAULTS.window,
+    sequence_length: SequenceLength = DEFAULTS.sequence_length,
     learning_rate: LearningRate = DEFAULTS.learning_rate,
     min_count: MinCount = None,
     max_vocab: MaxVocab = None,
@@ -81,7 +89,10 @@ def train(
     resume: Resume = False,
     overwrite: Overwrite = False,
 ) -> None:
-    """Train a language model, and keep its best epoch. Under torchrun, the ranks share the run."""
+    """Train a language model, and keep its best epoch.
+
+    Under torchrun, the ranks share the run.
+    """
     settings = settings_from(lm.Settings, locals())
     run = partial(
         lm.train,
@@ -140,7 +151,7 @@ def compare(
     tied: Tied = False,
     dropout: Dropout = DEFAULTS.dropout,
     batch_size: BatchSize = None,
-    window: Window = DEFAULTS.window,
+    sequence_length: SequenceLength = DEFAULTS.sequence_length,
     learning_rate: LearningRate = DEFAULTS.learning_rate,
     min_count: MinCount = None,
     max_vocab: MaxVocab = None,
@@ -151,7 +162,7 @@ def compare(
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
-    """Train one model under several losses, and show what each reaches on the same budget."""
+    """Train one model under several losses, on the same budget."""
     settings = settings_from(lm.Settings, locals())
     try:
         samples = [int(size) for size in _listed(sizes)]
@@ -180,8 +191,8 @@ def compare(
         "'seconds to match' is the time to the full softmax's best perplexity. Scores are "
         f"log-probabilities only where log Z is near 0. Saved in {printable(str(out))}."
     )
-    curves = [[at for _, at in each.curve] for each in outcomes if each.corrected and each.curve]
-    if any(curve[-1] > OVERFITTED * min(curve) for curve in curves):
+    corrected = [each for each in outcomes if each.corrected and each.curve]
+    if any(each.curve[-1][1] > OVERFITTED * each._lowest for each in corrected):
         note(
             "Some runs were better earlier, so the table shows overfitting more than the losses. "
             "Lower --seconds or --epochs, or raise --dropout."
@@ -195,7 +206,7 @@ def _listed(values: list[str] | None) -> list[str]:
 def _row(outcome: lm.Outcome) -> list[str]:
     validation, matched = outcome.validation, outcome.seconds_to_softmax
     return [
-        outcome.name,
+        outcome._label,
         "-" if outcome.samples is None else f"{outcome.samples:,}",
         f"{validation.perplexity:,.1f}" if validation else "diverged",
         f"{outcome.seconds:,.1f}",

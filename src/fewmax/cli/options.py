@@ -15,6 +15,7 @@ Field = Annotated[
 ]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 MaxVocab = Annotated[int | None, Option(help="Keep at most this many words, the most frequent.")]
+Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at --out.")]
 Resume = Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")]
 Tokenizer = Annotated[str, Option(help=f"One of auto, {', '.join(TOKENIZERS)}.")]
 

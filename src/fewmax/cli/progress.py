@@ -1,5 +1,6 @@
 """Show training as it goes: a bar on a terminal, and plain lines in a log."""
 
+import functools
 import sys
 import time
 from datetime import timedelta
@@ -42,6 +43,21 @@ def _new_bar() -> "Progress | None":
     return bar
 
 
+@functools.cache
+def _announce_compilation() -> None:
+    """The first kernel that is compiled from now on gets a line."""
+    import logging  # which `--help` does without
+
+    def announce(record: logging.LogRecord) -> bool:
+        log.setLevel(logging.WARNING)
+        note("compiling the kernels, which later runs find on disk")
+        return False
+
+    log = logging.getLogger("fewmax")
+    log.setLevel(logging.INFO)
+    log.addFilter(announce)
+
+
 class _Display:
     def __init__(self, tokenizer: str) -> None:
         self._is_automatic = tokenizer == "auto"
@@ -56,7 +72,11 @@ class _Display:
         if self._bar:
             self._bar.stop()
 
-    def _show_status(self, done: float, status: str, *, is_news: bool) -> None:
+    def _show_status(
+        self, place: str, progress: lm.Progress | vectors.Progress, *, is_news: bool
+    ) -> None:
+        done, left = progress.done, timedelta(seconds=round(min(progress.seconds_left, 1e12)))
+        status = f"{place}  {done:.0%}  {progress.tokens_per_second:,.0f} tokens/s  {left} left"
         if self._bar:
             self._bar.update(self._bar.task_ids[0], total=1, completed=done, description=status)
         elif is_news or time.monotonic() - self._last_line > SECONDS_BETWEEN_LOG_LINES:
@@ -78,13 +98,13 @@ class _Display:
         )
 
     def _show_preparing(self) -> None:
+        _announce_compilation()
         if self._bar:
             self._bar.update(self._bar.task_ids[0], total=1, description="preparing the kernels")
 
 
-def _status(place: str, done: float, speed: float, seconds_left: float) -> str:
-    left = timedelta(seconds=round(min(seconds_left, 1e12)))
-    return f"{place}  {done:.0%}  {speed:,.0f} tokens/s  {left} left"
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _describe_loss(start: lm.Start) -> str:
@@ -112,14 +132,10 @@ class LanguageModelDisplay(_Display):
         match event:
             case lm.Start():
                 self._show_start(event)
-            case lm.Progress(epoch, step, _, speed, seconds_left):
+            case lm.Progress():
                 if self._has_trained:  # the first step's time is compilation
-                    done, place = (
-                        step / self.start.steps,
-                        f"epoch {epoch}/{self.start.settings.epochs}",
-                    )
-                    status = _status(place, done, speed, seconds_left)
-                    self._show_status(done, status, is_news=step == self.start.step + 10)
+                    place = f"epoch {event.epoch}/{self.start.settings.epochs}"
+                    self._show_status(place, event, is_news=event.step == self.start.step + 10)
                 self._has_trained = True
             case lm.Epoch():
                 self._show_epoch(event)
@@ -129,7 +145,8 @@ class LanguageModelDisplay(_Display):
         self._show_text(start)
         note(
             f"{start.settings.model}, {_describe_loss(start)}; "
-            f"{start.settings.epochs} epochs, {start.steps:,} steps, on {start.device}{ranks}; "
+            f"{_count(start.settings.epochs or 0, 'epoch')}, {_count(start.steps, 'step')}, "
+            f"on {start.device}{ranks}; "
             f"the unigram model's perplexity is {start.unigram_perplexity:,.1f}"
         )
         if start.best:
@@ -164,13 +181,9 @@ class ComparisonDisplay(_Display):
             case lm.Start():
                 if not self._run:
                     self._show_text(event)
-                self._run, self._began = _describe_loss(event), time.monotonic()
-            case lm.Progress(_, _, _, speed, seconds_left):
-                spent = time.monotonic() - self._began
-                done = spent / (spent + seconds_left) if seconds_left else 1
-                self._show_status(
-                    done, _status(self._run, done, speed, seconds_left), is_news=False
-                )
+                self._run = _describe_loss(event)
+            case lm.Progress():
+                self._show_status(self._run, event, is_news=False)
             case lm.Outcome(corrected=True, validation=validation):
                 result = f"perplexity {validation.perplexity:,.2f}" if validation else "diverged"
                 note(f"{self._run}: {result}")
@@ -193,11 +206,11 @@ class VectorsDisplay(_Display):
         match event:
             case vectors.Start():
                 self._show_start(event)
-            case vectors.Progress(epoch, done, speed, seconds_left):
-                status = _status(f"epoch {epoch}/{self._epochs}", done, speed, seconds_left)
-                self._show_status(done, status, is_news=not self._has_progress)
+            case vectors.Progress():
+                place = f"epoch {event.epoch}/{self._epochs}"
+                self._show_status(place, event, is_news=not self._has_progress)
                 self._has_progress = True
-            case vectors.Epoch(epoch, loss, _, speed):
+            case vectors.Epoch(epoch=epoch, loss=loss, tokens_per_second=speed):
                 self._is_resumable = True
                 outcome = "subsampling left no examples" if loss is None else f"loss {loss:.4f}"
                 note(f"epoch {epoch}: {outcome}, {speed:,.0f} tokens/s")
@@ -205,17 +218,19 @@ class VectorsDisplay(_Display):
     def _show_start(self, start: vectors.Start) -> None:
         settings, self._epochs = start.settings, start.settings.epochs
         self._show_tokenizer(settings.tokenizer)
+        where = _count(start.threads, "thread") if start.device == "cpu" else start.device
+        rare = start.rare_tokens / start.train_tokens
         cap = "" if settings.max_vocab is None else f" with max-vocab {settings.max_vocab:,}"
         note(
-            f"{start.tokens:,} tokens; vocabulary {start.vocabulary_size:,} "
+            f"{start.train_tokens:,} tokens; vocabulary {start.vocabulary_size:,} "
             f"(tokenizer {settings.tokenizer}); min-count {settings.min_count}{cap} leaves out "
-            f"{start.rare_words:,} words, {start.rare_tokens / start.tokens:.1%} of the text\n"
+            f"{start.rare_words:,} words, {rare:.1%} of the text\n"
             f"{settings.model}, loss {settings.loss}, k = {settings.samples:,}; "
-            f"{settings.epochs} epochs, on {start.device}"
+            f"{_count(settings.epochs, 'epoch')}, on {where}"
         )
-        if start.first_epoch > 1:
+        if start.epoch:
             self._is_resumable = True
-            note(f"resuming after epoch {start.first_epoch - 1}")
+            note(f"resuming after epoch {start.epoch}")
         elif self._resume:
             note(NO_CHECKPOINT)
         self._show_preparing()

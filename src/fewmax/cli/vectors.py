@@ -16,6 +16,7 @@ from fewmax.cli.options import (
     Field,
     Json,
     MaxVocab,
+    Overwrite,
     Resume,
     Tokenizer,
     settings_from,
@@ -68,7 +69,7 @@ def train(
     field: Field = None,
     device: Device = "cpu",
     resume: Resume = False,
-    overwrite: Annotated[bool, Option("--overwrite", help="Replace an existing --out.")] = False,
+    overwrite: Overwrite = False,
 ) -> None:
     """Train word vectors by skip-gram or CBOW."""
     settings = settings_from(vectors.Settings, locals())
@@ -91,7 +92,7 @@ def train(
 @app.command()
 def near(
     file: File,
-    word: Annotated[str, Argument(metavar="WORD")],
+    word: Annotated[str, Argument(metavar="WORD", help="The word to start from.")],
     top: Top = 10,
     limit: Limit = None,
     encoding: WordEncoding = "utf-8",
@@ -103,14 +104,14 @@ def near(
 @app.command()
 def analogy(
     file: File,
-    a: Annotated[str, Argument(metavar="A")],
-    b: Annotated[str, Argument(metavar="B")],
-    c: Annotated[str, Argument(metavar="C")],
+    a: Annotated[str, Argument(metavar="A", help="Such as man.")],
+    b: Annotated[str, Argument(metavar="B", help="Such as king.")],
+    c: Annotated[str, Argument(metavar="C", help="Such as woman.")],
     top: Top = 10,
     limit: Limit = None,
     encoding: WordEncoding = "utf-8",
 ) -> None:
-    """A is to B as C is to what? For example: man king woman."""
+    """A is to B as C is to what?"""
     _print_words(_load(file, limit, encoding).analogy(a, b, c, top=top))
 
 
@@ -128,15 +129,15 @@ def evaluate(
     limit: Limit = None,
     encoding: WordEncoding = "utf-8",
 ) -> None:
-    """Score vectors on rated pairs and analogies, and show how much of each set they cover."""
+    """Score vectors on rated pairs and analogies."""
     model = _load(file, limit, encoding)
-    scores = {name: vectors.evaluate(model, name, encoding=encoding) for name in sets}
+    scores = {name: model.evaluate(name, encoding=encoding) for name in sets}
     if as_json:
         print(json.dumps({name: dataclasses.asdict(score) for name, score in scores.items()}))
         return
     for name, score in scores.items():
         print(f"{_describe(score)}  {printable(name)}")
-        if sections and isinstance(score, vectors.AnalogyScore):
+        if sections and isinstance(score, vectors.AnalogyEvaluation):
             for section, part in score.sections.items():
                 print(f"{_describe(part)}    {printable(section)}")
 
@@ -155,8 +156,8 @@ def _print_words(words: list[tuple[str, float]]) -> None:
         print(f"{cosine:.4f}\t{printable(word)}")
 
 
-def _describe(score: vectors.PairScore | vectors.AnalogyScore) -> str:
-    if isinstance(score, vectors.PairScore):
+def _describe(score: vectors.PairEvaluation | vectors.AnalogyEvaluation) -> str:
+    if isinstance(score, vectors.PairEvaluation):
         figure = "Spearman " + ("-" if score.spearman is None else f"{score.spearman:.3f}")
     else:
         figure = "accuracy " + ("-" if score.accuracy is None else f"{score.accuracy:.1%}")

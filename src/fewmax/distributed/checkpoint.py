@@ -12,8 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from fewmax._errors import InputError
+from fewmax._peers import is_running
 from fewmax.distributed.placement import Placement
-from fewmax.distributed.ranks import Ranks, is_running
+from fewmax.distributed.ranks import Ranks
 from fewmax.distributed.sharded_head import ShardedHead, check_shared_by
 
 if TYPE_CHECKING:  # this and `blocks` are slow to import, so they wait for their first use
@@ -21,8 +22,8 @@ if TYPE_CHECKING:  # this and `blocks` are slow to import, so they wait for thei
 
 
 def save(
-    folder: str | os.PathLike[str],
     model: nn.Module,
+    folder: str | os.PathLike[str],
     *optimizers: Optimizer,
     extra: Any = None,
     process_group: dist.ProcessGroup | None = None,
@@ -88,7 +89,7 @@ def save(
 
 
 def load(
-    folder: str | os.PathLike[str], model: nn.Module, *optimizers: Optimizer, prefix: str = ""
+    model: nn.Module, folder: str | os.PathLike[str], *optimizers: Optimizer, prefix: str = ""
 ) -> Any:
     """Read a checkpoint into a model and its optimizers, and return its `extra`.
 

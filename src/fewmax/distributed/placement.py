@@ -1,6 +1,5 @@
 """Which rank holds each row of a sharded table, and the way there and back."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -38,12 +37,6 @@ class Placement:
         """Of a rank's rows, by default this rank's."""
         rank = self.ranks.rank if rank is None else rank
         return rows * self.ranks.size + (rank - _first_rank(rows)) % self.ranks.size
-
-    def every_rank_classes(self, device: torch.device) -> Iterator[Tensor]:
-        rows = torch.arange(self.most_rows, device=device)
-        for rank in range(self.ranks.size):
-            ids = self.classes(rows, rank)
-            yield ids[ids < self.num_classes]
 
 
 def _first_rank(rows: Any) -> Any:

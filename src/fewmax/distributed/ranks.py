@@ -9,12 +9,9 @@ from torch import distributed as dist
 
 from fewmax._checks import refuse_second_derivatives
 from fewmax._errors import InputError
+from fewmax._peers import is_running
 
 Result = TypeVar("Result")
-
-
-def is_running() -> bool:
-    return dist.is_available() and dist.is_initialized()
 
 
 class Ranks:
@@ -39,6 +36,9 @@ class Ranks:
         total = values.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=self.group)
         return total
+
+    def mean(self, values: Tensor) -> Tensor:
+        return self.sum(values) / self.size
 
     def copy_from_first(self, values: Tensor) -> None:
         whole = values.detach().contiguous()
@@ -98,3 +98,16 @@ class _Exchange(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives("use a plain Head")
         return _Exchange.apply(grad, *ctx.way_back), None, None, None
+
+
+class MappedGradient(torch.autograd.Function):
+    """`apply(tensor, function)` is the tensor, whose gradient goes through the function."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.function = function
+        return tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.function(grad), None

@@ -1,6 +1,6 @@
 """Sums and searches over a sharded table: every rank takes all examples through its own rows."""
 
-from typing import Any
+import functools
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from fewmax import _exact
 from fewmax._exclusion import NO_CLASS
 from fewmax._scores import all_scores
 from fewmax.distributed.placement import Placement
+from fewmax.distributed.ranks import MappedGradient
 
 
 class Sweep:
@@ -25,8 +26,10 @@ class Sweep:
         if any(need_gradient) and not hidden.requires_grad:  # all must join the backward pass
             hidden = hidden.detach().requires_grad_()
         self._hidden = self._ranks.spread(hidden, self._counts)
-        self._weight = _Shared.apply(weight, self._ranks.size)
-        self._bias = None if bias is None else _Shared.apply(bias, self._ranks.size)
+        # A shard's gradient sums over the examples of all ranks, and must be their mean.
+        mean = functools.partial(torch.div, other=self._ranks.size)
+        self._weight = MappedGradient.apply(weight, mean)
+        self._bias = None if bias is None else MappedGradient.apply(bias, mean)
 
     def scores(self) -> Tensor:
         """(N, V)."""
@@ -74,16 +77,3 @@ class Sweep:
         size = self._ranks.size
         parts = self._ranks.exchange(per_example, self._counts, [self._count] * size)
         return parts.view(size, self._count, *per_example.shape[1:])
-
-
-class _Shared(torch.autograd.Function):
-    """A shard's gradient sums over the examples of all ranks. This makes it their mean."""
-
-    @staticmethod
-    def forward(ctx: Any, shard: Tensor, ranks: int) -> Tensor:
-        ctx.ranks = ranks
-        return shard.view_as(shard)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad / ctx.ranks, None

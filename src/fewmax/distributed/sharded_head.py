@@ -19,7 +19,7 @@ from fewmax._scores import gather_rows
 from fewmax.candidates import Candidates
 from fewmax.distributed.means import weigh_mean
 from fewmax.distributed.placement import Placement, Route
-from fewmax.distributed.ranks import Ranks
+from fewmax.distributed.ranks import MappedGradient, Ranks
 from fewmax.distributed.sharded_exact import Sweep
 from fewmax.head import Head
 from fewmax.losses.base import SampledLoss, fused_formula
@@ -185,7 +185,8 @@ class ShardedHead(Head):
     def _log_z_parameters(self) -> tuple[Tensor | None, ...]:
         """Every rank has these, so their gradients are averaged."""
         parameters = super()._log_z_parameters()
-        return tuple(p if p is None else _Averaged.apply(p, self._ranks) for p in parameters)
+        mean = self._ranks.mean
+        return tuple(p if p is None else MappedGradient.apply(p, mean) for p in parameters)
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         from fewmax.distributed.blocks import to_blocks  # DTensor is slow to import
@@ -228,14 +229,3 @@ class _ByClass(SampledLoss):
     ) -> Tensor:
         candidates = dataclasses.replace(candidates, ids=self._ids[candidates.ids])
         return self._loss(target_scores, noise_scores, self._ids[target], candidates)
-
-
-class _Averaged(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, parameter: Tensor, ranks: Ranks) -> Tensor:
-        ctx.ranks = ranks
-        return parameter.view_as(parameter)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.ranks.sum(grad) / ctx.ranks.size, None

@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
-from fewmax._errors import InputError
+from fewmax._errors import InputError, newer_format
 from fewmax._files import settle, staging
 from fewmax.distributed.ranks import Ranks
 
@@ -148,10 +148,7 @@ def _read_index(folder: Path) -> dict[str, Any]:
     if not isinstance(index, dict) or index.get("format") != FORMAT:
         raise InputError(f"{folder / INDEX} is not from fewmax.distributed.save")
     if (version := index.get("format_version")) != FORMAT_VERSION:
-        raise InputError(
-            f"{folder} has format version {version!r:.20}, and this fewmax reads up to "
-            f"{FORMAT_VERSION}; upgrade fewmax"
-        )
+        raise newer_format(folder, version, FORMAT_VERSION)
     return index
 
 

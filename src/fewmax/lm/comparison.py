@@ -15,22 +15,23 @@ from fewmax._devices import resolve_device
 from fewmax._errors import InputError
 from fewmax._files import check_can_write_in, staging
 from fewmax.lm import plots
+from fewmax.lm.corpus import Corpus, read_corpus
 from fewmax.lm.inference import score_stream, summarize
 from fewmax.lm.job import Job
 from fewmax.lm.networks import Network
-from fewmax.lm.plan import check_fits_in_memory, fit_to_corpus, read_corpus
+from fewmax.lm.plan import check_fits_in_memory, fit_to_corpus
 from fewmax.lm.results import Outcome, Progress, Start
 from fewmax.lm.settings import COMPARED_LOSSES, COMPARED_SAMPLES, Settings
+from fewmax.lm.start import describe_start, seeded
 from fewmax.lm.trainer import Trainer
-from fewmax.lm.training import describe_start, seeded
 from fewmax.lm.watch import LossWatch, is_hopeless, read_losses
-from fewmax.text.corpus import Corpus
 from fewmax.text.reader import Source
 from fewmax.text.vocabulary import Ids
 
 Report = Callable[[Start | Progress | Outcome], object]
 
 FORMAT, FORMAT_VERSION, RESULTS = "fewmax-lm-comparison", 1, "results.json"
+FILES = (RESULTS, *plots.PICTURES)
 DEFAULT_SECONDS = 60.0
 # The shares of the budget at which perplexity is measured, on passages from all of the validation.
 CURVE_POINTS = (0.02, 0.04, 0.07, 0.1, 0.14, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
@@ -39,7 +40,7 @@ PERCENTILES = (5, 25, 50, 75, 95)
 
 
 def compare(
-    files: Source | Iterable[Source],
+    text: Source | Iterable[Source],
     out: Source | None = None,
     *,
     valid: Source | None = None,
@@ -73,12 +74,13 @@ def compare(
             dataclasses.replace(settings, loss=loss, samples=k)  # raises for a bad one
     if out is not None:
         _check_writable(Path(out), overwrite)
-    corpus = read_corpus(files, valid, out, settings, encoding, field)
+    written = [] if out is None else [out, *(Path(out, name) for name in FILES)]
+    corpus = read_corpus(text, valid, written, settings, encoding, field)
     settings, size = fit_to_corpus(settings, corpus), len(corpus.vocabulary)
     runs = [
-        dataclasses.replace(settings, loss=loss, samples=k)
-        for loss in dict.fromkeys(losses)
-        for k in ([size] if loss == "softmax" else sorted({min(k, size) for k in samples}))
+        dataclasses.replace(run, samples=k)
+        for run in (dataclasses.replace(settings, loss=loss) for loss in dict.fromkeys(losses))
+        for k in (sorted({min(k, size) for k in samples}) if run._is_sampled else [size])
     ]
     for run in runs:
         check_fits_in_memory(corpus, run, Job(where))
@@ -105,7 +107,7 @@ def _budget(settings: Settings, seconds: float | None) -> float | None:
 
 
 def _check_writable(folder: Path, overwrite: bool) -> None:
-    present = [name for name in (RESULTS, *plots.PICTURES) if (folder / name).exists()]
+    present = [name for name in FILES if (folder / name).exists()]
     if present and not overwrite:
         raise InputError(
             f"{folder} already holds {present[0]}; choose another --out, or pass --overwrite"
@@ -119,15 +121,16 @@ def _run(
     with seeded(settings.seed, device):  # a step that is thrown away compiles the kernels
         next(Trainer(corpus, settings, Job(device)).epoch())[0].item()
     with seeded(settings.seed, device):
-        trainer = Trainer(corpus, settings, Job(device))
+        spent = _Spent()
+        budget = None if seconds is None else lambda: spent.seconds / seconds
+        trainer = Trainer(corpus, settings, Job(device), budget)
         report(start := describe_start(trainer, corpus, settings))
         views, passages = _views(trainer.network), _passages(corpus.valid)
         curves: dict[bool, list[tuple[float, float]]] = {view: [] for view in views}
-        for spent, tokens, has_diverged in _train(trainer, len(corpus.vocabulary), seconds, report):
+        for has_diverged in _train(trainer, spent, report):
             for view in () if has_diverged else _each(trainer.network, views):
                 sample = (part for ids in passages for part in score_stream(trainer.network, ids))
-                curves[view].append((spent, summarize(sample, -1).perplexity))
-            speed = tokens / spent
+                curves[view].append((spent.seconds, summarize(sample, -1).perplexity))
 
     outcomes = []
     for view in _each(trainer.network, views):
@@ -142,10 +145,10 @@ def _run(
         outcomes.append(
             Outcome(
                 loss=settings.loss,
-                samples=None if settings.loss == "softmax" else settings.samples,
+                samples=settings.samples if settings._is_sampled else None,
                 corrected=view,
-                seconds=spent,
-                tokens_per_second=speed,
+                seconds=spent.seconds,
+                tokens_per_second=spent.tokens / spent.seconds,
                 validation=validation if percentiles else None,
                 log_z_percentiles=percentiles,
                 curve=tuple(point for point in curves[view] if math.isfinite(point[1])),
@@ -154,30 +157,35 @@ def _run(
     return outcomes
 
 
-def _train(
-    trainer: Trainer, vocabulary_size: int, seconds: float | None, report: Report
-) -> Iterator[tuple[float, int, bool]]:
-    """Pauses at each curve point, with the seconds and tokens so far and whether it diverged."""
-    spent, tokens, watch = 0.0, 0, LossWatch(vocabulary_size)
-    if seconds is not None:
-        trainer.share_done = lambda: spent / seconds
+@dataclasses.dataclass
+class _Spent:
+    seconds: float = 0.0
+    tokens: int = 0
 
-    def steps() -> Iterator[tuple[torch.Tensor, int]]:
-        while trainer.share_done() < 1:
-            yield next(trainer.epoch())
 
-    passed, began = 0, time.perf_counter()
-    for run in read_losses(steps(), trainer.job):
-        spent += time.perf_counter() - began
-        tokens, done = tokens + sum(count for _, count in run), trainer.share_done()
+def _train(trainer: Trainer, spent: _Spent, report: Report) -> Iterator[bool]:
+    """Pauses at each curve point, and says whether training has diverged."""
+    watch, passed, began = LossWatch(trainer.network.head.num_classes), 0, time.perf_counter()
+    for run in read_losses(trainer.run(), trainer.job):
+        spent.seconds += time.perf_counter() - began
+        spent.tokens += sum(count for _, count in run)
         if any(watch.has_diverged(loss) for loss, _ in run):
-            yield spent, tokens, True
+            yield True
             return
-        epoch, left = (trainer.step - 1) // trainer.steps_in_an_epoch + 1, spent * (1 / done - 1)
-        report(Progress(epoch, trainer.step, run[-1][0], tokens / spent, max(0.0, left)))
+        done = min(1.0, trainer.share_done())
+        report(
+            Progress(
+                epoch=(trainer.step - 1) // trainer.steps_in_an_epoch + 1,
+                step=trainer.step,
+                done=done,
+                loss=run[-1][0],
+                tokens_per_second=spent.tokens / spent.seconds,
+                seconds_left=spent.seconds * (1 / done - 1),
+            )
+        )
         if (due := sum(point <= done for point in CURVE_POINTS)) > passed:
             passed = due
-            yield spent, tokens, False
+            yield False
         began = time.perf_counter()
 
 
@@ -204,7 +212,7 @@ def _with_times_to_softmax(outcomes: list[Outcome]) -> list[Outcome]:
     full = next((each for each in outcomes if each.loss == "softmax" and each.validation), None)
     if full is None or not full.curve:
         return outcomes
-    goal = min(at for _, at in full.curve)  # its last, unless it has overfitted
+    goal = full._lowest  # its last, unless it has overfitted
     return [
         dataclasses.replace(
             each, seconds_to_softmax=next((when for when, at in each.curve if at <= goal), None)

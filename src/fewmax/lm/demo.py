@@ -12,8 +12,9 @@ from pathlib import Path
 import torch
 
 from fewmax._errors import InputError
+from fewmax.lm.corpus import read_corpus
 from fewmax.lm.job import Job
-from fewmax.lm.plan import fit_to_corpus, read_corpus
+from fewmax.lm.plan import fit_to_corpus
 from fewmax.lm.settings import Settings
 from fewmax.lm.trainer import Trainer
 
@@ -47,12 +48,12 @@ def write_standard_library(path: Path, characters: int) -> None:
 
 def training_speeds(text: Path, settings: Settings, device: torch.device) -> tuple[float, float]:
     """Tokens a second under NCE and under the full softmax, all else the same."""
-    corpus = read_corpus(text, None, None, settings, "utf-8", None)
+    corpus = read_corpus(text, None, (), settings, "utf-8", None)
     speeds = []
     for loss, steps in TIMED_STEPS.items():
         fitted = fit_to_corpus(dataclasses.replace(settings, loss=loss), corpus)
         rates, start = [], time.perf_counter()
-        for step_loss, tokens in islice(Trainer(corpus, fitted, Job(device)).epoch(), steps):
+        for step_loss, tokens in islice(Trainer(corpus, fitted, Job(device)).run(), steps):
             step_loss.item()  # waits for the device
             now = time.perf_counter()
             rates.append(tokens / (now - start))

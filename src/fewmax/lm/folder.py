@@ -8,7 +8,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from fewmax._errors import InputError
+from fewmax._errors import InputError, newer_format
 from fewmax._files import check_can_write_in, committed, committing
 from fewmax.lm.results import Evaluation
 from fewmax.lm.settings import Settings
@@ -16,13 +16,14 @@ from fewmax.lm.tensors import Arrays, damaged, read_arrays, write_arrays
 from fewmax.text.tokenizers import TOKENIZERS, UNKNOWN
 from fewmax.text.vocabulary import END_OF_LINE, Vocabulary
 
-FORMAT, FORMAT_VERSION = "fewmax-lm", 2
+FORMAT, FORMAT_VERSION = "fewmax-lm", 3
 WEIGHTS, VOCABULARY, SETTINGS = "model.safetensors", "vocabulary.json", "settings.json"
 FILES = (WEIGHTS, VOCABULARY, SETTINGS)
 CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.jsonl"
 EVERY_FILE = (*FILES, CHECKPOINT, METRICS)
 MISMATCH = f"it does not match {SETTINGS} and {VOCABULARY}"
 _NEW_IN_VERSION_2 = {"model", "context", "tied", "patience", "max_vocab"}
+_RENAMED_IN_VERSION_3 = {"window": "sequence_length"}
 
 
 @dataclass(frozen=True)
@@ -108,10 +109,7 @@ def read_description(folder: Path) -> Description:
     if type(version) is not int or version < 1:
         raise damaged(path, f"its format version is {version!r}")
     if version > FORMAT_VERSION:
-        raise InputError(
-            f"{folder} has format version {version}, and this fewmax reads up to "
-            f"{FORMAT_VERSION}; upgrade fewmax"
-        )
+        raise newer_format(folder, version, FORMAT_VERSION)
     return Description(
         _read_settings(document.get("settings"), version, path),
         _read_vocabulary(committed(folder, VOCABULARY)),
@@ -141,6 +139,8 @@ def _field_names(kind: type) -> set[str]:
 
 def _read_settings(fields: object, version: int, path: Path) -> Settings:
     expected = _field_names(Settings) - (_NEW_IN_VERSION_2 if version == 1 else set())
+    if version < 3 and isinstance(fields, dict):
+        fields = {_RENAMED_IN_VERSION_3.get(name, name): each for name, each in fields.items()}
     if not isinstance(fields, dict) or set(fields) != expected:
         raise damaged(path, f"its settings must be {', '.join(sorted(expected))}")
     try:

@@ -28,16 +28,15 @@ def perplexity(mean_nll: float) -> float:
 @torch.no_grad()
 def score_stream(network: Network, ids: Ids, job: Job | None = None) -> Iterator[Scored]:
     """Exact figures, with the state carried from line to line. Ranks share out each part's sums."""
-    state, previous = None, network.end_id
+    state, previous, job = None, network.end_id, job or Job(network.device)
     for start in range(0, len(ids), TOKENS_AT_ONCE):
         targets = ids[start : start + TOKENS_AT_ONCE]
         part = torch.from_numpy(np.append(previous, targets)[:, None]).to(
             network.device, torch.long
         )
         hidden, state = network(part[:-1], state)
-        own = job.share_of(len(targets)) if job else slice(None)
-        log_z = network.head.log_partition(hidden[own]).cpu().double()
-        log_z = job.concatenate(log_z) if job else log_z
+        own = network.head.log_partition(hidden[job.share_of(len(targets))])
+        log_z = job.concatenate(own.cpu().double())
         yield targets, network.head.score(hidden, part[1:]).cpu(), log_z
         previous = targets[-1]
 

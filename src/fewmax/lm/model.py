@@ -10,12 +10,12 @@ from torch import Tensor
 
 from fewmax._errors import InputError
 from fewmax._settings import MAX_SEED
+from fewmax.lm.corpus import encode_file
 from fewmax.lm.inference import TOKENS_AT_ONCE, score_lines, score_stream, summarize
 from fewmax.lm.networks import Network, State
 from fewmax.lm.results import END_OF_LINE_LABEL, Evaluation, LineScore
 from fewmax.lm.scoring import score_text
 from fewmax.lm.settings import Settings
-from fewmax.text.corpus import encode_file
 from fewmax.text.reader import Source
 from fewmax.text.tokenizers import Tokenizer
 from fewmax.text.vocabulary import END_OF_LINE, Vocabulary
@@ -32,6 +32,10 @@ class LanguageModel:
         self._network = network.eval()
         self._vocabulary = vocabulary
         self._tokenizer = Tokenizer(settings.tokenizer)
+
+    def __repr__(self) -> str:
+        model, loss, dim = self.settings.model, self.settings.loss, self.settings.dim
+        return f"<LanguageModel: {model}, loss {loss}, {len(self._vocabulary):,} words, dim {dim}>"
 
     @property
     def self_normalized(self) -> bool:

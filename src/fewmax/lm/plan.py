@@ -2,22 +2,16 @@
 
 import dataclasses
 import math
-import os
-from collections.abc import Iterable
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fewmax._errors import InputError
 from fewmax._system import check_memory
-from fewmax.lm.folder import EVERY_FILE
+from fewmax.lm.corpus import Corpus
 from fewmax.lm.job import Job
 from fewmax.lm.networks import NETWORKS
 from fewmax.lm.settings import Settings
-from fewmax.text.corpus import Corpus, load_corpus
-from fewmax.text.reader import Source
-from fewmax.text.sources import list_files
 
 # A small text gets narrower batches and more epochs, or it would see too few steps to learn.
 MIN_BATCH_SIZE, MAX_BATCH_SIZE, STEPS_IN_AN_EPOCH = 4, 64, 200
@@ -25,45 +19,23 @@ MIN_EPOCHS, MAX_EPOCHS, STEPS_IN_A_RUN = 4, 60, 1200
 MIN_PATIENCE = 3
 
 
-def read_corpus(
-    files: Source | Iterable[Source],
-    valid: Source | None,
-    out: Source | None,
-    settings: Settings,
-    encoding: str,
-    field: str | None,
-) -> Corpus:
-    """`valid` and `out` are no part of the text, though a folder or a pattern may take them in."""
-    sources = [files] if isinstance(files, str | os.PathLike) else list(files)
-    if not sources:
-        raise InputError("no training files were given")
-    written = [] if out is None else [out, *(Path(out, name) for name in EVERY_FILE)]
-    return load_corpus(
-        list_files(sources, without=filter(None, (valid, *written))),
-        valid,
-        tokenizer_name=settings.tokenizer,
-        min_count=settings.min_count,
-        max_vocab=settings.max_vocab,
-        encoding=encoding,
-        field=field,
-    )
-
-
 def fit_to_corpus(settings: Settings, corpus: Corpus, ranks: int = 1) -> Settings:
     """`settings` with every open choice made. Epochs that a user asks for all run."""
     tokens = len(corpus.train)
-    usual = _clamp(tokens // (settings.window * STEPS_IN_AN_EPOCH), MIN_BATCH_SIZE, MAX_BATCH_SIZE)
+    usual = _clamp(
+        tokens // (settings.sequence_length * STEPS_IN_AN_EPOCH), MIN_BATCH_SIZE, MAX_BATCH_SIZE
+    )
     batch_size = min(settings.batch_size or max(usual, ranks), tokens)
     if batch_size < ranks:
         raise InputError(
             f"{ranks} ranks cannot share {batch_size} streams; raise --batch-size, or use fewer"
         )
-    steps = -(-(tokens // batch_size) // settings.window)
+    steps = -(-(tokens // batch_size) // settings.sequence_length)
     epochs = settings.epochs or _clamp(math.ceil(STEPS_IN_A_RUN / steps), MIN_EPOCHS, MAX_EPOCHS)
     patience = 0 if settings.epochs else max(MIN_PATIENCE, epochs // 5)
     return dataclasses.replace(
         settings,
-        context=settings.context_size or None,
+        context=settings._context_size or None,
         batch_size=batch_size,
         epochs=epochs,
         patience=patience if settings.patience is None else settings.patience,
@@ -87,15 +59,15 @@ def window_bounds(length: int, window: int) -> NDArray[np.int64]:
 def check_fits_in_memory(corpus: Corpus, settings: Settings, job: Job) -> None:
     """Refuse at once a model, or a step, that exceeds the machine's memory."""
     assert settings.batch_size is not None
-    size, is_full = len(corpus.vocabulary), settings.loss == "softmax"
+    size = len(corpus.vocabulary)
     tables = (1 if settings.tied else 2) * size * settings.dim
     parameters = tables + NETWORKS[settings.model].inner_size(settings)
     # The weights and the best epoch's, and on a CPU Adam's state too.
     model_bytes = job.on_this_machine * (16 if job.device.type == "cpu" else 8) * parameters
     check_memory(model_bytes, "lower --dim, --layers or --max-vocab, or pass --tied")
     if job.device.type == "cpu":
-        tokens = min(settings.batch_size * settings.window, len(corpus.train))
+        tokens = min(settings.batch_size * settings.sequence_length, len(corpus.train))
         tokens = tokens * job.on_this_machine // job.size
-        scores = 3 * size if is_full else min(settings.samples, size)
+        scores = min(settings.samples, size) if settings._is_sampled else size
         step_bytes = 4 * tokens * (scores + 8 * settings.layers * settings.dim)
-        check_memory(model_bytes + step_bytes, "lower --batch-size, --window or --samples")
+        check_memory(model_bytes + step_bytes, "lower --batch-size, --sequence-length or --samples")

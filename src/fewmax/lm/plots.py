@@ -46,8 +46,8 @@ def _style(outcome: Outcome) -> dict[str, Any]:
 
 def _kinds(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
     return {
-        name: [outcome for outcome in outcomes if outcome.name == name]
-        for name in dict.fromkeys(outcome.name for outcome in outcomes)
+        name: [outcome for outcome in outcomes if outcome._label == name]
+        for name in dict.fromkeys(outcome._label for outcome in outcomes)
     }
 
 
@@ -65,7 +65,7 @@ def _log_scale(axis: Any) -> None:
 
 
 def _with_k(outcome: Outcome) -> str:
-    return outcome.name + ("" if outcome.samples is None else f", k = {outcome.samples:,}")
+    return outcome._label + ("" if outcome.samples is None else f", k = {outcome.samples:,}")
 
 
 def _against_time(axes: Any, outcomes: Sequence[Outcome]) -> None:
@@ -77,8 +77,7 @@ def _against_time(axes: Any, outcomes: Sequence[Outcome]) -> None:
             look = look if each is best else {"alpha": 0.25, "linewidth": 1, "marker": ""}
             axes.plot(*zip(*each.curve, strict=True), **_style(each) | look)
             if each.samples is None:
-                lowest = min(at for _, at in each.curve)
-                axes.axhline(lowest, color="grey", linestyle="--", linewidth=1, zorder=0)
+                axes.axhline(each._lowest, color="grey", linestyle="--", linewidth=1, zorder=0)
     axes.set(xscale="log", yscale="log", xlabel="seconds of training", ylabel="exact perplexity")
     axes.set_title("Perplexity against time: each loss at its best k, and faintly at the others")
     _log_scale(axes.xaxis)

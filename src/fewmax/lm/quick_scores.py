@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from fewmax.lm import folder as files
+from fewmax.lm import folder as model_files
 from fewmax.lm.results import LineScore
 from fewmax.lm.scoring import line_bounds, score_text
 from fewmax.lm.settings import Settings
@@ -24,19 +24,19 @@ NUMBERS_AT_ONCE = 1 << 15  # three such blocks fit a second-level cache
 LINES_AT_ONCE = 256
 
 
-def serves(description: files.Description) -> bool:
-    return description.settings.loss == "nce" and description.settings.model in _MODELS
+def serves(settings: Settings, device: str) -> bool:
+    return settings.loss == "nce" and settings.model in _MODELS and device in ("auto", "cpu")
 
 
 class QuickScorer:
-    def __init__(self, folder: Path, description: files.Description) -> None:
+    def __init__(self, folder: Path, description: model_files.Description) -> None:
         settings, self._vocabulary = description.settings, description.vocabulary
         self._tokenizer = Tokenizer(settings.tokenizer)
-        arrays, size = files.read_tensors(folder, files.WEIGHTS), len(self._vocabulary)
+        arrays, size = model_files.read_tensors(folder, model_files.WEIGHTS), len(self._vocabulary)
 
         def take(name: str, *shape: int) -> Floats:
             if name not in arrays or arrays[name].shape != shape:
-                raise damaged(folder / files.WEIGHTS, files.MISMATCH)
+                raise damaged(folder / model_files.WEIGHTS, model_files.MISMATCH)
             return arrays[name].astype(np.float32, copy=False)
 
         self._inputs = take("embedding.weight", size, settings.dim)
@@ -55,7 +55,7 @@ class QuickScorer:
 
 class _LogBilinear:
     def __init__(self, take: Take, settings: Settings) -> None:
-        self._context = take("context", settings.context_size, settings.dim)
+        self._context = take("context", settings._context_size, settings.dim)
 
     def products(self, inputs: Floats, outputs: Floats, ids: Ids, end_id: int) -> Floats:
         """Each hidden vector times the output row of the next token."""

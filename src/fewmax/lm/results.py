@@ -7,7 +7,7 @@ from fewmax.lm.settings import Settings
 END_OF_LINE_LABEL = "</s>"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Evaluation:
     """Exact figures on a text. `tokens` counts an end token for each line."""
 
@@ -18,7 +18,7 @@ class Evaluation:
     log_z_std: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class LineScore:
     """A line's natural-log probability: the sum of `token_scores`. The last token is "</s>"."""
 
@@ -28,7 +28,7 @@ class LineScore:
     unknown: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Start:
     """Training is about to begin. `settings` has every choice filled in.
 
@@ -48,18 +48,22 @@ class Start:
     ranks: int = 1
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Progress:
-    """A step has ended. `loss` is the training loss, which is no log-likelihood when sampled."""
+    """A step has ended. `loss` is the training loss, which is no log-likelihood when sampled.
+
+    `done` runs from 0 to 1 over the whole run.
+    """
 
     epoch: int
     step: int
+    done: float
     loss: float
     tokens_per_second: float
     seconds_left: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Epoch:
     """An epoch has ended. The model that training returns is the last with `is_best`."""
 
@@ -70,7 +74,7 @@ class Epoch:
     is_last: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Outcome:
     """One row of a comparison. Seconds are those of training steps alone.
 
@@ -94,7 +98,11 @@ class Outcome:
     seconds_to_softmax: float | None = None
 
     @property
-    def name(self) -> str:
+    def _lowest(self) -> float:
+        return min(perplexity for _, perplexity in self.curve)
+
+    @property
+    def _label(self) -> str:
         if self.loss == "negative-sampling":
             return "negative sampling " + ("+ log Q" if self.corrected else "without log Q")
         return {"softmax": "full softmax", "nce": "NCE"}.get(self.loss, self.loss.replace("-", " "))

@@ -9,16 +9,17 @@ from pathlib import Path
 
 import torch
 
+from fewmax._arrays import all_finite
 from fewmax._errors import InputError
 from fewmax._signals import HeldSignals
-from fewmax.lm import folder as files
+from fewmax.lm import folder as model_files
+from fewmax.lm.corpus import Corpus
 from fewmax.lm.inference import Scored, score_stream, summarize
 from fewmax.lm.metrics import Metrics
 from fewmax.lm.results import Epoch, Progress, Start
-from fewmax.lm.tensors import Arrays, all_finite
+from fewmax.lm.tensors import Arrays
 from fewmax.lm.trainer import Trainer
 from fewmax.lm.watch import Clock, LossWatch, is_hopeless, read_losses
-from fewmax.text.corpus import Corpus
 
 Report = Callable[[Start | Progress | Epoch], object]
 
@@ -32,7 +33,7 @@ class Run:
     trainer: Trainer
     corpus: Corpus
     start: Start
-    record: files.Record
+    record: model_files.Record
     best_weights: Arrays | None
     folder: Path | None
     seconds_between_checkpoints: float
@@ -52,7 +53,7 @@ class Run:
             figures = dataclasses.asdict(self.start)
             del figures["best"]
             self._metrics.add("start", **figures)
-            if self._has_saved or not (self.folder and files.holds_model(self.folder)):
+            if self._has_saved or not (self.folder and model_files.holds_model(self.folder)):
                 self._metrics.open()
         with self._signals:
             while not self.record.finished:
@@ -76,7 +77,14 @@ class Run:
                     self._metrics.add("steps", epoch=epoch, step=clock.step, **figures)
                     recent.clear()
                 self.report(
-                    Progress(epoch, clock.step, loss, clock.speed(), clock.seconds_left(epoch))
+                    Progress(
+                        epoch=epoch,
+                        step=clock.step,
+                        done=clock.step / trainer.steps,
+                        loss=loss,
+                        tokens_per_second=clock.speed(),
+                        seconds_left=clock.seconds_left(epoch),
+                    )
                 )
             self._pause()
 
@@ -94,7 +102,13 @@ class Run:
         is_stale = 0 < (self.start.settings.patience or 0) <= epoch - record.best_epoch
         is_last = is_stale or epoch >= self.trainer.epochs
         self.record = dataclasses.replace(record, epoch=epoch, finished=is_last)
-        event = Epoch(epoch, validation, self._clock.speed(), is_best, is_last)
+        event = Epoch(
+            epoch=epoch,
+            validation=validation,
+            tokens_per_second=self._clock.speed(),
+            is_best=is_best,
+            is_last=is_last,
+        )
         figures = dataclasses.asdict(event)
         self._metrics.add("epoch", step=self.trainer.step, **figures.pop("validation"), **figures)
         self._save(self.best_weights if is_best else None)
@@ -123,12 +137,14 @@ class Run:
         if self.folder is None:
             return
         checkpoint = None if self.record.finished else self.trainer.checkpoint()
-        if not all_finite(checkpoint or weights or {}):
+        if not all(map(all_finite, (checkpoint or weights or {}).values())):
             raise self._diverged("the weights hold NaN or infinity")
         self.record = dataclasses.replace(self.record, step=self.trainer.step)
-        description = files.Description(self.start.settings, self.corpus.vocabulary, self.record)
+        description = model_files.Description(
+            self.start.settings, self.corpus.vocabulary, self.record
+        )
         self._job.once(
-            functools.partial(files.write, self.folder, description, weights, checkpoint)
+            functools.partial(model_files.write, self.folder, description, weights, checkpoint)
         )
         self._has_saved, self._last_save = True, time.monotonic()
         self._metrics.open()

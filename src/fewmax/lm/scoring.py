@@ -16,8 +16,9 @@ IdScorer = Callable[[Ids], NDArray[np.float32]]
 def score_text(
     lines: Iterable[str], tokenizer: Tokenizer, vocabulary: Vocabulary, score_ids: IdScorer
 ) -> list[LineScore]:
-    if isinstance(lines, str):
-        raise TypeError("score takes a list of lines: use score([line])")
+    is_text, lines = isinstance(lines, str), list(lines)
+    if is_text or not all(isinstance(line, str) for line in lines):
+        raise TypeError("score takes a list of lines, each a string: use score([line])")
     split = [tokenizer.split(line) for line in lines]
     if not split:
         return []
@@ -31,7 +32,12 @@ def score_text(
     unknown = np.add.reduceat(ids[1:] == vocabulary.unknown_id, bounds[:-1], dtype=int).tolist()
     each = scores.tolist()
     return [
-        LineScore(total, [*line, END_OF_LINE_LABEL], each[start : start + len(line) + 1], count)
+        LineScore(
+            score=total,
+            tokens=[*line, END_OF_LINE_LABEL],
+            token_scores=each[start : start + len(line) + 1],
+            unknown=count,
+        )
         for total, line, start, count in zip(totals, split, bounds.tolist(), unknown, strict=False)
     ]
 

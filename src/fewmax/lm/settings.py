@@ -38,7 +38,7 @@ class Settings(CheckedSettings):
     epochs: int | None = None
     patience: int | None = None
     batch_size: int | None = None
-    window: int = 35
+    sequence_length: int = 35
     learning_rate: float = 3e-3
     min_count: int | None = None
     max_vocab: int | None = None
@@ -51,7 +51,7 @@ class Settings(CheckedSettings):
         self._require_choice("loss", tuple(LOSSES))
         self._require_choice("tokenizer", ("auto", *TOKENIZERS))
         optional = ("epochs", "batch_size", "min_count")
-        for name in ("samples", "dim", "layers", "window", *optional):
+        for name in ("samples", "dim", "layers", "sequence_length", *optional):
             if getattr(self, name) is not None or name not in optional:
                 self._require_count(name)
         ranges = {
@@ -75,5 +75,9 @@ class Settings(CheckedSettings):
             self._require("layers", self.layers == 1, "1 for the log-bilinear model")
 
     @property
-    def context_size(self) -> int:
+    def _is_sampled(self) -> bool:
+        return self.loss != "softmax"
+
+    @property
+    def _context_size(self) -> int:
         return self.context or DEFAULT_CONTEXTS.get(self.model, 0)

@@ -6,7 +6,7 @@ import torch
 
 from fewmax._devices import resolve_device
 from fewmax._files import locked
-from fewmax.lm import folder as files
+from fewmax.lm import folder as model_files
 from fewmax.lm.model import LanguageModel
 from fewmax.lm.networks import NETWORKS
 from fewmax.lm.tensors import damaged
@@ -15,18 +15,26 @@ from fewmax.text.reader import Source
 
 def save(model: LanguageModel, folder: Source, *, overwrite: bool = False) -> None:
     """Write a model where `load` can open it."""
-    folder, description = Path(folder), files.Description(model.settings, model._vocabulary)
-    files.check_writable(folder, overwrite)
+    folder, description = Path(folder), model_files.Description(model.settings, model._vocabulary)
+    model_files.check_writable(folder, overwrite)
     with locked(folder):
-        files.write(folder, description, model._network.arrays(), None)
+        model_files.write(folder, description, model._network.arrays(), None)
+        if overwrite:  # they were the last model's
+            (folder / model_files.METRICS).unlink(missing_ok=True)
 
 
 def load(folder: Source, *, device: str = "auto") -> LanguageModel:
     """Open a folder that `train` wrote. Nothing in it is run or unpickled."""
     folder, where = Path(folder), resolve_device(device)
-    description, arrays = files.read_description(folder), files.read_tensors(folder, files.WEIGHTS)
+    description, arrays = (
+        model_files.read_description(folder),
+        model_files.read_tensors(folder, model_files.WEIGHTS),
+    )
     settings, vocabulary = description.settings, description.vocabulary
-    kind, mismatch = NETWORKS[settings.model], damaged(folder / files.WEIGHTS, files.MISMATCH)
+    kind, mismatch = (
+        NETWORKS[settings.model],
+        damaged(folder / model_files.WEIGHTS, model_files.MISMATCH),
+    )
     # Nothing is built that is much larger than the file.
     size = len(vocabulary) * settings.dim + kind.inner_size(settings)
     if size > sum(array.size for array in arrays.values()) or settings.layers > len(arrays):

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
+from fewmax._arrays import all_finite
 from fewmax._errors import InputError
 
 Arrays = dict[str, NDArray[Any]]
@@ -39,15 +40,9 @@ def read_arrays(path: Path) -> Arrays:
         raise damaged(path, error) from None
     if expected not in (None, _checksum(arrays)):
         raise damaged(path, "its checksum is wrong")
-    if not all_finite(arrays):
+    if not all(map(all_finite, arrays.values())):
         raise damaged(path, "it holds NaN or infinity")
     return arrays
-
-
-def all_finite(arrays: Arrays) -> bool:
-    return all(
-        np.isfinite([each.min(initial=0), each.max(initial=0)]).all() for each in arrays.values()
-    )
 
 
 def _checksum(arrays: Arrays) -> str:

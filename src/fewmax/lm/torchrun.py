@@ -16,9 +16,10 @@ from torch import distributed as dist
 
 from fewmax._devices import resolve_device
 from fewmax._errors import InputError
+from fewmax._peers import is_running
 from fewmax._system import launched_rank
 from fewmax.distributed import DataParallel
-from fewmax.distributed.ranks import Ranks, is_running
+from fewmax.distributed.ranks import Ranks
 from fewmax.lm.job import Job, Result
 
 DEFAULT_TIMEOUT_SECONDS = 120

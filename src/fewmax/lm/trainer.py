@@ -1,19 +1,20 @@
 """The training loop: truncated backpropagation over parallel streams."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain, count
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fewmax import optim
+from fewmax.lm.corpus import Corpus
 from fewmax.lm.job import Job
 from fewmax.lm.networks import NETWORKS, State
 from fewmax.lm.networks.base import OtherModel
 from fewmax.lm.plan import window_bounds
 from fewmax.lm.settings import Settings
 from fewmax.lm.tensors import Arrays
-from fewmax.text.corpus import Corpus
 
 MAX_GRADIENT_NORM = 1.0
 
@@ -25,10 +26,16 @@ class Trainer:
 
     Attributes:
         step: how many have been taken.
-        share_done: of the run, for the rate. It goes by steps, unless it is replaced.
     """
 
-    def __init__(self, corpus: Corpus, settings: Settings, job: Job) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        settings: Settings,
+        job: Job,
+        budget: Callable[[], float] | None = None,
+    ) -> None:
+        """`budget` gives the share of the run that is done, where that does not go by steps."""
         assert settings.batch_size is not None
         assert settings.epochs is not None
         self.network = NETWORKS[settings.model](corpus.vocabulary, settings).to(job.device)
@@ -37,13 +44,19 @@ class Trainer:
         self._streams = job.share_of(settings.batch_size)
         stream_length = len(corpus.train) // settings.batch_size
         self._stream_starts = np.arange(settings.batch_size)[self._streams] * stream_length
-        self._bounds = window_bounds(stream_length, settings.window)
+        self._bounds = window_bounds(stream_length, settings.sequence_length)
         self.epochs, self.steps_in_an_epoch = settings.epochs, len(self._bounds) - 1
         self.step, self.steps = 0, self.epochs * self.steps_in_an_epoch
-        self.share_done: Callable[[], float] = lambda: self.step / self.steps
+        self.share_done = budget or (lambda: self.step / self.steps)
         self._optimizer = optim.AdamW(self.network.parameters(), self._rate, weight_decay=0.0)
         self._entry = 0  # the text is a ring, entered at a new place each epoch
         self._state: State | None = None
+
+    def run(self) -> Iterator[tuple[Tensor, int]]:
+        """One `epoch` after another, until the budget is spent."""
+        steps = chain.from_iterable(self.epoch() for _ in count())
+        while self.share_done() < 1:
+            yield next(steps)
 
     def epoch(self) -> Iterator[tuple[Tensor, int]]:
         """Train to the end of the epoch, and yield each step's loss and number of tokens."""
@@ -56,7 +69,7 @@ class Trainer:
             ids, state = self._window(index), self._state
             if state is not None:
                 # A window that opens on a new line starts afresh. This prepares the model for
-                # scoring lines on their own, and costs one line in `window` its context.
+                # scoring lines on their own, and costs one line in `sequence_length` its context.
                 carried = ids[0] != network.end_id
                 state = tuple(part * carried.view(-1, *[1] * (part.dim() - 2)) for part in state)
             network.train()
@@ -74,7 +87,7 @@ class Trainer:
         return self._rate * min(1.0, max(0.0, 2 * (1 - self.share_done())))
 
     def _window(self, index: int) -> Tensor:
-        """(window + 1, streams) ids."""
+        """(times + 1, streams) ids."""
         device = self.network.device
         times = np.arange(self._bounds[index], self._bounds[index + 1] + 1)
         ids = self._ids[(self._stream_starts + self._entry + times[:, None]) % len(self._ids)]

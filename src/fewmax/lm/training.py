@@ -2,35 +2,32 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from pathlib import Path
 
-import torch
-
-from fewmax._devices import naming_full_memory, resolve_device
-from fewmax._errors import InputError
+from fewmax._devices import resolve_device
+from fewmax._errors import InputError, other_run
 from fewmax._files import committed, locked, settle
 from fewmax._settings import differences
 from fewmax.lm import folder as model_files
 from fewmax.lm import metrics
-from fewmax.lm.folder import CHECKPOINT, MISMATCH, WEIGHTS, Description, Record
-from fewmax.lm.inference import perplexity
+from fewmax.lm.corpus import Corpus, fingerprint, read_corpus
+from fewmax.lm.folder import CHECKPOINT, EVERY_FILE, MISMATCH, WEIGHTS, Description, Record
 from fewmax.lm.job import Job
 from fewmax.lm.model import LanguageModel
 from fewmax.lm.networks.base import OtherModel
-from fewmax.lm.plan import check_fits_in_memory, fit_to_corpus, read_corpus
-from fewmax.lm.results import Epoch, Start
+from fewmax.lm.plan import check_fits_in_memory, fit_to_corpus
 from fewmax.lm.run import Report, Run
 from fewmax.lm.settings import Settings
+from fewmax.lm.start import describe_start, seeded
 from fewmax.lm.tensors import Arrays, damaged
 from fewmax.lm.trainer import Trainer
-from fewmax.text.corpus import Corpus, count_ids, fingerprint
 from fewmax.text.reader import Source
 
 
 def train(
-    files: Source | Iterable[Source],
+    text: Source | Iterable[Source],
     out: Source | None = None,
     *,
     valid: Source | None = None,
@@ -49,9 +46,9 @@ def train(
     With `out`, Ctrl-C and SIGTERM take effect once the step has ended and a checkpoint is saved.
 
     Args:
-        files: the training text, a sentence or paragraph to a line: files, folders, or "-".
+        text: the training text, a sentence or paragraph to a line: files, folders, or "-".
         out: the model folder. It gets the best model so far, a checkpoint, and the metrics.
-        valid: validation text. Without it, 5% of `files` is held out, up to 100,000 tokens.
+        valid: validation text. Without it, 5% of `text` is held out, up to 100,000 tokens.
         settings: the model and its training. The defaults need no tuning.
         encoding: that of the text files.
         field: read JSON Lines, and take the text from this field.
@@ -80,11 +77,11 @@ def train(
                 model_files.check_writable(folder, overwrite or resume)
                 stack.enter_context(locked(folder))
                 saved = _open_folder(folder, resume, overwrite)
-            corpus = read_corpus(files, valid, out, given, encoding, field)
-            fitted = fit_to_corpus(given, corpus, job.size)
+            written = [folder, *(folder / name for name in EVERY_FILE)] if folder else []
+            corpus, kept = read_corpus(text, valid, written, given, encoding, field), given
             if saved and given.batch_size is None:  # the default depends on the number of ranks
                 kept = dataclasses.replace(given, batch_size=saved.settings.batch_size)
-                fitted = fit_to_corpus(kept, corpus, job.size)
+            fitted = fit_to_corpus(kept, corpus, job.size)
             record = Record(fingerprint(corpus.train, corpus.vocabulary), fingerprint(corpus.valid))
             check_fits_in_memory(corpus, fitted, job)
             if folder and saved:
@@ -111,17 +108,6 @@ def _join(device: str, distributed: bool) -> AbstractContextManager[Job]:
     return joined(device)
 
 
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """For training, which leaves the caller's random numbers alone."""
-    with (
-        torch.random.fork_rng(devices=[device] if device.type == "cuda" else []),
-        naming_full_memory("lower --dim, --batch-size or --samples"),
-    ):
-        torch.manual_seed(seed)
-        yield
-
-
 def _open_folder(folder: Path, resume: bool, overwrite: bool) -> Description | None:
     """The run to go on with, if any. Raises if a new one would replace something unasked."""
     if resume and model_files.holds_model(folder):
@@ -144,11 +130,15 @@ def _check_continues(
     saved: Description, given: Settings, settings: Settings, new: Record, folder: Path
 ) -> Record:
     assert saved.record is not None
-    old, changes = saved.record, differences(saved.settings, settings)
+    old, changed = saved.record, differences(saved.settings, settings)
+    changes = list(changed.values())
     # Other choices of tokens make other ids of the same text, and other text makes other defaults.
-    chosen = ["--max-vocab", *["--tokenizer"] * (given.tokenizer != "auto")]
-    chosen += ["--min-count"] * (given.min_count is not None)
-    if not any(change.startswith(tuple(chosen)) for change in changes):
+    is_chosen = {
+        "max_vocab": True,
+        "tokenizer": given.tokenizer != "auto",
+        "min_count": given.min_count is not None,
+    }
+    if not any(map(is_chosen.get, changed)):
         texts = {
             "training": (old.training_text, new.training_text),
             "validation": (old.validation_text, new.validation_text),
@@ -156,10 +146,7 @@ def _check_continues(
         other = [f"another {kind} text ({a}, not {b})" for kind, (a, b) in texts.items() if a != b]
         changes = other[:1] + changes
     if changes:
-        raise InputError(
-            f"cannot resume: {folder} was trained with {' and '.join(changes)}. "
-            "Give the same again, or start afresh with --overwrite in place of --resume"
-        )
+        raise other_run(folder, changes)
     return old
 
 
@@ -183,26 +170,3 @@ def _restore(trainer: Trainer, record: Record, folder: Path) -> Arrays | None:
     if trainer.step != record.step or not 0 <= into_epoch <= trainer.steps_in_an_epoch:
         raise damaged(folder / name, MISMATCH)
     return weights if record.best else None
-
-
-def describe_start(
-    trainer: Trainer, corpus: Corpus, settings: Settings, record: Record | None = None
-) -> Start:
-    assert trainer.network.head.sampler is not None
-    log_prior = trainer.network.head.sampler.log_prior().cpu().numpy()
-    counts, best = count_ids(corpus.valid, len(corpus.vocabulary)), None
-    if record and record.best:
-        best = Epoch(record.best_epoch, record.best, 0.0, True, record.finished)
-    return Start(
-        settings=settings,
-        vocabulary_size=len(corpus.vocabulary),
-        train_tokens=len(corpus.train),
-        valid_tokens=len(corpus.valid),
-        valid_unknown=int(counts[corpus.vocabulary.unknown_id]),
-        unigram_perplexity=perplexity(-float(counts @ log_prior) / len(corpus.valid)),
-        steps=trainer.steps,
-        device=str(trainer.network.device),
-        step=trainer.step,
-        best=best,
-        ranks=trainer.job.size,
-    )

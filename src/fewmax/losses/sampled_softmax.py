@@ -30,7 +30,10 @@ class SampledSoftmax(SampledLoss):
         check_non_negative("z_penalty", z_penalty)
         self.z_penalty = float(z_penalty)
         self.remove_hits = None if remove_hits is None else bool(remove_hits)
-        self.self_normalized = z_penalty > 0
+
+    @property
+    def self_normalized(self) -> bool:  # type: ignore[override]
+        return self.z_penalty > 0
 
     def __call__(
         self, target_scores: Tensor, noise_scores: Tensor, target: Tensor, candidates: Candidates

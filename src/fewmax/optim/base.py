@@ -106,10 +106,9 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
             torch._foreach_add_(steps, [found_inf.eq(0).long()] * len(steps))
 
     def _update_on_gpu(self, parameter: Tensor, grad: Tensor, group: Group) -> None:
-        from fewmax._kernels.gpu.updates import update_rows
-
         grad = grad.to_dense() if grad.is_sparse and not is_row_sparse(grad) else grad
-        update_rows(self._gpu_rule, parameter, grad, self.state[parameter], group, *self._scaling())
+        state = self.state[parameter]
+        backends.gpu_update(self._gpu_rule, parameter, grad, state, group, *self._scaling())
 
     def _takes_fused_dense_update(self, parameter: Tensor, grad: Tensor) -> bool:
         state = self.state.get(parameter, {})

@@ -11,6 +11,7 @@ from torch import distributed as dist
 
 from fewmax._checks import as_ids, as_size, check_range
 from fewmax._kernels.cpu.alias import RANDOM_RANGE
+from fewmax._peers import is_running
 from fewmax.candidates import Candidates
 
 MAX_CLASSES = 2**31 - 1  # for the samplers that keep ids in int32
@@ -32,7 +33,7 @@ def random_integers(
 ) -> Tensor:
     """Uniform below RANDOM_RANGE. Without `generator`, ranks that share a seed get their own."""
     random = torch.randint(RANDOM_RANGE, shape, device=device, **drawing_from(generator))
-    if generator is None and dist.is_available() and dist.is_initialized() and dist.get_rank():
+    if generator is None and is_running() and dist.get_rank():
         # A one-to-one scramble needs no state, so checkpoints and CUDA graphs need no care.
         random = random * pow(ODD_MULTIPLIER, dist.get_rank(), RANDOM_RANGE) & (RANDOM_RANGE - 1)
         return random ^ (random >> 31)

@@ -32,7 +32,7 @@ class TableSampler(Sampler):
     biased coin. Both use integers, so no class is lost to rounding at any V.
     """
 
-    power = 1.0
+    _power = 1.0
     slot_classes: Tensor  # (V, 2): a slot's own class, and its alias
     slot_thresholds: Tensor  # (V,): the coin picks the slot's own class below this
     stratum_bounds: Tensor  # (strata + 1,): where each stratum's slots start
@@ -52,7 +52,7 @@ class TableSampler(Sampler):
     def _build_tables(self, frequencies: NDArray[np.float64]) -> None:
         """Set the noise to `frequencies ** power`, and the prior to `frequencies`."""
         frequencies = frequencies / frequencies.max()
-        weights = np.maximum(frequencies**self.power, np.finfo(np.float64).tiny)
+        weights = np.maximum(frequencies**self._power, np.finfo(np.float64).tiny)
         # Sampled softmax never sets two classes of one stratum against each other. Neighbouring
         # ids are often close rivals, so ties are broken by a fixed shuffle and not by id.
         shuffled = np.random.RandomState(0).permutation(self.num_classes).astype(np.int32)
@@ -89,11 +89,9 @@ class TableSampler(Sampler):
         shape = (count_examples(target, hidden), k) if self.per_example else (k,)
         random = random_integers((2, *shape), self.class_log_q.device, generator)
         if backends.serves_draw(random, target, self.draw == "stratified"):
-            from fewmax._kernels.gpu.draw import draw
-
             slot_tables = (self.slot_classes, self.slot_thresholds, self.stratum_bounds)
             tables = (*slot_tables, self.class_log_q, self.class_strata)
-            return draw(random, target, tables, self.draw == "stratified")
+            return backends.gpu_draw(random, target, tables, self.draw == "stratified")
         # What follows reads the same for tensors and for arrays, whose calls cost far less.
         view: Callable[[Tensor], Any] = Tensor.numpy if can_read(random) else Tensor.detach
         (picks, coins), bounds = view(random), view(self.stratum_bounds)

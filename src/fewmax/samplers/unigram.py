@@ -1,5 +1,7 @@
 """Noise from class counts."""
 
+from collections.abc import Mapping
+
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
@@ -35,11 +37,19 @@ class Unigram(TableSampler):
         check_non_negative("power", power)
         frequencies = _with_pseudo_counts(counts)
         super().__init__(len(frequencies), num_samples, draw, per_example)
-        self.power = power
+        self._power = power
         self._build_tables(frequencies)
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, power={self._power}"
 
 
 def _with_pseudo_counts(counts: Tensor | ArrayLike) -> NDArray[np.float64]:
+    if isinstance(counts, Mapping):
+        raise TypeError(
+            "counts must hold a number for each class in the order of the ids, such as "
+            f"torch.bincount(targets, minlength=num_classes); got a {type(counts).__name__}"
+        )
     if isinstance(counts, Tensor):
         counts = counts.detach().cpu().double().numpy()
     values = np.asarray(counts, dtype=np.float64)

@@ -144,11 +144,6 @@ def decode(
             yield text
 
 
-def read_line_batches(source: Source, encoding: str = "utf-8") -> Iterator[list[str]]:
-    """The lines that have arrived, without their ends: a reader of a pipe never waits for more."""
-    return split_lines(read_blocks(source, encoding), name_of(source))
-
-
 def split_lines(blocks: Iterable[str], name: str) -> Iterator[list[str]]:
     """The lines that each block brings to an end."""
     unfinished: list[str] = []  # in pieces, so that one huge line takes linear time
@@ -170,5 +165,5 @@ def split_lines(blocks: Iterable[str], name: str) -> Iterator[list[str]]:
 
 
 def read_lines(source: Source, encoding: str = "utf-8") -> Iterator[str]:
-    for batch in read_line_batches(source, encoding):
+    for batch in split_lines(read_blocks(source, encoding), name_of(source)):
         yield from batch

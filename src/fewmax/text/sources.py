@@ -37,6 +37,8 @@ def list_files(sources: Iterable[Source], without: Iterable[Source] = ()) -> lis
     files: list[Source] = []
     unwanted = {Path(path).resolve() for path in without}
     for source in sources:
+        if not isinstance(source, str | os.PathLike):
+            raise InputError(f"text must come from a file or a folder; got {source!r:.60}")
         if source == STANDARD_INPUT or not Path(source).is_dir():
             files.append(source)
         elif found := list(_walk(Path(source), unwanted | {Path(source).resolve()})):
@@ -73,12 +75,14 @@ def read_text(sources: Iterable[Source], encoding: str, field: str | None) -> It
             yield from blocks
 
 
-def read_texts(source: Source, encoding: str, field: str | None) -> Iterator[list[str]]:
+def read_entries(source: Source, encoding: str, field: str | None) -> Iterator[list[str]]:
     """The lines that have arrived, or for JSON Lines the records' `field`. No list is empty."""
     for file in list_files([source]):
         blocks, has_records = _open(file, encoding, field)
         if has_records and field is not None:
             yield from _fields(blocks, field, file)
+        elif has_records and file != STANDARD_INPUT:  # a pipe's first line must not end the service
+            raise _needs_field(file)
         else:
             yield from split_lines(blocks, name_of(file))
 

@@ -7,25 +7,23 @@
 from typing import TYPE_CHECKING
 
 from fewmax._lazy import lazy_exports
-from fewmax.vectors.results import AnalogyScore, Epoch, PairScore, Progress, Start
+from fewmax.vectors.results import AnalogyEvaluation, Epoch, PairEvaluation, Progress, Start
 from fewmax.vectors.settings import Settings
 
 __all__ = [
-    "AnalogyScore",
+    "AnalogyEvaluation",
     "Epoch",
-    "PairScore",
+    "PairEvaluation",
     "Progress",
     "Settings",
     "Start",
     "Vectors",
-    "evaluate",
     "load",
     "save",
     "train",
 ]
 
 if TYPE_CHECKING:
-    from fewmax.vectors.evaluation import evaluate
     from fewmax.vectors.model import Vectors
     from fewmax.vectors.reading import load
     from fewmax.vectors.training import train
@@ -35,7 +33,6 @@ else:
         globals(),
         {
             "Vectors": "model",
-            "evaluate": "evaluation",
             "load": "reading",
             "save": "writing",
             "train": "training",

@@ -17,12 +17,12 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from fewmax._errors import InputError
+from fewmax._arrays import all_finite
+from fewmax._errors import InputError, newer_format, other_run
 from fewmax._files import staging
 from fewmax._settings import differences
 from fewmax.vectors.model import Floats
 from fewmax.vectors.settings import Settings
-from fewmax.vectors.writing import all_finite
 
 FORMAT, FORMAT_VERSION = "fewmax-vectors-checkpoint", 2  # version 1 has no max_vocab
 
@@ -39,14 +39,11 @@ class Checkpoint:
     outputs: Floats
 
     def check_continues(self, settings: Settings, text_digest: str, path: Path) -> None:
-        changes = differences(self.settings, settings)
+        changes = list(differences(self.settings, settings).values())
         if not changes and text_digest != self.text_digest:
             changes = ["another text"]
         if changes:
-            raise InputError(
-                f"cannot resume: {path} was trained with {' and '.join(changes)}. "
-                "Give the same again, or start afresh with --overwrite in place of --resume"
-            )
+            raise other_run(path, changes)
 
 
 def beside(out: Path) -> Path:
@@ -123,10 +120,7 @@ def read(path: Path) -> Checkpoint:
     except (OSError, SafetensorError, ValueError, TypeError, IndexError, RecursionError) as error:
         raise damaged(error) from None
     if is_newer:
-        raise InputError(
-            f"{path} has format version {version}, and this fewmax reads up to {FORMAT_VERSION}; "
-            "upgrade fewmax"
-        )
+        raise newer_format(path, version, FORMAT_VERSION)
     if type(epoch) is not int or not 1 <= epoch <= settings.epochs:
         raise damaged(f"its epoch is {epoch!r:.40}")
     for table in tables:

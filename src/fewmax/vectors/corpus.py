@@ -98,6 +98,11 @@ def sort_out(text: Text) -> tuple[list[Source], Iterable[Any]]:
         files: list[Any] = [first, *items]
         if not all(isinstance(file, str | os.PathLike) for file in files):
             raise InputError("give either files or lists of tokens, and not both")
+        if isinstance(first, str) and " " in first and not os.path.lexists(first):
+            raise InputError(
+                f"there is no file {first!r:.80}. If that is text, give each line as a list of "
+                "tokens, such as line.split()"
+            )
         return files, ()
     raise InputError("there is no text to train on: give files, or lists of tokens")
 

@@ -7,7 +7,7 @@ from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 import numpy as np
 
 from fewmax._kernels.cpu import word2vec
-from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS, aligned_zeros
+from fewmax._kernels.cpu.aligned import aligned_zeros, padded
 from fewmax._kernels.cpu.lanes import ROW_LANES
 from fewmax._kernels.cpu.windows import Text
 from fewmax.vectors.corpus import Corpus
@@ -27,11 +27,6 @@ MAX_OWN_ROWS, MIN_USES_PER_THREAD, OWN_WEIGHT = 256, 1000, 1.5
 SECONDS_BETWEEN_TALLIES = 0.1
 
 
-def padded(dim: int) -> int:
-    """Rows fill whole cache lines, so that no two share one."""
-    return dim + -dim % CACHE_LINE_FLOATS
-
-
 class CpuTrainer:
     def __init__(self, corpus: Corpus, settings: Settings, threads: int) -> None:
         self._ids, self._window, self._size = corpus.ids, settings.window, len(corpus.words)
@@ -42,7 +37,7 @@ class CpuTrainer:
         self._jobs = range(0, self._chunks, job_ids // self._chunk)
         self._keep = (np.append(corpus.keep_chances(settings), 1) * (2**32 - 1)).astype(np.uint32)
         threads = min(threads, len(self._jobs))
-        self.device = f"{threads} thread{'s' * (threads > 1)}"
+        self.device, self.threads = "cpu", threads
 
         uses = corpus.kept_counts(settings)[: MAX_OWN_ROWS if threads > 1 else 0]
         own = int((uses >= MIN_USES_PER_THREAD * threads).sum())

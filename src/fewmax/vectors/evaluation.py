@@ -2,23 +2,22 @@
 
 import unicodedata
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fewmax.text.reader import Source
-from fewmax.vectors.model import Vectors
 from fewmax.vectors.question_sets import Analogies, Pairs, read_questions
-from fewmax.vectors.results import AnalogyScore, PairScore
+from fewmax.vectors.results import AnalogyEvaluation, PairEvaluation
+
+if TYPE_CHECKING:
+    from fewmax.vectors.model import Vectors
 
 COSINES_AT_ONCE = 1 << 24
 
 
-def evaluate(model: Vectors, file: Source, *, encoding: str = "utf-8") -> PairScore | AnalogyScore:
-    """Score `model` on a file of `word word rating` lines, or of `a b c answer` lines.
-
-    A line with an unknown word is left out, and is not counted as covered.
-    """
+def evaluate(model: "Vectors", file: Source, encoding: str) -> PairEvaluation | AnalogyEvaluation:
     questions = read_questions(file, encoding)
     # Of words that differ only in case, the first in the file stands for all.
     first_ids: dict[str, int] = {}
@@ -28,7 +27,7 @@ def evaluate(model: Vectors, file: Source, *, encoding: str = "utf-8") -> PairSc
     if isinstance(questions, Pairs):
         ones, others = map(model._directions, ids[is_covered].T)
         spearman = _spearman((ones * others).sum(axis=1), np.array(questions.ratings)[is_covered])
-        return PairScore(spearman, int(is_covered.sum()), len(ids))
+        return PairEvaluation(spearman=spearman, covered=int(is_covered.sum()), total=len(ids))
     is_right = np.zeros(len(ids), bool)
     is_right[is_covered] = _answers(model, ids[is_covered, :3], firsts) == ids[is_covered, 3]
     return _tally(questions, is_right, is_covered)
@@ -49,7 +48,7 @@ def _spearman(*samples: NDArray[np.floating]) -> float | None:
 
 
 def _answers(
-    model: Vectors, questions: NDArray[np.intp], firsts: NDArray[np.intp]
+    model: "Vectors", questions: NDArray[np.intp], firsts: NDArray[np.intp]
 ) -> NDArray[np.intp]:
     """The best word for each row of a, b and c that is none of them in any case, or −1."""
     answers = np.full(len(questions), -1)
@@ -69,10 +68,13 @@ def _answers(
 
 def _tally(
     analogies: Analogies, is_right: NDArray[np.bool_], is_covered: NDArray[np.bool_]
-) -> AnalogyScore:
-    def score(rows: Sequence[int], sections: dict[str, AnalogyScore]) -> AnalogyScore:
+) -> AnalogyEvaluation:
+    def score(rows: Sequence[int], sections: dict[str, AnalogyEvaluation]) -> AnalogyEvaluation:
         right, covered = int(is_right.take(rows).sum()), int(is_covered.take(rows).sum())
-        return AnalogyScore(right / covered if covered else None, covered, len(rows), sections)
+        accuracy = right / covered if covered else None
+        return AnalogyEvaluation(
+            accuracy=accuracy, covered=covered, total=len(rows), sections=sections
+        )
 
     sections = {name: score(rows, {}) for name, rows in analogies.sections.items()}
     return score(range(len(is_right)), sections)

@@ -9,10 +9,9 @@ import torch
 from fewmax._devices import naming_full_memory, resolve_device
 from fewmax._errors import InputError
 from fewmax._kernels import backends
+from fewmax._kernels.cpu.aligned import padded
 from fewmax._kernels.cpu.windows import LINE_END
-from fewmax._kernels.gpu import trial
 from fewmax.vectors.corpus import Corpus
-from fewmax.vectors.cpu import padded
 from fewmax.vectors.model import Floats
 from fewmax.vectors.schedule import Schedule, Tally, even_stride
 from fewmax.vectors.settings import Settings
@@ -30,14 +29,11 @@ MEND = "lower --dim, raise --min-count"
 def choose_gpu(name: str, settings: Settings) -> torch.device | None:
     """None for the CPU. Raises if a GPU is asked for by name, and the kernel cannot run there."""
     device = resolve_device(name)
-    if backends.is_gpu(torch.empty(0, device=device)):
-        kind = (padded(settings.dim), settings.model == "cbow", settings.loss == "nce")
-        with naming_full_memory(MEND):
-            fault = trial.find_fault("word2vec", device, *kind)
-    elif device.type == "cpu":
+    if device.type == "cpu" and not backends.is_gpu(torch.empty(0)):
         return None
-    else:
-        fault = "word vectors train on a CPU or a CUDA GPU"
+    kind = (padded(settings.dim), settings.model == "cbow", settings.loss == "nce")
+    with naming_full_memory(MEND):
+        fault = backends.word2vec_obstacle(device, *kind)
     if fault and name != "auto":
         raise InputError(f"device {name!r} cannot be used: {fault}; try --device cpu")
     return None if fault else device
@@ -47,12 +43,8 @@ class GpuTrainer:
     def __init__(self, corpus: Corpus, settings: Settings, device: torch.device) -> None:
         from fewmax._kernels.gpu import word2vec
 
-        self.device, self._device, self._corpus, self._settings = (
-            str(device),
-            device,
-            corpus,
-            settings,
-        )
+        self.device, self.threads = str(device), 1
+        self._device, self._corpus, self._settings = device, corpus, settings
         shape = (len(corpus.words), padded(settings.dim))
         self._tables = (np.zeros(shape, np.float32), np.zeros(shape, np.float32))
         self._resident: torch.Tensor | None = None

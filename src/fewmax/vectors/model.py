@@ -12,6 +12,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from fewmax._errors import InputError
 from fewmax._settings import check_count
+from fewmax.text.reader import Source
+from fewmax.vectors.evaluation import evaluate
+from fewmax.vectors.results import AnalogyEvaluation, PairEvaluation
 
 Floats = NDArray[np.float32]
 Word = str | int
@@ -46,6 +49,7 @@ class Vectors:
 
     @property
     def dim(self) -> int:
+        """The size of a vector."""
         return self.matrix.shape[1]
 
     def __len__(self) -> int:
@@ -77,6 +81,7 @@ class Vectors:
         return index
 
     def similarity(self, first: Word, second: Word) -> float:
+        """The cosine of two words."""
         one, other = self._directions([self.index(first), self.index(second)])
         return float(one @ other)
 
@@ -99,6 +104,15 @@ class Vectors:
         given = [self.index(word) for word in (a, b, c)]
         first, second, third = self._directions(given)
         return self._closest(second - first + third, given, top)
+
+    def evaluate(
+        self, file: Source, *, encoding: str = "utf-8"
+    ) -> PairEvaluation | AnalogyEvaluation:
+        """Score the vectors on a file of `word word rating` lines, or of `a b c answer` lines.
+
+        Case is ignored. A line with an unknown word is left out, and is not counted as covered.
+        """
+        return evaluate(self, file, encoding)
 
     def _find(self, word: object) -> int | None:
         if not isinstance(word, str | Integral):

@@ -5,24 +5,25 @@ from dataclasses import dataclass
 from fewmax.vectors.settings import Settings
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Start:
-    """Training is about to begin, at `first_epoch`: above 1 if it resumes.
+    """Training is about to begin. A resumed run has already ended `epoch` epochs.
 
-    `tokens` counts the whole text. Of them, `rare_tokens` are left out: the uses of `rare_words`
-    words that occur fewer than `settings.min_count` times.
+    `train_tokens` counts the whole text. Of them, `rare_tokens` are left out: the uses of
+    `rare_words` words that occur fewer than `settings.min_count` times.
     """
 
     settings: Settings
     vocabulary_size: int
-    tokens: int
+    train_tokens: int
     rare_words: int
     rare_tokens: int
-    first_epoch: int
+    epoch: int
     device: str
+    threads: int
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Progress:
     """`done` runs from 0 to 1 over all epochs. Speeds count tokens before any are dropped."""
 
@@ -32,7 +33,7 @@ class Progress:
     seconds_left: float
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Epoch:
     """An epoch has ended. Unless it is the last, its checkpoint is saved.
 
@@ -46,8 +47,8 @@ class Epoch:
     tokens_per_second: float
 
 
-@dataclass(frozen=True)
-class PairScore:
+@dataclass(frozen=True, kw_only=True)
+class PairEvaluation:
     """Spearman's correlation of cosines with ratings, on the `covered` of `total` pairs.
 
     It is None where too few pairs are covered to rank.
@@ -58,11 +59,11 @@ class PairScore:
     total: int
 
 
-@dataclass(frozen=True)
-class AnalogyScore:
+@dataclass(frozen=True, kw_only=True)
+class AnalogyEvaluation:
     """The share of right answers among the `covered` of `total` questions, or None of none."""
 
     accuracy: float | None
     covered: int
     total: int
-    sections: dict[str, "AnalogyScore"]
+    sections: dict[str, "AnalogyEvaluation"]

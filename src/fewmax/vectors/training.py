@@ -10,7 +10,9 @@ from typing import Protocol
 
 import numpy as np
 
+from fewmax._arrays import all_finite
 from fewmax._errors import InputError
+from fewmax._kernels.cpu.aligned import padded
 from fewmax._settings import check_count
 from fewmax._system import check_memory, usable_cores
 from fewmax.text.reader import Source
@@ -18,7 +20,7 @@ from fewmax.text.sources import list_files
 from fewmax.vectors import checkpoint, writing
 from fewmax.vectors.checkpoint import Checkpoint
 from fewmax.vectors.corpus import Corpus, Text, load_corpus, sort_out
-from fewmax.vectors.cpu import CpuTrainer, padded
+from fewmax.vectors.cpu import CpuTrainer
 from fewmax.vectors.model import Floats, Vectors
 from fewmax.vectors.results import Epoch, Progress, Start
 from fewmax.vectors.schedule import Schedule, Tally
@@ -35,6 +37,7 @@ DIVERGED_LOSS_RATIO = 10
 
 class Trainer(Protocol):
     device: str
+    threads: int
 
     def tables(self) -> tuple[Floats, Floats]:
         """Inputs and outputs, with padded rows. They start as zeros, to fill before `prepare`."""
@@ -113,6 +116,11 @@ def _open_checkpoint(
     is_unfinished = bool(out.name) and checkpoint.beside(out).exists()
     # A file that is older than the checkpoint is one that the run was told to replace.
     was_told = is_unfinished and out.exists() and _changed(out) <= _changed(checkpoint.beside(out))
+    if resume and out.is_file() and out.stat().st_size and not (is_unfinished or overwrite):
+        raise InputError(
+            f"{out} already exists and has no checkpoint, so its run has finished; choose another "
+            "--out, or pass --overwrite to train again"
+        )
     writing.check_writable(out, overwrite or was_told)
     if is_unfinished and not (resume or overwrite):
         raise InputError(
@@ -168,11 +176,12 @@ class _Run:
             Start(
                 settings=self._settings,
                 vocabulary_size=len(corpus.words),
-                tokens=corpus.tokens,
+                train_tokens=corpus.tokens,
                 rare_words=corpus.rare_words,
                 rare_tokens=corpus.tokens - int(corpus.counts.sum()),
-                first_epoch=self._first_epoch,
+                epoch=self._saved_epoch,
                 device=self._trainer.device,
+                threads=self._trainer.threads,
             )
         )
         self._trainer.prepare()
@@ -185,7 +194,7 @@ class _Run:
                 tally, speed = self._epoch(epoch, began)
                 examples += tally.examples
                 tables = self._trainer.tables()
-                if not all(map(writing.all_finite, tables)):
+                if not all(map(all_finite, tables)):
                     raise self._diverged(epoch, "the vectors hold NaN or infinity")
                 loss = tally.loss / tally.examples if tally.examples else None
                 commit = None
@@ -193,7 +202,10 @@ class _Run:
                     words, digest = self._corpus.words, self._corpus.digest
                     state = Checkpoint(settings, digest, epoch, words, *tables)
                     commit = checkpoint.write(state, checkpoint.beside(self._out))
-                self._ended = Epoch(epoch, loss, tally.examples, speed), commit
+                event = Epoch(
+                    epoch=epoch, loss=loss, examples=tally.examples, tokens_per_second=speed
+                )
+                self._ended = event, commit
         finally:
             self._close_last_epoch()
         if not examples and self._first_epoch == 1:
@@ -221,7 +233,14 @@ class _Run:
                         * (settings.epochs - done)
                         / (done + 1 - self._first_epoch)
                     )
-                    self._report(Progress(epoch, done / settings.epochs, speed, left))
+                    self._report(
+                        Progress(
+                            epoch=epoch,
+                            done=done / settings.epochs,
+                            tokens_per_second=speed,
+                            seconds_left=left,
+                        )
+                    )
         return tally, speed
 
     def _close_last_epoch(self) -> None:

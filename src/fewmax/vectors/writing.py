@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from fewmax._arrays import all_finite
 from fewmax._errors import InputError
 from fewmax._files import check_can_write_in, staging
 from fewmax.text.reader import STANDARD_INPUT, Source
@@ -53,11 +54,6 @@ def check_words(words: list[str]) -> None:
             f"the word {word!r:.60} cannot be saved: in a word2vec file, a word is not empty and "
             "has no space, tab, line end, NUL or lone surrogate. Replace them, for example by _"
         )
-
-
-def all_finite(matrix: Floats) -> bool:
-    with np.errstate(all="ignore"):  # a sum is the quickest look, but may overflow by itself
-        return bool(np.isfinite(np.einsum("ij->", matrix)) or np.isfinite(matrix).all())
 
 
 def write(model: Vectors, path: Path, threads: int) -> None:

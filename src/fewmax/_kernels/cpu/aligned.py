@@ -9,6 +9,11 @@ from fewmax._kernels.cpu.jit import Floats
 CACHE_LINE_FLOATS = 16
 
 
+def padded(size: int) -> int:
+    """For rows that fill whole cache lines, so that no two share one."""
+    return size + -size % CACHE_LINE_FLOATS
+
+
 def aligned_empty(*shape: int) -> Floats:
     return _align(np.empty(math.prod(shape) + CACHE_LINE_FLOATS, np.float32), shape)
 

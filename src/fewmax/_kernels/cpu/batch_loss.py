@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS, aligned_zeros
+from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS, aligned_zeros, padded
 from fewmax._kernels.cpu.example_loss import example_loss
 from fewmax._kernels.cpu.jit import Floats, Ints, helper
 from fewmax._kernels.cpu.threads import parallel
@@ -72,7 +72,7 @@ def shared_tasks(count: int) -> int:
 
 def new_scratch(threads: int, k: int, d: int) -> tuple[Floats, Floats]:
     """For each thread, room for an example's scores, and for a block of hidden vectors."""
-    scores = aligned_zeros(threads, k + -k % WIDTH + WIDTH)
+    scores = aligned_zeros(threads, padded(k))
     return scores, aligned_zeros(threads, BLOCK, d + -d % WIDTH + CACHE_LINE_FLOATS)
 
 

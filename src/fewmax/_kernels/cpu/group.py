@@ -5,7 +5,7 @@ For input x, output y, and sign +1 for a target or −1 for noise, with z = sign
     loss = −log σ(z)     slope = rate·sign·σ(−z)     x += slope·y     y += slope·x
 
 Rows are `table[ids]`, and have `width` floats, a multiple of ROW_LANES. The innermost loops run
-along rows: their length never changes, so no branch is mispredicted, and addresses are in registers.
+along rows: their length is fixed, so no branch is mispredicted, and addresses are in registers.
 """
 
 import math

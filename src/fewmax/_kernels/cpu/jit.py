@@ -1,12 +1,14 @@
 """How kernels are compiled and cached."""
 
 import hashlib
+import logging
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
 
 import numba
 import numpy as np
+from numba.core import event
 from numpy.typing import NDArray
 
 from fewmax._kernels import formula
@@ -24,6 +26,21 @@ FAST_MATH = {"reassoc", "contract", "nsz"}
 # With this in each kernel's name, a change to any of them starts a new cache.
 _SOURCES = [*sorted(Path(__file__).parent.glob("*.py")), Path(formula.__file__)]
 _SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:12]
+
+
+class _Notice(event.Listener):  # type: ignore[misc]
+    """Logs why a first call is slow."""
+
+    def on_start(self, started: Any) -> None:
+        function = started.data["dispatcher"].py_func
+        if function.__qualname__.endswith(_SOURCE_DIGEST):
+            logging.getLogger("fewmax").info("compiling the kernel %s", function.__name__)
+
+    def on_end(self, ended: Any) -> None:
+        pass
+
+
+event.register("numba:compile", _Notice())
 
 
 def compile_kernel(function: Callable[..., Any], **options: Any) -> Any:

@@ -13,7 +13,7 @@ NEWEST_TESTED = (0, 68)
 
 
 def load_quickly(kernel: Any) -> None:
-    """For a kernel that calls nothing outside itself but Numba's allocator and threads, and libm."""
+    """For a kernel that calls nothing else but Numba's allocator and threads, and C's maths."""
     if numba.version_info.short > NEWEST_TESTED or numba.config.DISABLE_JIT:
         return
     cache = kernel._cache

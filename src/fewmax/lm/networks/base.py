@@ -30,7 +30,7 @@ class Network(nn.Module, ABC):
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
         super().__init__()
-        size, dim, sparse = len(vocabulary), settings.dim, settings.loss != "softmax"
+        size, dim, sparse = len(vocabulary), settings.dim, settings._is_sampled
         self.dropout = settings.dropout
         self.end_id = vocabulary.end_id
         self.embedding = nn.Embedding(size, dim, sparse=sparse, _weight=torch.empty(size, dim))

@@ -15,10 +15,10 @@ class LogBilinear(Network):
 
     @staticmethod
     def inner_size(settings: Settings) -> int:
-        return settings.context_size * settings.dim
+        return settings._context_size * settings.dim
 
     def _build(self, settings: Settings) -> None:
-        nearness = 1 / torch.arange(1, settings.context_size + 1)
+        nearness = 1 / torch.arange(1, settings._context_size + 1)
         self.context = nn.Parameter(nearness[:, None].repeat(1, settings.dim))
 
     def forward(self, ids: Tensor, state: State | None = None) -> tuple[Tensor, State]:

@@ -26,7 +26,7 @@ class Transformer(Network):
         return 12 * settings.layers * settings.dim**2
 
     def _build(self, settings: Settings) -> None:
-        self.reach, self.heads = settings.context_size, math.gcd(settings.dim, MAX_HEADS)
+        self.reach, self.heads = settings._context_size, math.gcd(settings.dim, MAX_HEADS)
         self.layers = nn.ModuleList(_Layer(settings.dim) for _ in range(settings.layers))
         self.norm = nn.LayerNorm(settings.dim)
         nn.init.constant_(self.norm.weight, FIRST_GAIN)

@@ -1,15 +1,17 @@
 """A language model's text: a vocabulary and streams of ids, with an end token after every line."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fewmax._errors import InputError
+from fewmax.lm.settings import Settings
 from fewmax.text.reader import Source, name_of
-from fewmax.text.sources import names_of
+from fewmax.text.sources import list_files, names_of
 from fewmax.text.stream import BLOCK_IDS, END_ID, LEFT_OUT, Stream, stream_files
 from fewmax.text.tokenizers import UNKNOWN, Tokenizer
 from fewmax.text.vocabulary import Ids, Vocabulary
@@ -30,7 +32,10 @@ class Corpus:
 
 
 def fingerprint(ids: Ids, vocabulary: Vocabulary | None = None) -> str:
-    """Enough to tell one text from another, in words that a message can show."""
+    """Enough to tell one text from another, in words that a message can show.
+
+    Model folders store it, so its wording is part of their format.
+    """
     spellings = "\0".join(vocabulary.tokens if vocabulary else ())
     digest = hashlib.sha256(spellings.encode("utf-8", "surrogatepass"))
     digest.update(ids.astype("<i4", copy=False).data)
@@ -57,7 +62,30 @@ def encode_file(
     return stream.renumber(vocabulary.encode(stream.tokens))
 
 
-def load_corpus(
+def read_corpus(
+    text: Source | Iterable[Source],
+    valid: Source | None,
+    written: Iterable[Source],
+    settings: Settings,
+    encoding: str,
+    field: str | None,
+) -> Corpus:
+    """`valid` and `written` are no part of the text, though a folder or pattern may have them."""
+    sources = [text] if isinstance(text, str | os.PathLike) else list(text)
+    if not sources:
+        raise InputError("no training files were given")
+    return split_corpus(
+        list_files(sources, without=[*written, *list_files([valid] if valid else [])]),
+        valid,
+        tokenizer_name=settings.tokenizer,
+        min_count=settings.min_count,
+        max_vocab=settings.max_vocab,
+        encoding=encoding,
+        field=field,
+    )
+
+
+def split_corpus(
     sources: Sequence[Source],
     valid: Source | None,
     *,

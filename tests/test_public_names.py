@@ -1,0 +1,73 @@
+"""A program that was written against a release keeps working."""
+
+import inspect
+
+import manual
+import pytest
+import surface
+
+import fewmax
+
+PINNED = manual.PINNED.read_text("utf-8").splitlines()
+
+
+def split(line):
+    """A line's name, and its parameters if it has any."""
+    name, bracket, parameters = line.partition("(")
+    if not bracket:
+        return name, {}
+    return name, inspect.signature(eval(f"lambda {parameters[:-1]}: 0")).parameters
+
+
+def takes_every_call(old, new):
+    positional = [name for name, each in old.items() if each.kind <= each.VAR_POSITIONAL]
+    added = [each for name, each in new.items() if name not in old]
+    return (
+        list(new)[: len(positional)] == positional
+        and all(new.get(name) == each for name, each in old.items())
+        and all(each.default is not each.empty for each in added)
+    )
+
+
+@pytest.mark.parametrize(
+    ("new", "fits"),
+    [
+        ("f(a, b=1, e=0, *, d=0, c=2)", True),
+        ("f(a, e=0, b=1, *, c=2)", False),
+        ("f(a, b=1, *, c=2, d)", False),
+        ("f(a, b=0, *, c=2)", False),
+        ("f(a, *, b=1, c=2)", False),
+        ("f(x, b=1, *, c=2)", False),
+        ("f(a, b=1)", False),
+    ],
+)
+def test_what_counts_as_a_break(new, fits):
+    assert takes_every_call(split("f(a, b=1, *, c=2)")[1], split(new)[1]) == fits
+
+
+def test_every_pinned_name_flag_and_call_still_works():
+    present = dict(map(split, surface.lines()))
+    broken = [
+        name
+        for name, old in map(split, PINNED)
+        if name not in present or not takes_every_call(old, present[name])
+    ]
+    assert not broken
+
+
+def test_all_that_is_public_is_pinned():
+    assert not set(surface.lines()) - set(PINNED), "run `make docs`"
+
+
+def test_attributes_that_no_signature_shows():
+    head = fewmax.Head(4, 9, loss=fewmax.losses.NCE("context"))
+    assert [(name, *each.shape) for name, each in head.named_parameters()] == [
+        ("weight", 9, 4),
+        ("bias", 9),
+        ("log_z_weight", 4),
+        ("log_z_bias",),
+    ]
+    assert (head.in_features, head.num_classes, head.loss.log_z) == (4, 9, "context")
+    assert (head.sampler.num_classes, head.sampler.num_samples) == (9, 9)
+    model = fewmax.vectors.Vectors(["a"], [[2.0]])
+    assert (model.words, model.matrix.tolist()) == (["a"], [[2.0]])

@@ -1,0 +1,71 @@
+"""What users have stored goes on opening. Never regenerate these samples.
+
+Those of model folders and checkpoints are opened beside the other tests of each.
+"""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from reference import assert_near
+from safetensors.torch import load_file
+
+from fewmax import Head, lm, losses, optim, samplers, vectors
+
+SAMPLES = Path(__file__).parent / "samples"
+HEADS = {
+    "unigram": lambda: Head(
+        3, 7, loss=losses.NegativeSampling(), sampler=samplers.Unigram(range(7), 3), sparse=True
+    ),
+    "learning": lambda: Head(
+        3,
+        7,
+        loss=losses.NCE("context"),
+        sampler=samplers.Mixed(samplers.InBatch(7, memory=9), samplers.Online(7, 2, memory=9)),
+        sparse=True,
+    ),
+}
+OPTIMIZERS = {"unigram": optim.AdamW, "learning": optim.RowAdagrad}
+
+
+def under(prefix, tensors):
+    return {name.removeprefix(prefix): tensors[name] for name in tensors if name.startswith(prefix)}
+
+
+@pytest.mark.parametrize("name", HEADS)
+def test_a_heads_and_an_optimizers_state_dict(name):
+    saved, head = under(f"{name}.", load_file(SAMPLES / "state-dicts-1.safetensors")), HEADS[name]()
+    groups = json.loads((SAMPLES / "state-dicts-1.json").read_text())[name]
+    optimizer = OPTIMIZERS[name](head.parameters())
+    state = {index: under(f"optimizer.{index}.", saved) for index in groups[0]["params"]}
+    head.load_state_dict(under("head.", saved))
+    optimizer.load_state_dict({"state": state, "param_groups": groups})
+    assert_near(head.log_prob(saved["hidden"]), saved["log_prob"])
+    assert_near(head.sampler.log_q(torch.arange(7)), saved["log_q"])
+    head.nll(saved["hidden"], torch.arange(4)).sum().backward()
+    optimizer.step()
+    assert_near(head.weight, saved["next_weight"])
+
+
+@pytest.mark.parametrize("name", ["words.vec", "words.bin"])
+def test_vector_files_open_and_are_still_written_alike(name, tmp_path):
+    model = vectors.load(SAMPLES / name)
+    assert (model.words, model.matrix.tolist()) == (["the", "茶"], [[0.5, -2], [2**-20, 1024]])
+    vectors.save(model, tmp_path / name)
+    assert (tmp_path / name).read_bytes() == (SAMPLES / name).read_bytes()
+
+
+def test_a_comparison_still_has_every_figure(toy_text, tmp_path, monkeypatch):
+    monkeypatch.setattr("fewmax.lm.plots.can_draw", lambda: False)
+    old = json.loads((SAMPLES / "lm-comparison-format-1.json").read_text())
+    settings = lm.Settings(**old["settings"])
+    lm.compare(toy_text / "valid.txt", tmp_path, settings=settings, losses=["nce"], samples=[4])
+    new = json.loads((tmp_path / "results.json").read_text())
+    assert (old["format"], old["settings"].keys()) == (new["format"], new["settings"].keys())
+    assert old.keys() <= new.keys()
+    (stored,), (written,) = old["outcomes"], new["outcomes"]
+    assert stored.keys() <= written.keys()
+    validation = lm.Evaluation(**stored["validation"])
+    assert dataclasses.asdict(lm.Outcome(**stored | {"validation": validation})) == stored

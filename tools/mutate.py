@@ -1,0 +1,124 @@
+"""Break the mathematics on purpose, one place at a time, and check that CI's tests notice.
+
+    python tools/mutate.py [WORD...]
+
+With words, only the faults whose names have one are tried. The source is never touched.
+"""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import NamedTuple
+
+ROOT = Path(__file__).parent.parent
+
+
+class Fault(NamedTuple):
+    file: str
+    right: str
+    wrong: str
+    tests: str
+
+
+FAULTS = {
+    "definition: the sign of log Q": Fault(
+        "losses/nce.py", "noise_scores - candidates", "noise_scores + candidates", "mathematics"
+    ),
+    "definition: hits stay in sampled logistic": Fault(
+        "losses/logistic.py", "hits(target, cand", "hits(target - 99, cand", "mathematics"
+    ),
+    "definition: the target replaces no candidate": Fault(
+        "losses/base.py", "remove_hits is not False:", "remove_hits is True:", "mathematics"
+    ),
+    "definition: the z penalty counts u(t) / Q(t)": Fault(
+        "losses/sampled_softmax.py",
+        "[target_scores[:, None],",
+        "[positive[:, None],",
+        "mathematics",
+    ),
+    "definition: Q lacks its factor k": Fault(
+        "samplers/table.py", " + math.log(self.num_samples / num_strata)", "", "samplers"
+    ),
+    "definition: an example is its own in-batch rival": Fault(
+        "samplers/in_batch.py", "(is_class.sum() - 1)", "is_class.sum()", "learning_samplers"
+    ),
+    "definition: score lacks negative sampling's log Q": Fault(
+        "head.py", "scores + self._missing_log_q(ids)", "scores", "head"
+    ),
+    "definition: log Z's gradient ignores the upstream one": Fault(
+        "_exact.py", ".mul_(upstream[examples, None])", "", "head"
+    ),
+    "definition: Adam's v does not decay when idle": Fault(
+        "optim/adamw.py", "beta2**gaps *", "beta2 *", "optim"
+    ),
+    "definition: NumPy's LSTM swaps two gates": Fault(
+        "lm/quick_scores.py", "i, f, g, o =", "f, i, g, o =", "lm_models"
+    ),
+    "numba: the sign of log Q": Fault(
+        "_kernels/cpu/autograd.py", "offsets -= array(", "offsets += array(", "sampled_loss"
+    ),
+    "numba: the hit mask skips the first place": Fault(
+        "_kernels/cpu/example_loss.py", "ids[j] == target", "j and ids[j] == target", "sampled_loss"
+    ),
+    "numba: the bias's gradient lacks the mean's 1 / N": Fault(
+        "_kernels/cpu/autograd.py", "scales[0] * slope_sums", "slope_sums", "sampled_loss"
+    ),
+    "numba: the sign of log Z's gradient": Fault(
+        "_kernels/cpu/autograd.py", "= -upstream *", "= upstream *", "sampled_loss"
+    ),
+    "numba: weight decay skips idle steps": Fault(
+        "_kernels/cpu/updates.py", "f32(shrink**gap)", "f32(shrink)", "optim"
+    ),
+    "numba: log Z forgets earlier blocks": Fault(
+        "_kernels/cpu/partition.py", "total += _exp(log_sums[n] - shift)", "pass", "head"
+    ),
+    "numba: the LSTM's cell gradient skips the forget gate": Fault(
+        "_kernels/cpu/lstm.py", "(f32(1) - gate), grad * gate", "(f32(1) - gate), grad", "lm_models"
+    ),
+    "numba: word2vec's NCE subtracts its offsets": Fault(
+        "_kernels/cpu/group.py", "home) + offset)", "home) - offset)", "vectors_kernel"
+    ),
+    "triton: the sign of log Q": Fault(
+        "_kernels/gpu/shared.py", "known) - load_each(", "known) + load_each(", "gpu_loss"
+    ),
+    "triton: hits stay": Fault(
+        "_kernels/gpu/slopes.py", "others if REMOVES_HITS else x", "x", "gpu_loss"
+    ),
+    "triton: the bias's gradient ignores the upstream one": Fault(
+        "_kernels/gpu/shared.py",
+        "load_each(scales, examples, examples < count)[:, None] * tile",
+        "tile",
+        "gpu_loss",
+    ),
+    "triton: the target's score lacks log Z": Fault(
+        "_kernels/gpu/slopes.py", "target_score -= level", "pass", "gpu_loss"
+    ),
+}
+
+
+def first_failure(fault: Fault, copy: Path) -> str | None:
+    """The test that fails first on a `copy` of the package with this fault."""
+    path = copy / fault.file
+    sound = path.read_text("utf-8")
+    path.write_text(sound.replace(fault.right, fault.wrong), "utf-8")
+    tests = next(ROOT.glob(f"tests/**/test_{fault.tests}.py"))
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-m", "not slow", tests]
+    environment = os.environ | {"PYTHONPATH": str(copy.parent), "COLUMNS": "200"}
+    output = subprocess.run(command, env=environment, capture_output=True, text=True).stdout
+    path.write_text(sound, "utf-8")
+    found = re.search(r"^FAILED \S*::(\w+)", output, re.M)
+    return found[1] if found else None
+
+
+if __name__ == "__main__":
+    chosen = [name for name in FAULTS if any(word in name for word in sys.argv[1:] or [""])]
+    with tempfile.TemporaryDirectory() as scratch:
+        package, failures = shutil.copytree(ROOT / "src/fewmax", Path(scratch, "fewmax")), []
+        for name in chosen:
+            failures.append(first_failure(FAULTS[name], package))
+            print(f"{name}: {failures[-1] or 'NOT NOTICED'}", flush=True)
+    sys.exit(not all(failures))

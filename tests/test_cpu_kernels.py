@@ -15,9 +15,11 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import assert_near, batch_losses
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import fewmax
 from fewmax import Candidates, losses, samplers
+from fewmax._kernels import backends
 from fewmax._kernels.cpu import partition, rows, tiles, vector
 from fewmax.functional import sampled_loss
 
@@ -60,7 +62,9 @@ def test_log_sums(values):
     torch.testing.assert_close(log_sums, expected, equal_nan=True)
 
 
-def test_the_full_softmax_through_the_kernel_is_cross_entropy():
+def test_the_full_softmax_through_the_kernel_is_cross_entropy(monkeypatch):
+    monkeypatch.setattr(backends, "MIN_SOFTMAX_SCORES", 1)
+    monkeypatch.setattr(losses.Softmax, "__call__", None)
     head = fewmax.Head(19, 2 * tiles.DEPTH + 5, loss=losses.Softmax(), sparse=True)
     hidden, target = torch.randn(70, 19, requires_grad=True), torch.randint(500, (70,))
     target[::9], inputs = -100, [hidden, head.weight, head.bias]
@@ -73,6 +77,17 @@ def test_the_full_softmax_through_the_kernel_is_cross_entropy():
     ):
         assert not pair[0].is_sparse
         assert_near(*pair, 1e-6)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_traced_topk_is_the_eager_one():
+    head, hidden = fewmax.Head(4, 10).requires_grad_(False), torch.randn(3, 4)
+
+    def best(hidden):
+        return head.topk(hidden, 2)[0]
+
+    for traced in (torch.jit.trace(best, 0 * hidden), make_fx(best)(0 * hidden)):
+        assert_near(traced(hidden), best(hidden))
 
 
 def test_a_step_does_not_import_torchs_compiler():

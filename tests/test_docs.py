@@ -26,7 +26,7 @@ def test_examples_are_found():
 
 
 @pytest.mark.parametrize("name", blocks("python"))
-@pytest.mark.filterwarnings("error::UserWarning:fewmax", "error::UserWarning:example")
+@pytest.mark.filterwarnings("error::UserWarning:example")
 def test_example_runs(name, tmp_path, monkeypatch):
     if "import gensim" in (code := blocks("python")[name]) or "from gensim" in code:
         pytest.importorskip("gensim")

@@ -122,6 +122,16 @@ def test_wrong_contents_are_explained(folder, name, edit, message):
         lm.load(folder)
 
 
+@pytest.mark.parametrize("change", [{"layers": 1}, {"tied": True}], ids=str)
+@pytest.mark.parametrize("flags", [[], ["--exact"]], ids=str)
+def test_no_tensor_is_left_out_in_silence(fewmax, toy_text, tmp_path, change, flags):
+    lm.train(toy_text / "valid.txt", tmp_path, settings=lm.Settings(dim=4, epochs=1, layers=2))
+    document = json.loads((tmp_path / "settings.json").read_text())
+    document["settings"] |= change
+    (tmp_path / "settings.json").write_text(json.dumps(document))
+    assert "does not match" in fewmax("lm", "score", tmp_path, *flags, stdin="a\n", status=1).err
+
+
 def test_nan_weights_are_refused(folder):
     weights = {k: v.clone() for k, v in load_file(folder / "model.safetensors").items()}
     weights["head.bias"][1] = math.nan

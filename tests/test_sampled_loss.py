@@ -55,6 +55,20 @@ def test_loss_and_gradients(loss, per_example, draw, sparse, backend):
     assert_matches(loss, hidden, weight, bias, target, candidates, sparse=sparse, backend=backend)
 
 
+@each_loss
+@each_sharing
+def test_the_gradients_of_a_scaled_mean(loss, per_example, backend):
+    """Kernels take a short cut where every example has the same upstream gradient."""
+    *inputs, target, candidates = problem(per_example=per_example)
+    hidden, weight, bias = inputs
+    mean = sampled_loss(hidden, weight, target, candidates, loss=loss, bias=bias, backend=backend)
+    expected = batch_losses(loss, *inputs, target, candidates).mean()
+    for pair in zip(
+        *(torch.autograd.grad(3 * each, inputs) for each in (mean, expected)), strict=True
+    ):
+        assert_near(*pair)
+
+
 @given(
     seed=st.integers(0, 2**31),
     sizes=st.tuples(st.integers(1, 35), st.integers(1, 70), st.integers(1, 90), st.integers(1, 80)),

@@ -70,9 +70,10 @@ def describe(name: str, value: Any) -> list[str]:
 
 
 def describe_members(name: str, kind: Any) -> Iterator[str]:
-    for member, value, owner in surface.members(kind):
+    for member, value in surface.members(kind):
         is_documented = (callable(value) or isinstance(value, property)) and value.__doc__
-        if is_documented and owner.__name__ in (name, HIDDEN_BASES.get(name)):
+        home = getattr(value, "fget", value).__qualname__.partition(".")[0] if is_documented else ""
+        if home in (name, HIDDEN_BASES.get(name)):
             text = as_markdown(inspect.cleandoc(value.__doc__))
             yield f"**`{name}.{member}{surface.signature(value)}`** {text}"
 

@@ -24,14 +24,14 @@ def exports(module: ModuleType) -> Iterator[tuple[str, Any]]:
             yield f"{module.__name__}.{name}", value
 
 
-def members(kind: Any) -> Iterator[tuple[str, Any, type]]:
-    """What a class has from fewmax's own classes: each name, its value, and where it is defined."""
+def members(kind: Any) -> Iterator[tuple[str, Any]]:
+    """What a class has from fewmax's own classes."""
     seen = {"extra_repr", *getattr(kind, "__dataclass_fields__", ())}
     for owner in kind.__mro__ if inspect.isclass(kind) else ():
         for name in vars(owner) if owner.__module__.startswith("fewmax") else ():
             if name not in seen and (name in PROTOCOLS or not name.startswith("_")):
                 seen.add(name)
-                yield name, getattr(kind, name), owner
+                yield name, getattr(kind, name)
 
 
 def signature(value: Any) -> str:
@@ -59,7 +59,7 @@ def lines() -> list[str]:
     for name, value in (pair for module in modules() for pair in exports(module)):
         is_built_by_users = value is not fewmax.lm.LanguageModel
         found.append(name + signature(value) * is_built_by_users)
-        found += [f"{name}.{member}{signature(each)}" for member, each, _ in members(value)]
+        found += [f"{name}.{member}{signature(each)}" for member, each in members(value)]
     for name, command in commands():
         found.append(name)
         for place, each in enumerate(command.params, 1):

@@ -41,7 +41,7 @@ def exhaustive_loss(
     flat, target = flatten_hidden(hidden, weight), flatten_target(target, hidden, ignore_index)
     batch = (Batch if target.dim() == 1 else TargetLists)(flat, target, num_classes, ignore_index)
     is_plain = type(loss) is Softmax and target.dim() == 1 and exclude is None and not shards
-    if is_plain and backends.serves_cpu_scores(backend, flat, weight, bias):
+    if is_plain and backends.serves_softmax(backend, batch.hidden, weight, bias):
         losses = _softmax_as_a_draw(batch, weight, bias)
     else:
         flat = batch.hidden

@@ -1,5 +1,6 @@
 """What the heads share: their options, their sampler's draw, and a learned log Z."""
 
+import inspect
 import math
 import warnings
 
@@ -84,11 +85,10 @@ class HeadBase(nn.Module):
         if self.log_z_bias is not None:
             self.log_z_bias.fill_(level)
         elif abs(level - self._fixed_log_z()) > MAX_FIRST_LOG_Z_ERROR:
-            warnings.warn(
-                f"{self.loss!r} learns badly unless log Z starts near that value, and without a "
-                f"bias of the head's own it starts near {level:.1f}; pass log_z={level:.1f} or "
-                "log_z='learned', unless the weights are already trained for this loss",
-                stacklevel=3,
+            _warn(
+                f"NCE takes log Z to be {self._fixed_log_z():g}, but these scores start with log Z "
+                f"near {level:.1f}, and it then learns badly; pass log_z={level:.1f} or "
+                "log_z='learned', unless the weights are already trained for this loss"
             )
 
     def _draw(self, hidden: Tensor, target: Tensor, given: Candidates | None) -> Candidates:
@@ -96,10 +96,9 @@ class HeadBase(nn.Module):
             assert self.sampler is not None
             return self.sampler(self._shown(target), hidden=hidden)
         if self.loss.omits_log_q and self._has_default_sampler:
-            warnings.warn(
+            _warn(
                 f"after {self.loss!r}, scores are corrected by the Q of the head's own sampler; "
-                f"pass the sampler of these candidates as {type(self).__name__}(sampler=...)",
-                stacklevel=3,
+                f"pass the sampler of these candidates as {type(self).__name__}(sampler=...)"
             )
         return given
 
@@ -130,3 +129,11 @@ class HeadBase(nn.Module):
 
     def _learned_log_z(self, hidden: Tensor, table: Tensor) -> Tensor | None:
         return None if self.log_z_bias is None else self._log_z(flatten_hidden(hidden, table))
+
+
+def _warn(message: str) -> None:
+    """At the first caller outside fewmax and torch."""
+    frame, level = None if torch.compiler.is_compiling() else inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").partition(".")[0] in ("fewmax", "torch"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

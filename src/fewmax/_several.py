@@ -48,7 +48,7 @@ def several_target_loss(
 
 
 def _scores(layer: Layer, hidden: Tensor, ids: Tensor) -> Tensor:
-    if backends.serves_cpu_scores(layer.backend, hidden, layer.weight, layer.bias):
+    if backends.serves_cpu_pairs(layer.backend, hidden, layer.weight, layer.bias):
         tables = (layer.weight, layer.bias)
         return backends.PairedScores.apply(hidden.float(), *tables, ids, layer.sparse)
     with without_autocast(hidden.device):  # as the kernels score a target

@@ -24,6 +24,7 @@ __all__ = ["LstmLayer", "PairedScores", "adagrad_rows", "adamw_rows", "cpu_loss"
 
 BACKENDS = ("auto", "torch", "numba", "triton")
 GPU_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+MIN_SOFTMAX_SCORES = 1 << 22  # fewer stay in the cache, where more sweeps cost little
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
 
@@ -36,8 +37,8 @@ def check_backend(backend: str, formula: Formula | None) -> None:
     check_choice("backend", backend, BACKENDS)
     if backend in ("numba", "triton") and formula is None:
         raise ValueError(
-            f"backend {backend!r} cannot serve: it has kernels for the built-in sampled losses "
-            "only; use 'auto'"
+            f"backend {backend!r} cannot serve: by name it takes the built-in sampled losses only; "
+            "use 'auto'"
         )
 
 
@@ -175,7 +176,12 @@ def add_to_log_sums(backend: str, log_sums: Tensor, scores: Tensor) -> None:
 
 
 def _is_readable(*tensors: Tensor) -> bool:
-    return all(can_read(each) and not is_gpu(each) and type(each) is Tensor for each in tensors)
+    """A tracer would miss what a kernel writes through NumPy."""
+    return (
+        all(can_read(each) and not is_gpu(each) and type(each) is Tensor for each in tensors)
+        and not torch._C._is_tracing()
+        and not torch._C._len_torch_dispatch_stack()
+    )
 
 
 def serves_gpu_update(rule: str, parameter: Tensor, state: dict[str, Tensor]) -> bool:
@@ -215,8 +221,21 @@ def serves_lstm(inputs: Tensor) -> bool:
     )
 
 
-def serves_cpu_scores(backend: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    """Whether `PairedScores` and `cpu_loss` take these."""
+def serves_softmax(backend: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether `cpu_loss` pays for a full softmax. It copies the table, and finds gradients."""
+    count, (num_classes, d) = hidden.shape[0], weight.shape
+    return (
+        torch.is_grad_enabled()
+        and hidden.requires_grad
+        and _is_readable(hidden)
+        and serves_cpu_pairs(backend, hidden, weight, bias)
+        and count >= 2 * d
+        and count * num_classes >= MIN_SOFTMAX_SCORES
+    )
+
+
+def serves_cpu_pairs(backend: str, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """Whether `PairedScores` takes these."""
     return (
         backend in ("auto", "numba")
         and can_read(hidden)

@@ -33,16 +33,19 @@ class QuickScorer:
         settings, self._vocabulary = description.settings, description.vocabulary
         self._tokenizer = Tokenizer(settings.tokenizer)
         arrays, size = model_files.read_tensors(folder, model_files.WEIGHTS), len(self._vocabulary)
+        mismatch = damaged(folder / model_files.WEIGHTS, model_files.MISMATCH)
 
         def take(name: str, *shape: int) -> Floats:
             if name not in arrays or arrays[name].shape != shape:
-                raise damaged(folder / model_files.WEIGHTS, model_files.MISMATCH)
-            return arrays[name].astype(np.float32, copy=False)
+                raise mismatch
+            return arrays.pop(name).astype(np.float32, copy=False)
 
         self._inputs = take("embedding.weight", size, settings.dim)
         self._outputs = self._inputs if settings.tied else take("head.weight", size, settings.dim)
         self._offsets = take("head.bias", size) - take("log_z_mean")
         self._model = _MODELS[settings.model](take, settings)
+        if not all(name.startswith("head.sampler.") for name in arrays):
+            raise mismatch
 
     def score(self, lines: Iterable[str]) -> list[LineScore]:
         """As `LanguageModel.score`."""

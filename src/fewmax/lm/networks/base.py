@@ -73,6 +73,8 @@ class Network(nn.Module, ABC):
     def load_arrays(self, arrays: Arrays) -> None:
         state = {name: torch.from_numpy(array) for name, array in arrays.items()}
         if self.head.weight is self.embedding.weight and "embedding.weight" in state:
+            if "head.weight" in state:
+                raise OtherModel
             state["head.weight"] = state["embedding.weight"]
         try:
             self.load_state_dict(state)

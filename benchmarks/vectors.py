@@ -1,6 +1,6 @@
 """Word vectors beside gensim and fastText: the time of whole processes, and their quality.
 
-    python benchmarks/vectors.py TEXT SET... [--only PART...]
+    python benchmarks/vectors.py TEXT SET... [--only PART...] [--peers gensim] [--seeds 1]
 
 TEXT is uncompressed and split at spaces. Each SET is rated pairs or analogies. The peers need
 `pip install gensim fasttext`, and the memory figures need Linux.
@@ -22,8 +22,10 @@ THREADS = 2
 
 
 class Benchmark:
-    def __init__(self, text: Path, sets: list[Path], scratch: Path) -> None:
-        self.text, self.sets, self.scratch, self.out = text, sets, scratch, scratch / "words.bin"
+    def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
+        self.text, self.sets = options.text, options.sets
+        self.peers, self.seeds = dict.fromkeys(["gensim", *options.peers]), options.seeds
+        self.scratch, self.out = scratch, scratch / "words.bin"
 
     def fewmax(self, *flags: object, text: Path | None = None, out: Path | None = None) -> Run:
         files = [text or self.text, "--out", out or self.out, "--overwrite"]
@@ -33,9 +35,9 @@ class Benchmark:
         scores = [model.evaluate(path) for path in self.sets]
         return [getattr(score, "spearman", None) or 100 * score.accuracy for score in scores]
 
-    def compare(self, model: str, dim: int, seeds: tuple[int, ...]) -> None:
+    def compare(self, model: str, dim: int, seeds: list[int]) -> None:
         """Means over the seeds. The rivals take turns."""
-        names = ["fewmax", "fewmax --loss nce", *PEERS]
+        names = ["fewmax", "fewmax --loss nce", *self.peers]
         results: dict[str, list[list[float]]] = {name: [] for name in names}
         for seed in seeds:
             for name in names:
@@ -60,13 +62,13 @@ class Benchmark:
         return [path.name.split(".")[0] for path in self.sets]
 
     def skipgram(self) -> None:
-        self.compare("skipgram", 100, SEEDS)
+        self.compare("skipgram", 100, self.seeds)
 
     def cbow(self) -> None:
-        self.compare("cbow", 100, SEEDS)
+        self.compare("cbow", 100, self.seeds)
 
     def wide(self) -> None:
-        self.compare("skipgram", 300, SEEDS[:1])
+        self.compare("skipgram", 300, self.seeds[:1])
 
     def threads(self) -> None:
         rounds = [[self.fewmax("--threads", n).seconds for n in (1, THREADS)] for _ in range(11)]
@@ -107,7 +109,7 @@ class Benchmark:
         rows = []
         for model, dim in [("skipgram", 100), ("cbow", 100), ("skipgram", 300)]:
             results = []
-            for seed in SEEDS:
+            for seed in self.seeds:
                 events: list[object] = []
                 settings = vectors.Settings(model=model, dim=dim, seed=seed)
                 trained = vectors.train(
@@ -135,10 +137,12 @@ if __name__ == "__main__":
     parser.add_argument("text", type=Path)
     parser.add_argument("sets", nargs="*", type=Path)
     parser.add_argument("--only", nargs="+", choices=[*parts, "gpu"], default=parts)
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     arguments = parser.parse_args()
     print(describe_machine(), end="\n\n")
     with tempfile.TemporaryDirectory() as folder:
-        benchmark = Benchmark(arguments.text, arguments.sets, Path(folder))
+        benchmark = Benchmark(arguments, Path(folder))
         benchmark.fewmax("--epochs", 1, out=Path(folder, "warm.vec"))  # compiles the kernels
         for part in arguments.only:
             getattr(benchmark, part)()

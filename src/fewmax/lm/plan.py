@@ -68,6 +68,6 @@ def check_fits_in_memory(corpus: Corpus, settings: Settings, job: Job) -> None:
     if job.device.type == "cpu":
         tokens = min(settings.batch_size * settings.sequence_length, len(corpus.train))
         tokens = tokens * job.on_this_machine // job.size
-        scores = min(settings.samples, size) if settings._is_sampled else size
+        scores = min(settings.samples, size) if settings._is_sampled else 3 * size
         step_bytes = 4 * tokens * (scores + 8 * settings.layers * settings.dim)
         check_memory(model_bytes + step_bytes, "lower --batch-size, --sequence-length or --samples")

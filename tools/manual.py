@@ -15,7 +15,8 @@ import surface
 ROOT = Path(__file__).parent.parent
 PINNED = ROOT / "tests/samples/public-names.txt"
 NOTICE = "<!-- `make docs` writes this page from the code. -->"
-HIDDEN_BASES = {"Head": "HeadBase", "SampledLoss": "Loss"}  # whose members are shown there
+# Private bases, whose members are shown under the public class.
+HIDDEN_BASES = {"Head": ("HeadBase", "ExactMethods", "Catalogue"), "SampledLoss": ("Loss",)}
 
 API_OPENING = """# API
 
@@ -73,7 +74,7 @@ def describe_members(name: str, kind: Any) -> Iterator[str]:
     for member, value in surface.members(kind):
         is_documented = (callable(value) or isinstance(value, property)) and value.__doc__
         home = getattr(value, "fget", value).__qualname__.partition(".")[0] if is_documented else ""
-        if home in (name, HIDDEN_BASES.get(name)):
+        if home in (name, *HIDDEN_BASES.get(name, ())):
             text = as_markdown(inspect.cleandoc(value.__doc__))
             yield f"**`{name}.{member}{surface.signature(value)}`** {text}"
 

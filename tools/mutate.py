@@ -50,7 +50,7 @@ FAULTS = {
         "samplers/in_batch.py", "(is_class.sum() - 1)", "is_class.sum()", "learning_samplers"
     ),
     "definition: score lacks negative sampling's log Q": Fault(
-        "head.py", "scores + self._missing_log_q(table, ids)", "scores", "head"
+        "_core/exact.py", "scores + self._missing_log_q(table, ids)", "scores", "head"
     ),
     "definition: log Z's gradient ignores the upstream one": Fault(
         "_core/blockwise.py", ".mul_(upstream[examples, None])", "", "head"

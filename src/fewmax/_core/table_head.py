@@ -1,0 +1,60 @@
+"""A head that keeps a weight and a bias: what training and the exact methods both read."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from fewmax._checks import check_bias
+from fewmax._core.head_base import HeadBase
+from fewmax._core.shapes import without_padding
+from fewmax._core.tables import Table
+from fewmax._core.tying import Tie
+from fewmax._kernels.reference.scores import ScoreTransform
+
+
+class TableHead(HeadBase):
+    weight: nn.Parameter
+    sparse: bool
+    bias: nn.Parameter | None
+    _ties: tuple[Tie, ...] = ()
+    _transform: ScoreTransform | None = None
+    _retired: Tensor | None = None  # (V,) booleans by class, or None while every class is live
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for tie in self._ties:
+            tie.follow(self)
+        super()._save_to_state_dict(state, prefix, keep_vars)
+
+    def _num_rows(self) -> int:
+        return self.num_classes
+
+    def _table(self) -> Table:
+        """Checked at every call: others can resize or replace the weight, bias or sampler."""
+        for tie in self._ties:
+            tie.follow(self)
+        weight, bias, rows = self.weight, self.bias, self._num_rows()
+        if weight.dim() != 2 or weight.shape[0] != rows:
+            raise ValueError(
+                f"weight has shape {tuple(weight.shape)}, but the head was built for {rows} rows; "
+                "after resizing a table, build a new head on it"
+            )
+        check_bias(bias, weight)
+        self._check_sampler()
+        return Table(weight, bias, self.sparse, self._transform)
+
+    def _training_inputs(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Table]:
+        """The loss skips padding by itself, but what reads `hidden` before it does not."""
+        sampler = self.sampler
+        if self.loss.log_z == "context" or (sampler is not None and sampler._reads_hidden):
+            hidden = without_padding(hidden, target, self.ignore_index)
+        return hidden, self._table()
+
+    def _queries(self, hidden: Tensor) -> Tensor:
+        """What the weight's rows are multiplied with."""
+        return hidden
+
+    def _missing_log_q(self, table: Table, ids: Tensor | None = None) -> Tensor | float:
+        """The log Q that the loss left out of the scores of `ids`, or of every row."""
+        if self.sampler is None or not self.loss.omits_log_q:
+            return 0.0
+        return self.loss.correction(self.sampler.log_q(table.row_classes() if ids is None else ids))

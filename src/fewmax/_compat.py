@@ -6,7 +6,9 @@ Left where they are overridden are the hooks that `nn.Module` and `Optimizer` of
 
 import functools
 import sys
+import traceback
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from importlib import import_module
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
@@ -36,6 +38,10 @@ _TORCH_FUNCTIONS = {
     "active_ddp": "nn.parallel.DistributedDataParallel._get_active_ddp_module",
     # −1 outside a backward pass. It tells one pass from another, and a recomputation.
     "backward_pass_id": "_C._current_graph_task_id",
+    # Whether torch can run an operator for a dispatch key. Nothing public asks without a tensor.
+    "has_kernel": "_C._dispatch_has_computed_kernel_for_dispatch_key",
+    # For a subclass's `__torch_function__`. The public default wraps every result in the subclass.
+    "without_torch_function": "_C.DisableTorchFunctionSubclass",
     # Runs a callback at the end of this backward pass, after DDP's own collectives.
     "after_backward": "autograd.Variable._execution_engine.queue_callback",
 }
@@ -69,6 +75,12 @@ def is_recording() -> bool:
     return bool(torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
 
 
+def is_in_total_norm() -> bool:
+    """Whether `torch.nn.utils.get_total_norm` is among the callers. It has no hook."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_name == "_get_total_norm" for frame, _ in frames)
+
+
 def row_sparse(rows: "Tensor", values: "Tensor", shape: Sequence[int], *, merged: bool) -> "Tensor":
     """`values` at `rows`, (n,) or (1, n), in range, and if `merged` distinct and rising."""
     indices = rows if rows.dim() > 1 else rows[None]
@@ -93,6 +105,13 @@ def sparse_parts(grad: "Tensor") -> tuple["Tensor", "Tensor"]:
 def owns_values(values: "Tensor") -> bool:
     """Whether only their sparse tensor shares memory with these values from `sparse_parts`."""
     return _storage_users(values) == _sole_users()
+
+
+def tracking_views() -> AbstractContextManager[object]:
+    """Inside an operator's kernel, views are not tracked, and `owns_values` would miscount."""
+    import torch
+
+    return torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.ADInplaceOrView, False)
 
 
 def _storage_users(tensor: "Tensor") -> int:

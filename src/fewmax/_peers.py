@@ -4,11 +4,15 @@ The links live outside the objects, so a copy or a pickle of a model is an ordin
 """
 
 import weakref
-from typing import Protocol
+from collections.abc import Callable
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 from torch import distributed as dist
 from torch.utils.weak import WeakIdKeyDictionary
+
+from fewmax._compat import is_in_total_norm, never_compiled, norms_of, without_torch_function
 
 
 class Peers(Protocol):
@@ -26,14 +30,55 @@ def is_running() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-_links = WeakIdKeyDictionary()
+_links, _hooked = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
 
 def link(member: object, peers: Peers) -> None:
-    """The link ends when nothing else holds `peers`."""
+    """A linked parameter is a shard. The link ends when nothing else holds `peers`."""
     _links[member] = weakref.ref(peers)
+    if isinstance(member, Tensor) and member.requires_grad and member not in _hooked:
+        _hooked[member] = member.register_post_accumulate_grad_hook(_mark_dense_gradient)
 
 
 def peers_of(member: object) -> Peers | None:
     found = _links.get(member) if len(_links) else None
     return None if found is None else found()
+
+
+def norm_across_shards(grad: Tensor, norm: Tensor, order: float) -> Tensor:
+    """`norm`, which is that of `grad`, or the whole table's if torch is clipping a shard.
+
+    Any other caller gets the rank's own norm, so that one rank can log it alone.
+    """
+    owners = (each for each in _hooked if each.grad is grad)
+    peers = next(filter(None, map(peers_of, owners)), None)
+    if peers is None or not is_in_total_norm():
+        return norm
+    norms = peers.gather(norm)
+    return norms.sum(0) if order == 0 else torch.linalg.vector_norm(norms, order, dim=0)
+
+
+class ShardGradient(Tensor):
+    """A shard's dense gradient, whose norm spans the ranks in clipping. Results are plain."""
+
+    @classmethod
+    @never_compiled
+    def __torch_function__(
+        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        with without_torch_function():
+            result = func(*args, **(kwargs or {}))
+            if func is torch.linalg.vector_norm and len(args) == 2:
+                return norm_across_shards(args[0], result, args[1])
+            if func is norms_of and len(args) == 2:
+                pairs = zip(args[0], result, strict=True)
+                return [  # a sparse gradient's norm spans the ranks already
+                    norm_across_shards(grad, norm, args[1]) if type(grad) is cls else norm
+                    for grad, norm in pairs
+                ]
+        return result
+
+
+def _mark_dense_gradient(shard: Tensor) -> None:
+    if type(grad := shard.grad) is Tensor and not grad.is_sparse:
+        shard.grad = grad.as_subclass(ShardGradient)

@@ -184,12 +184,13 @@ def test_a_grad_scaler_works_where_a_parameter_takes_the_plain_path(device):
 
 @pytest.mark.parametrize("norm_type", [1, 2, math.inf])
 @pytest.mark.parametrize("shape", [(7,), (7, 1100)])
-def test_clipping_uses_the_dense_norm(device, norm_type, shape):
+@pytest.mark.parametrize("clip", [clip_grad_norm_, nn.utils.clip_grad_norm_], ids=["own", "stock"])
+def test_clipping_uses_the_dense_norm(device, norm_type, shape, clip):
     ours, theirs = nn.Parameter(torch.zeros(shape, device=device)), nn.Parameter(torch.zeros(shape))
     grad = row_gradient(shape, [1, 6, 1, 2, 1, 6])
     ours.grad, theirs.grad = grad.to(device), grad.to_dense()
     expected = nn.utils.clip_grad_norm_(theirs, 0.1, norm_type)
-    assert_near(clip_grad_norm_(ours, 0.1, norm_type), expected)
+    assert_near(clip(ours, 0.1, norm_type), expected)
     assert_near(ours.grad, theirs.grad)
 
 

@@ -11,7 +11,7 @@ from fewmax._checks import can_read
 from fewmax._compat import never_compiled, norms_of, scale_each
 from fewmax._kernels import backends
 from fewmax._kernels.reference.backend import Backend
-from fewmax._peers import Peers, peers_of
+from fewmax._peers import Peers, ShardGradient, peers_of
 from fewmax.optim.base import is_row_sparse
 
 
@@ -74,8 +74,8 @@ def _merged_values(parameters: list[Tensor]) -> list[Tensor]:
         elif grad.is_sparse:
             parameter.grad = grad.coalesce()
             values.append(parameter.grad.values())
-        else:
-            values.append(grad)
+        else:  # a shard's own norm is wanted here
+            values.append(grad.detach() if type(grad) is ShardGradient else grad)
     for backend, grads in tables.items():
         merged, sums = backend.merge_rows(list(grads.values()))
         for parameter, grad in zip(grads, merged, strict=True):

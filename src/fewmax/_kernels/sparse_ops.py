@@ -1,0 +1,79 @@
+"""The operators that `torch.nn.utils`' clipping calls, and that torch lacks for sparse tensors.
+
+Their `_foreach` forms fall back on these. No dense tensor reaches them.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fewmax._compat import has_kernel, never_compiled, tracking_views
+from fewmax._kernels.reference.backend import Backend
+from fewmax._peers import norm_across_shards
+
+Select = Callable[[Tensor], Backend]
+
+
+def register_missing(select: Select) -> None:
+    """Leaves alone what has a kernel: torch's, another library's, or ours before a reload."""
+    kernels: dict[str, Callable[..., Tensor]] = {
+        "linalg_vector_norm": _vector_norm,
+        "clamp_": _clamp_,
+        "clamp_min_": _clamp_,
+        "clamp_max_": lambda select, tensor, max: _clamp_(select, tensor, max=max),
+    }
+    for name, kernel in kernels.items():
+        for key in ("SparseCPU", "SparseCUDA"):
+            if not has_kernel(f"aten::{name}", key):
+                bound = never_compiled(functools.partial(kernel, select))
+                torch.library.impl(f"aten::{name}", key, bound)
+
+
+def _vector_norm(
+    select: Select,
+    tensor: Tensor,
+    ord: float = 2,
+    dim: Sequence[int] | None = None,
+    keepdim: bool = False,
+    **options: Any,
+) -> Tensor:
+    if dim and sorted(each % tensor.dim() for each in dim) != list(range(tensor.dim())):
+        raise NotImplementedError("the norm of a sparse tensor is taken over all its dimensions")
+    # Outside of clipping, the tensor may be saved for a backward pass, so it is not touched.
+    is_gradient = not (torch.is_grad_enabled() or tensor.requires_grad)
+    if is_gradient and ord >= 0:
+        values = _merge_(select, tensor)
+    else:
+        values = tensor.detach().coalesce().values()
+    if (ord < 0 or not values.numel()) and values.numel() < tensor.numel():
+        values = F.pad(values.flatten(), (0, 1))  # one zero stands for all that are not stored
+    norm = norm_across_shards(tensor, torch.linalg.vector_norm(values, ord, **options), ord)
+    return norm.view([1] * tensor.dim()) if keepdim else norm
+
+
+def _clamp_(
+    select: Select, tensor: Tensor, min: float | None = None, max: float | None = None
+) -> Tensor:
+    if not (min or 0) <= 0 <= (max or 0):
+        raise NotImplementedError(
+            f"a sparse tensor's zeros cannot change, so its bounds must include 0; got {min}, {max}"
+        )
+    _merge_(select, tensor).clamp_(min, max)
+    return tensor
+
+
+def _merge_(select: Select, tensor: Tensor) -> Tensor:
+    """Sum repeated entries in place, which spares the optimizer that work, and give the values."""
+    if tensor.sparse_dim() == 1:
+        with tracking_views():
+            (merged,), (values,) = select(tensor).merge_rows([tensor])
+    else:
+        merged = tensor.coalesce()
+        values = merged.values()
+    if merged is not tensor:
+        tensor.data = merged
+    return values

@@ -1,0 +1,34 @@
+"""PyTorch's own clipping on a `ShardedHead` takes the norm of the whole table."""
+
+import pytest
+import torch
+from rank_pool import DEVICE
+from split_model import DIM, assert_close, batch, new_head
+from torch import distributed as dist
+from torch import nn
+
+from fewmax import Head
+from fewmax.distributed import ShardedHead
+
+pytestmark = pytest.mark.on_ranks
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+@pytest.mark.parametrize("foreach", [None, True, False])
+def test_the_stock_norm_spans_the_shards(sparse, foreach):
+    whole, split = new_head(Head, sparse=False), new_head(ShardedHead, sparse=sparse)
+    split.load_state_dict(whole.state_dict())
+    for step, order in enumerate((2, 1, torch.inf)):  # the gradients accumulate
+        for head, inputs in zip((whole, split), batch(step, whole.sampler), strict=True):
+            head(
+                inputs.pop("inputs")[:, None].div(torch.arange(DIM).to(DEVICE) + 9), **inputs
+            ).backward()
+        if dist.get_rank() == 0:  # a rank can still log its own norm alone
+            own = torch.linalg.vector_norm(split.weight.grad, 2)
+            assert_close(own, split.weight.grad.to_dense().norm())
+        norms = [
+            nn.utils.clip_grad_norm_(head.parameters(), 0.1, order, foreach=foreach)
+            for head in (split, whole)
+        ]
+        assert_close(*norms)
+        assert_close(split.weight.grad.to_dense(), whole.weight.grad[split.class_ids()])

@@ -11,7 +11,6 @@ from fewmax._core.tables import Table
 from fewmax._core.target_lists import list_loss
 from fewmax._kernels import backends
 from fewmax._kernels.reference.backend import Backend
-from fewmax._kernels.reference.scores import ScoreTransform
 
 V, D, N = 11, 5, 6
 
@@ -27,7 +26,7 @@ def test_no_back_end_has_a_method_of_its_own(name):
 @pytest.mark.parametrize("shape", [(N,), (N, 3)])
 def test_scaled_and_capped_scores_reach_training_and_every_exact_method(loss, shape):
     head = Head(D, V, loss=loss, sampler=samplers.Uniform(V, V))
-    head._transform = ScoreTransform(scale=3.0, softcap=2.0)
+    head.scale, head.softcap = 3.0, 2.0
     hidden, target = torch.randn(N, D, requires_grad=True), torch.randint(V, shape)
     scores = 2 * torch.tanh(3 * (hidden.double() @ head.weight.double().T) / 2) + head.bias
     log_p = scores.log_softmax(1)

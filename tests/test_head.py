@@ -315,7 +315,7 @@ def test_a_target_out_of_range_is_named(loss, method, bad):
         (lambda: Head(4, 10, loss=losses.NCE), "must be a loss object"),
         (lambda: Head(4, 10, sampler=[1] * 10), "must be a sampler"),
         (lambda: Head(0, 10), "in_features must be at least 1"),
-        (lambda: Head(4, 10, loss=losses.Softmax(), backend="numba"), "cannot serve"),
+        (lambda: Head(4, 10, loss=losses.Softmax(), backend="numba"), "does not support this"),
         (lambda: Head(4, 10).topk(torch.zeros(4), 11), "only 10 classes"),
         (lambda: Head(4, 10).score(torch.zeros(2, 4), torch.arange(3)), r"shape \(3,\)"),
         (lambda: losses.NCE("auto"), "log_z must be"),

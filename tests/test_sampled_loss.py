@@ -243,7 +243,10 @@ def test_ids_out_of_range_are_named(bad, backend):
         ({"loss": losses.SampledSoftmax(), "log_z": 1.0}, "has no use for one"),
         ({"reduction": "avg"}, "reduction must be one of"),
         ({"backend": "cuda"}, "backend must be one of"),
-        ({"backend": "triton", "hidden": torch.zeros(2, 4).double()}, "'triton' cannot serve"),
+        (
+            {"backend": "triton", "hidden": torch.zeros(2, 4).double()},
+            "'triton' does not support this",
+        ),
         ({"target": torch.zeros(2, device="meta").long()}, "target is on meta"),
         ({"bias": torch.zeros(12, device="meta")}, "bias is on meta"),
         ({"backend": "numba", "weight": torch.zeros(12, 4).double()}, "not torch.float64"),

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fewmax._checks import as_ids, check_bias, check_choice, check_device
 from fewmax._core.class_lists import NO_CLASS
+from fewmax._core.options import checked_transform
 from fewmax._core.problem import make_problem
 from fewmax._core.shapes import REDUCTIONS, finish_loss, without_padding
 from fewmax._core.tables import Table
@@ -30,6 +31,13 @@ def sampled_loss(
     weights: Tensor | None = None,
     include: Tensor | None = None,
     exclude: Tensor | None = None,
+    target_weights: Tensor | None = None,
+    scale: float = 1.0,
+    softcap: float | None = None,
+    cosine: bool = False,
+    margin: float = 0.0,
+    angular_margin: float = 0.0,
+    label_smoothing: float = 0.0,
     sparse: bool = False,
     ignore_index: int = -100,
     reduction: str = "mean",
@@ -51,6 +59,9 @@ def sampled_loss(
             negatives, padded with `ignore_index`. Log Q is corrected for them and for the draw.
         exclude: (..., E), classes that are never an example's negatives, padded with
             `ignore_index`. The targets themselves are never excluded.
+        target_weights: (..., T), soft targets. An example's loss is the mean over its targets with
+            these weights, which need not sum to 1.
+        scale, softcap, cosine, margin, angular_margin, label_smoothing: as for `Head`.
         sparse: give `weight` and `bias` row-sparse gradients, as `nn.Embedding` does.
         ignore_index: targets with this value add no loss and no gradient.
         reduction: "mean" over the examples that have a target, "sum" or "none".
@@ -66,9 +77,14 @@ def sampled_loss(
     if not isinstance(loss, SampledLoss):
         raise TypeError(f"loss must be a sampled loss, such as losses.NCE(); got {loss!r}")
     check_choice("reduction", reduction, REDUCTIONS)
-    table = weight if isinstance(weight, Table) else _checked_table(weight, bias, sparse)
+    if isinstance(weight, Table):
+        table = weight
+    else:
+        table = _checked_table(weight, bias, sparse)
+        table.transform = checked_transform(scale, softcap, cosine, margin, angular_margin)
     given = (hidden, table, target, candidates, loss, log_z, include, exclude, ignore_index)
-    problem = table.with_rows(make_problem(*given, reduction if weights is None else "none"))
+    options = (reduction if weights is None else "none", target_weights, label_smoothing)
+    problem = table.with_rows(make_problem(*given, *options))
     kernels, has_lists = backends.select(hidden, backend), problem.target.dim() > 1
     losses = list_loss(kernels, problem) if has_lists else kernels.sampled_loss(problem)
     return finish_loss(losses, hidden, problem.target, weights, problem.ignore_index, reduction)
@@ -95,6 +111,7 @@ def two_tower_loss(
     weights: Tensor | None = None,
     include: Tensor | None = None,
     exclude: Tensor | None = None,
+    target_weights: Tensor | None = None,
     ignore_index: int = -100,
     reduction: str = "mean",
     backend: str = "auto",
@@ -147,6 +164,7 @@ def two_tower_loss(
         weights=weights,
         include=include,
         exclude=exclude,
+        target_weights=target_weights,
         ignore_index=NO_CLASS,
         reduction=reduction,
         backend=backend,

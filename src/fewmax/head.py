@@ -10,9 +10,11 @@ from fewmax import functional
 from fewmax._core.catalogue import Catalogue
 from fewmax._core.exact import ExactMethods
 from fewmax._core.full_loss import full_loss
+from fewmax._core.head_base import PIECE
+from fewmax._core.options import checked_transform
 from fewmax._core.tying import Tie, check_embedding, check_linear
 from fewmax._kernels.cpu import memory
-from fewmax._kernels.reference.scores import widen
+from fewmax._kernels.reference.scores import PLAIN, widen
 from fewmax.candidates import Candidates
 from fewmax.losses import ExhaustiveLoss, SampledLoss
 from fewmax.samplers import Sampler
@@ -32,6 +34,13 @@ class Head(Catalogue, ExactMethods):
         sampler: one of `fewmax.samplers`. The default draws 1,024 classes uniformly. It also
             sets the first bias, which is all that an exhaustive loss uses it for.
         bias: whether to learn a bias for each class.
+        scale, softcap: a score is softcap·tanh(scale·h·w / softcap) + bias, in training and in
+            every exact method. Without `softcap` it is scale·h·w + bias.
+        cosine: h·w is the cosine, so a score spans only 2·`scale`. A zero vector has a cosine of 0.
+        margin, angular_margin: the training loss takes cos(θ + angular_margin) − margin for the
+            target's h·w, as in CosFace and ArcFace. The angle is in radians, and needs `cosine`.
+        label_smoothing: the share of each target that the training loss spreads evenly over all
+            classes, as in `cross_entropy`. For the two softmax losses, NCE and negative sampling.
         sparse: give `weight` and `bias` row-sparse gradients. This is the fast way, and needs the
             optimizers and the `clip_grad_norm_` of `fewmax.optim`. An exhaustive loss touches
             every row, so its gradients are dense either way.
@@ -44,6 +53,7 @@ class Head(Catalogue, ExactMethods):
         weight, bias: (V, d) and (V,), as in `nn.Linear`.
         log_z_weight, log_z_bias: what NCE learns of log Z, (d,) and (), or None.
         loss, sampler: as given, or the defaults.
+        scale, softcap, cosine, margin, angular_margin, label_smoothing: may be set between steps.
 
     Example:
         >>> sampler = samplers.Unigram(counts, num_samples=1024)
@@ -60,6 +70,12 @@ class Head(Catalogue, ExactMethods):
         loss: SampledLoss | ExhaustiveLoss | None = None,
         sampler: Sampler | None = None,
         bias: bool = True,
+        scale: float = 1.0,
+        softcap: float | None = None,
+        cosine: bool = False,
+        margin: float = 0.0,
+        angular_margin: float = 0.0,
+        label_smoothing: float = 0.0,
         sparse: bool = False,
         ignore_index: int = -100,
         reduction: str = "mean",
@@ -67,7 +83,10 @@ class Head(Catalogue, ExactMethods):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(in_features, num_classes, loss, sampler, ignore_index, reduction, backend)
+        transform = checked_transform(scale, softcap, cosine, margin, angular_margin) or PLAIN
+        options = (ignore_index, reduction, backend, label_smoothing)
+        super().__init__(in_features, num_classes, loss, sampler, *options)
+        self.scale, self.softcap, self.cosine, self.margin, self.angular_margin = transform[:5]
         self.sparse = sparse
 
         def new_parameter(*shape: int) -> nn.Parameter:
@@ -133,11 +152,16 @@ class Head(Catalogue, ExactMethods):
             self._start_log_z(None)
             return
         if self.sampler is None:
-            log_prior = widen(self.bias).new_full(self.bias.shape, -math.log(self.num_classes))
+            uniform = widen(self.bias[:0]).new_full((), -math.log(self.num_classes))
+            log_prior = uniform.expand(self.num_classes)
         else:
-            log_prior = self.sampler.log_prior()[table.row_classes()]
-        scores = self.loss.inverse_link(log_prior) + self._fixed_log_z()
-        self.bias.copy_(scores - self._missing_log_q(table))
+            log_prior = self.sampler.log_prior()
+        classes, rows = table.shard_classes(), len(self.bias)
+        for start in range(0, rows, PIECE):
+            ids = torch.arange(start, min(start + PIECE, rows), device=self.bias.device)
+            ids = ids if classes is None else classes[ids]
+            scores = self.loss.inverse_link(log_prior[ids]) + self._fixed_log_z()
+            self.bias[start : start + PIECE] = scores - self._missing_log_q(table, ids)
 
     def forward(
         self,
@@ -148,6 +172,7 @@ class Head(Catalogue, ExactMethods):
         weights: Tensor | None = None,
         include: Tensor | None = None,
         exclude: Tensor | None = None,
+        target_weights: Tensor | None = None,
     ) -> Tensor:
         """The training loss for `hidden` (..., d) and `target` (...), in train and eval mode.
 
@@ -162,10 +187,13 @@ class Head(Catalogue, ExactMethods):
                 negatives, padded with `ignore_index`. An exhaustive loss has them anyway.
             exclude: (..., E), classes that are never an example's negatives, such as a user's
                 history, padded with `ignore_index`. The targets themselves are never excluded.
+            target_weights: (..., T), soft targets, such as a teacher's probabilities for its top
+                classes. The mean over an example's targets takes these weights, whatever their sum.
         """
         hidden, table = self._training_inputs(hidden, target)
         options: dict[str, Any] = {"weights": weights, "exclude": exclude, "backend": self.backend}
         options.update(ignore_index=self.ignore_index, reduction=self.reduction)
+        options.update(target_weights=target_weights, label_smoothing=self.label_smoothing)
         if isinstance(self.loss, ExhaustiveLoss):
             if candidates is not None:
                 raise ValueError(f"{self.loss!r} visits every class, and takes no candidates")
@@ -175,7 +203,8 @@ class Head(Catalogue, ExactMethods):
         return functional.sampled_loss(hidden, table, target, drawn, loss=self.loss, **options)
 
     def extra_repr(self) -> str:
-        return (
+        always = (
             f"{self.in_features}, {self.num_classes}, loss={self.loss!r}, "
             f"bias={self.bias is not None}, sparse={self.sparse}"
         )
+        return ", ".join(filter(None, [always, self._score_options(), *self._training_options()]))

@@ -47,11 +47,13 @@ class TwoTowerHead(HeadBase):
         sampler: Sampler | None = None,
         cosine: bool = True,
         temperature: nn.Parameter | float = 0.1,
+        label_smoothing: float = 0.0,
         ignore_index: int = -100,
         reduction: str = "mean",
         backend: str = "auto",
     ) -> None:
-        super().__init__(in_features, num_classes, loss, sampler, ignore_index, reduction, backend)
+        options = (ignore_index, reduction, backend, label_smoothing)
+        super().__init__(in_features, num_classes, loss, sampler, *options)
         if not isinstance(encoder, nn.Module):
             raise TypeError(f"encoder must be an nn.Module; got {type(encoder).__name__}")
         check_temperature(temperature)
@@ -78,7 +80,8 @@ class TwoTowerHead(HeadBase):
             for module, mode in modes.items():
                 module.training = mode
         options = {"loss": self.loss, "sampler": copy.deepcopy(self.sampler)}
-        options |= {name: getattr(self, name) for name in ("ignore_index", "reduction", "backend")}
+        for name in ("ignore_index", "reduction", "backend", "label_smoothing"):
+            options[name] = getattr(self, name)
         head = EncodedHead._sharing(nn.Parameter(table), options)
         head.bias, head.cosine = None, self.cosine
         head.log_z_weight, head.log_z_bias = copy.deepcopy((self.log_z_weight, self.log_z_bias))
@@ -109,7 +112,9 @@ class TwoTowerHead(HeadBase):
 class EncodedHead(Head):
     """A `Head` whose table an encoder has made. With `cosine` it scales `hidden` to length 1."""
 
-    cosine = False
+    @property
+    def _transform(self) -> None:
+        """The rows are scaled already, and their lengths hold the temperature."""
 
     def _training_inputs(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Table]:
         return self._queries(without_padding(hidden, target, self.ignore_index)), self._table()

@@ -41,7 +41,9 @@ def test_without_triton(device, monkeypatch):
     with pytest.warns(RuntimeWarning, match="Triton cannot be imported"):
         assert_trains_rightly(device)
     head = Head(6, 20, backend="triton", device=device)
-    with pytest.raises(ValueError, match="'triton' cannot serve: Triton cannot be imported"):
+    with pytest.raises(
+        ValueError, match="'triton' does not support this: Triton cannot be imported"
+    ):
         head(torch.ones(2, 6, device=device), torch.arange(2, device=device))
 
 

@@ -4,12 +4,14 @@ import torch
 from torch import Tensor
 
 from fewmax._core.class_lists import NO_CLASS, flatten_lists, without_excluded, without_targets
+from fewmax._core.options import check_margin, check_smoothing, with_target_weights
 from fewmax._core.shapes import finish_loss, flatten_hidden, flatten_target
 from fewmax._core.tables import Table
 from fewmax._core.target_lists import TargetLists
 from fewmax._kernels import backends
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Problem
+from fewmax._kernels.reference.scores import PLAIN
 from fewmax.candidates import Candidates
 from fewmax.losses import ExhaustiveLoss, SampledSoftmax, Softmax
 from fewmax.losses.base import fused_formula
@@ -23,29 +25,43 @@ def full_loss(
     loss: ExhaustiveLoss,
     weights: Tensor | None = None,
     exclude: Tensor | None = None,
+    target_weights: Tensor | None = None,
+    label_smoothing: float = 0.0,
     ignore_index: int,
     reduction: str,
     backend: str,
 ) -> Tensor:
     """The arguments are those of `functional.sampled_loss`."""
-    flat, target = (
-        flatten_hidden(hidden, table.weight),
-        flatten_target(target, hidden, ignore_index),
+    flat, given, size = flatten_hidden(hidden, table.weight), target, table.num_classes
+    target = flatten_target(given, hidden, ignore_index)
+    check_smoothing(label_smoothing, loss)
+    check_margin(table.transform, target, loss)
+    if target_weights is not None:
+        soft = (target_weights, given, target, hidden, loss, ignore_index)
+        target, target_weights = with_target_weights(*soft)
+    batch = (
+        Batch(target, size, ignore_index)
+        if target.dim() == 1
+        else TargetLists(target, size, ignore_index, target_weights)
     )
-    batch = (Batch if target.dim() == 1 else TargetLists)(target, table.num_classes, ignore_index)
     flat, whole, kernels = batch.select(flat), table.whole(), backends.select(hidden, backend)
     is_plain = type(loss) is Softmax and target.dim() == 1 and exclude is None
     if is_plain and whole and kernels.fuses_softmax(flat, whole.weight, whole.bias):
-        losses = kernels.sampled_loss(_every_class_drawn(flat, whole, batch.target))
+        problem = _every_class_drawn(flat, whole, batch.target)
+        losses = kernels.sampled_loss(
+            problem._replace(label_smoothing=label_smoothing, num_classes=size)
+        )
     else:
         scores = (whole or table).all_scores(flat, table.bias)
         if exclude is not None:
-            exclude = flatten_lists("exclude", exclude, hidden, table.num_classes, ignore_index)
+            exclude = flatten_lists("exclude", exclude, hidden, size, ignore_index)
             scores = without_excluded(scores, batch.select(without_targets(exclude, target)))
-        if isinstance(batch, TargetLists):
-            losses = _for_lists(loss, scores, batch)
+        if table.transform is not None and table.transform.has_margin:
+            losses = _with_margins(loss, scores, batch, flat, whole or table, label_smoothing)
+        elif isinstance(batch, TargetLists):
+            losses = _for_lists(loss, scores, batch, label_smoothing)
         else:
-            losses = loss(scores, batch.target)
+            losses = _for_one(loss, scores, batch.target, label_smoothing)
     losses = batch.reduce(losses, reduction if weights is None else "none")
     return finish_loss(losses, hidden, target, weights, ignore_index, reduction)
 
@@ -60,10 +76,47 @@ def _every_class_drawn(hidden: Tensor, table: Table, target: Tensor) -> Problem:
     return Problem(*inputs, loss, fused_formula(loss), False, NO_CLASS, "none", table.transform)
 
 
-def _for_lists(loss: ExhaustiveLoss, scores: Tensor, lists: TargetLists) -> Tensor:
+def _softmax(scores: Tensor, ids: Tensor, smoothing: float) -> Tensor:
+    """The loss of each of `ids`, (N, T). An excluded class gets no share of the smoothing."""
+    log_p = scores.log_softmax(1)
+    own = -log_p.gather(1, ids)
+    if smoothing == 0:
+        return own
+    uniform = -log_p.masked_fill(log_p == -torch.inf, 0).mean(1, keepdim=True)
+    return (1 - smoothing) * own + smoothing * uniform
+
+
+def _for_one(loss: ExhaustiveLoss, scores: Tensor, target: Tensor, smoothing: float) -> Tensor:
+    return _softmax(scores, target[:, None], smoothing)[:, 0] if smoothing else loss(scores, target)
+
+
+def _with_margins(
+    loss: ExhaustiveLoss,
+    scores: Tensor,
+    batch: Batch,
+    hidden: Tensor,
+    table: Table,
+    smoothing: float,
+) -> Tensor:
+    """Each target in turn has the margin."""
+    transform = table.transform or PLAIN
+    ids = batch.ids if isinstance(batch, TargetLists) else batch.target[:, None]
+    rows, bias = table.gather(ids, torch.ones_like(ids, dtype=torch.bool))
+    products = (transform.queries(hidden)[:, None] * transform.rows(rows)).sum(2)
+    own = transform.finish(transform.with_margin(products), bias)
+    losses = [
+        _for_one(loss, scores.scatter(1, column, score), column[:, 0], smoothing)
+        for column, score in zip(ids.split(1, 1), own.split(1, 1), strict=True)
+    ]
+    return batch.mean(torch.stack(losses, 1)) if isinstance(batch, TargetLists) else losses[0]
+
+
+def _for_lists(
+    loss: ExhaustiveLoss, scores: Tensor, lists: TargetLists, smoothing: float
+) -> Tensor:
     ids = lists.ids
     if type(loss) is Softmax:
-        return -lists.mean(scores.log_softmax(1).gather(1, ids))
+        return lists.mean(_softmax(scores, ids, smoothing))
     if not loss.multi_label:
         return lists.mean(torch.stack([loss(scores, column) for column in ids.unbind(1)], 1))
     # A target's own term is its loss as the only class, and a certain target leaves the others'.

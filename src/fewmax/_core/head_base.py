@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fewmax._checks import as_ids, as_size, check_choice
 from fewmax._compat import own_parameters, state_metadata
+from fewmax._core.options import check_smoothing
 from fewmax._core.shapes import REDUCTIONS, flatten_hidden
 from fewmax._core.tables import Table
 from fewmax._kernels import backends
@@ -20,12 +21,14 @@ from fewmax.losses.base import fused_formula
 from fewmax.samplers import Sampler, Uniform
 
 DEFAULT_NUM_SAMPLES = 1024
+PIECE = 1 << 20  # classes to start at a time, so that no temporary is as long as a large table
 MAX_FIRST_LOG_Z_ERROR = math.log(1000)
 
 
 class HeadBase(nn.Module):
     log_z_weight: nn.Parameter | None
     log_z_bias: nn.Parameter | None
+    label_smoothing: float = 0.0  # for a pickle that has none
 
     def __init__(
         self,
@@ -36,6 +39,7 @@ class HeadBase(nn.Module):
         ignore_index: int,
         reduction: str,
         backend: str,
+        label_smoothing: float,
     ) -> None:
         super().__init__()
         self.in_features = as_size("in_features", in_features)
@@ -44,6 +48,8 @@ class HeadBase(nn.Module):
         if not isinstance(self.loss, SampledLoss | ExhaustiveLoss):
             raise TypeError(f"loss must be a loss object, such as losses.NCE(); got {loss!r}")
         check_choice("reduction", reduction, REDUCTIONS)
+        check_smoothing(label_smoothing, self.loss)
+        self.label_smoothing = float(label_smoothing)
         backends.select(torch.empty(0), backend).check_formula(fused_formula(self.loss))
         self._has_default_sampler = sampler is None
         if sampler is None and isinstance(self.loss, SampledLoss):
@@ -71,11 +77,16 @@ class HeadBase(nn.Module):
                 f"{self.num_classes}"
             )
 
+    def _score_options(self) -> str:
+        """Those that change what the weights mean, and are not at their defaults."""
+        return ""
+
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         """The loss goes in the metadata. A new key would keep older checkpoints from loading."""
         super()._save_to_state_dict(state, prefix, keep_vars)
         if (metadata := state_metadata(state, prefix)) is not None:
             metadata.update(loss=repr(self.loss), scoring=self.loss._scoring())
+            metadata.update(score_options=self._score_options())
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
@@ -84,6 +95,12 @@ class HeadBase(nn.Module):
             _warn(
                 f"this state was trained with {metadata.get('loss')}, but the head has "
                 f"{self.loss!r}, which may read other probabilities from the same weights"
+            )
+        saved, own = metadata.get("score_options", ""), self._score_options()
+        if "scoring" in metadata and saved != own:
+            _warn(
+                f"this state was trained with {saved or 'plain scores'}, but the head has "
+                f"{own or 'plain scores'}, and reads other probabilities from the same weights"
             )
         super()._load_from_state_dict(state, prefix, metadata, *args)
         weight = own_parameters(self).get("weight")
@@ -108,7 +125,10 @@ class HeadBase(nn.Module):
         """
         if self.loss.log_z is None or (bias is not None and bias.is_meta):
             return
-        level = math.log(self.num_classes) if bias is None else float(widen(bias).logsumexp(0))
+        level = math.log(self.num_classes)
+        if bias is not None:
+            sums = [widen(piece).logsumexp(0) for piece in bias.split(PIECE)]
+            level = float(torch.stack(sums).logsumexp(0))
         if self.log_z_bias is not None:
             self.log_z_bias.fill_(level)
         elif abs(level - self._fixed_log_z()) > MAX_FIRST_LOG_Z_ERROR:

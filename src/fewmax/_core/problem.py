@@ -13,6 +13,7 @@ from fewmax._core.class_lists import (
     with_removed,
     without_targets,
 )
+from fewmax._core.options import check_margin, check_smoothing, with_target_weights
 from fewmax._core.shapes import flatten_hidden, flatten_target
 from fewmax._core.tables import Table
 from fewmax._kernels.problem import Problem
@@ -31,9 +32,16 @@ def make_problem(
     exclude: Tensor | None,
     ignore_index: int,
     reduction: str,
+    target_weights: Tensor | None = None,
+    label_smoothing: float = 0.0,
 ) -> Problem:
     """Its ids are still classes: `table.with_rows` makes them row numbers."""
     flat, target = flatten_hidden(hidden, table.weight), flatten_target(given, hidden, ignore_index)
+    check_smoothing(label_smoothing, loss)
+    check_margin(table.transform, target, loss)
+    if target_weights is not None:
+        soft = (target_weights, given, target, hidden, loss, ignore_index)
+        target, target_weights = with_target_weights(*soft)
     candidates = _flatten_candidates(candidates, hidden, given, target)
     if include is not None:
         if loss.omits_log_q:
@@ -48,7 +56,8 @@ def make_problem(
         candidates = with_removed(candidates, find_excluded(candidates.ids, excluded))
     log_z, formula = _flatten_log_z(log_z, loss, hidden), fused_formula(loss)
     inputs = (flat, table.weight, table.bias, log_z, target, candidates)
-    return Problem(*inputs, loss, formula, table.sparse, ignore_index, reduction, table.transform)
+    options = (table.transform, target_weights, None, label_smoothing, table.num_classes)
+    return Problem(*inputs, loss, formula, table.sparse, ignore_index, reduction, *options)
 
 
 def _per_example(name: str, values: Tensor, hidden: Tensor, *tail: int) -> Tensor:

@@ -6,10 +6,11 @@ from torch import Tensor, nn
 
 from fewmax._checks import check_bias
 from fewmax._core.head_base import HeadBase
+from fewmax._core.options import checked_transform
 from fewmax._core.shapes import without_padding
 from fewmax._core.tables import Table
 from fewmax._core.tying import Tie
-from fewmax._kernels.reference.scores import ScoreTransform
+from fewmax._kernels.reference.scores import PLAIN, ScoreTransform
 
 
 class TableHead(HeadBase):
@@ -17,8 +18,27 @@ class TableHead(HeadBase):
     sparse: bool
     bias: nn.Parameter | None
     _ties: tuple[Tie, ...] = ()
-    _transform: ScoreTransform | None = None
+    # Defaults of the class, since a pickle may have none of these.
+    scale: float = 1.0
+    softcap: float | None = None
+    cosine: bool = False
+    margin: float = 0.0
+    angular_margin: float = 0.0
+    _inner_bias = False
     _retired: Tensor | None = None  # (V,) booleans by class, or None while every class is live
+
+    @property
+    def _transform(self) -> ScoreTransform | None:
+        """Checked at every call: a schedule may change the scale or a margin."""
+        margins = (self.margin, self.angular_margin)
+        return checked_transform(self.scale, self.softcap, self.cosine, *margins, self._inner_bias)
+
+    def _score_options(self) -> str:
+        return ", ".join(_changed(self._transform or PLAIN, "scale", "softcap", "cosine"))
+
+    def _training_options(self) -> list[str]:
+        margins = _changed(self._transform or PLAIN, "margin", "angular_margin")
+        return margins + [f"label_smoothing={self.label_smoothing}"] * (self.label_smoothing > 0)
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for tie in self._ties:
@@ -58,3 +78,8 @@ class TableHead(HeadBase):
         if self.sampler is None or not self.loss.omits_log_q:
             return 0.0
         return self.loss.correction(self.sampler.log_q(table.row_classes() if ids is None else ids))
+
+
+def _changed(transform: ScoreTransform, *names: str) -> list[str]:
+    values = {name: getattr(transform, name) for name in names}
+    return [f"{name}={value}" for name, value in values.items() if value != getattr(PLAIN, name)]

@@ -36,23 +36,25 @@ class TargetLists(Batch):
         filled = self.fill(target)
         super().__init__(filled[:, 0], num_classes, ignore_index)
         self.ids, self.present = self.select(filled), self.select(present)
-        self._weights = self.present if weights is None else self.select(weights.where(present, 0))
+        self._weights = self.present if weights is None else self.select(weights)
         check_range("target", self.ids, num_classes)
 
     def fill(self, per_target: Tensor) -> Tensor:
         return per_target.gather(1, self._columns)
 
     def sum(self, per_target: Tensor) -> Tensor:
-        return (torch.where(self.present, per_target, 0) * self._weights).sum(1)
+        return (torch.where(self.present, per_target, 0) * self._weights.to(per_target.dtype)).sum(
+            1
+        )
 
     def mean(self, per_target: Tensor) -> Tensor:
-        total = self._weights.sum(1)
+        total = self._weights.sum(1, dtype=per_target.dtype)
         return self.sum(per_target) / total.where(total != 0, 1)
 
 
 def list_loss(backend: Backend, problem: Problem) -> Tensor:
     """For `target` (N, T), and candidates whose per-target fields are (N, T)."""
-    drawn, formula, reduction = problem.candidates, problem.formula, problem.reduction
+    drawn, reduction = problem.candidates, problem.reduction
     lists = TargetLists(
         problem.target, len(problem.weight), problem.ignore_index, problem.target_weights
     )
@@ -60,13 +62,30 @@ def list_loss(backend: Backend, problem: Problem) -> Tensor:
     drawn = replace(drawn, target_log_q=lists.fill(drawn.target_log_q), replaces=replaces)
     problem = problem._replace(candidates=drawn, ignore_index=NO_CLASS, reduction="none")
     problem = lists.select_problem(problem)
-    if problem.loss.multi_label or (formula and not formula.softmax):
-        losses = _logistic(backend, problem, lists)
-    elif formula and not (formula.removes_hits or formula.z_penalty or formula.blackout):
-        losses = _softmax(backend, problem, lists, formula.removes_replaced)
-    else:
-        losses = _pair_by_pair(backend, problem, lists)
-    return lists.reduce(losses, reduction)
+    return lists.reduce(_list_losses(backend, problem, lists), reduction)
+
+
+def _list_losses(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor:
+    formula, smoothing = problem.formula, problem.label_smoothing
+    if problem.loss.multi_label:
+        return _logistic(backend, problem, lists)
+    if formula is None or problem.has_margin:
+        return _pair_by_pair(backend, problem, lists)
+    if formula.removes_hits or formula.z_penalty or formula.blackout:
+        return _pair_by_pair(backend, problem, lists)
+    if smoothing > 0:  # its term is the same for every target
+        own = _list_losses(backend, problem._replace(label_smoothing=0.0), lists)
+        uniform = _for_first_target(backend, problem._replace(label_smoothing=1.0), lists)
+        return (1 - smoothing) * own + smoothing * lists.mean(uniform[:, None])
+    if formula.softmax:
+        return _softmax(backend, problem, lists, formula.removes_replaced)
+    return _logistic(backend, problem, lists)
+
+
+def _for_first_target(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor:
+    drawn = problem.candidates
+    drawn = replace(drawn, target_log_q=drawn.target_log_q[:, 0], replaces=None)
+    return backend.sampled_loss(problem._replace(target=lists.ids[:, 0], candidates=drawn))
 
 
 def _logistic(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor:
@@ -74,15 +93,15 @@ def _logistic(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor:
     drawn, ids, is_multi_label = problem.candidates, lists.ids, problem.loss.multi_label
     if is_multi_label:
         drawn = with_removed(drawn, find_excluded(drawn.ids, ids))
-    for_first = replace(drawn, target_log_q=drawn.target_log_q[:, 0], replaces=None)
-    first = backend.sampled_loss(problem._replace(target=ids[:, 0], candidates=for_first))
+    first = _for_first_target(backend, problem._replace(candidates=drawn), lists)
 
     scores = backend.paired_scores(problem, ids)
     scores = (scores if problem.log_z is None else scores - problem.log_z[:, None]).flatten()
     log_q = drawn.target_log_q.flatten().to(scores.dtype)
     no_draw, no_scores = Candidates(ids.new_empty(0), log_q[:0], log_q), scores[:, None][:, :0]
     own = problem.evaluate(scores, no_scores, ids.flatten(), no_draw).view_as(ids)
-    return first - own[:, 0] + (lists.sum(own) if is_multi_label else lists.mean(own))
+    noise = first - own[:, 0]
+    return noise + lists.sum(own) if is_multi_label else lists.mean(noise[:, None] + own)
 
 
 def _softmax(backend: Backend, problem: Problem, lists: TargetLists, replacing: bool) -> Tensor:

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 from fewmax._checks import PADDING_HINT, as_ids, can_read, is_checked_on_device
 from fewmax._compat import assert_on_device
 from fewmax._core.class_lists import NO_CLASS
-from fewmax._kernels.reference.scores import widen
+from fewmax._kernels.reference.scores import unit_length, widen
 
 MIN_LEARNED_TEMPERATURE = 0.01
 
@@ -26,11 +26,7 @@ def check_temperature(temperature: Tensor | float) -> None:
 
 
 def as_queries(hidden: Tensor, cosine: bool) -> Tensor:
-    if not (cosine and hidden.is_floating_point()):
-        return hidden
-    # `F.normalize` would multiply the gradient of a zero vector, such as padding's, by 10¹².
-    lengths = widen(hidden).norm(dim=-1, keepdim=True)
-    return hidden / lengths.where(lengths != 0, 1)
+    return unit_length(hidden) if cosine and hidden.is_floating_point() else hidden
 
 
 def as_table(vectors: Tensor, cosine: bool, temperature: Tensor | float) -> Tensor:

@@ -1,12 +1,13 @@
 """The one description of a sampled loss that every back end takes."""
 
+import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor
 
 from fewmax._kernels.formula import Formula
-from fewmax._kernels.reference.scores import ScoreTransform
+from fewmax._kernels.reference.scores import ScoreTransform, widen
 from fewmax.candidates import Candidates
 
 if TYPE_CHECKING:
@@ -30,6 +31,21 @@ class Problem(NamedTuple):
     transform: ScoreTransform | None = None
     target_weights: Tensor | None = None  # (N, T), for a weighted mean over a list's targets
     classes: Tensor | None = None  # each row's class, where `weight` holds only some
+    label_smoothing: float = 0.0
+    num_classes: int = 0  # V, which smoothing spreads its weight over
+
+    @property
+    def has_margin(self) -> bool:
+        return self.transform is not None and self.transform.has_margin
+
+    @property
+    def is_plain_loss(self) -> bool:
+        """Whether the loss is its formula alone, on the scores that `paired_scores` gives."""
+        return self.label_smoothing == 0 and not self.has_margin
+
+    def smoothing_shares(self, log_q: Tensor) -> Tensor:
+        """Each candidate's weight as a target. A class is drawn Q times, so gets ε / V in all."""
+        return self.label_smoothing * (-math.log(self.num_classes) - widen(log_q)).exp()
 
     def evaluate(
         self, target_scores: Tensor, noise_scores: Tensor, target: Tensor, candidates: Candidates
@@ -38,4 +54,8 @@ class Problem(NamedTuple):
         if self.classes is not None:
             target = self.classes[target]
             candidates = replace(candidates, ids=self.classes[candidates.ids])
-        return self.loss(target_scores, noise_scores, target, candidates)
+        inputs = (target_scores, noise_scores, target, candidates)
+        if self.label_smoothing == 0:
+            return self.loss(*inputs)
+        shares = self.smoothing_shares(candidates.log_q).where(noise_scores != -math.inf, 0)
+        return self.loss._smoothed(*inputs, 1 - self.label_smoothing, shares)

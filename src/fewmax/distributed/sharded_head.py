@@ -61,6 +61,7 @@ class ShardedHead(Head):
         weights: Tensor | None = None,
         include: Tensor | None = None,
         exclude: Tensor | None = None,
+        target_weights: Tensor | None = None,
     ) -> Tensor:
         """The training loss of this rank's batch, as for `Head`."""
         if type(active_ddp()) is DistributedDataParallel:
@@ -69,6 +70,7 @@ class ShardedHead(Head):
                 "use fewmax.distributed.DataParallel"
             )
         options = {"weights": weights, "include": include, "exclude": exclude}
+        options["target_weights"] = target_weights
         loss = super().forward(hidden, target, candidates=candidates, **options)
         weigh_if_linked(self, (hidden, target), options, loss)
         return loss

@@ -66,6 +66,18 @@ class SampledLoss(Loss, ABC):
             candidates: the draw, with its per-target fields flattened to (N,).
         """
 
+    def _smoothed(
+        self,
+        scores: Tensor,
+        noise: Tensor,
+        target: Tensor,
+        drawn: Candidates,
+        own: float,
+        shares: Tensor,
+    ) -> Tensor:
+        """The loss with a weight of `own` on the target, and of `shares` on the candidates."""
+        raise NotImplementedError
+
 
 class ExhaustiveLoss(Loss, ABC):
     """A loss on the scores of every class. A subclass defines `__call__`."""
@@ -79,6 +91,19 @@ def fused_formula(loss: Loss) -> Formula | None:
     """The loss's form for the fused kernels. A subclass may change the formula, so gets None."""
     describe = vars(type(loss)).get("_formula")
     return None if describe is None else describe(loss)
+
+
+def weighted_nll(log_probs: Tensor, shares: Tensor) -> Tensor:
+    """−Σ shares · log_probs for each example. A share of 0 adds nothing, even at −∞."""
+    return -(shares * log_probs.masked_fill(shares == 0, 0)).sum(1)
+
+
+def smoothed_logistic_loss(
+    positive: Tensor, negatives: Tensor, own: float, shares: Tensor
+) -> Tensor:
+    """`logistic_loss`, in which each candidate is also a positive, by its share."""
+    as_positives = weighted_nll(F.logsigmoid(negatives), shares) - own * F.logsigmoid(positive)
+    return as_positives - F.logsigmoid(-negatives).sum(1)
 
 
 def logistic_loss(positive: Tensor, negatives: Tensor) -> Tensor:

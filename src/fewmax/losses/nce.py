@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fewmax._kernels.formula import Formula
 from fewmax.candidates import Candidates
-from fewmax.losses.base import SampledLoss, logistic_loss
+from fewmax.losses.base import SampledLoss, logistic_loss, smoothed_logistic_loss
 
 
 class NCE(SampledLoss):
@@ -39,6 +39,17 @@ class NCE(SampledLoss):
         return logistic_loss(
             target_scores - candidates.target_log_q, noise_scores - candidates.log_q
         )
+
+    def _smoothed(
+        self,
+        scores: Tensor,
+        noise: Tensor,
+        target: Tensor,
+        drawn: Candidates,
+        own: float,
+        shares: Tensor,
+    ) -> Tensor:
+        return smoothed_logistic_loss(scores - drawn.target_log_q, noise - drawn.log_q, own, shares)
 
     def _formula(self) -> Formula:
         return Formula(softmax=False)

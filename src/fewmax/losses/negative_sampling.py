@@ -4,7 +4,7 @@ from torch import Tensor
 
 from fewmax._kernels.formula import Formula
 from fewmax.candidates import Candidates
-from fewmax.losses.base import SampledLoss, logistic_loss
+from fewmax.losses.base import SampledLoss, logistic_loss, smoothed_logistic_loss
 
 
 class NegativeSampling(SampledLoss):
@@ -22,6 +22,17 @@ class NegativeSampling(SampledLoss):
         self, target_scores: Tensor, noise_scores: Tensor, target: Tensor, candidates: Candidates
     ) -> Tensor:
         return logistic_loss(target_scores, noise_scores)
+
+    def _smoothed(
+        self,
+        scores: Tensor,
+        noise: Tensor,
+        target: Tensor,
+        drawn: Candidates,
+        own: float,
+        shares: Tensor,
+    ) -> Tensor:
+        return smoothed_logistic_loss(scores, noise, own, shares)
 
     def _formula(self) -> Formula:
         return Formula(softmax=False, subtracts_log_q=False)

@@ -8,7 +8,7 @@ from torch import Tensor
 from fewmax._checks import check_non_negative
 from fewmax._kernels.formula import Formula
 from fewmax.candidates import Candidates
-from fewmax.losses.base import SampledLoss, partition_terms, without_hits
+from fewmax.losses.base import SampledLoss, partition_terms, weighted_nll, without_hits
 
 
 class CandidateSoftmax(SampledLoss):
@@ -66,11 +66,30 @@ class SampledSoftmax(CandidateSoftmax):
     def __call__(
         self, target_scores: Tensor, noise_scores: Tensor, target: Tensor, candidates: Candidates
     ) -> Tensor:
-        losses = -self._log_probs(target_scores, noise_scores, target, candidates)[:, 0]
-        if self.z_penalty:
-            log_z = partition_terms(target_scores, noise_scores, target, candidates).logsumexp(1)
-            losses = losses + self.z_penalty * log_z.square()
-        return losses
+        inputs = (target_scores, noise_scores, target, candidates)
+        return self._with_penalty(-self._log_probs(*inputs)[:, 0], *inputs)
+
+    def _smoothed(
+        self,
+        scores: Tensor,
+        noise: Tensor,
+        target: Tensor,
+        drawn: Candidates,
+        own: float,
+        shares: Tensor,
+    ) -> Tensor:
+        """As a target, a candidate has the rest of the draw for its negatives."""
+        inputs = (scores, noise, target, drawn)
+        # The floor keeps the gradient finite where every candidate is removed.
+        members = (noise - drawn.log_q).clamp(min=torch.finfo(noise.dtype).min)
+        smoothing = weighted_nll(members.log_softmax(1), shares)
+        return self._with_penalty(smoothing - own * self._log_probs(*inputs)[:, 0], *inputs)
+
+    def _with_penalty(self, losses: Tensor, target_scores: Tensor, *others: Any) -> Tensor:
+        if not self.z_penalty:
+            return losses
+        log_z = partition_terms(target_scores, *others).logsumexp(1)
+        return losses + self.z_penalty * log_z.square()
 
     def _formula(self) -> Formula:
         return self._formula_with(z_penalty=self.z_penalty)

@@ -58,10 +58,14 @@ class Backend:
         return batch.reduce(losses, problem.reduction)
 
     def paired_scores(self, problem: Problem, ids: Tensor) -> Tensor:
-        """Each example's scores for its own `ids`, (N, T), which are in range."""
-        rows = scores.gather_rows(problem.weight, problem.bias, ids, problem.sparse)
+        """Each example's scores for its own `ids`, (N, T), with no margin.
+
+        The ids are in range. Under `no_grad` a negative one is padding, and scores −∞.
+        """
+        rows = scores.gather_rows(problem.weight, problem.bias, ids.clamp(min=0), problem.sparse)
         with scores.without_autocast(ids.device):  # as the kernels score a target
-            return scores.paired_scores(problem.hidden, *rows, problem.transform)
+            found = scores.paired_scores(problem.hidden, *rows, problem.transform)
+        return found if torch.is_grad_enabled() else found.masked_fill(ids < 0, -torch.inf)
 
     def fuses_softmax(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         """Whether `sampled_loss`, with every class as a candidate, beats a plain full softmax."""
@@ -115,7 +119,9 @@ class Backend:
     def _declines(self, obstacle: str | None) -> bool:
         """Whether the kernels must leave a loss to this class."""
         if obstacle and self.required:
-            raise ValueError(f"backend {self.required!r} cannot serve: {obstacle}; use 'auto'")
+            raise ValueError(
+                f"backend {self.required!r} does not support this: {obstacle}; use 'auto'"
+            )
         return bool(obstacle)
 
 
@@ -124,7 +130,7 @@ def common_obstacle(problem: Problem) -> str | None:
     weight, bias, candidates = problem.weight, problem.bias, problem.candidates
     if problem.formula is None:
         return NOT_BUILT_IN
-    if problem.transform is not None:
+    if problem.transform is not None or problem.label_smoothing:
         return "it does not scale or cap scores"
     if problem.hidden.dtype == torch.float64:
         return "it computes in float32, and hidden is torch.float64"

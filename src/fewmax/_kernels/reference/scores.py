@@ -3,6 +3,7 @@
 Scores come back in float32 at least. The products run in autocast's type where it is on.
 """
 
+import math
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
@@ -10,21 +11,62 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+# The sine's derivative by the cosine is infinite at an angle of 0, so its square has a floor.
+MIN_SQUARED_SINE = 1e-7
+
 
 class ScoreTransform(NamedTuple):
-    """softcap·tanh(scale·h·w / softcap) in place of h·w. The bias is added afterwards."""
+    """s = softcap·tanh(scale·h·w / softcap) + b, which is `finish(queries(h)·rows(w), b)`."""
 
     scale: float = 1.0
     softcap: float | None = None
+    cosine: bool = False
+    margin: float = 0.0  # a loss takes cos(θ + angular_margin) − margin for its target's h·w
+    angular_margin: float = 0.0
+    inner_bias: bool = False  # h·w + b is scaled and capped, as a model does to `linear(h)`
 
-    def __call__(self, products: Tensor) -> Tensor:
-        scaled = self.scale * products
-        return scaled if self.softcap is None else self.softcap * torch.tanh(scaled / self.softcap)
+    @property
+    def has_margin(self) -> bool:
+        return self.margin > 0 or self.angular_margin > 0
+
+    @property
+    def is_linear(self) -> bool:
+        """Whether every score is just the product of a query and a row, plus the bias."""
+        return self.softcap is None and not self.has_margin and not self.inner_bias
+
+    def queries(self, hidden: Tensor) -> Tensor:
+        hidden = unit_length(hidden) if self.cosine else widen(hidden)
+        return hidden if self.scale == 1 else hidden * self.scale
+
+    def rows(self, weight: Tensor) -> Tensor:
+        return unit_length(weight) if self.cosine else weight
+
+    def with_margin(self, products: Tensor) -> Tensor:
+        """A target's product, as the loss takes it."""
+        cosine, angle = products / self.scale, self.angular_margin
+        if angle > 0:
+            sine = (1 - cosine.square()).clamp(min=MIN_SQUARED_SINE).sqrt()
+            turned = cosine * math.cos(angle) - sine * math.sin(angle)
+            # Past π the cosine would rise again. From there on, the margin keeps its size.
+            cosine = torch.where(cosine > -math.cos(angle), turned, cosine + math.cos(angle) - 1)
+        return self.scale * (cosine - self.margin)
+
+    def finish(self, products: Tensor, bias: Tensor | None) -> Tensor:
+        if self.inner_bias and bias is not None:
+            products, bias = products + self.scale * widen(bias), None
+        if self.softcap is not None:
+            products = self.softcap * torch.tanh(products / self.softcap)
+        return products if bias is None else products + bias
 
 
-def _finish(products: Tensor, bias: Tensor | None, transform: ScoreTransform | None) -> Tensor:
-    scores = widen(products) if transform is None else transform(widen(products))
-    return scores if bias is None else scores + bias
+PLAIN = ScoreTransform()
+
+
+def unit_length(vectors: Tensor) -> Tensor:
+    """`F.normalize` would multiply the gradient of a zero vector, such as padding's, by 10¹²."""
+    vectors = widen(vectors)
+    lengths = vectors.norm(dim=-1, keepdim=True)
+    return vectors / lengths.where(lengths != 0, 1)
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -41,12 +83,15 @@ def all_scores(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, transform: ScoreTransform | None = None
 ) -> Tensor:
     """Every row of `weight` against every row of `hidden`: (N, V)."""
+    if transform is not None:
+        products = all_scores(transform.queries(hidden), transform.rows(weight), None)
+        return transform.finish(products, bias)
     dtype = torch.promote_types(widen(hidden).dtype, weight.dtype)
     bias = None if bias is None else bias.to(dtype)
     device = hidden.device.type
     # Under autocast, a bias near log p = -15 would lose its first decimal in bfloat16.
-    if transform is not None or (device != "meta" and torch.is_autocast_enabled(device)):
-        return _finish(F.linear(hidden.to(dtype), weight.to(dtype)), bias, transform)
+    if device != "meta" and torch.is_autocast_enabled(device):
+        return PLAIN.finish(widen(F.linear(hidden.to(dtype), weight.to(dtype))), bias)
     return widen(F.linear(hidden.to(dtype), weight.to(dtype), bias))
 
 
@@ -54,9 +99,11 @@ def paired_scores(
     hidden: Tensor, rows: Tensor, bias: Tensor | None, transform: ScoreTransform | None = None
 ) -> Tensor:
     """Each example against its own rows, (N, T, d): (N, T)."""
-    dtype = torch.promote_types(widen(hidden).dtype, rows.dtype)
+    transform = transform or PLAIN
+    hidden, rows = transform.queries(hidden), transform.rows(rows)
+    dtype = torch.promote_types(hidden.dtype, rows.dtype)
     products = torch.bmm(rows.to(dtype), hidden.to(dtype).unsqueeze(2)).squeeze(2)
-    return _finish(products, bias, transform)
+    return transform.finish(widen(products), bias)
 
 
 def gather_rows(
@@ -66,7 +113,11 @@ def gather_rows(
     rows = F.embedding(ids, weight, sparse=sparse)
     if bias is None:
         return rows, None
-    return rows, torch.gather(bias, 0, ids.reshape(-1), sparse_grad=sparse).view(ids.shape)
+    return rows, gather_bias(bias, ids, sparse)
+
+
+def gather_bias(bias: Tensor, ids: Tensor, sparse: bool) -> Tensor:
+    return torch.gather(bias, 0, ids.reshape(-1), sparse_grad=sparse).view(ids.shape)
 
 
 def candidate_scores(
@@ -81,6 +132,8 @@ def candidate_scores(
     """The scores of the targets, (N,), and of `ids`, (N, k)."""
     # One lookup for both: each lookup of a dense table costs V rows in the backward pass.
     rows, biases = gather_rows(weight, bias, torch.cat([target, ids.reshape(-1)]), sparse)
+    transform = transform or PLAIN
+    hidden, rows = transform.queries(hidden), transform.rows(rows)
     target_rows, noise_rows = rows.split([len(target), ids.numel()])
     target_bias = noise_bias = None
     if biases is not None:
@@ -89,5 +142,8 @@ def candidate_scores(
         products = all_scores(hidden, noise_rows, None)
     else:
         products = paired_scores(hidden, noise_rows.view(*ids.shape, rows.shape[1]), None)
-    target_scores = _finish((widen(hidden) * target_rows).sum(1), target_bias, transform)
-    return target_scores, _finish(products, noise_bias, transform)
+    own = (hidden * target_rows).sum(1)
+    if transform.has_margin:  # it belongs to the class, so the target's copies have it too
+        own = transform.with_margin(own)
+        products = torch.where(ids == target[:, None], own[:, None], products)
+    return transform.finish(own, target_bias), transform.finish(products, noise_bias)

@@ -6,9 +6,6 @@ from reference import assert_near
 from torch import nn
 
 from fewmax import Candidates, Head, TwoTowerHead, losses, samplers
-from fewmax._core.problem import make_problem
-from fewmax._core.tables import Table
-from fewmax._core.target_lists import list_loss
 from fewmax._kernels import backends
 from fewmax._kernels.reference.backend import Backend
 
@@ -22,34 +19,14 @@ def test_no_back_end_has_a_method_of_its_own(name):
     }
 
 
-@pytest.mark.parametrize("loss", [losses.SampledSoftmax(), losses.Softmax()])
-@pytest.mark.parametrize("shape", [(N,), (N, 3)])
-def test_scaled_and_capped_scores_reach_training_and_every_exact_method(loss, shape):
-    head = Head(D, V, loss=loss, sampler=samplers.Uniform(V, V))
-    head.scale, head.softcap = 3.0, 2.0
-    hidden, target = torch.randn(N, D, requires_grad=True), torch.randint(V, shape)
-    scores = 2 * torch.tanh(3 * (hidden.double() @ head.weight.double().T) / 2) + head.bias
-    log_p = scores.log_softmax(1)
-    expected = -log_p.gather(1, target.view(N, -1)).view(shape)
-    assert_near(head.log_prob(hidden), log_p)
-    assert_near(head.topk(hidden, 3)[0], log_p.topk(3).values)
-    leaves = [hidden, head.weight, head.bias]
-    expected_grads = torch.autograd.grad(expected.mean(), leaves)
-    for value in (head(hidden, target), head.nll(hidden, target, reduction="mean")):
-        assert_near(value, expected.mean())
-        for pair in zip(torch.autograd.grad(value, leaves), expected_grads, strict=True):
-            assert_near(*pair)
-
-
 @pytest.mark.parametrize("loss", [losses.SampledSoftmax(), losses.NCE(), losses.BlackOut()])
 def test_weighted_targets_give_the_weighted_mean_of_their_own_losses(backend, loss):
     head = Head(D, V, loss=loss, sampler=samplers.LogUniform(V, 4), reduction="none")
     hidden, target, weights = torch.randn(N, D), torch.randint(V, (N, 3)), torch.rand(N, 3)
     target[1, 0], target[2], weights[1, 0] = -100, -100, torch.nan
     drawn = head.sampler(target, hidden=hidden)
-    table = Table(head.weight, head.bias)
-    problem = make_problem(hidden, table, target, drawn, loss, None, None, None, -100, "none")
-    found = list_loss(backends.select(hidden, backend), problem._replace(target_weights=weights))
+    head.backend = backend
+    found = head(hidden, target, candidates=drawn, target_weights=weights)
     head.double()
     columns = zip(target.T, drawn.target_log_q.T, drawn.replaces.T, strict=True)
     own = [

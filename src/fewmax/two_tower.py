@@ -117,7 +117,8 @@ class EncodedHead(Head):
         """The rows are scaled already, and their lengths hold the temperature."""
 
     def _training_inputs(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Table]:
-        return self._queries(without_padding(hidden, target, self.ignore_index)), self._table()
+        queries = self._queries(without_padding(hidden, target, self.ignore_index))
+        return super()._training_inputs(queries, target)
 
     def _queries(self, hidden: Tensor) -> Tensor:
         return as_queries(hidden, self.cosine)

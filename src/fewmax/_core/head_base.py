@@ -170,9 +170,9 @@ class HeadBase(nn.Module):
         """What the loss takes log Z to be, for each row of `hidden`."""
         hidden = widen(hidden)
         if self.log_z_bias is None:
-            return hidden.new_full((len(hidden),), self._fixed_log_z())
+            return hidden.new_full(hidden.shape[:1], self._fixed_log_z())
         if self.log_z_weight is None:
-            return table.replicated(self.log_z_bias).expand(len(hidden))
+            return table.replicated(self.log_z_bias).expand(hidden.shape[0])
         weight, bias = table.replicated(self.log_z_weight), table.replicated(self.log_z_bias)
         return (hidden * weight).sum(1) + bias
 

@@ -20,6 +20,8 @@ from fewmax._kernels.reference.scores import ScoreTransform, all_scores, gather_
 class Table:
     """Row w of `weight` and `bias` is class w. It is made anew for each call."""
 
+    retired: Tensor | None = None  # (V,) booleans by class, which training leaves out
+
     def __init__(
         self,
         weight: Tensor,

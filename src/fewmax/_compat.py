@@ -163,6 +163,30 @@ def uncompiled(module: "nn.Module") -> "nn.Module | None":
     return module._modules.get("_orig_mod")
 
 
+def ddp_ignored_names(ddp: Any) -> set[str] | None:
+    """The live set that a DDP under construction has yet to read, or None at any other time."""
+    return None if "reducer" in vars(ddp) else vars(ddp).get("parameters_to_ignore")
+
+
+def let_ddp_reduce_nothing(ddp: Any, spare: "Tensor") -> None:
+    """For a DDP under construction, whose reducer needs a parameter. `spare` gets no gradient."""
+
+    def parameters_for_reducer() -> tuple[list["Tensor"], list[bool]]:
+        del ddp._build_params_for_reducer
+        parameters, are_sparse = ddp._build_params_for_reducer()
+        if parameters:
+            return parameters, are_sparse
+        ddp._build_debug_param_to_name_mapping = lambda _: {0: "a spare parameter"}
+        return [spare], [False]
+
+    ddp._build_params_for_reducer = parameters_for_reducer
+
+
+def is_joining(ddp: Any) -> bool:
+    """Whether DDP's `join()` is on, whose finished ranks answer only DDP's own collectives."""
+    return ddp._join_config.enable
+
+
 def direct_apply(function: Any) -> Callable[..., "Tensor"]:
     """An autograd function's `apply`, without the checks that only `torch.func` needs."""
     import torch

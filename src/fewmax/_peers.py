@@ -8,8 +8,10 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch import distributed as dist
+from torch.nn.modules.module import register_module_module_registration_hook
+from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fewmax._compat import is_in_total_norm, never_compiled, norms_of, without_torch_function
@@ -30,6 +32,20 @@ def is_running() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def is_dtensor(value: object) -> bool:
+    """Without importing `DTensor`, which is slow."""
+    return hasattr(value, "device_mesh")
+
+
+def _notice_ddp(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    """Frameworks build DDP themselves, and a module is told nothing when it is wrapped."""
+    if name == "module" and isinstance(parent, DistributedDataParallel) and module is not None:
+        from fewmax.distributed.plain_ddp import take_over_tables
+
+        take_over_tables(parent, module)
+
+
+register_module_module_registration_hook(_notice_ddp)
 _links, _hooked = WeakIdKeyDictionary(), WeakIdKeyDictionary()
 
 

@@ -1,0 +1,103 @@
+"""What DDP must leave alone in a model, and what keeps that in step instead."""
+
+import weakref
+from collections.abc import Iterable
+from itertools import chain
+
+import torch
+from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fewmax._compat import after_backward, backward_pass_id
+from fewmax._peers import link
+from fewmax.distributed.ranks import Ranks
+from fewmax.distributed.replicas import average_gradients
+from fewmax.distributed.sharded_head import ShardedHead
+from fewmax.head import Head
+from fewmax.losses import SampledLoss
+from fewmax.samplers import Sampler
+
+INSTEAD_OF_JOIN = "give a rank that has run out of data a batch whose targets are all ignore_index"
+_hooks = WeakIdKeyDictionary()  # of parameters
+
+
+class ModelTables:
+    """A model's sparse tables, shards and samplers.
+
+    Attributes:
+        syncs: whether a backward pass ends by averaging the sparse tables' gradients.
+    """
+
+    def __init__(self, module: nn.Module, more_sparse: Iterable[Tensor] = ()) -> None:
+        self._module, parts = module, list(module.modules())
+        self.shards = {p for part in parts if isinstance(part, ShardedHead) for p in part._shards()}
+        self.sparse = set(more_sparse).union(*map(_sparse_tables, parts)) - self.shards
+        self._samplers = [part for part in parts if isinstance(part, Sampler)]
+        # DDP would send the samplers' buffers, which have V entries, at every step.
+        buffers = (sampler.buffers() for sampler in self._samplers)
+        self.outside_ddp = self.sparse.union(self.shards, *buffers)
+        self.syncs = False
+        self._changed: set[Tensor] = set()
+        self._last_pass: int | None = None
+
+    def names(self) -> set[str]:
+        """Every name of each. DDP also spells the module's own with a dot in front."""
+        named = chain(
+            self._module.named_parameters(remove_duplicate=False),
+            self._module.named_buffers(remove_duplicate=False),
+        )
+        return {dot + name for name, each in named if each in self.outside_ddp for dot in ("", ".")}
+
+    def start(
+        self, wrapper: nn.Module, ranks: Ranks, copied: set[Tensor], ignored: set[str], sync: bool
+    ) -> None:
+        """Give all ranks the first's `copied`, and keep the tables equal while `wrapper` lives."""
+        module, self._ranks = self._module, ranks
+        named = {
+            name: tensor
+            for name, tensor in chain(module.named_parameters(), module.named_buffers())
+            if tensor in copied and tensor not in self.shards and name not in ignored
+        }
+        _check_same_sizes(named, ranks)
+        for tensor in named.values() if sync else ():
+            ranks.copy_from_first(tensor)
+            torch.autograd.graph.increment_version(tensor)  # so that a sampler notices
+        trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
+        self._reduced: list[Tensor] = [each for each in trained if each in self.sparse]
+        for parameter in trained if self._reduced else ():
+            # When an earlier wrapper is collected differs from rank to rank.
+            if earlier := _hooks.get(parameter):
+                earlier.remove()
+            _hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
+            weakref.finalize(wrapper, _hooks[parameter].remove)
+        for sampler in self._samplers:
+            link(sampler, ranks)
+
+    def _on_gradient(self, parameter: Tensor) -> None:
+        """Called for dense parameters too, since a rank may touch no table."""
+        self._changed.add(parameter)
+        this_pass = backward_pass_id()
+        if self.syncs and this_pass != self._last_pass:
+            self._last_pass = this_pass
+            after_backward(self._average)  # after DDP's own collectives
+
+    def _average(self) -> None:
+        changed, self._changed = self._changed, set()
+        average_gradients(self._reduced, [each in changed for each in self._reduced], self._ranks)
+
+
+def _sparse_tables(part: nn.Module) -> list[Tensor]:
+    if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse:
+        return [part.weight]
+    if isinstance(part, Head) and part.sparse and isinstance(part.loss, SampledLoss):
+        return [part.weight] if part.bias is None else [part.weight, part.bias]
+    return []
+
+
+def _check_same_sizes(tensors: dict[str, Tensor], ranks: Ranks) -> None:
+    if tensors:
+        device = next(iter(tensors.values())).device
+        sizes = ranks.gather_numbers([each.numel() for each in tensors.values()], device)
+        for name, each in zip(tensors, sizes, strict=True):
+            if len(set(each)) > 1:
+                raise ValueError(f"{name} must have one size on all ranks; they have {each}")

@@ -1,0 +1,52 @@
+"""A sparse head inside PyTorch's own DDP, as Lightning, accelerate and `Trainer` build it.
+
+DDP takes sparse gradients only from `nn.Embedding`, and not over NCCL. So it is told to ignore the
+model's tables, and their rows are exchanged as under `DataParallel`.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakIdKeyDictionary
+
+from fewmax._compat import ddp_ignored_names, is_joining, let_ddp_reduce_nothing, never_compiled
+from fewmax.distributed.model_tables import INSTEAD_OF_JOIN, ModelTables
+from fewmax.distributed.ranks import Ranks
+from fewmax.head import Head
+
+_tables_of = WeakIdKeyDictionary()  # each DDP that needs them
+
+
+def take_over_tables(ddp: DistributedDataParallel, module: nn.Module) -> None:
+    """Called from DDP's constructor. A model that DDP can handle by itself is left to it."""
+    if (ignored := ddp_ignored_names(ddp)) is None:
+        return
+    tables = ModelTables(module)
+    left_to_user = {p for name, p in module.named_parameters() if name in ignored}
+    tables.sparse -= left_to_user
+    heads = [part for part in module.modules() if isinstance(part, Head)]
+    own = [p for head in heads for p in head.parameters() if p not in left_to_user]
+    needy = [p for p in own if p in tables.shards or (p in tables.sparse and p.requires_grad)]
+    if needy:
+        _start(ddp, tables, ignored)
+        ignored |= tables.names()
+        let_ddp_reduce_nothing(ddp, needy[0].new_zeros(1).requires_grad_())
+        ddp.register_forward_pre_hook(_before_forward)
+
+
+def _start(ddp: DistributedDataParallel, tables: ModelTables, ignored: set[str]) -> None:
+    tables.start(ddp, Ranks(ddp.process_group), tables.outside_ddp, ignored, sync=True)
+    tables.syncs = True  # a direct call of `forward` runs no hook
+    _tables_of[ddp] = tables
+
+
+@never_compiled
+def _before_forward(ddp: DistributedDataParallel, inputs: Any) -> None:
+    if is_joining(ddp):
+        raise NotImplementedError(f"a sparse Head cannot train under join(): {INSTEAD_OF_JOIN}")
+    if torch.is_grad_enabled():
+        if ddp not in _tables_of:  # a copy
+            _start(ddp, ModelTables(ddp.module), set())
+        _tables_of[ddp].syncs = ddp.require_backward_grad_sync

@@ -13,10 +13,11 @@ from torch.optim import Optimizer
 
 from fewmax._compat import uncompiled
 from fewmax._errors import InputError
-from fewmax._peers import is_running
+from fewmax._peers import is_dtensor, is_running
 from fewmax.distributed.placement import Placement
 from fewmax.distributed.ranks import Ranks
 from fewmax.distributed.sharded_head import ShardedHead, check_shared_by
+from fewmax.optim.state import IDLE_KEYS
 from fewmax.samplers.table import is_obsolete
 
 if TYPE_CHECKING:  # this and `blocks` are slow to import, so they are imported on first use
@@ -46,11 +47,11 @@ def save(
     from fewmax.distributed.blocks import to_blocks
 
     model = _unwrapped(model)
-    placements, names = _placements(model), _names(model, "")
     ranks = Ranks(process_group) if is_running() else None
     if ranks:
         check_shared_by(model, ranks)
-    state = model.state_dict(keep_vars=True)
+    state = model.state_dict(keep_vars=True)  # first, since FSDP then puts its shards back
+    placements, names = _placements(model), _names(model, "")
     first_names: dict[int, str] = {}
     aliases = {name: first_names.setdefault(id(each), name) for name, each in state.items()}
     whole = {f"model.{name}": _tensor(name, state[name]) for name in first_names.values()}
@@ -108,9 +109,10 @@ def load(
     from fewmax.distributed.storage import Stored
 
     model = _unwrapped(model)
-    placements, names = _placements(model), _names(model, prefix)
+    placements = _placements(model)
     stored = Stored(Path(folder), next((each.ranks for each in placements.values()), None))
     state = model.state_dict()
+    names = _names(model, prefix)  # after `state_dict`, at which FSDP puts its shards back
     with stored.reading():
         aliases = {
             name.removeprefix(prefix): f"model.{first}"
@@ -169,7 +171,12 @@ def _read_optimizer(
                     row = parameter.new_empty(0, *like.shape[1:], dtype=like.dtype)
                     stored.fill({full_name: (blocks := empty_blocks(placement, row))})
                     state[name][key] = to_shard(placement, blocks, parameter.device)
-                else:
+                elif (
+                    is_dtensor(parameter) and like.shape == parameter.shape and key not in IDLE_KEYS
+                ):
+                    state[name][key] = torch.empty_like(parameter, dtype=like.dtype)
+                    stored.fill({full_name: state[name][key]})
+                elif not (is_dtensor(parameter) and key in IDLE_KEYS):  # FSDP leaves no row idle
                     state[name][key] = torch.empty_like(like, device="cpu")
                     stored.fill({full_name: state[name][key]})
     return {"state": state, "param_groups": settings}

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from itertools import chain
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from fewmax._checks import can_read
 from fewmax._compat import never_compiled, norms_of, scale_each
 from fewmax._kernels import backends
 from fewmax._kernels.reference.backend import Backend
-from fewmax._peers import Peers, ShardGradient, peers_of
+from fewmax._peers import Peers, ShardGradient, is_dtensor, peers_of
 from fewmax.optim.base import is_row_sparse
 
 
@@ -26,7 +27,7 @@ def clip_grad_norm_(
     """`torch.nn.utils.clip_grad_norm_`, for dense and sparse gradients together.
 
     Repeated rows are summed first, so the norm is that of the dense gradient. With a
-    `ShardedHead`'s parameters it is that of the whole table, and every rank must call this.
+    `ShardedHead`'s parameters, FSDP2's, or both, it spans the ranks, and every rank must call this.
 
     Returns:
         The norm of all gradients as one vector, before clipping.
@@ -39,14 +40,21 @@ def clip_grad_norm_(
         owners.setdefault(peers_of(parameter), []).append(parameter)
     with torch.set_grad_enabled(False):
         local = _merged_values(owners.pop(None, []))
-        shards = {  # a rank with no gradient takes part too
+        shards: dict[Peers | None, list[Tensor]] = {  # a rank with no gradient takes part too
             peers: [own[0].new_zeros(1), *_merged_values(own)]
             for peers, own in owners.items()
             if peers
         }
-        norms = [peers.gather(get_total_norm(own, norm_type)) for peers, own in shards.items()]
+        norms = [
+            peers.gather(get_total_norm(shards[peers], norm_type)) for peers in owners if peers
+        ]
         kinds = {(each.device, each.dtype) if type(each) is Tensor else None for each in local}
         is_uniform = len(kinds) == 1 and None not in kinds and not shards and foreach is None
+        if None in kinds and (shards or not all(map(is_dtensor, local))):
+            spread = [each for each in local if is_dtensor(each)]
+            norms += _norms_by_mesh(spread, norm_type)
+            local = [each for each in local if not is_dtensor(each)]
+            shards[None] = [each.to_local() for each in cast(list[Any], spread)]
         if is_uniform and not error_if_nonfinite:
             norm = torch.linalg.vector_norm(torch.stack(norms_of(local, norm_type)), norm_type)
         else:
@@ -60,6 +68,14 @@ def clip_grad_norm_(
             for values in chain(local, *shards.values()):
                 values.mul_(scale.to(values.device))
     return norm
+
+
+def _norms_by_mesh(grads: list[Any], norm_type: float) -> list[Tensor]:
+    """Of `DTensor`s, as plain tensors: no operation takes the two kinds together."""
+    meshes: dict[object, list[Tensor]] = {}
+    for grad in grads:
+        meshes.setdefault(grad.device_mesh, []).append(grad)
+    return [cast(Any, get_total_norm(own, norm_type)).full_tensor() for own in meshes.values()]
 
 
 def _merged_values(parameters: list[Tensor]) -> list[Tensor]:

@@ -16,6 +16,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fewmax._compat import is_in_total_norm, never_compiled, norms_of, without_torch_function
 
+# A module's attribute, for a head outside the module tree: a function that gives its sparse tables.
+SPARSE_TABLES = "_fewmax_sparse_tables"
+
 
 class Peers(Protocol):
     size: int

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fewmax._compat import after_backward, backward_pass_id
-from fewmax._peers import link
+from fewmax._peers import SPARSE_TABLES, link
 from fewmax.distributed.ranks import Ranks
 from fewmax.distributed.replicas import average_gradients
 from fewmax.distributed.sharded_head import ShardedHead
@@ -32,6 +32,10 @@ class ModelTables:
         self._module, parts = module, list(module.modules())
         self.shards = {p for part in parts if isinstance(part, ShardedHead) for p in part._shards()}
         self.sparse = set(more_sparse).union(*map(_sparse_tables, parts)) - self.shards
+        # The tables that a head trains. DDP could take those that are only embeddings, over gloo.
+        self.of_heads = {p for part in parts for p in _head_tables(part)} & (
+            self.sparse | self.shards
+        )
         self._samplers = [part for part in parts if isinstance(part, Sampler)]
         # DDP would send the samplers' buffers, which have V entries, at every step.
         buffers = (sampler.buffers() for sampler in self._samplers)
@@ -90,8 +94,14 @@ def _sparse_tables(part: nn.Module) -> list[Tensor]:
     if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse:
         return [part.weight]
     if isinstance(part, Head) and part.sparse and isinstance(part.loss, SampledLoss):
+        return _head_tables(part)
+    return list(vars(part).get(SPARSE_TABLES, tuple)())
+
+
+def _head_tables(part: nn.Module) -> list[Tensor]:
+    if isinstance(part, Head):
         return [part.weight] if part.bias is None else [part.weight, part.bias]
-    return []
+    return list(vars(part).get(SPARSE_TABLES, tuple)())
 
 
 def _check_same_sizes(tensors: dict[str, Tensor], ranks: Ranks) -> None:

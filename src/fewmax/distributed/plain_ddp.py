@@ -14,7 +14,6 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fewmax._compat import ddp_ignored_names, is_joining, let_ddp_reduce_nothing, never_compiled
 from fewmax.distributed.model_tables import INSTEAD_OF_JOIN, ModelTables
 from fewmax.distributed.ranks import Ranks
-from fewmax.head import Head
 
 _tables_of = WeakIdKeyDictionary()  # each DDP that needs them
 
@@ -26,9 +25,7 @@ def take_over_tables(ddp: DistributedDataParallel, module: nn.Module) -> None:
     tables = ModelTables(module)
     left_to_user = {p for name, p in module.named_parameters() if name in ignored}
     tables.sparse -= left_to_user
-    heads = [part for part in module.modules() if isinstance(part, Head)]
-    own = [p for head in heads for p in head.parameters() if p not in left_to_user]
-    needy = [p for p in own if p in tables.shards or (p in tables.sparse and p.requires_grad)]
+    needy = [p for p in tables.of_heads - left_to_user if p.requires_grad or p in tables.shards]
     if needy:
         _start(ddp, tables, ignored)
         ignored |= tables.names()

@@ -171,15 +171,19 @@ def _read_optimizer(
                     row = parameter.new_empty(0, *like.shape[1:], dtype=like.dtype)
                     stored.fill({full_name: (blocks := empty_blocks(placement, row))})
                     state[name][key] = to_shard(placement, blocks, parameter.device)
-                elif (
-                    is_dtensor(parameter) and like.shape == parameter.shape and key not in IDLE_KEYS
-                ):
-                    state[name][key] = torch.empty_like(parameter, dtype=like.dtype)
-                    stored.fill({full_name: state[name][key]})
                 elif not (is_dtensor(parameter) and key in IDLE_KEYS):  # FSDP leaves no row idle
-                    state[name][key] = torch.empty_like(like, device="cpu")
+                    state[name][key] = _empty_state(parameter, like)
                     stored.fill({full_name: state[name][key]})
     return {"state": state, "param_groups": settings}
+
+
+def _empty_state(parameter: Tensor, like: Tensor) -> Tensor:
+    """Under FSDP it is a `DTensor`, as the optimizer would have made it."""
+    if not (is_dtensor(parameter) and like.dim()):
+        return torch.empty_like(like, device="cpu")
+    if like.shape == parameter.shape:
+        return torch.empty_like(parameter, dtype=like.dtype)
+    return parameter.new_empty(like.shape, dtype=like.dtype)
 
 
 def _like(current: Any, saved: Any) -> Any:

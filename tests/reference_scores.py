@@ -7,6 +7,9 @@ from reference import assert_near, example_loss, softplus
 from torch.nn import functional as F
 
 from fewmax import Candidates, losses
+from fewmax._kernels import backends
+from fewmax._kernels.problem import Problem
+from fewmax._kernels.reference.scores import ScoreTransform
 from fewmax.functional import sampled_loss
 
 OPTIONS = [
@@ -113,3 +116,31 @@ def check_against_formula(
         if leaf is not None:
             assert leaf.grad.is_sparse == (sparse and len(leaf) == size)
             assert_near(leaf.grad, truth.grad, 2e-5 if is_exact or leaf is not given[1] else 2**-7)
+
+
+def check_pairs(options, backend, device="cpu", sparse=True, dtype=torch.float32, width=37, d=19):
+    """With gradients, and then without them and with padding."""
+    count, size = 5, 50
+    leaves = [torch.randn(count, d), (torch.randn(size, d) / d**0.5).to(dtype), torch.randn(size)]
+    ids, upstream = torch.randint(size, (count, width)), torch.randn(count, width)
+    exact = [each.double().requires_grad_() for each in leaves]
+    expected = all_scores(*exact, **options).gather(1, ids)
+    expected.backward(upstream.double())
+
+    given = [each.to(device).requires_grad_() for each in leaves]
+    fields = {name: options[name] for name in ScoreTransform._fields if name in options}
+    transform = ScoreTransform(**fields) if fields else None
+    problem = Problem(*given, *[None] * 5, sparse, -100, "none", transform)
+    kernels = backends.select(given[0], backend)
+    found = kernels.paired_scores(problem, ids.to(device))
+    found.backward(upstream.to(device))
+    assert_near(found, expected)
+    for leaf, truth in zip(given, exact, strict=True):
+        assert_near(leaf.grad, truth.grad, 2e-5 if leaf.dtype == torch.float32 else 2**-6)
+    assert given[1].grad.is_sparse == given[2].grad.is_sparse == sparse
+
+    padding = torch.rand(ids.shape) < 0.3
+    with torch.no_grad():
+        found = kernels.paired_scores(problem, ids.masked_fill(padding, -7).to(device)).cpu()
+    assert torch.equal(found == -torch.inf, padding)
+    assert_near(found[~padding], expected[~padding])

@@ -10,6 +10,7 @@ from fewmax import functional
 from fewmax._core.catalogue import Catalogue
 from fewmax._core.exact import ExactMethods
 from fewmax._core.full_loss import full_loss
+from fewmax._core.fully_sharded import FullySharded, on_whole_parameters
 from fewmax._core.head_base import PIECE
 from fewmax._core.options import checked_transform
 from fewmax._core.tying import Tie, check_embedding, check_linear
@@ -20,7 +21,7 @@ from fewmax.losses import ExhaustiveLoss, SampledLoss
 from fewmax.samplers import Sampler
 
 
-class Head(Catalogue, ExactMethods):
+class Head(FullySharded, Catalogue, ExactMethods):
     """A linear layer over `num_classes` classes, together with the loss that trains it.
 
     Calling it gives the training loss. Every other method works on the corrected score, which
@@ -141,6 +142,7 @@ class Head(Catalogue, ExactMethods):
         return head
 
     @torch.no_grad()
+    @on_whole_parameters
     def reset_parameters(self) -> None:
         """Start the weight as `nn.Linear` does, and the bias at the sampler's class frequencies."""
         table, bound = self._table(), 1 / math.sqrt(self.in_features)

@@ -5,6 +5,19 @@ from typing import TYPE_CHECKING, NamedTuple
 if TYPE_CHECKING:
     from torch import Tensor
 
+# The sine's derivative by the cosine is infinite at an angle of 0, so its square has a floor.
+MIN_SQUARED_SINE = 1e-7
+
+
+class Curve(NamedTuple):
+    """What is not linear in a `ScoreTransform`."""
+
+    softcap: float = 0.0  # 0 for none
+    scale: float = 1.0
+    margin: float = 0.0
+    cosine: float = 1.0  # of the angular margin
+    sine: float = 0.0
+
 
 class Formula(NamedTuple):
     """A logistic or softmax loss over the target's and the candidates' scores."""

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
+import torch
 from torch import Tensor
 
 from fewmax._kernels.formula import Formula
@@ -46,6 +47,13 @@ class Problem(NamedTuple):
     def smoothing_shares(self, log_q: Tensor) -> Tensor:
         """Each candidate's weight as a target. A class is drawn Q times, so gets ε / V in all."""
         return self.label_smoothing * (-math.log(self.num_classes) - widen(log_q)).exp()
+
+    def target_factors(self) -> Tensor | None:
+        """Of the targets' own terms in a built-in loss, unless all are 1."""
+        log_q = self.candidates.target_log_q
+        if self.label_smoothing > 0:
+            return torch.full_like(log_q, 1 - self.label_smoothing, dtype=torch.float32)
+        return None if self.formula is None else self.formula.target_weights(log_q)
 
     def evaluate(
         self, target_scores: Tensor, noise_scores: Tensor, target: Tensor, candidates: Candidates

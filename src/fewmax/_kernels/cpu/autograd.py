@@ -15,6 +15,7 @@ from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS, aligned_empty
 from fewmax._kernels.cpu.batch_loss import (
     Classes,
     Examples,
+    Extras,
     new_scratch,
     per_example_losses,
     shared_losses,
@@ -24,7 +25,9 @@ from fewmax._kernels.cpu.jit import Floats, Ints
 from fewmax._kernels.cpu.rows import Terms, table_grads
 from fewmax._kernels.cpu.threads import array, thread_count
 from fewmax._kernels.cpu.tiles import HEIGHT, WIDTH, pack_rows
+from fewmax._kernels.formula import Curve
 from fewmax._kernels.problem import Problem
+from fewmax._kernels.reference.scores import PLAIN
 
 NOTHING_REMOVED, NO_FLOATS = np.empty((0, 0), bool), np.empty(0, np.float32)
 
@@ -34,7 +37,7 @@ class SampledLoss(torch.autograd.Function):
 
     The forward pass finds each loss's gradient by its scores. With G for that times the upstream
     gradient: ∂hidden = G·W, ∂W = Gᵀ·hidden, ∂bias is G's column sums, and ∂log Z is minus its row
-    sums.
+    sums. Under a curve, the first two take the gradient by the products for G.
     """
 
     @staticmethod
@@ -58,7 +61,7 @@ class SampledLoss(torch.autograd.Function):
             array(hidden),
             targets,
             _floats(formula.target_log_q(drawn.target_log_q)),
-            _floats(formula.target_weights(drawn.target_log_q)),
+            _floats(problem.target_factors()),
             replaces if formula.removes_replaced else replaces[:0],
             NO_FLOATS if log_z is None else array(log_z.float()),
             NOTHING_REMOVED if drawn.removed is None else array(drawn.removed),
@@ -69,13 +72,16 @@ class SampledLoss(torch.autograd.Function):
             aligned_empty(count, d),
         )
         threads, ctx.k, ctx.column_sums = thread_count(), k, None
-        scratch = new_scratch(threads, k, d)
+        scratch, extras = new_scratch(threads, k, d), _extras(problem, count, k)
+        ctx.cosine = extras is not None and extras.cosine
         if drawn.ids.dim() == 1:
             ctx.column_sums = np.zeros((shared_tasks(count), k), np.float32)
-            panels = pack_rows(threads, classes.weight, drawn_ids)
-            shared_losses(threads, formula, batch, classes, panels, scratch, ctx.column_sums)
+            panels = pack_rows(threads, classes.weight, drawn_ids, ctx.cosine)
+            shared_losses(
+                threads, formula, extras, batch, classes, panels, scratch, ctx.column_sums
+            )
         else:
-            per_example_losses(threads, formula, batch, classes, k, scratch[0])
+            per_example_losses(threads, formula, extras, batch, classes, k, scratch[0])
 
         ctx.tables = [weight] if bias is None else [weight, bias]
         ctx.shapes = [each.shape for each in (hidden, *ctx.tables)]
@@ -85,7 +91,9 @@ class SampledLoss(torch.autograd.Function):
             max(1, count) if problem.reduction == "mean" else 1,
         )
         # Autograd frees what it has saved right after the backward pass.
-        saved = map(torch.from_numpy, (batch.noise_grads, batch.hidden_grads))
+        saved = [*map(torch.from_numpy, (batch.noise_grads, batch.hidden_grads))]
+        if extras is not None:  # a cosine's gradient reads the weight, which must not have changed
+            saved += [torch.from_numpy(extras.score_grads), *[weight] * extras.cosine]
         ctx.save_for_backward(hidden, *saved)
         if problem.reduction == "none":
             return torch.from_numpy(batch.losses)
@@ -94,21 +102,53 @@ class SampledLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives("use backend='torch'")
-        hidden, padded, hidden_grads = ctx.saved_tensors
+        hidden, padded, hidden_grads, *extras = ctx.saved_tensors
         check_same_shapes((hidden, *ctx.tables), ctx.shapes)
-        wanted, k, column_sums = ctx.needs_input_grad, ctx.k, ctx.column_sums
+        wanted, k, target_grads = ctx.needs_input_grad, ctx.k, ctx.target_grads
         scales, noise_grads = upstream.numpy().ravel() / ctx.divisor, padded.numpy()
-        terms = Terms(array(hidden), scales, ctx.target_grads[:, None], noise_grads, k)
-        noise_grads = noise_grads[: len(terms.own), :k]
+        terms = Terms(array(hidden), scales, target_grads[:, None], noise_grads, k)
+        noise_grads, is_shared = noise_grads[: len(target_grads), :k], ctx.column_sums is not None
         hidden_grad = log_z_grad = None
         if wanted[0]:
             hidden_grad = torch.from_numpy(hidden_grads.numpy() * scales[:, None])
+        if is_shared and (wanted[1] or wanted[2]):
+            terms = Terms(*terms[:5], *_shared_sums(hidden, noise_grads, scales, ctx.column_sums))
+        is_curved, table = bool(extras) and len(extras[0]) > 0, (ctx.tables[0], ctx.sparse)
+        tables_wanted = (wanted[1], wanted[2] and not is_curved)
+        weight_grad, bias_grad = table_grads(ctx.row_ids, terms, *table, tables_wanted, ctx.cosine)
+        if is_curved:
+            score_grads = extras[0].numpy()
+            target_grads, noise_grads = score_grads[:, 0], score_grads[:, 1:]
+        if is_curved and wanted[2]:
+            terms = _bias_terms(terms, target_grads, noise_grads, is_shared)
+            bias_grad = table_grads(ctx.row_ids, terms, *table, (False, True), False)[1]
         if wanted[3]:
-            log_z_grad = torch.from_numpy(-scales * (ctx.target_grads + noise_grads.sum(1)))
-        if column_sums is not None and (wanted[1] or wanted[2]):
-            terms = Terms(*terms[:5], *_shared_sums(hidden, noise_grads, scales, column_sums))
-        grads = table_grads(ctx.row_ids, terms, ctx.shapes[1], ctx.sparse, wanted[1:3])
-        return hidden_grad, *grads, log_z_grad, None, None
+            log_z_grad = torch.from_numpy(-scales * (target_grads + noise_grads.sum(1)))
+        return hidden_grad, weight_grad, bias_grad, log_z_grad, None, None
+
+
+def _extras(problem: Problem, count: int, k: int) -> Extras | None:
+    if problem.transform is None and not problem.label_smoothing:
+        return None
+    transform, log_q = problem.transform or PLAIN, problem.candidates.log_q
+    curve, shares = (
+        transform.curve(),
+        problem.smoothing_shares(log_q) if problem.label_smoothing else None,
+    )
+    if not (transform.cosine or curve or problem.label_smoothing):  # a scale is in the queries
+        return None
+    score_grads = aligned_empty(count if curve else 0, 1 + k)
+    return Extras(transform.cosine, curve or Curve(), _floats(shares), score_grads)
+
+
+def _bias_terms(terms: Terms, target_grads: Floats, noise_grads: Floats, is_shared: bool) -> Terms:
+    """`terms` with other gradients, of which only the bias's sums are taken."""
+    terms = terms._replace(own=target_grads[:, None].copy())
+    if not is_shared:
+        return terms._replace(drawn=np.ascontiguousarray(noise_grads))
+    upstream = torch.from_numpy(terms.upstream).expand(len(target_grads))
+    sums = torch.mv(torch.from_numpy(noise_grads.T), upstream, out=memory.empty(terms.k))
+    return terms._replace(shared_bias=sums.numpy(), shared_factor=1.0)
 
 
 def _floats(values: Tensor | None) -> Floats:

@@ -1,4 +1,4 @@
-"""The Numba back end, for float32 tables on the CPU."""
+"""The Numba back end, for float32 and bfloat16 tables on the CPU."""
 
 import torch
 from torch import Tensor
@@ -13,10 +13,16 @@ from fewmax._kernels.cpu.memory import is_float32_array
 from fewmax._kernels.cpu.pairs import PairedScores
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Problem
-from fewmax._kernels.reference.backend import AliasTables, Backend, common_obstacle
+from fewmax._kernels.reference.backend import (
+    AliasTables,
+    Backend,
+    common_obstacle,
+    scores_by_kernel,
+)
 from fewmax._kernels.reference.updates import Update
 from fewmax.candidates import Candidates
 
+TABLE_TYPES = (torch.float32, torch.bfloat16)
 MIN_SOFTMAX_SCORES = 1 << 22  # fewer stay in the cache, where more sweeps cost little
 _fused_loss = never_compiled(direct_apply(SampledLoss))
 
@@ -33,16 +39,15 @@ class NumbaBackend(Backend):
             return torch.compiler.disable(self.sampled_loss)(problem)
         ids, size, k = _ids(problem), problem.weight.shape[0], problem.candidates.ids.shape[-1]
         if not 0 <= problem.ignore_index < size and rows.all_within(*ids, size, k):
-            return _fused_loss(problem.hidden.float(), *problem[1:4], problem, ids)
+            return _fused_loss(_queries(problem), *problem[1:4], problem, ids)
         batch = Batch(problem.target, size, problem.ignore_index)  # padding, or a bad id to name
         kept = batch.select_problem(problem)._replace(reduction="none")
-        losses = _fused_loss(kept.hidden.float(), *kept[1:4], kept, _ids(kept))
+        losses = _fused_loss(_queries(kept), *kept[1:4], kept, _ids(kept))
         return batch.reduce(losses, problem.reduction)
 
     def paired_scores(self, problem: Problem, ids: Tensor) -> Tensor:
-        hidden, weight, bias = problem[:3]
-        if problem.transform is None and _can_score(hidden, weight, bias):
-            return PairedScores.apply(hidden.float(), weight, bias, ids, problem.sparse)
+        if _can_score(*problem[:3]):
+            return scores_by_kernel(PairedScores.apply, problem, ids)
         return super().paired_scores(problem, ids)
 
     def fuses_softmax(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -90,6 +95,11 @@ class NumbaBackend(Backend):
                 super().update_rows([update])
 
 
+def _queries(problem: Problem) -> Tensor:
+    hidden, transform = problem.hidden.float(), problem.transform
+    return hidden if transform is None else transform.queries(hidden)
+
+
 def _ids(problem: Problem) -> tuple[Ints, Ints, Ints]:
     """The targets, the candidates and `replaces`, flat."""
     target, drawn = problem.target.numpy().ravel(), problem.candidates
@@ -98,11 +108,12 @@ def _ids(problem: Problem) -> tuple[Ints, Ints, Ints]:
 
 
 def _obstacle(table: Tensor | None) -> str | None:
-    if table is None or (table.is_cpu and table.dtype == torch.float32):
+    if table is None or (table.is_cpu and table.dtype in TABLE_TYPES):
         return None
-    return f"it needs float32 tables on the CPU, not {table.dtype} on {table.device}"
+    return f"it needs float32 or bfloat16 tables on the CPU, not {table.dtype} on {table.device}"
 
 
 def _can_score(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    has_arrays = is_float32_array(weight) and (bias is None or is_float32_array(bias))
+    tables = (weight,) if bias is None else (weight, bias)
+    has_arrays = all(each.is_contiguous() and not _obstacle(each) for each in tables)
     return has_arrays and can_read(hidden) and hidden.dtype != torch.float64

@@ -10,10 +10,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS, aligned_zeros, padded
-from fewmax._kernels.cpu.example_loss import example_loss
-from fewmax._kernels.cpu.jit import Floats, Ints, helper, inlined
+from fewmax._kernels.cpu.example_loss import example_loss, smoothing_loss
+from fewmax._kernels.cpu.jit import Floats, Ints, Rows, helper, inlined
 from fewmax._kernels.cpu.threads import parallel
 from fewmax._kernels.cpu.tiles import HEIGHT, WIDTH, multiply
+from fewmax._kernels.cpu.transform import apply_curve, inverse_length, through_curve
 from fewmax._kernels.cpu.vector import (
     add_scaled,
     dot,
@@ -21,12 +22,15 @@ from fewmax._kernels.cpu.vector import (
     prefetch_row,
     set_scaled,
     use_widest_vectors,
+    widened,
 )
-from fewmax._kernels.formula import Formula
+from fewmax._kernels.formula import Curve, Formula
 
 PREFETCH_DISTANCE = 4
 # With 1,024 candidates, the scores of this many examples fill half of a second-level cache.
 BLOCK = 10 * HEIGHT
+# The rows of a thread's scratch, each with a number for every candidate.
+SPARE, OFFSETS, SMOOTHING, INVERSE_LENGTHS = range(4)
 
 
 class Examples(NamedTuple):
@@ -48,35 +52,68 @@ class Examples(NamedTuple):
 class Classes(NamedTuple):
     """The table and the draw. `bias` and `log_q` may likewise be empty."""
 
-    weight: Floats
-    bias: Floats
+    weight: Rows
+    bias: Rows
     ids: Ints  # (k,) or (N, k), flattened
     log_q: Floats
 
 
+class Extras(NamedTuple):
+    """The score options and label smoothing. Kernels that get None are compiled without them."""
+
+    cosine: bool
+    curve: Curve
+    shares: Floats  # for smoothing, like `Classes.ids`, or empty
+    score_grads: Floats  # out: (N, 1 + k) under a curve, which makes the others the products'
+
+
 @inlined
-def _at(values: Floats, index: int, default: float = 0.0) -> f32:
-    return values[index] if len(values) else f32(default)
+def _at(values: Rows, index: int, default: float = 0.0) -> f32:
+    return widened(values[index]) if len(values) else f32(default)
 
 
 @helper
 def _finish_example(
-    formula: Formula, batch: Examples, n: int, classes: Classes, ids: Ints, scratch: Floats
+    formula: Formula,
+    extras: Extras | None,
+    batch: Examples,
+    n: int,
+    classes: Classes,
+    ids: Ints,
+    room: Floats,
 ) -> None:
-    """Turn example n's noise scores into their gradient, and start hidden's with the target's."""
-    target, weight = batch.target[n], classes.weight
-    score = _at(classes.bias, target) - _at(batch.log_z, n) + dot(batch.hidden[n], weight[target])
-    noise = batch.noise_grads[n][: len(ids)]
+    """Turn example n's products into their gradient, and start hidden's with the target's."""
+    target, k, log_z = batch.target[n], len(ids), _at(batch.log_z, n)
+    row, noise, offsets = classes.weight[target], batch.noise_grads[n][:k], room[OFFSETS]
+    product, inverse, smoothing = dot(batch.hidden[n], row), f32(1), f32(0)
+    if extras is not None:
+        inverse = inverse_length(row) if extras.cosine else inverse
+        product *= inverse
+        if len(extras.score_grads):
+            product = apply_curve(extras.curve, product, target, noise, ids, extras.score_grads[n])
+    score = _at(classes.bias, target) - log_z + product
+    for j in range(k):
+        noise[j] += offsets[j] - log_z
     if len(batch.removed):
         removed = batch.removed[n]
-        for j in range(len(noise)):
+        for j in range(k):
             noise[j] = f32(-np.inf) if removed[j] else noise[j]
+    if extras is not None:  # noqa: SIM102  Numba drops the branch only for a bare test
+        if len(extras.shares):
+            shares = extras.shares[n * k % len(extras.shares) :]
+            smoothing = smoothing_loss(formula, shares, noise, room[SMOOTHING])
     log_q, factor = _at(batch.target_log_q, n), _at(batch.target_weights, n, 1.0)
     replaces = batch.replaces[n] if len(batch.replaces) else -1
-    batch.losses[n], batch.target_grads[n] = example_loss(
-        formula, score, log_q, factor, target, replaces, noise, ids, scratch
+    loss, grad = example_loss(
+        formula, score, log_q, factor, target, replaces, noise, ids, room[SPARE][:k]
     )
-    set_scaled(batch.hidden_grads[n], batch.target_grads[n], weight[target])
+    if extras is not None:
+        if len(extras.shares):
+            add_scaled(noise, f32(1), room[SMOOTHING])
+        if len(extras.score_grads):
+            grad = through_curve(grad, noise, extras.score_grads[n])
+    batch.losses[n], batch.target_grads[n] = loss + smoothing, grad
+    set_scaled(batch.hidden_grads[n], grad * inverse, row)
 
 
 def shared_tasks(count: int) -> int:
@@ -85,8 +122,8 @@ def shared_tasks(count: int) -> int:
 
 
 def new_scratch(threads: int, k: int, d: int) -> tuple[Floats, Floats]:
-    """For each thread, room for an example's scores and offsets, and a block of hidden vectors."""
-    scores = aligned_zeros(threads, 2, padded(k))
+    """For each thread, room for an example's candidates, and for a block of hidden vectors."""
+    scores = aligned_zeros(threads, 4, padded(k))
     return scores, aligned_zeros(threads, BLOCK, d + -d % WIDTH + CACHE_LINE_FLOATS)
 
 
@@ -95,6 +132,7 @@ def shared_losses(
     thread: int,
     threads: int,
     formula: Formula,
+    extras: Extras | None,
     batch: Examples,
     classes: Classes,
     panels: tuple[Floats, Floats],
@@ -109,9 +147,8 @@ def shared_losses(
     use_widest_vectors()
     (count, d), (transposed, upright) = batch.hidden.shape, panels
     weight, ids, room = classes.weight, classes.ids, scratch[0][thread]
-    spare, offsets = room[0][: len(ids)], room[1][: len(ids)]
     for j in range(len(ids)):
-        offsets[j] = _at(classes.bias, ids[j]) - _at(classes.log_q, j)
+        room[OFFSETS, j] = _at(classes.bias, ids[j]) - _at(classes.log_q, j)
     tiles, tasks = -(-count // HEIGHT), len(column_sums)
     for task in range(thread, tasks, threads):
         first, end = task * tiles // tasks * HEIGHT, (task + 1) * tiles // tasks * HEIGHT
@@ -125,11 +162,8 @@ def shared_losses(
         multiply(scores, block, transposed)
         for n in range(first, last):
             prefetch_row(weight, batch.target[min(n + 1, count - 1)])
-            noise, log_z = batch.noise_grads[n], _at(batch.log_z, n)
-            for j in range(len(ids)):
-                noise[j] += offsets[j] - log_z
-            _finish_example(formula, batch, n, classes, ids, spare)
-            add_scaled(column_sums[task], f32(1), noise)
+            _finish_example(formula, extras, batch, n, classes, ids, room)
+            add_scaled(column_sums[task], f32(1), batch.noise_grads[n])
         multiply(block, scores, upright)
         for n in range(first, last):
             add_scaled(batch.hidden_grads[n], f32(1), block[n - first])
@@ -140,22 +174,27 @@ def per_example_losses(
     thread: int,
     threads: int,
     formula: Formula,
+    extras: Extras | None,
     batch: Examples,
     classes: Classes,
     k: int,
     scratch: Floats,
 ) -> None:
     """For k candidates each. Rows are read in place: there is no (N, k, d) tensor."""
-    count, weight = len(batch.target), classes.weight
+    count, weight, room = len(batch.target), classes.weight, scratch[thread]
     for n in range(thread * count // threads, (thread + 1) * count // threads):
         prefetch_row(weight, batch.target[n])
         hidden, noise, grad = batch.hidden[n], batch.noise_grads[n], batch.hidden_grads[n]
-        ids, log_z = classes.ids[n * k : (n + 1) * k], _at(batch.log_z, n)
+        ids = classes.ids[n * k : (n + 1) * k]
         for j in range(k):
             prefetch_row(weight, classes.ids[min(n * k + j + PREFETCH_DISTANCE, count * k - 1)])
-            offset = _at(classes.bias, ids[j]) - _at(classes.log_q, n * k + j)
-            noise[j] = dot(hidden, weight[ids[j]]) + offset - log_z
-        _finish_example(formula, batch, n, classes, ids, scratch[thread, 0][:k])
+            room[OFFSETS, j] = _at(classes.bias, ids[j]) - _at(classes.log_q, n * k + j)
+            noise[j] = dot(hidden, weight[ids[j]])
+            if extras is not None:
+                room[INVERSE_LENGTHS, j] = inverse_length(weight[ids[j]]) if extras.cosine else 1
+                noise[j] *= room[INVERSE_LENGTHS, j]
+        _finish_example(formula, extras, batch, n, classes, ids, room)
         # The rows are still in the cache. In the backward pass they would not be.
         for j in range(k):
-            add_scaled(grad, noise[j], weight[ids[j]])
+            factor = noise[j] if extras is None else noise[j] * room[INVERSE_LENGTHS, j]
+            add_scaled(grad, factor, weight[ids[j]])

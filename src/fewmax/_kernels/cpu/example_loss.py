@@ -12,6 +12,11 @@ without m, g = x_m − logsumexp(the rest), r_j = p_j / (1 − p_j) ≤ 1, and R
     −log p′_t + 2·softplus(g) + Σ log(1 + r_j)      ∂/∂x_j = (2 − R)·p_j + r_j − p′_j
                                                     ∂/∂x_m = (2 − R)·p_m
 
+Label smoothing scales the target's own term by β, and adds each candidate's by its share a_j:
+
+    logistic    Σ a_j·softplus(−x_j)                ∂/∂x_j = −a_j·σ(−x_j)
+    softmax     Σ a_j·(logsumexp(x…) − x_j)         ∂/∂x_j = softmax(x)_j·Σ a − a_j
+
 A removed candidate has x = −∞, which gives no loss and no gradient.
 """
 
@@ -92,6 +97,30 @@ def _blackout(positive: f32, noise: Floats) -> tuple[f32, f32]:
 
 
 @helper
+def smoothing_loss(formula: Formula, shares: Floats, noise: Floats, grads: Floats) -> f32:
+    """The candidates' terms as targets. `grads` gets their gradient by `noise`."""
+    use_widest_vectors()
+    loss, total, mass, removed = f32(0), f32(0), f32(0), f32(-np.inf)
+    if not formula.softmax:
+        for j in range(len(noise)):
+            softplus, miss = _softplus_and_sigmoid(-noise[j])
+            loss += f32(0) if noise[j] == removed else shares[j] * softplus
+            grads[j] = f32(0) if noise[j] == removed else -shares[j] * miss
+        return loss
+    peak = largest(f32(-3e38), noise)
+    for j in range(len(noise)):
+        grads[j] = exp_nonpositive(noise[j] - peak)
+        total += grads[j]
+        mass += f32(0) if noise[j] == removed else shares[j]
+        loss += f32(0) if noise[j] == removed else shares[j] * (peak - noise[j])
+    total = max(total, f32(1))  # it is less only if every candidate is removed
+    scale = mass / total
+    for j in range(len(noise)):
+        grads[j] = f32(0) if noise[j] == removed else scale * grads[j] - shares[j]
+    return loss + mass * np.log(total)
+
+
+@helper
 def _without_hits(result: Floats, noise: Floats, ids: Ints, target: int) -> None:
     for j in range(len(noise)):
         result[j] = f32(-np.inf) if ids[j] == target else noise[j]
@@ -125,6 +154,10 @@ def example_loss(
     if formula.blackout and len(noise):
         return _blackout(target_score - target_log_q, noise)
     loss, grad = _softmax(target_score - target_log_q, noise)
+    if target_weight != 1:
+        loss, grad = target_weight * loss, target_weight * grad
+        for j in range(len(noise)):
+            noise[j] *= target_weight
     if formula.z_penalty:
         excess, excess_grad = _softmax(target_score, scratch)
         log_z = target_score + excess

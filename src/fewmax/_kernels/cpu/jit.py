@@ -15,6 +15,7 @@ from fewmax._compat import NO_C_WRAPPER, NO_PYTHON_WRAPPER, NO_REFERENCE_COUNTS
 from fewmax._kernels import formula, idle
 
 Floats = NDArray[np.float32]
+Rows = NDArray[Any]  # of a table: float32, or the bits of bfloat16 as uint16
 Ints = NDArray[np.int64]
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")

@@ -1,59 +1,108 @@
-"""Each example against its own few rows, which are read in place: no (N, T, d) tensor is made."""
+"""Each example against its own rows, which are read in place: no (N, T, d) tensor is made."""
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fewmax._checks import check_same_shapes, refuse_second_derivatives
 from fewmax._kernels.cpu import memory
-from fewmax._kernels.cpu.jit import Floats, Ints
+from fewmax._kernels.cpu.jit import Floats, Ints, Rows
 from fewmax._kernels.cpu.rows import ONE, Terms, table_grads
 from fewmax._kernels.cpu.threads import array, parallel, thread_count
-from fewmax._kernels.cpu.vector import add_scaled, dot
+from fewmax._kernels.cpu.transform import inverse_length
+from fewmax._kernels.cpu.vector import add_scaled, dot, f32, prefetch_row, widened
+
+NO_BIAS = np.empty(0, np.float32)
+PREFETCH_DISTANCE = 8
 
 
 @parallel
 def _score(
-    thread: int, threads: int, hidden: Floats, weight: Floats, ids: Ints, scores: Floats
+    thread: int,
+    threads: int,
+    hidden: Floats,
+    weight: Rows,
+    bias: Rows,
+    ids: Ints,
+    cosine: bool,
+    scores: Floats,
 ) -> None:
-    for n in range(thread * len(ids) // threads, (thread + 1) * len(ids) // threads):
-        for j in range(ids.shape[1]):
-            scores[n, j] = dot(hidden[n], weight[ids[n, j]])
+    """`ids` is flat, so that prefetching runs on into the next example."""
+    count, width = scores.shape
+    for n in range(thread * count // threads, (thread + 1) * count // threads):
+        for j in range(width):
+            row, ahead = (
+                ids[n * width + j],
+                ids[min(n * width + j + PREFETCH_DISTANCE, len(ids) - 1)],
+            )
+            prefetch_row(weight, ahead)
+            if len(bias):
+                prefetch_row(bias, ahead)
+            if row < 0:
+                scores[n, j] = -np.inf
+                continue
+            product = dot(hidden[n], weight[row])
+            if cosine:
+                product *= inverse_length(weight[row])
+            scores[n, j] = product + widened(bias[row]) if len(bias) else product
 
 
 @parallel
 def _mix(
-    thread: int, threads: int, score_grads: Floats, weight: Floats, ids: Ints, sums: Floats
+    thread: int,
+    threads: int,
+    score_grads: Floats,
+    weight: Rows,
+    ids: Ints,
+    cosine: bool,
+    sums: Floats,
 ) -> None:
-    for n in range(thread * len(ids) // threads, (thread + 1) * len(ids) // threads):
+    count, width = score_grads.shape
+    for n in range(thread * count // threads, (thread + 1) * count // threads):
         sums[n] = 0
-        for j in range(ids.shape[1]):
-            add_scaled(sums[n], score_grads[n, j], weight[ids[n, j]])
+        for j in range(width):
+            prefetch_row(weight, ids[min(n * width + j + PREFETCH_DISTANCE, len(ids) - 1)])
+            row = weight[ids[n * width + j]]
+            add_scaled(
+                sums[n], score_grads[n, j] * (inverse_length(row) if cosine else f32(1)), row
+            )
 
 
 class PairedScores(torch.autograd.Function):
-    """hidden (N, d), weight, bias, ids (N, T), sparse: the scores (N, T)."""
+    """queries (N, d), weight, bias, ids (N, T), sparse, cosine: the scores (N, T)."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, ids: Tensor, sparse: bool
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any
     ) -> Tensor:
-        scores = memory.empty(*ids.shape)
-        _score(thread_count(), array(hidden), array(weight), array(ids), scores.numpy())
-        ctx.sparse, ctx.shapes = sparse, (hidden.shape, weight.shape, ids.shape)
+        ids, ctx.sparse, ctx.cosine = rest
+        scores, tables = (
+            memory.empty(*ids.shape),
+            (array(weight), NO_BIAS if bias is None else array(bias)),
+        )
+        _score(
+            thread_count(), array(hidden), *tables, array(ids).ravel(), ctx.cosine, scores.numpy()
+        )
+        ctx.shapes = (hidden.shape, weight.shape, ids.shape)
         ctx.save_for_backward(hidden, weight, ids)
-        return scores if bias is None else scores + bias[ids]
+        return scores
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives("use backend='torch'")
         check_same_shapes(saved := ctx.saved_tensors, ctx.shapes)
-        hidden, weight, ids = map(array, saved)
-        score_grads, shape = array(upstream), torch.Size(weight.shape)
+        hidden, weight, ids, score_grads = (
+            array(saved[0]),
+            saved[1],
+            array(saved[2]).ravel(),
+            array(upstream),
+        )
         hidden_grad = None
         if ctx.needs_input_grad[0]:
             hidden_grad = memory.empty(*hidden.shape)
-            _mix(thread_count(), score_grads, weight, ids, hidden_grad.numpy())
+            _mix(thread_count(), score_grads, array(weight), ids, ctx.cosine, hidden_grad.numpy())
         terms, wanted = Terms(hidden, ONE, score_grads), ctx.needs_input_grad[1:3]
-        return hidden_grad, *table_grads(ids.ravel(), terms, shape, ctx.sparse, wanted), None, None
+        grads = table_grads(ids, terms, weight, ctx.sparse, wanted, ctx.cosine)
+        return hidden_grad, *grads, None, None, None

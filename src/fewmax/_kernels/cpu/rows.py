@@ -12,7 +12,8 @@ from fewmax._compat import row_sparse, sparse_parts
 from fewmax._kernels.cpu import memory
 from fewmax._kernels.cpu.aligned import aligned_empty
 from fewmax._kernels.cpu.jit import Floats, Ints, serial
-from fewmax._kernels.cpu.threads import RUN, parallel, thread_count
+from fewmax._kernels.cpu.threads import RUN, array, parallel, thread_count
+from fewmax._kernels.cpu.transform import through_unit_length
 from fewmax._kernels.cpu.vector import add_scaled, f32, set_scaled
 
 RADIX_BITS = 11
@@ -139,22 +140,31 @@ def _sum_rows(ids: Ints, num_rows: int, terms: Terms, width: int) -> tuple[Ints,
 
 
 def table_grads(
-    ids: Ints, terms: Terms, shape: torch.Size, sparse: bool, wanted: tuple[bool, ...]
+    ids: Ints, terms: Terms, weight: Tensor, sparse: bool, wanted: tuple[bool, ...], cosine: bool
 ) -> tuple[Tensor | None, Tensor | None]:
-    """The gradients of a weight of `shape` and of its bias, where each is `wanted`."""
+    """The gradients of `weight` and of its bias, where each is `wanted`."""
     if not any(wanted):
         return None, None
+    shape, weight_grad = weight.shape, None
     rows, sums, bias_sums = _sum_rows(ids, shape[0], terms, shape[1] if wanted[0] else 0)
-    weight_grad = _table_grad(rows, sums, shape, sparse) if wanted[0] else None
+    if wanted[0]:
+        if cosine:
+            through_unit_length(thread_count(), array(weight), rows, sums)
+        weight_grad = _table_grad(rows, sums, shape, sparse, weight.dtype)
     return weight_grad, _table_grad(rows, bias_sums, shape[:1], sparse) if wanted[1] else None
 
 
-def _table_grad(rows: Ints, sums: Floats, shape: torch.Size, sparse: bool) -> Tensor:
+def _table_grad(
+    rows: Ints, sums: Floats, shape: torch.Size, sparse: bool, dtype: torch.dtype = torch.float32
+) -> Tensor:
     # Whoever changes one gradient's rows in place must not change another's.
     ids, values = torch.from_numpy(rows[None].copy()), torch.from_numpy(sums)
+    is_float32 = dtype == torch.float32
+    values = values if is_float32 else values.to(dtype)
     if sparse:
         return row_sparse(ids, values, shape, merged=True)
-    return memory.empty(*shape).zero_().index_copy_(0, ids[0], values)
+    dense = memory.empty(*shape) if is_float32 else values.new_empty(shape)
+    return dense.zero_().index_copy_(0, ids[0], values)
 
 
 def distinct_rows(grad: Tensor) -> tuple[Ints, Floats]:

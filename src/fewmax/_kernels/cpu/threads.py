@@ -83,10 +83,12 @@ def parallel(
 
 
 def array(tensor: torch.Tensor) -> NDArray[Any]:
-    """A contiguous tensor's own memory, or a contiguous copy of any other."""
+    """A contiguous tensor's own memory, or a contiguous copy of any other. bfloat16 is uint16."""
     if type(view_base(tensor)) is not torch.Tensor and is_running():
         # FSDP resizes a parameter's storage, which `numpy` forbids for good. This has its own.
         tensor = torch.utils.dlpack.from_dlpack(tensor.detach())
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.detach().view(torch.uint16)
     return tensor.contiguous().numpy(force=True)
 
 

@@ -14,10 +14,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fewmax._kernels.cpu.aligned import aligned_empty
-from fewmax._kernels.cpu.jit import Floats, Ints, helper
+from fewmax._kernels.cpu.jit import Floats, Ints, Rows, helper
 from fewmax._kernels.cpu.lanes import ROW_LANES, Lanes, Sum
 from fewmax._kernels.cpu.threads import parallel
-from fewmax._kernels.cpu.vector import emit_prefetch, f32, prefetch_row, set_scaled
+from fewmax._kernels.cpu.transform import inverse_length
+from fewmax._kernels.cpu.vector import emit_prefetch, f32, prefetch_row, set_scaled, widened
 
 IS_WIDE = ROW_LANES == 16
 # A tile of results fills 24 of AVX-512's 32 registers, 12 of AVX2's 16, or 24 of Arm's 32.
@@ -95,26 +96,33 @@ def multiply(result: Floats, left: Floats, panels: Floats) -> None:
 
 @parallel
 def _pack(
-    thread: int, threads: int, table: Floats, ids: Ints, transposed: Floats, upright: Floats
+    thread: int,
+    threads: int,
+    table: Rows,
+    ids: Ints,
+    cosine: bool,
+    transposed: Floats,
+    upright: Floats,
 ) -> None:
     d = table.shape[1]
     for p in range(thread, len(transposed), threads):
         for j in range(p * WIDTH, min((p + 1) * WIDTH, len(ids))):
             prefetch_row(table, ids[min(j + 4, len(ids) - 1)])
             row = table[ids[j]]
+            factor = inverse_length(row) if cosine else f32(1)
             for i in range(d):
-                transposed[p, i, j % WIDTH] = row[i]
+                transposed[p, i, j % WIDTH] = factor * widened(row[i])
             for panel in range(len(upright)):
-                set_scaled(upright[panel, j][: d - panel * WIDTH], f32(1), row[panel * WIDTH :])
+                set_scaled(upright[panel, j][: d - panel * WIDTH], factor, row[panel * WIDTH :])
 
 
-def pack_rows(threads: int, table: Floats, ids: Ints) -> tuple[Floats, Floats]:
-    """The panels of `table[ids].T`, and those of `table[ids]`."""
+def pack_rows(threads: int, table: Rows, ids: Ints, cosine: bool = False) -> tuple[Floats, Floats]:
+    """The panels of `table[ids].T` and of `table[ids]`. With `cosine`, rows have length 1."""
     k, d = len(ids), table.shape[1]
     transposed = aligned_empty(-(-k // WIDTH), d, WIDTH)
     upright = aligned_empty(-(-d // WIDTH), k, WIDTH)
     transposed[-1:] = 0
     if d % WIDTH:
         upright[-1] = 0
-    _pack(threads, table, ids, transposed, upright)
+    _pack(threads, table, ids, cosine, transposed, upright)
     return transposed, upright

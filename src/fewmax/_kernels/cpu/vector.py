@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS
-from fewmax._kernels.cpu.jit import Floats, helper, serial
+from fewmax._kernels.cpu.jit import Floats, Rows, helper, serial
 
 f32 = np.float32
 i32 = np.int32
@@ -28,6 +28,19 @@ def _power_of_two(typing_context: Any, exponent: Any) -> Any:
         return builder.bitcast(builder.shl(builder.bitcast(biased, int32), int32(23)), args[0].type)
 
     return types.float32(types.float32), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def widened(typing_context: Any, number: Any) -> Any:
+    """A table's number. A uint16 holds a bfloat16, which is the top half of a float32."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        if number != types.uint16:
+            return args[0]
+        int32 = ir.IntType(32)
+        return builder.bitcast(builder.shl(builder.zext(args[0], int32), int32(16)), ir.FloatType())
+
+    return (types.float32 if number == types.uint16 else number)(number), generate
 
 
 def emit_prefetch(builder: Any, address: Any, *, level: int = 1, to_write: bool = False) -> None:
@@ -109,23 +122,23 @@ def largest(start: f32, values: Floats) -> f32:
 
 
 @helper
-def dot(first: Floats, second: Floats) -> f32:
+def dot(first: Rows, second: Rows) -> f32:
     total = f32(0)
     for i in range(len(first)):
-        total += first[i] * second[i]
+        total += widened(first[i]) * widened(second[i])
     return total
 
 
 @helper
-def add_scaled(total: Floats, scale: f32, values: Floats) -> None:
+def add_scaled(total: Floats, scale: f32, values: Rows) -> None:
     for i in range(len(total)):
-        total[i] += scale * values[i]
+        total[i] += scale * widened(values[i])
 
 
 @helper
-def set_scaled(result: Floats, scale: f32, values: Floats) -> None:
+def set_scaled(result: Floats, scale: f32, values: Rows) -> None:
     for i in range(len(result)):
-        result[i] = scale * values[i]
+        result[i] = scale * widened(values[i])
 
 
 @intrinsic  # type: ignore[untyped-decorator]

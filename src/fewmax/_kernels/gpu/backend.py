@@ -23,7 +23,11 @@ class TritonBackend(Backend):
     def sampled_loss(self, problem: Problem) -> Tensor:
         """Its kernels see to padding, ids out of range and the reduction."""
         hidden, missing = problem.hidden, self_check.import_fault() if self.required else None
-        obstacle = missing or _obstacle(hidden, problem.weight, problem.bias)
+        obstacle = (
+            missing
+            or ("no options" if problem.transform or problem.label_smoothing else None)
+            or _obstacle(hidden, problem.weight, problem.bias)
+        )
         sizes = (hidden.shape[0], problem.candidates.ids.shape[-1])
         if self._declines(common_obstacle(problem) or obstacle) or 0 in sizes:
             return super().sampled_loss(problem)

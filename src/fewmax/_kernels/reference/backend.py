@@ -1,5 +1,6 @@
 """What a back end does, defined in plain PyTorch."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -125,13 +126,24 @@ class Backend:
         return bool(obstacle)
 
 
+def scores_by_kernel(kernel: Callable[..., Tensor], problem: Problem, ids: Tensor) -> Tensor:
+    """`paired_scores`, from `kernel(queries, weight, bias, ids, sparse, cosine)`."""
+    (hidden, weight, bias), transform = problem[:3], problem.transform or scores.PLAIN
+    queries, options = transform.queries(hidden), (ids, problem.sparse, transform.cosine)
+    if transform.softcap is None and not transform.inner_bias:
+        return kernel(queries, weight, bias, *options)
+    biases = None if bias is None else scores.gather_bias(bias, ids.clamp(min=0), problem.sparse)
+    found = transform.finish(kernel(queries, weight, None, *options), biases)
+    return found.masked_fill(ids < 0, -torch.inf)
+
+
 def common_obstacle(problem: Problem) -> str | None:
     """Why no kernel takes this problem."""
     weight, bias, candidates = problem.weight, problem.bias, problem.candidates
     if problem.formula is None:
         return NOT_BUILT_IN
-    if problem.transform is not None or problem.label_smoothing:
-        return "it does not scale or cap scores"
+    if problem.transform is not None and problem.transform.inner_bias and bias is not None:
+        return "it does not scale or cap the bias"
     if problem.hidden.dtype == torch.float64:
         return "it computes in float32, and hidden is torch.float64"
     if problem.sparse and not (weight.is_contiguous() and (bias is None or bias.is_contiguous())):

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-# The sine's derivative by the cosine is infinite at an angle of 0, so its square has a floor.
-MIN_SQUARED_SINE = 1e-7
+from fewmax._kernels.formula import MIN_SQUARED_SINE, Curve
 
 
 class ScoreTransform(NamedTuple):
@@ -29,10 +28,12 @@ class ScoreTransform(NamedTuple):
     def has_margin(self) -> bool:
         return self.margin > 0 or self.angular_margin > 0
 
-    @property
-    def is_linear(self) -> bool:
-        """Whether every score is just the product of a query and a row, plus the bias."""
-        return self.softcap is None and not self.has_margin and not self.inner_bias
+    def curve(self) -> Curve | None:
+        """For the kernels, unless a loss's scores are linear in the products."""
+        if self.softcap is None and not self.has_margin:
+            return None
+        angle = (math.cos(self.angular_margin), math.sin(self.angular_margin))
+        return Curve(self.softcap or 0.0, self.scale, self.margin, *angle)
 
     def queries(self, hidden: Tensor) -> Tensor:
         hidden = unit_length(hidden) if self.cosine else widen(hidden)

@@ -1,62 +1,56 @@
 """Sums and searches over all V classes, a block of scores at a time."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-from fewmax._checks import check_same_shapes, refuse_second_derivatives
-from fewmax._core.class_lists import without_excluded
-from fewmax._kernels.reference.backend import Backend
-from fewmax._kernels.reference.scores import ScoreTransform, all_scores, widen, without_autocast
-
-
-class Scorer(NamedTuple):
-    """How a table's products become corrected scores, and which back end sums them."""
-
-    offsets: Tensor  # for each row, in place of the bias
-    transform: ScoreTransform | None
-    link: Callable[[Tensor], Tensor]
-    backend: Backend
-
-    def __call__(self, hidden: Tensor, weight: Tensor, offsets: Tensor) -> Tensor:
-        return self.link(all_scores(hidden, weight, offsets, self.transform))
-
+from fewmax._checks import check_same_shapes, is_plain_array, refuse_second_derivatives
+from fewmax._core.blocks import Block, Filter, Scorer, class_blocks, score_type
+from fewmax._kernels.reference.scores import PLAIN, without_autocast
 
 # Examples and classes in a block. A CPU's block fits its cache; a GPU's keeps it busy.
 CPU_BLOCK = (512, 2048)
 DEVICE_BLOCK = (4096, 8192)
-TOPK_GROUP = 64
+# A compiler unrolls the loop over classes, and cannot loop over a batch of dynamic size.
+TRACED_BLOCKS, MIN_TRACED_WIDTH = 16, 1 << 14
+# A mask that leaves this share of the rows, and this many numbers, has them gathered.
+MAX_GATHERED_SHARE, MAX_GATHERED = 1 / 4, 1 << 24
 
 
-def _blocks(hidden: Tensor, weight: Tensor) -> Iterator[tuple[slice, list[slice]]]:
-    """Runs of examples, each with the runs of classes to take it through."""
+def _layout(hidden: Tensor, weight: Tensor, score: Scorer, k: int = 0) -> tuple[list[slice], int]:
+    """The runs of examples, and the number of classes in a block, which is several times `k`."""
+    if torch.compiler.is_compiling():
+        return [slice(None)], max(MIN_TRACED_WIDTH, -(-len(weight) // TRACED_BLOCKS), 4 * k)
     height, width = CPU_BLOCK if hidden.is_cpu else DEVICE_BLOCK
-    # Few examples leave room for more classes, and so for fewer calls.
-    width *= min(8, max(1, height // max(1, len(hidden))))
-    classes = [slice(start, start + width) for start in range(0, len(weight), width)]
-    for start in range(0, len(hidden), height):
-        yield slice(start, start + height), classes
+    size = height * width
+    # Few examples leave room for more classes, and so for fewer calls, unless rows are copied.
+    copies_rows = weight.dtype != score_type(hidden, weight) or (score.transform or PLAIN).cosine
+    width = max(4 * k, width * min(8 if copies_rows else 64, max(1, height // max(1, len(hidden)))))
+    height = max(size // width, min(height, 128))
+    return [slice(start, start + height) for start in range(0, len(hidden), height)], width
 
 
-def _new_scores(hidden: Tensor, weight: Tensor, *shape: int) -> Tensor:
-    dtype = torch.promote_types(widen(hidden[:0]).dtype, weight.dtype)
-    return hidden.new_full((len(hidden), *shape), -torch.inf, dtype=dtype)
+def _lowest(hidden: Tensor, weight: Tensor) -> Tensor:
+    return hidden.new_full(hidden.shape[:1], -torch.inf, dtype=score_type(hidden, weight))
 
 
 class _LogPartition(torch.autograd.Function):
     """The backward pass computes each block again, so that memory stays bounded there too."""
 
     @staticmethod
-    def forward(ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor, score: Scorer) -> Tensor:
-        log_z = _new_scores(hidden, weight)
-        for examples, runs in _blocks(hidden, weight):
-            for classes in runs:
-                scores = score(hidden[examples], weight[classes], bias[classes])
-                score.backend.add_to_log_sums(log_z[examples], scores)
-        ctx.score, ctx.shapes = score, (hidden.shape, weight.shape, bias.shape)
-        ctx.save_for_backward(hidden, weight, bias, log_z)
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, score: Scorer
+    ) -> Tensor:
+        log_z, (runs, width) = _lowest(hidden, weight), _layout(hidden, weight, score)
+        for block in class_blocks(hidden, weight, score, width):
+            for examples in runs:
+                score.backend.add_to_log_sums(log_z[examples], score(hidden[examples], block))
+        inputs = [hidden, weight] if bias is None else [hidden, weight, bias]
+        ctx.score, ctx.shapes = score, [each.shape for each in inputs]
+        ctx.save_for_backward(*inputs, log_z)
         return log_z
 
     @staticmethod
@@ -64,59 +58,136 @@ class _LogPartition(torch.autograd.Function):
         refuse_second_derivatives("use head.log_prob")
         *inputs, log_z = ctx.saved_tensors
         check_same_shapes(inputs, ctx.shapes)
+        hidden, weight, *bias = inputs
+        score = ctx.score._replace(bias=bias[0] if bias else None)
         wanted = [index for index in range(3) if ctx.needs_input_grad[index]]
         totals = {i: torch.zeros_like(inputs[i], dtype=log_z.dtype) for i in wanted}
-        for examples, runs in _blocks(inputs[0], inputs[1]):
-            for classes in runs:
-                parts = (examples, classes, classes)
-                block = [tensor[part].detach() for tensor, part in zip(inputs, parts, strict=True)]
-                leaves = [block[index].requires_grad_() for index in wanted]
+        runs, width = _layout(hidden, weight, score)
+        for block in class_blocks(hidden, weight, score, width):
+            for examples in runs:
+                parts: list[Any] = [hidden[examples], block.weight, block.offsets]
+                parts = [None if part is None else part.detach() for part in parts]
+                leaves = [parts[index].requires_grad_() for index in wanted]
                 with torch.enable_grad(), without_autocast(log_z.device):
-                    scores = ctx.score(*block)
+                    scores = score(parts[0], block._replace(weight=parts[1], offsets=parts[2]))
                 # d log Z / d score is the class's probability.
                 shares = (scores - log_z[examples, None]).exp_().mul_(upstream[examples, None])
                 grads = torch.autograd.grad(scores, leaves, shares)
                 for index, grad in zip(wanted, grads, strict=True):
-                    totals[index][parts[index]] += grad
+                    totals[index][block.rows if index else examples] += grad
         return totals.get(0), totals.get(1), totals.get(2), None
 
 
 def log_partition(hidden: Tensor, weight: Tensor, score: Scorer) -> Tensor:
     """log Σ_w exp(score(w)) for each row of `hidden`."""
-    return _LogPartition.apply(hidden, weight, score.offsets, score)
+    if not torch.compiler.is_compiling():
+        return _LogPartition.apply(hidden, weight, score.bias, score)
+
+    def log_sums(hidden: Tensor, block: Block) -> Tensor:
+        return _traced_log_sums(score(hidden, block))
+
+    recomputes = torch.is_grad_enabled() and not torch.compiler.is_exporting()
+    parts = [
+        checkpoint(log_sums, hidden, block, use_reentrant=False)
+        if recomputes
+        else log_sums(hidden, block)
+        for block in class_blocks(hidden, weight, score, _layout(hidden, weight, score)[1])
+    ]
+    return torch.stack(parts, 1).logsumexp(1)
 
 
-def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`scores.topk(k)`, unsorted. They lie in the k groups with the highest peaks, and to find
-    those takes one read, where a search of every score takes several."""
-    count, width = scores.shape
-    if width % TOPK_GROUP or 4 * k * TOPK_GROUP > width:
-        return scores.topk(min(k, width), sorted=False)
-    groups = scores.reshape(count, -1, TOPK_GROUP)
-    chosen = groups.amax(2).topk(k, sorted=False).indices
-    members = groups.gather(1, chosen[..., None].expand(-1, -1, TOPK_GROUP))
-    top, places = members.flatten(1).topk(k, sorted=False)
-    return top, chosen.gather(1, places // TOPK_GROUP) * TOPK_GROUP + places % TOPK_GROUP
+def _traced_log_sums(scores: Tensor) -> Tensor:
+    """A row of −∞ alone would give NaN in the gradient, and in ONNX Runtime."""
+    return scores.clamp(min=torch.finfo(scores.dtype).min).logsumexp(1)
 
 
 @torch.no_grad()
 def topk(
-    hidden: Tensor, weight: Tensor, score: Scorer, k: int, excluded: Tensor | None
+    hidden: Tensor, weight: Tensor, score: Scorer, k: int, left_out: Filter
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """For each row of `hidden`: the k largest scores, their classes, and log Z."""
-    largest = _new_scores(hidden, weight, k)
-    indices = torch.empty_like(largest, dtype=torch.long)
-    log_z = _new_scores(hidden, weight)
-    for examples, runs in _blocks(hidden, weight):
-        kept, kept_ids = largest[examples, :0], indices[examples, :0]
-        for classes in runs:
-            scores = score(hidden[examples], weight[classes], score.offsets[classes])
-            if excluded is not None:
-                scores = without_excluded(scores, excluded[examples] - classes.start)
-            score.backend.add_to_log_sums(log_z[examples], scores)
-            top, ids = _largest(scores, k)
-            pool = torch.cat([kept, top], 1)
-            kept, places = pool.topk(min(k, pool.shape[1]))
-            kept_ids = torch.cat([kept_ids, ids + classes.start], 1).gather(1, places)
-        largest[examples], indices[examples] = kept, kept_ids
-    return largest, indices, log_z
+    """For each row of `hidden`: the k largest scores, their rows, and log Z."""
+    if (rows := _few_rows(weight, left_out.mask, k)) is not None:
+        best, places, log_z = topk(hidden, weight[rows], score.of(rows), k, left_out.of(rows))
+        return best, rows[places], log_z
+    (runs, width), log_z = _layout(hidden, weight, score, k), _lowest(hidden, weight)
+    kept: list[Any] = [None] * len(runs)
+    for block, run, scores in _filtered(hidden, weight, score, left_out, runs, width):
+        if torch.compiler.is_compiling():
+            log_z = torch.stack([log_z, _traced_log_sums(scores)], 1).logsumexp(1)
+        else:
+            score.backend.add_to_log_sums(log_z[runs[run]], scores)
+        kept[run] = score.backend.keep_largest(kept[run], scores, block.first, k)
+    if not runs:
+        return log_z.new_empty(0, k), log_z.new_empty(0, k, dtype=torch.long), log_z
+    best, ids = (torch.cat(parts) for parts in zip(*kept, strict=True))
+    best, order = best.topk(k)
+    return best, ids.gather(1, order), log_z
+
+
+def _filtered(
+    hidden: Tensor, weight: Tensor, score: Scorer, left_out: Filter, runs: list[slice], width: int
+) -> Iterator[tuple[Block, int, Tensor]]:
+    """Each block's scores for each run of examples, with −∞ for what is left out."""
+    lists = [left_out.lists_of(examples) for examples in runs]
+    for block in class_blocks(hidden, weight, score, width, left_out.mask):
+        for run, examples in enumerate(runs):
+            yield block, run, lists[run].drop(score(hidden[examples], block), block.first)
+
+
+def _few_rows(weight: Tensor, mask: Tensor | None, k: int) -> Tensor | None:
+    """The rows that `mask` leaves, and others to make up k, if it is quicker to gather them."""
+    if mask is None or not is_plain_array(mask):
+        return None
+    most = min(MAX_GATHERED_SHARE * len(weight), MAX_GATHERED / weight.shape[1])
+    if len(mask) - int(mask.count_nonzero()) + k > most:
+        return None
+    is_kept = ~mask
+    is_kept[:k] = True
+    return is_kept.nonzero()[:, 0]
+
+
+class Bars(NamedTuple):
+    """For each target, (N, T): the score before the link that a class must reach to be ahead."""
+
+    rows: Tensor  # the target's own, which is not counted
+    levels: Tensor  # in float64 where near ties are scored again in float64
+    margins: Tensor  # how far rounding may move a score
+
+
+@torch.no_grad()
+def count_ahead(
+    hidden: Tensor, weight: Tensor, score: Scorer, bars: Bars, left_out: Filter
+) -> Tensor:
+    """How many other rows reach each bar, (N, T). A NaN reaches every bar."""
+    score = score._replace(link=_finite)
+    (runs, width), counts = _layout(hidden, weight, score), torch.zeros_like(bars.rows)
+    for block, run, scores in _filtered(hidden, weight, score, left_out, runs, width):
+        examples = runs[run]
+        for place in range(counts.shape[1]):
+            row, level, margin = (each[examples, place, None] for each in bars)
+            column = row - block.first
+            if level.dtype == scores.dtype:
+                counts[examples, place] += _reaching(scores, level, column).sum(1).long()
+                continue
+            sure = _reaching(scores, level + margin, column)
+            near = _reaching(scores, level - margin, column).sub_(sure)
+            counts[examples, place] += sure.sum(1).long()
+            if len(columns := near.amax(0).nonzero()[:, 0]):
+                again = score(hidden[examples].double(), block.in_float64(columns))
+                counts[examples, place] += ((again >= level) & near[:, columns].bool()).sum(1)
+    return counts
+
+
+def _finite(scores: Tensor) -> Tensor:
+    """With NaN as the largest number, and −∞ kept for the classes that are left out."""
+    return scores.nan_to_num_(torch.finfo(scores.dtype).max)
+
+
+def _reaching(scores: Tensor, level: Tensor, column: Tensor) -> Tensor:
+    """Which scores reach their example's `level`, but for that at its `column`, if it has one."""
+    inside = column.clamp(0, scores.shape[1] - 1)
+    if torch.compiler.is_compiling():
+        return (scores >= level) & (torch.arange(scores.shape[1], device=scores.device) != column)
+    # Floats are summed several times as fast as booleans.
+    reached = torch.ge(scores, level.to(scores.dtype), out=torch.empty_like(scores))
+    return reached.scatter_(1, inside, reached.gather(1, inside) * (inside != column))

@@ -1,16 +1,31 @@
 """The methods of a head that visit every class, or stand for a sum over them."""
 
+import math
+from functools import partial
+
 import torch
 from torch import Tensor, nn
 
-from fewmax._checks import as_ids, as_size, check_choice, check_range
-from fewmax._core.blockwise import Scorer
-from fewmax._core.class_lists import flatten_lists
+from fewmax._checks import (
+    as_ids,
+    as_size,
+    can_read,
+    check_choice,
+    check_device,
+    check_range,
+    is_checked_on_device,
+)
+from fewmax._compat import assert_on_device
+from fewmax._core.blocks import Filter, Scorer, score_type
+from fewmax._core.blockwise import Bars
+from fewmax._core.class_lists import NO_CLASS, flatten_lists
 from fewmax._core.shapes import REDUCTIONS, flatten_hidden, without_padding
 from fewmax._core.table_head import TableHead
 from fewmax._core.tables import Table
 from fewmax._kernels import backends
-from fewmax._kernels.reference.scores import paired_scores, widen, without_autocast
+from fewmax._kernels.reference.scores import PLAIN, paired_scores, widen, without_autocast
+
+MAX_REPEATED_LIST = 256  # a longer list that the batch shares becomes a mask
 
 
 class ExactMethods(TableHead):
@@ -20,20 +35,9 @@ class ExactMethods(TableHead):
         It is about log p where `self_normalized`. `target` is (...) or, to score a list for each
         example, (..., T). The result has its shape, with zero for padding.
         """
-        target = as_ids("target", target)
-        is_list = target.dim() == hidden.dim()
-        if (target.shape[:-1] if is_list else target.shape) != hidden.shape[:-1]:
-            raise ValueError(
-                f"target has shape {tuple(target.shape)}; expected {tuple(hidden.shape[:-1])}, "
-                "or that with one more dimension for a list of classes"
-            )
-        flat, table = self._exact_inputs(without_padding(hidden, target, self.ignore_index))
-        ids = target.reshape(len(flat), target.shape[-1] if is_list else 1)
-        padding = ids == self.ignore_index
-        ids = ids.masked_fill(padding, 0)
-        if ids.numel():  # padding takes a real target, or row 0 would get an optimizer update
-            ids = torch.where(padding, ids.max(), ids)
-        check_range("target", ids, self.num_classes)
+        flat, table, ids, padding = self._target_inputs(hidden, target)
+        if torch.compiler.is_compiling():  # a compiled graph cannot hold a sparse gradient
+            table.sparse = False
         with without_autocast(flat.device):
             scores = paired_scores(flat, *table.gather(ids, ~padding), table.transform)
             scores = self.loss.link(scores + self._missing_log_q(table, ids))
@@ -70,54 +74,208 @@ class ExactMethods(TableHead):
         flat, table = self._exact_inputs(hidden)
         with without_autocast(flat.device):
             scores = self.loss.link(table.all_scores(flat, self._class_offsets(table)))
+        if self._retired is not None:
+            scores = scores.masked_fill(self._retired, -torch.inf)
         return scores.log_softmax(1).view(*hidden.shape[:-1], self.num_classes)
 
+    @torch.no_grad()
     def topk(
-        self, hidden: Tensor, k: int, *, exclude: Tensor | None = None
+        self,
+        hidden: Tensor,
+        k: int,
+        *,
+        exclude: Tensor | None = None,
+        allowed: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The exact `(log_probs, indices)` of the k likeliest classes, each (..., k), best first.
 
-        Memory is bounded, and the result carries no gradient. With `exclude`, (..., E) and padded
-        with `ignore_index`, the distribution is that over the other classes, of which
-        `ignore_index` is never one. If fewer than k are left, the rest are −∞ and `ignore_index`.
+        Memory is bounded, and the result carries no gradient. The distribution is that over the
+        classes that are left. If they are fewer than k, the rest are −∞ and `ignore_index`.
+
+        Args:
+            exclude: (..., E), the classes that each example leaves out, padded with
+                `ignore_index`, which is then left out too. A size of 1 is broadcast, and one list
+                for the whole batch may be of any length.
+            allowed: (V,) booleans, the classes that the whole batch may get.
         """
-        if as_size("k", k) > self.num_classes:
-            raise ValueError(f"k is {k}, but there are only {self.num_classes} classes")
-        flat, table = self._exact_inputs(hidden)
-        if exclude is not None:
-            exclude = flatten_lists("exclude", exclude, hidden, self.num_classes, self.ignore_index)
-            if 0 <= self.ignore_index < self.num_classes:
-                exclude = nn.functional.pad(exclude, (0, 1), value=self.ignore_index)
+        k, (flat, table) = self._checked_k(k), self._exact_inputs(hidden)
+        left_out = self._filter(hidden, exclude, allowed)
         with without_autocast(flat.device):
-            best, indices, log_z = table.topk(flat, self._scorer(table), k, exclude)
+            best, indices, log_z = table.topk(flat, self._scorer(table), k, left_out)
         best = torch.where(best == -torch.inf, best, best - log_z[:, None])
-        if exclude is not None:
+        if exclude is not None or allowed is not None or self._retired is not None:
             indices = indices.masked_fill(best == -torch.inf, self.ignore_index)
         shape = (*hidden.shape[:-1], k)
         return best.view(shape), indices.view(shape)
 
     @torch.no_grad()
+    def rank(
+        self,
+        hidden: Tensor,
+        target: Tensor,
+        *,
+        exclude: Tensor | None = None,
+        allowed: Tensor | None = None,
+    ) -> Tensor:
+        """Each target's exact rank, 1 for the best, in `target`'s shape and 0 for padding.
+
+        It is 1 plus the number of other classes that score as high or higher. So ties count
+        against the target, and a constant model ranks it last, as does a score that is not
+        finite. Memory is bounded.
+
+        Args:
+            target: (...), or (..., T) for lists, whose targets are ranked against each other too.
+            exclude, allowed: as for `topk`. A target is ranked even where they leave it out, and
+                then is not ahead of the other targets of its list.
+        """
+        flat, table, ids, padding = self._target_inputs(hidden, target)
+        left_out = self._filter(hidden, exclude, allowed)
+        with without_autocast(flat.device):
+            bars = self._bars(flat, table, ids, padding)
+            ahead = table.count_ahead(flat, self._scorer(table), bars, left_out)
+        return (ahead + 1).masked_fill(padding, 0).view(target.shape)
+
+    @torch.no_grad()
     def export(self) -> tuple[Tensor, Tensor]:
         """A copy of the weight, (V, d), and the effective bias, (V,), for a search index.
 
-        `hidden @ weight.T + bias` is `score`. After a `multi_label` loss it is the log-odds,
-        whose `logsigmoid` is `score`, and which ranks the classes alike.
+        `hidden @ weight.T + bias` is `score`, where a `cosine` head's `hidden` is first scaled to
+        length 1. After a `multi_label` loss it is the log-odds, whose `logsigmoid` is `score`, and
+        which ranks the classes alike. A retired class has a row of zeros and a bias of −∞.
+
+        A head with a `softcap` is refused, since its scores are no dot products.
         """
-        offsets, weight = self._class_offsets(self._table()), self.weight.clone()
+        table = self._table()
+        transform = table.transform or PLAIN
+        if transform.softcap is not None or (transform.cosine and self.log_z_weight is not None):
+            cause = "a softcap" if transform.softcap else "cosine=True and log_z='context'"
+            raise ValueError(
+                f"with {cause} the scores are no dot products, so no vectors give them; "
+                "serve this head with index() or topk()"
+            )
+        if transform.cosine or transform.scale != 1:
+            weight = widen(transform.rows(table.weight)) * transform.scale
+        else:
+            weight = table.weight.clone()
         if self.log_z_weight is not None:
-            weight -= self.log_z_weight
-        log_z = self._fixed_log_z() if self.log_z_bias is None else self.log_z_bias
-        return weight, offsets - log_z
+            weight -= table.replicated(self.log_z_weight)
+        offsets = self._class_offsets(table)
+        offsets = transform.finish(torch.zeros_like(offsets), offsets)
+        offsets -= self._log_z(weight.new_zeros(1, self.in_features), table)
+        if self._retired is not None:
+            classes = table.shard_classes()
+            retired = self._retired if classes is None else self._retired[classes]
+            weight.masked_fill_(retired[:, None], 0)
+            offsets.masked_fill_(retired, -torch.inf)
+        return weight, offsets
 
     def _exact_inputs(self, hidden: Tensor) -> tuple[Tensor, Table]:
         table = self._table()
         return flatten_hidden(self._queries(hidden), table.weight), table
 
+    def _target_inputs(
+        self, hidden: Tensor, target: Tensor
+    ) -> tuple[Tensor, Table, Tensor, Tensor]:
+        """`_exact_inputs`, and the targets' classes and padding, each (N, T)."""
+        target = as_ids("target", target)
+        is_list = target.dim() == hidden.dim()
+        if (target.shape[:-1] if is_list else target.shape) != hidden.shape[:-1]:
+            raise ValueError(
+                f"target has shape {tuple(target.shape)}; expected {tuple(hidden.shape[:-1])}, "
+                "or that with one more dimension for a list of classes"
+            )
+        flat, table = self._exact_inputs(without_padding(hidden, target, self.ignore_index))
+        ids = target.reshape(flat.shape[0], target.shape[-1] if is_list else 1)
+        padding = ids == self.ignore_index
+        ids = ids.masked_fill(padding, 0)
+        if ids.numel():  # padding takes a real target, or row 0 would get an optimizer update
+            ids = torch.where(padding, ids.max(), ids)
+        check_range("target", ids, self.num_classes)
+        if self._retired is not None:
+            _check_live(ids, self._retired[ids] & ~padding)
+        return flat, table, ids, padding
+
+    def _checked_k(self, k: int) -> int:
+        if (k := as_size("k", k)) > self.num_classes:
+            raise ValueError(f"k is {k}, but there are only {self.num_classes} classes")
+        return k
+
+    def _filter(self, hidden: Tensor, exclude: Tensor | None, allowed: Tensor | None) -> Filter:
+        size, mask = self.num_classes, None
+        if allowed is not None:
+            _check_allowed(allowed, size, hidden)
+            mask = ~allowed
+        if exclude is None:
+            return Filter(mask)
+        exclude = as_ids("exclude", exclude)
+        is_shared = exclude.dim() == hidden.dim() and all(
+            length == 1 or (stride == 0 and length == wanted > 0)
+            for length, wanted, stride in zip(
+                exclude.shape[:-1], hidden.shape, exclude.stride(), strict=False
+            )
+        )
+        is_long = torch.compiler.is_compiling() or exclude.shape[-1] > MAX_REPEATED_LIST
+        if is_shared := is_shared and is_long:
+            exclude, hidden = exclude[(0,) * (exclude.dim() - 1)], hidden.new_empty(1)
+        lists = flatten_lists("exclude", exclude, hidden, size, self.ignore_index)
+        if 0 <= self.ignore_index < size:
+            lists = nn.functional.pad(lists, (0, 1), value=self.ignore_index)
+        if not is_shared:
+            return Filter(mask, lists)
+        listed = torch.zeros(size + 1, dtype=torch.bool, device=lists.device)
+        listed = listed.scatter_(0, lists[0] - NO_CLASS, True)[1:]
+        return Filter(listed if mask is None else listed | mask)
+
+    def _bars(self, flat: Tensor, table: Table, ids: Tensor, padding: Tensor) -> Bars:
+        """A product of matrices rounds a score otherwise than this one does, so equal rows would
+        not tie. What is within rounding of the target's score is therefore a tie."""
+        dtype, transform = score_type(flat, table.weight), table.transform
+        precise = torch.float64 if can_read(flat) else dtype
+        rows, bias = table.gather(ids, ~padding)
+        offsets = torch.zeros_like(ids, dtype=dtype) if bias is None else widen(bias)
+        offsets = (offsets + self._missing_log_q(table, ids)).to(dtype)
+        own = paired_scores(flat.to(precise), rows.to(precise), offsets, transform)
+        uncapped = None if transform is None else transform._replace(softcap=None)
+        sizes = paired_scores(flat.abs(), rows.abs(), None, uncapped).abs() + offsets.abs()
+        errors, lowest = sizes * (4 + math.sqrt(flat.shape[1])), torch.finfo(dtype).min
+        levels = own - torch.finfo(precise).eps * errors.to(precise)
+        is_finite = levels.isfinite() & ~padding
+        margins = (torch.finfo(dtype).eps * errors).where(is_finite, 0)
+        return Bars(ids, levels.where(is_finite, lowest), margins)
+
     def _class_offsets(self, table: Table) -> Tensor:
         """All that is added to h·W[w] before the link, for every row."""
-        bias = self.weight.new_zeros(len(self.weight)) if self.bias is None else self.bias
+        bias = table.weight.new_zeros(len(table.weight)) if table.bias is None else table.bias
         return widen(bias) + self._missing_log_q(table)
 
     def _scorer(self, table: Table) -> Scorer:
+        bias, correction = table.bias, None
+        if self.sampler is not None and self.loss.omits_log_q:
+            if torch.is_grad_enabled():  # the sampler may learn before the backward pass
+                bias = self._class_offsets(table)
+            else:
+                correction = partial(self._missing_log_q, table)
         backend = backends.select(table.weight, self.backend)
-        return Scorer(self._class_offsets(table), table.transform, self.loss.link, backend)
+        by_class = (correction, self._retired, table.shard_classes())
+        return Scorer(bias, *by_class, table.transform, self.loss.link, backend)
+
+
+def _check_live(ids: Tensor, is_retired: Tensor) -> None:
+    if is_checked_on_device(is_retired):
+        assert_on_device(~is_retired.any(), "fewmax: a target is a retired class")
+    elif not ids.is_meta and is_retired.any():
+        raise ValueError(
+            f"target {int(ids[is_retired][0])} is a retired class; replace it with ignore_index"
+        )
+
+
+def _check_allowed(allowed: Tensor, num_classes: int, hidden: Tensor) -> None:
+    if not isinstance(allowed, Tensor) or allowed.dtype != torch.bool:
+        got = allowed.dtype if isinstance(allowed, Tensor) else type(allowed).__name__
+        raise TypeError(f"allowed must be a tensor of booleans, one for each class; got {got}")
+    if allowed.shape != (num_classes,):
+        raise ValueError(
+            f"allowed has shape {tuple(allowed.shape)}; expected ({num_classes},), for the whole "
+            "batch. Give each example's own classes as exclude"
+        )
+    check_device("allowed", allowed, hidden)

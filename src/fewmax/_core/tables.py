@@ -12,6 +12,7 @@ from torch.nn import functional as F
 
 from fewmax._checks import check_range
 from fewmax._core import blockwise
+from fewmax._core.blocks import Filter, Scorer
 from fewmax._core.class_lists import NO_CLASS
 from fewmax._kernels.problem import Problem
 from fewmax._kernels.reference.scores import ScoreTransform, all_scores, gather_rows
@@ -63,13 +64,18 @@ class Table:
         """(N, V), with `offsets` in place of the bias."""
         return all_scores(hidden, self.weight, offsets, self.transform)
 
-    def log_partition(self, hidden: Tensor, score: blockwise.Scorer) -> Tensor:
+    def log_partition(self, hidden: Tensor, score: Scorer) -> Tensor:
         return blockwise.log_partition(hidden, self.weight, score)
 
     def topk(
-        self, hidden: Tensor, score: blockwise.Scorer, k: int, excluded: Tensor | None
+        self, hidden: Tensor, score: Scorer, k: int, left_out: Filter
     ) -> tuple[Tensor, Tensor, Tensor]:
-        return blockwise.topk(hidden, self.weight, score, k, excluded)
+        return blockwise.topk(hidden, self.weight, score, k, left_out)
+
+    def count_ahead(
+        self, hidden: Tensor, score: Scorer, bars: blockwise.Bars, left_out: Filter
+    ) -> Tensor:
+        return blockwise.count_ahead(hidden, self.weight, score, bars, left_out)
 
 
 class ComputedTable(Table):

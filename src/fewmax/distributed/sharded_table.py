@@ -1,10 +1,13 @@
 """A table of which each rank holds a shard. All ranks call each method together."""
 
+from collections.abc import Iterator
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewmax._core.blockwise import Scorer
+from fewmax._core.blocks import SPAN, Filter, Scorer
+from fewmax._core.blockwise import Bars
 from fewmax._core.class_lists import NO_CLASS
 from fewmax._core.tables import Table, classes_of, on_rows
 from fewmax._kernels.problem import Problem
@@ -69,27 +72,22 @@ class ShardedTable(Table):
 
     def log_partition(self, hidden: Tensor, score: Scorer) -> Tensor:
         examples, counts = self._all_examples(hidden)
-        own = self._shard().log_partition(
-            examples, score._replace(offsets=self._mean(score.offsets))
-        )
+        bias = None if score.bias is None else self._mean(score.bias)
+        own = self._shard().log_partition(examples, score._replace(bias=bias))
         return self._send_back(own, counts).logsumexp(0)
 
     @torch.no_grad()
     def topk(
-        self, hidden: Tensor, score: Scorer, k: int, excluded: Tensor | None
+        self, hidden: Tensor, score: Scorer, k: int, left_out: Filter
     ) -> tuple[Tensor, Tensor, Tensor]:
         placement, (examples, counts) = self._placement, self._all_examples(hidden)
-        if excluded is None:
-            excluded = hidden.new_empty(len(hidden), 0, dtype=torch.long)
-        most, width = map(max, self._ranks.gather_numbers([k, excluded.shape[1]], hidden.device))
-        rows = None
-        if width:
-            excluded = F.pad(excluded, (0, width - excluded.shape[1]), value=NO_CLASS)
-            excluded = self._ranks.concatenate(excluded, counts)
-            is_own = (excluded != NO_CLASS) & (placement.owners(excluded) == self._ranks.rank)
-            rows = placement.rows(excluded).where(is_own, NO_CLASS)
-        own_k = min(most, placement.num_rows)
-        scores, rows, log_z = super().topk(examples, score, own_k, rows)
+        most = max(self._ranks.gather_numbers([k], hidden.device)[0])
+        own_k, shard = min(most, placement.num_rows), self._shard()
+        found = [
+            shard.topk(examples[run], score, own_k, own)
+            for run, own in self._all_filters(left_out, counts)
+        ]
+        scores, rows, log_z = map(torch.cat, zip(*found, strict=True))
         room = (0, min(most, placement.most_rows) - own_k)
         scores, ids = (
             self._send_back(each, counts).transpose(0, 1).flatten(1)
@@ -100,6 +98,53 @@ class ShardedTable(Table):
         )
         scores, places = scores.topk(k)
         return scores, ids.gather(1, places), self._send_back(log_z, counts).logsumexp(0)
+
+    @torch.no_grad()
+    def count_ahead(self, hidden: Tensor, score: Scorer, bars: Bars, left_out: Filter) -> Tensor:
+        (examples, counts), shard = self._all_examples(hidden), self._shard()
+        ids, levels, margins = (self._all_lists(each, counts) for each in bars)
+        every = (self._own_rows(ids), levels, margins)
+        found = [
+            shard.count_ahead(examples[run], score, Bars(*(each[run] for each in every)), own)
+            for run, own in self._all_filters(left_out, counts)
+        ]
+        return self._send_back(torch.cat(found), counts).sum(0)[:, : bars.rows.shape[1]]
+
+    def _all_filters(self, own: Filter, counts: list[int]) -> Iterator[tuple[slice, Filter]]:
+        """Runs of all ranks' examples, with the rows of this shard that each run leaves out."""
+        ranks, lists = self._ranks, own.lists
+        if lists is None:
+            lists = self.weight.new_empty(counts[ranks.rank], 0, dtype=torch.long)
+        lists = self._own_rows(self._all_lists(lists, counts, NO_CLASS))
+        if not any(ranks.gather_numbers([int(own.mask is not None)], lists.device)[0]):
+            yield slice(None), Filter(None, lists if lists.shape[1] else None)
+            return
+        start = 0
+        for count, mask in zip(counts, self._all_masks(own.mask), strict=True):
+            run, start = slice(start, start + count), start + count
+            yield run, Filter(mask, lists[run] if lists.shape[1] else None)
+
+    def _all_masks(self, mask: Tensor | None) -> Tensor:
+        """Each rank's mask of classes, for this shard's rows: (ranks, rows)."""
+        placement, size = self._placement, self._ranks.size
+        parts = self.weight.new_zeros(size, placement.most_rows, dtype=torch.uint8)
+        for index, span in enumerate(() if mask is None else mask.split(SPAN)):
+            ids = torch.arange(len(span), device=span.device) + index * SPAN
+            parts[placement.owners(ids), placement.rows(ids)] = span.byte()
+        return self._ranks.exchange(parts, [1] * size, [1] * size)[:, : placement.num_rows].bool()
+
+    def _all_lists(self, lists: Tensor, counts: list[int], padding: int = 0) -> Tensor:
+        """Every rank's lists, (N, any length), padded to the longest."""
+        width = max(self._ranks.gather_numbers([lists.shape[1]], lists.device)[0])
+        if not width:
+            return lists.new_empty(sum(counts), 0)
+        lists = F.pad(lists, (0, width - lists.shape[1]), value=padding)
+        return self._ranks.concatenate(lists, counts)
+
+    def _own_rows(self, ids: Tensor) -> Tensor:
+        """The row of each class in this shard, or NO_CLASS."""
+        is_own = (ids != NO_CLASS) & (self._placement.owners(ids) == self._ranks.rank)
+        return self._placement.rows(ids).where(is_own, NO_CLASS)
 
     def _fetch(self, route: Route) -> tuple[Tensor, Tensor | None]:
         """The weights and biases of `route.ids`, or a row of zeros if there are none."""

@@ -14,11 +14,13 @@ from fewmax._kernels.cpu.pairs import PairedScores
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Problem
 from fewmax._kernels.reference.backend import (
+    FEW_EXAMPLES,
     AliasTables,
     Backend,
     common_obstacle,
     scores_by_kernel,
 )
+from fewmax._kernels.reference.scores import PLAIN, ScoreTransform
 from fewmax._kernels.reference.updates import Update
 from fewmax.candidates import Candidates
 
@@ -62,11 +64,32 @@ class NumbaBackend(Backend):
             and count * num_classes >= MIN_SOFTMAX_SCORES
         )
 
+    def block_scores(
+        self, hidden: Tensor, rows: Tensor, bias: Tensor | None, transform: ScoreTransform | None
+    ) -> Tensor:
+        own = transform or PLAIN
+        if (
+            is_plain_array(hidden)
+            and len(hidden) <= FEW_EXAMPLES
+            and hidden.dtype != torch.float64
+            and rows.dtype in (torch.float32, torch.bfloat16)
+            and not (own.cosine or torch.is_grad_enabled())
+        ):
+            return own.finish(partition.products(own.queries(hidden), rows), bias)
+        return super().block_scores(hidden, rows, bias, transform)
+
     def add_to_log_sums(self, log_sums: Tensor, block: Tensor) -> None:
         if all(each.dtype == torch.float32 and is_plain_array(each) for each in (log_sums, block)):
             partition.add_to_log_sums(log_sums, block)
         else:
             super().add_to_log_sums(log_sums, block)
+
+    def keep_largest(
+        self, kept: tuple[Tensor, Tensor] | None, block: Tensor, first: int, k: int
+    ) -> tuple[Tensor, Tensor]:
+        if block.dtype == torch.float32 and is_plain_array(block):
+            return partition.keep_largest(kept, block, first, k)
+        return super().keep_largest(kept, block, first, k)
 
     def draw(
         self, random: Tensor, target: Tensor, tables: AliasTables, stratified: bool

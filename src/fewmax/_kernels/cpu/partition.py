@@ -1,11 +1,46 @@
-"""The sum over a block of scores while each row is cached, where `logsumexp` takes five sweeps."""
+"""A block of scores, made, summed and searched in one sweep each, where torch takes several."""
+
+from typing import Any
 
 import numpy as np
+import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from fewmax._kernels.cpu.jit import Floats, helper
+from fewmax._kernels.cpu.jit import Floats, Ints, helper
 from fewmax._kernels.cpu.threads import array, parallel, thread_count
-from fewmax._kernels.cpu.vector import exp_nonpositive, f32, largest, use_widest_vectors
+from fewmax._kernels.cpu.vector import (
+    exp_nonpositive,
+    f32,
+    largest,
+    prefetch_row,
+    use_widest_vectors,
+)
+
+GROUP = 64  # scores that one vectorised comparison passes over
+PREFETCH_BYTES = 4096
+
+
+@parallel
+def _products(thread: int, threads: int, out: Floats, hidden: Floats, rows: NDArray[Any]) -> None:
+    """`rows` are the bits of float32 or bfloat16, which is the upper half of one."""
+    use_widest_vectors()
+    shift, ahead = 32 - 8 * rows.itemsize, 1 + PREFETCH_BYTES // rows.strides[0]
+    for w in range(thread * len(rows) // threads, (thread + 1) * len(rows) // threads):
+        prefetch_row(rows, w + ahead)
+        for n in range(len(hidden)):
+            total = f32(0)
+            for i in range(rows.shape[1]):
+                total += hidden[n, i] * np.uint32(np.uint32(rows[w, i]) << shift).view(f32)
+            out[n, w] = total
+
+
+def products(hidden: Tensor, rows: Tensor) -> Tensor:
+    """`hidden @ rows.T` for few examples, at the speed of memory and with no float32 copy."""
+    bits = rows.detach().view(torch.uint16 if rows.dtype == torch.bfloat16 else torch.uint32)
+    out = hidden.new_empty(len(hidden), len(rows))
+    _products(thread_count(), array(out), array(hidden), array(bits))
+    return out
 
 
 @helper
@@ -31,3 +66,43 @@ def _add_to_log_sums(thread: int, threads: int, log_sums: Floats, scores: Floats
 def add_to_log_sums(log_sums: Tensor, scores: Tensor) -> None:
     """log_sums ← log(exp(log_sums) + Σ exp(scores)), for contiguous (n,) and (n, width)."""
     _add_to_log_sums(thread_count(), array(log_sums), array(scores))
+
+
+@helper
+def _replace_root(heap: Floats, ids: Ints, score: f32, row: int) -> None:
+    """Put a score in place of a min-heap's smallest, and sift it down."""
+    place, child = 0, 1
+    while child < len(heap):
+        if child + 1 < len(heap):
+            child += heap[child + 1] < heap[child]
+        if not heap[child] < score:
+            break
+        heap[place], ids[place] = heap[child], ids[child]
+        place, child = child, 2 * child + 1
+    heap[place], ids[place] = score, row
+
+
+@parallel
+def _keep_largest(
+    thread: int, threads: int, heaps: Floats, ids: Ints, scores: Floats, first: int, skip: int
+) -> None:
+    use_widest_vectors()
+    for n in range(thread * len(scores) // threads, (thread + 1) * len(scores) // threads):
+        heap, heap_ids, row = heaps[n], ids[n], scores[n]
+        for start in range(skip, len(row), GROUP):
+            group, least, above = row[start : start + GROUP], heap[0], False
+            for j in range(len(group)):
+                above |= group[j] > least
+            if above:
+                for j in range(len(group)):
+                    if group[j] > heap[0]:
+                        _replace_root(heap, heap_ids, group[j], first + start + j)
+
+
+def keep_largest(
+    kept: tuple[Tensor, Tensor] | None, scores: Tensor, first: int, k: int
+) -> tuple[Tensor, Tensor]:
+    """`Backend.keep_largest`, in a min-heap for each example. `kept` is updated in place."""
+    heaps, ids = kept or scores[:, :k].contiguous().sort()
+    _keep_largest(thread_count(), array(heaps), array(ids), array(scores), first, 0 if kept else k)
+    return heaps, ids

@@ -15,6 +15,8 @@ from fewmax._kernels.reference import scores, updates
 from fewmax.candidates import Candidates
 
 NOT_BUILT_IN = "by name it takes the built-in sampled losses only"
+TOPK_GROUP = 64
+FEW_EXAMPLES = 2  # whose scores take as long as it takes to read the rows
 
 
 class AliasTables(NamedTuple):
@@ -72,9 +74,32 @@ class Backend:
         """Whether `sampled_loss`, with every class as a candidate, beats a plain full softmax."""
         return False
 
+    def block_scores(
+        self,
+        hidden: Tensor,
+        rows: Tensor,
+        bias: Tensor | None,
+        transform: scores.ScoreTransform | None,
+    ) -> Tensor:
+        """Every example against every one of `rows`, for the exact methods."""
+        return scores.all_scores(hidden, rows, bias, transform)
+
     def add_to_log_sums(self, log_sums: Tensor, block: Tensor) -> None:
         """log_sums ← log(exp(log_sums) + Σ exp(block)), for (n,) and (n, width)."""
         log_sums.copy_(torch.logaddexp(log_sums, block.logsumexp(1)))
+
+    def keep_largest(
+        self, kept: tuple[Tensor, Tensor] | None, block: Tensor, first: int, k: int
+    ) -> tuple[Tensor, Tensor]:
+        """The k largest of `kept` and of a block that starts at row `first`, with their rows.
+
+        Their order is the back end's own. The first block has k columns or more.
+        """
+        top, ids = _largest(block, k)
+        if kept is None:
+            return top, ids
+        top, places = torch.cat([kept[0], top], 1).topk(k, sorted=False)
+        return top, torch.cat([kept[1], ids + first], 1).gather(1, places)
 
     def draw(
         self, random: Tensor, target: Tensor, tables: AliasTables, stratified: bool
@@ -135,6 +160,19 @@ def scores_by_kernel(kernel: Callable[..., Tensor], problem: Problem, ids: Tenso
     biases = None if bias is None else scores.gather_bias(bias, ids.clamp(min=0), problem.sparse)
     found = transform.finish(kernel(queries, weight, None, *options), biases)
     return found.masked_fill(ids < 0, -torch.inf)
+
+
+def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """`scores.topk(k)`, unsorted. They lie in the k groups with the highest peaks, and to find
+    those takes one read, where a search of every score takes several."""
+    count, width = scores.shape
+    if torch.compiler.is_compiling() or width % TOPK_GROUP or 4 * k * TOPK_GROUP > width:
+        return scores.topk(min(k, width), sorted=False)
+    groups = scores.reshape(count, -1, TOPK_GROUP)
+    chosen = groups.amax(2).topk(k, sorted=False).indices
+    members = groups.gather(1, chosen[..., None].expand(-1, -1, TOPK_GROUP))
+    top, places = members.flatten(1).topk(k, sorted=False)
+    return top, chosen.gather(1, places // TOPK_GROUP) * TOPK_GROUP + places % TOPK_GROUP
 
 
 def common_obstacle(problem: Problem) -> str | None:

@@ -1,0 +1,76 @@
+"""Exact ranking against plain PyTorch. Times are of the CPU, so use one thread.
+
+OMP_NUM_THREADS=1 python benchmarks/serving.py [topk] [filters]
+"""
+
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+from common import print_table, run_parts
+from torch import Tensor
+
+import fewmax
+
+V, D = 1_000_000, 64
+
+
+def least_milliseconds(tasks: Mapping[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """Tasks take turns, so that a drifting machine slows them all alike."""
+    times = dict.fromkeys(tasks, float("inf"))
+    for _ in range(rounds):
+        for name, task in tasks.items():
+            start = time.process_time()
+            task()
+            times[name] = min(times[name], 1000 * (time.process_time() - start))
+    return times
+
+
+def random_head(dtype: torch.dtype = torch.float32) -> fewmax.Head:
+    head = fewmax.Head(D, V, loss=fewmax.losses.Softmax(), dtype=dtype).requires_grad_(False)
+    head.bias.normal_()
+    head.topk(torch.zeros(D), 1)  # loads the kernels
+    return head
+
+
+def topk() -> None:
+    """The peer writes its product into memory that is ready, and normalises nothing."""
+    rows = []
+    for dtype, count in [(torch.float32, 1), (torch.float32, 16), (torch.float32, 1024)] + [
+        (torch.bfloat16, count) for count in (1, 16)
+    ]:
+        head, hidden = random_head(dtype), torch.randn(count, D, dtype=dtype)
+        scores = torch.zeros(min(count, 128), V, dtype=dtype)
+        for k in (10, 1000):
+
+            def plain(head: fewmax.Head = head, hidden: Tensor = hidden, k: int = k) -> None:
+                for part in hidden.split(128):
+                    torch.addmm(head.bias, part, head.weight.T, out=scores).topk(k)  # noqa: B023
+
+            tasks = {"plain": plain, "own": lambda: head.topk(hidden, k)}  # noqa: B023
+            times = least_milliseconds(tasks, 1 if count > 16 else 7)
+            figures = (f"{times[name]:,.0f}" for name in tasks)
+            rows.append([dtype, count, k, *figures, f"{times['plain'] / times['own']:.2f}×"])
+    print_table(["table", "queries", "k", "product and topk, ms", "head.topk, ms", "speed"], rows)
+
+
+def filters() -> None:
+    head, hidden = random_head(), torch.randn(16, D)
+    target, histories = torch.randint(V, (16,)), torch.randint(V, (16, 1000))
+    blocked, chance = torch.randperm(V)[None, :100_000], torch.rand(V)
+    half, few = chance < 0.5, chance < 0.01
+    tasks = {
+        "topk": lambda: head.topk(hidden, 10),
+        "topk, 1,000 excluded for each query": lambda: head.topk(hidden, 10, exclude=histories),
+        "topk, 100,000 excluded for all": lambda: head.topk(hidden, 10, exclude=blocked),
+        "topk, half allowed": lambda: head.topk(hidden, 10, allowed=half),
+        "topk, 1% allowed": lambda: head.topk(hidden, 10, allowed=few),
+        "rank": lambda: head.rank(hidden, target),
+        "nll": lambda: head.nll(hidden, target),
+    }
+    times = least_milliseconds(tasks, 5)
+    print_table(["16 queries", "ms"], [[name, f"{ms:.0f}"] for name, ms in times.items()])
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, [topk, filters])

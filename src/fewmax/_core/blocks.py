@@ -1,0 +1,135 @@
+"""A table in blocks of rows, with their corrected scores and the classes that are left out."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fewmax._checks import is_plain_array
+from fewmax._core.class_lists import NO_CLASS, without_excluded
+from fewmax._kernels.reference.backend import FEW_EXAMPLES, Backend
+from fewmax._kernels.reference.scores import ScoreTransform, widen
+
+# Rows whose offsets are made at once. A sampler's `log_q` may cost V for any number of ids.
+SPAN = 1 << 22
+MINUS_INFINITY = -1 << 23  # the bits of a float32
+
+
+class Block(NamedTuple):
+    first: int
+    weight: Tensor
+    offsets: Tensor | None  # the bias and the loss's correction
+    dropped: Tensor | None  # booleans
+
+    @property
+    def rows(self) -> slice:
+        return slice(self.first, self.first + len(self.weight))
+
+    def in_float64(self, rows: Tensor) -> "Block":
+        """Some of its rows, of which none is dropped."""
+        return Block(0, self.weight[rows].double(), _part(self.offsets, rows), None)
+
+
+class Scorer(NamedTuple):
+    """How a table's products become corrected scores, and which back end sums them."""
+
+    bias: Tensor | None
+    correction: Callable[[Tensor], Tensor] | None  # from classes to what the loss left out
+    retired: Tensor | None  # booleans by class
+    classes: Tensor | None  # of each row, or None where row w is class w
+    transform: ScoreTransform | None
+    link: Callable[[Tensor], Tensor]
+    backend: Backend
+
+    def __call__(self, hidden: Tensor, block: Block) -> Tensor:
+        scores = self.backend.block_scores(hidden, block.weight, block.offsets, self.transform)
+        scores = self.link(scores)
+        if block.dropped is None:
+            return scores
+        if scores.requires_grad or scores.dtype != torch.float32 or not is_plain_array(scores):
+            return scores.masked_fill(block.dropped, -torch.inf)
+        # On a CPU, two passes over the bits take a tenth of the time of `masked_fill`.
+        is_dropped = block.dropped.int()
+        scores.view(torch.int32).bitwise_and_(is_dropped - 1).add_(is_dropped, alpha=MINUS_INFINITY)
+        return scores
+
+    def of(self, rows: Tensor) -> "Scorer":
+        """For a table of those rows alone."""
+        return self._replace(
+            bias=_part(self.bias, rows),
+            classes=rows if self.classes is None else self.classes[rows],
+        )
+
+
+def _part(values: Tensor | None, part: Tensor | slice) -> Tensor | None:
+    return None if values is None else values[part]
+
+
+def score_type(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    return torch.promote_types(torch.promote_types(hidden.dtype, torch.float32), weight.dtype)
+
+
+def class_blocks(
+    hidden: Tensor, weight: Tensor, score: Scorer, width: int, mask: Tensor | None = None
+) -> Iterator[Block]:
+    """Blocks of `width` rows, each valid until the next. `mask` drops rows."""
+    span, dtype = width * max(1, SPAN // width), score_type(hidden, weight)
+    # One place for all blocks in the scores' type, since new memory costs page faults.
+    reuses = weight.dtype != dtype and is_plain_array(hidden) and len(hidden) > FEW_EXAMPLES
+    widened = torch.empty_like(weight[:width], dtype=dtype) if reuses else None
+    for start in range(0, len(weight), span):
+        rows = slice(start, min(start + span, len(weight)))
+        offsets, classes = _part(score.bias, rows), _part(score.classes, rows)
+        dropped = _part(score.retired, rows if classes is None else classes)
+        if mask is not None:
+            dropped = mask[rows] if dropped is None else mask[rows] | dropped
+        if score.correction is not None:
+            if classes is None:
+                classes = torch.arange(rows.start, rows.stop, device=weight.device)
+            correction = score.correction(classes)
+            offsets = correction if offsets is None else widen(offsets) + correction
+        for first in range(start, rows.stop, width):
+            part = slice(first - start, first - start + width)
+            block = weight[first : first + width]
+            block = block if widened is None else widened[: len(block)].copy_(block)
+            yield Block(first, block, _part(offsets, part), _part(dropped, part))
+
+
+class Filter(NamedTuple):
+    """The rows that a call leaves out."""
+
+    mask: Tensor | None = None  # booleans, true for what the whole batch leaves out
+    lists: Tensor | None = None  # (N, E), each example's own, padded with NO_CLASS
+
+    def of(self, rows: Tensor) -> "Filter":
+        """For a table of those rows alone, which rise."""
+        if self.lists is None:
+            return Filter(_part(self.mask, rows))
+        places = torch.searchsorted(rows, self.lists.contiguous()).clamp(max=len(rows) - 1)
+        return Filter(_part(self.mask, rows), places.where(rows[places] == self.lists, NO_CLASS))
+
+    def lists_of(self, examples: slice) -> "Lists":
+        return Lists(_part(self.lists, examples))
+
+
+class Lists:
+    """Each example's excluded rows. A CPU sorts them once, so that a block visits only its own."""
+
+    def __init__(self, lists: Tensor | None) -> None:
+        self._lists, self._sorted = lists, None
+        if lists is not None and is_plain_array(lists):
+            rows = lists.numpy().ravel()
+            order = rows.argsort()
+            self._sorted = rows[order], order // max(1, lists.shape[1])
+
+    def drop(self, scores: Tensor, first: int) -> Tensor:
+        """The scores of a block that starts at row `first`, with −∞ for what is excluded."""
+        if self._lists is None:
+            return scores
+        if self._sorted is None:
+            return without_excluded(scores, self._lists - first)
+        rows, examples = self._sorted
+        part = slice(*rows.searchsorted([first, first + scores.shape[1]]))
+        scores.numpy()[examples[part], rows[part] - first] = -torch.inf
+        return scores

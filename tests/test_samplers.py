@@ -68,9 +68,10 @@ def test_alias_tables_hold_exactly_q(counts, k):
     sampler = samplers.Unigram(counts, k, power=1)
     sizes = sampler.stratum_bounds.diff()
     slot_chances = (1 / sizes.double()).repeat_interleave(sizes)
-    own = sampler.slot_thresholds.double() / 2**62
+    own = (sampler.slot_thresholds.double() / 2**62).expand(len(counts))
     chances = (torch.stack([own, 1 - own], 1) * slot_chances[:, None]).flatten()
-    q = torch.zeros(len(counts)).double().index_add(0, sampler.slot_classes.flatten(), chances)
+    classes = sampler.slot_classes.expand(-1, 2).flatten()
+    q = torch.zeros(len(counts)).double().index_add(0, classes, chances)
     torch.testing.assert_close(q.log().float(), sampler.log_q(torch.arange(len(counts))))
 
 

@@ -17,6 +17,7 @@ from fewmax._peers import is_running
 from fewmax.candidates import Candidates
 
 ODD_MULTIPLIER = 0x1E3779B97F4A7C15
+NEVER_DRAWN = math.log(torch.finfo(torch.float32).tiny)  # the log Q of a retired class
 LOCK = threading.RLock()  # one for all samplers, since mixtures can share parts
 
 
@@ -42,6 +43,13 @@ def lookup(table: Tensor, ids: Tensor) -> Tensor:
     return table.index_select(0, ids.reshape(-1)).view(ids.shape)
 
 
+def moved_flags(flags: Tensor | None, fn: Callable[[Tensor], Tensor]) -> Tensor | None:
+    """For a module's `_apply`, and a tensor that is no buffer. It never loses its values."""
+    if flags is None or (device := fn(flags.new_empty(0)).device).type == "meta":
+        return flags
+    return flags.to(device)
+
+
 def count_examples(target: Tensor, hidden: Tensor | None) -> int:
     """The batch size. Only `hidden` can show that the targets come in lists."""
     has_lists = hidden is not None and hidden.dim() == target.dim()
@@ -62,6 +70,7 @@ class Sampler(nn.Module, ABC):
 
     reads_targets = False
     _reads_hidden = True  # its values, and not only its shape
+    _retired: Tensor | None = None  # for a subclass to keep what `observe_retired` gets
 
     def __init__(self, num_classes: int, num_samples: int) -> None:
         super().__init__()
@@ -118,6 +127,13 @@ class Sampler(nn.Module, ABC):
         `class_ids` is the class of each of a `ShardedHead`'s own rows, and None for a whole table.
         """
 
+    def observe_retired(self, retired: Tensor | None) -> None:
+        """A hook that gets a head's retired classes when they change: (V,) booleans, or None.
+
+        The head removes retired candidates in any case. A sampler that stops drawing them wastes
+        none of its draw, and its Q must then be that of the new draw.
+        """
+
     def with_num_classes(self, num_classes: int) -> "Sampler":
         """A new sampler for more classes, in which the old ones keep their ids."""
         raise NotImplementedError(
@@ -149,6 +165,7 @@ class Sampler(nn.Module, ABC):
         """Move the buffers to the new device, and ignore any cast."""
         tables = dict(self.named_buffers(recurse=False))
         super()._apply(fn, recurse)
+        self._retired = moved_flags(self._retired, fn)
         for name, table in tables.items():
             applied = getattr(self, name)
             is_lost = table.is_meta and name not in self._tables_before_meta

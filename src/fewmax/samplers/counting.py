@@ -9,7 +9,7 @@ from torch import distributed as dist
 from fewmax._checks import as_size, can_read
 from fewmax._compat import active_ddp, backward_pass_id, own_buffers
 from fewmax._peers import peers_of
-from fewmax.samplers.base import LOCK
+from fewmax.samplers.base import LOCK, NEVER_DRAWN, lookup
 from fewmax.samplers.stored import HALF_ROUNDING, StoredSampler, UnusableState, as_num_classes
 
 MIN_MEMORY, MAX_MEMORY, MEMORY_PER_CLASS = 2**20, 2**31 - 1, 4
@@ -25,18 +25,19 @@ class CountingSampler(StoredSampler):
     """
 
     reads_targets = True
-    _TABLES = ("_recent", "_counts", "_seen")
+    _TABLES = ("_recent", "_counts", "_seen", "_live")
     _STORED = ("recent", "counts", "seen")
     _recent = torch.zeros((), device="cpu")  # (memory + 1,) once built
     _counts: Tensor  # (V + 1,)
     _seen = torch.zeros((), device="cpu")  # (): the targets so far
     _is_mirrored = True  # whether the buffers equal the tables, so that both take the same update
+    _live: Tensor | None = None  # the live classes, while some are retired
+    _has_default_memory = False
 
     def __init__(self, num_classes: int, num_samples: int, memory: int | None) -> None:
         super().__init__(as_num_classes(num_classes), num_samples)
-        if memory is None:
-            memory = min(max(MIN_MEMORY, MEMORY_PER_CLASS * self.num_classes), MAX_MEMORY)
-        self.memory = as_size("memory", memory)
+        self._has_default_memory = memory is None
+        self.memory = MIN_MEMORY if memory is None else as_size("memory", memory)
         self._rebuild()
         self._write_buffers()
 
@@ -44,13 +45,49 @@ class CountingSampler(StoredSampler):
     def _set_ring(self, ring: Tensor, seen: Tensor) -> None:
         """Set all the tables, from any values. No host–device synchronisation."""
         self._seen, size = seen.long().clamp(min=0), self.num_classes
-        slots = torch.arange(self.memory + 1, device=ring.device)
-        is_used = slots < self._seen.clamp(max=self.memory)
-        self._recent = ring.int().clamp(0, size - 1).masked_fill_(~is_used, size)
-        self._counts = self._recent.new_zeros(size + 1).index_add_(0, self._recent, is_used.int())
+        is_unused = torch.arange(self.memory + 1, dtype=torch.int32, device=ring.device)
+        is_unused = is_unused >= self._seen.clamp(max=self.memory)
+        self._recent = ring.int().clamp(0, size - 1).masked_fill_(is_unused, size)
+        ones = self._recent.new_ones(1).expand_as(self._recent)
+        self._counts = self._recent.new_zeros(size + 1).index_add_(0, self._recent, ones)
+        self._counts[size:].zero_()
 
     def _rebuild(self) -> None:
-        self._set_ring(self._recent.expand(self.memory + 1), self._seen)
+        ring, seen = self._recent, self._seen
+        if self._has_default_memory:
+            self.memory = min(max(MIN_MEMORY, MEMORY_PER_CLASS * self.num_classes), MAX_MEMORY)
+        if ring.dim() and len(ring) != self.memory + 1:
+            self._remember(self._oldest_first())
+        else:
+            self._set_ring(ring.expand(self.memory + 1), seen)
+        self._leave_out_retired()
+
+    def _oldest_first(self) -> Tensor:
+        ring, seen = self._recent[:-1], int(self._seen)
+        return ring[:seen] if seen <= len(ring) else ring.roll(-(seen % len(ring)))
+
+    def _remember(self, targets: Tensor) -> None:
+        """Start the ring anew, with the last of `targets`."""
+        targets = targets[-self.memory :]
+        ring = torch.nn.functional.pad(targets, (0, self.memory + 1 - len(targets)))
+        self._set_ring(ring, self._seen.new_tensor(len(targets)))
+
+    def _leave_out_retired(self) -> None:
+        """Forget the retired targets. They would fill the draw until the ring had turned over."""
+        self._live = None
+        if self._retired is not None:
+            is_live, targets = ~self._retired.cpu(), self._oldest_first()
+            self._live = is_live.nonzero()[:, 0].int()
+            if not (is_kept := is_live[targets]).all():
+                self._remember(targets[is_kept])
+
+    def _num_live(self) -> int:
+        return self.num_classes if self._live is None else self._live.shape[0]
+
+    def _unless_retired(self, ids: Tensor, log_q: Tensor) -> Tensor:
+        if self._retired is None:
+            return log_q
+        return log_q.masked_fill(lookup(self._retired, ids), NEVER_DRAWN)
 
     def _stored(self) -> tuple[Tensor, ...]:
         return self._recent, self._counts.float(), self._seen
@@ -74,12 +111,12 @@ class CountingSampler(StoredSampler):
 
     def _derive(self, *buffers: Tensor) -> None:
         size, (recent, saved, seen) = self.num_classes, (buffer.cpu() for buffer in buffers)
-        saved, total = saved[:size].double(), int(seen.long())
-        ring = recent[: min(max(total, 0), self.memory)].long()
+        saved, total = saved[:size].float(), int(seen.long())
+        ring = recent[: min(max(total, 0), self.memory)].int()
         counts = ring.clamp(0, size).bincount(minlength=size + 1)[:size]
-        agree = saved.isclose(counts.double(), rtol=HALF_ROUNDING) | saved.isposinf()
+        agree = saved.isclose(counts.float(), rtol=HALF_ROUNDING) | saved.isposinf()
         if not (total >= 0 and self._is_class(ring).all() and agree.all()):
-            ring = self._ring_with(saved.nan_to_num(-1, posinf=torch.finfo(torch.float16).max))
+            ring = self._ring_with(saved.nan_to_num(-1, torch.finfo(torch.float16).max).double())
             total = len(ring)
         ring = torch.nn.functional.pad(ring, (0, self.memory + 1 - len(ring)))
         self._set_ring(ring.to(self._seen.device), self._seen.new_tensor(total))
@@ -111,6 +148,8 @@ class CountingSampler(StoredSampler):
         target, peers = target.reshape(-1), peers_of(self)
         target = (peers.concatenate(target) if peers else target)[-self.memory :]
         is_class = self._is_class(target)
+        if self._retired is not None:
+            is_class &= ~lookup(self._retired, target.clamp(0, self.num_classes - 1))
         is_padding, ones = ~is_class, is_class.int()
         slots = ones.cumsum(0).add_(self._seen - 1).remainder_(self.memory)
         slots.masked_fill_(is_padding, self.memory)

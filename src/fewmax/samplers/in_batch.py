@@ -76,5 +76,5 @@ class InBatch(CountingSampler):
 
     def _log_q(self, ids: Tensor, negatives: Tensor, least: float) -> Tensor:
         shares = lookup(self._counts, ids).float().clamp(min=least) / self._remembered()
-        expected = negatives * torch.where(self._seen == 0, 1 / self.num_classes, shares)
-        return expected.clamp(min=torch.finfo(torch.float32).tiny).log()
+        expected = negatives * torch.where(self._seen == 0, 1 / self._num_live(), shares)
+        return self._unless_retired(ids, expected.clamp(min=torch.finfo(torch.float32).tiny).log())

@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from fewmax.samplers.table import Doubles, FormulaSampler
+from fewmax.samplers.strata import Doubles
+from fewmax.samplers.table import FormulaSampler
 
 
 class LogUniform(FormulaSampler):

@@ -58,6 +58,10 @@ class Mixed(Sampler):
             if part.training:
                 part.observe_table(weight, bias, class_ids)
 
+    def observe_retired(self, retired: Tensor | None) -> None:
+        for part in self.parts:
+            part.observe_retired(retired)
+
     def with_num_classes(self, num_classes: int) -> Sampler:
         resized = Mixed(*(part.with_num_classes(num_classes) for part in self.parts))
         resized.training = self.training

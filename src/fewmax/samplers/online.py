@@ -48,7 +48,9 @@ class Online(CountingSampler):
         picks, coins = random_integers((2, *shape), self._seen.device, generator)
         recalled = lookup(self._recent, picks % self._remembered())
         is_uniform = (coins % UNIFORM_EVERY == 0) | (self._seen == 0)
-        ids = torch.where(is_uniform, picks % self.num_classes, recalled)
+        uniform = picks % self._num_live()
+        uniform = uniform if self._live is None else lookup(self._live, uniform).long()
+        ids = torch.where(is_uniform, uniform, recalled)
         known = target.clamp(0, self.num_classes - 1).reshape(-1)
         log_q = self._log_q(torch.cat([ids.view(-1), known])).split([ids.numel(), len(known)])
         return Candidates(ids, log_q[0].view(shape), log_q[1].view(target.shape))
@@ -63,4 +65,5 @@ class Online(CountingSampler):
     def _log_q(self, ids: Tensor) -> Tensor:
         shares = lookup(self._counts, ids).float() / self._remembered()
         uniform = torch.where(self._seen == 0, 1.0, 1 / UNIFORM_EVERY)
-        return (self.num_samples * ((1 - uniform) * shares + uniform / self.num_classes)).log()
+        q = self.num_samples * ((1 - uniform) * shares + uniform / self._num_live())
+        return self._unless_retired(ids, q.log())

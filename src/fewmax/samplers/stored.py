@@ -7,10 +7,11 @@ from typing import Any, ClassVar, Self, TypeGuard
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from fewmax._checks import as_size
 from fewmax._compat import is_transforming, own_buffers, write_count
-from fewmax.samplers.base import LOCK, Sampler
+from fewmax.samplers.base import LOCK, Sampler, moved_flags
 
 MAX_CLASSES = 2**31 - 1  # the tables keep ids in int32
 HALF_ROUNDING = 2**-7  # twice the relative error of a cast to bfloat16
@@ -50,11 +51,33 @@ class StoredSampler(Sampler):
     def _rebuild(self) -> None:
         """Fit the tables to `num_classes` and `num_samples`, or make the first ones."""
 
+    @abstractmethod
+    def _leave_out_retired(self) -> None:
+        """Fit the tables, which are on the CPU, to a change of `_retired`."""
+
     def with_num_classes(self, num_classes: int) -> Self:
-        """A copy for more classes, which keeps the old ones' counts."""
-        if (num_classes := as_num_classes(num_classes)) < self.num_classes:
+        """A copy for more classes, which keeps the old ones' counts. Only retired ones can go."""
+        if (num_classes := as_num_classes(num_classes)) < self.num_classes and (
+            self._retired is None or not self._retired[num_classes:].all()
+        ):
             raise ValueError(f"num_classes is {num_classes}; expected {self.num_classes} or more")
         return self._copy_with(num_classes=num_classes)
+
+    @torch.inference_mode(False)
+    def observe_retired(self, retired: Tensor | None) -> None:
+        old = self._retired
+        if old is retired or (
+            old is not None and retired is not None and old.equal(retired.to(old))
+        ):
+            return
+        self._refresh()
+        with LOCK:
+            device, self._retired = self._device(), retired
+            try:
+                self._move_tables(torch.device("cpu"))
+                self._leave_out_retired()
+            finally:
+                self._write_buffers(device)
 
     def train(self, mode: bool = True) -> Self:
         self._refresh()  # for compiled calls, which cannot
@@ -66,10 +89,16 @@ class StoredSampler(Sampler):
     @torch.inference_mode(False)
     def _copy_with(self, **sizes: int) -> Self:
         resized = copy.deepcopy(self)
-        vars(resized).update(sizes)
-        resized._rebuild()
-        resized._write_buffers(self._device())
+        resized._resize(self._device(), **sizes)
         return resized
+
+    def _resize(self, device: torch.device | None, **sizes: int) -> None:
+        vars(self).update(sizes)
+        self._move_tables(torch.device("cpu"))
+        if self._retired is not None:
+            self._retired = F.pad(self._retired, (0, self.num_classes - len(self._retired)))
+        self._rebuild()
+        self._write_buffers(device)
 
     def _refresh(self) -> None:
         """Bring the tables up to date, if a buffer has changed."""
@@ -118,7 +147,9 @@ class StoredSampler(Sampler):
 
     def _move_tables(self, device: torch.device) -> None:
         for name in self._TABLES:
-            setattr(self, name, self._moved(name, getattr(self, name), device))
+            if (table := getattr(self, name)) is not None:
+                setattr(self, name, self._moved(name, table, device))
+        self._retired = moved_flags(self._retired, lambda flags: flags.to(device))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)._refresh()

@@ -3,11 +3,13 @@
 from collections.abc import Mapping
 
 import numpy as np
+import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
 from fewmax._checks import check_non_negative
-from fewmax.samplers.table import Doubles, TableSampler
+from fewmax.samplers.strata import Doubles
+from fewmax.samplers.table import TableSampler
 
 
 class Unigram(TableSampler):
@@ -39,6 +41,7 @@ class Unigram(TableSampler):
         super().__init__(len(frequencies), num_samples, draw, per_example)
         self._power = power
         self._build_tables(frequencies)
+        del frequencies  # 8 bytes a class, which the buffers need
         self._write_buffers()
 
     def extra_repr(self) -> str:
@@ -52,8 +55,9 @@ def _with_pseudo_counts(counts: Tensor | ArrayLike) -> Doubles:
             f"torch.bincount(targets, minlength=num_classes); got a {type(counts).__name__}"
         )
     if isinstance(counts, Tensor):
-        counts = counts.detach().cpu().double().numpy()
-    values = np.asarray(counts, dtype=np.float64)
+        values = counts.detach().to("cpu", torch.float64, copy=True).numpy()
+    else:
+        values = np.array(counts, dtype=np.float64)
     if values.ndim != 1 or len(values) == 0:
         raise ValueError(f"counts has shape {values.shape}; expected one count for each class")
     invalid = np.flatnonzero(~np.isfinite(values) | (values < 0))
@@ -63,4 +67,5 @@ def _with_pseudo_counts(counts: Tensor | ArrayLike) -> Doubles:
     seen = values > 0
     if not seen.any():
         raise ValueError("every count is 0; use samplers.Uniform when no counts are known")
-    return np.where(seen, values, min(1.0, values[seen].min()) / 2)
+    values[~seen] = values.min(where=seen, initial=1.0) / 2
+    return values

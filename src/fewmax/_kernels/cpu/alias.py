@@ -15,8 +15,9 @@ def split_into_strata(weights: NDArray[np.float64], count: int) -> Ints:
     starve the later runs.
     """
     # Summed from the light end, where the heavy classes cannot round the light ones away.
-    mass_from, bounds = weights[::-1].cumsum()[::-1], np.zeros(count + 1, np.int64)
-    _find_bounds(weights, np.ascontiguousarray(mass_from), bounds)
+    mass_from, bounds = np.empty_like(weights), np.zeros(count + 1, np.int64)
+    weights[::-1].cumsum(out=mass_from[::-1])
+    _find_bounds(weights, mass_from, bounds)
     return bounds
 
 
@@ -37,22 +38,28 @@ def _find_bounds(
 
 
 def build_alias_tables(weights: NDArray[np.float64], bounds: Ints) -> tuple[Ints, Ints]:
-    """Walker's alias table for each run of falling `weights`: thresholds, and alias positions.
+    """The thresholds and the aliases' positions, from `fill_slots`."""
+    thresholds = np.full(len(weights), RANDOM_RANGE, np.int64)
+    positions = np.arange(len(weights), dtype=np.int32)
+    aliases = np.stack([positions, positions], 1)[:, 1]  # strided, to share the samplers' build
+    fill_slots(weights, bounds, thresholds, positions, aliases)
+    return thresholds, aliases.astype(np.int64)
+
+
+@exact
+def fill_slots(
+    weights: NDArray[np.float64],
+    bounds: Ints,
+    thresholds: Ints,
+    classes: NDArray[np.int32],
+    aliases: NDArray[np.int32],
+) -> None:
+    """Walker's alias table for each run of falling `weights`. A full slot is left as it is.
 
     Every slot holds an equal share of its run's mass. A light class fills its own slot as far as
     it can, and a heavy class tops it up. Once that leaves the heavy class light, the next heavy
     class tops up its slot in turn.
     """
-    thresholds = np.full(len(weights), RANDOM_RANGE, np.int64)
-    aliases = np.arange(len(weights))
-    _fill_slots(weights, bounds, thresholds, aliases)
-    return thresholds, aliases
-
-
-@exact
-def _fill_slots(
-    weights: NDArray[np.float64], bounds: Ints, thresholds: Ints, aliases: Ints
-) -> None:
     for stratum in range(len(bounds) - 1):
         heavy, light = bounds[stratum], bounds[stratum + 1] - 1
         mass = 0.0
@@ -63,10 +70,10 @@ def _fill_slots(
         while heavy < light:
             if spare >= 1:
                 share = min(weights[light] * scale, 1.0)
-                thresholds[light], aliases[light] = share * RANDOM_RANGE, heavy
+                thresholds[light], aliases[light] = share * RANDOM_RANGE, classes[heavy]
                 spare -= 1 - share
                 light -= 1
             else:
-                thresholds[heavy], aliases[heavy] = spare * RANDOM_RANGE, heavy + 1
+                thresholds[heavy], aliases[heavy] = spare * RANDOM_RANGE, classes[heavy + 1]
                 heavy += 1
                 spare = weights[heavy] * scale - (1 - spare)

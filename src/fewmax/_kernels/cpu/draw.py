@@ -22,11 +22,12 @@ def _draw(
 ) -> None:
     classes, thresholds, bounds, class_log_q, strata = tables
     ids, log_q, target_log_q, replaces = outputs
+    has_aliases = len(thresholds) > 1
     for i in range(len(ids)):  # the slots. Short loops keep more cache misses in flight
         stratum = i % (len(bounds) - 1)
         ids[i] = bounds[stratum] + random[i] % (bounds[stratum + 1] - bounds[stratum])
     for i in range(len(ids)):
-        ids[i] = classes[ids[i], int(random[len(ids) + i] >= thresholds[ids[i]])]
+        ids[i] = classes[ids[i], int(random[len(ids) + i] >= thresholds[ids[i] * has_aliases])]
     for i in range(len(ids)):
         log_q[i] = class_log_q[ids[i]]
     for n in range(len(target)):

@@ -16,7 +16,7 @@ from fewmax.candidates import Candidates
 BLOCK = 256
 
 
-@triton.jit(do_not_specialize=["num_classes", "num_strata", "num_draws", "num_targets"])
+@triton.jit(do_not_specialize=["num_classes", "num_strata", "num_draws", "num_targets", "aliases"])
 def _draw(
     random: tl.tensor,
     target: tl.tensor,
@@ -33,6 +33,7 @@ def _draw(
     num_strata: tl.tensor,
     num_draws: tl.tensor,
     num_targets: tl.tensor,
+    aliases: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
     places = program_range(BLOCK)
@@ -46,8 +47,9 @@ def _draw(
     first = tl.load(bounds)
     slots = first + picks % tl.maximum(tl.load(bounds + 1) - first, 1)
     is_slot = drawing & within(slots, num_classes)  # tables from a damaged file may point anywhere
-    takes_alias = coins >= tl.load(slot_thresholds + slots, is_slot, other=0)
-    drawn = tl.load(slot_classes + 2 * slots + takes_alias.to(tl.int64), is_slot, other=-1)
+    takes_alias = coins >= tl.load(slot_thresholds + aliases * slots, is_slot, other=0)
+    entries = (1 + aliases) * slots + aliases * takes_alias.to(tl.int64)
+    drawn = tl.load(slot_classes + entries, is_slot, other=-1)
     tl.store(log_q + places, load_each(class_log_q, drawn, within(drawn, num_classes)), drawing)
     tl.store(ids + places, drawn, drawing)
 
@@ -61,7 +63,7 @@ def draw(
     random: Tensor, target: Tensor, tables: tuple[Tensor, ...], stratified: bool
 ) -> Candidates:
     """`random` is (2, ...): picks and coins. `tables` are in the kernel's order."""
-    _, _, stratum_bounds, class_log_q, _ = tables
+    _, thresholds, stratum_bounds, class_log_q, _ = tables
     target, ids = target.contiguous(), random.new_empty(*random.shape[1:])
     log_q = torch.empty_like(ids, dtype=class_log_q.dtype)
     target_log_q = torch.empty_like(target, dtype=class_log_q.dtype)
@@ -69,5 +71,6 @@ def draw(
     sizes = (class_log_q.numel(), stratum_bounds.numel() - 1, ids.numel(), target.numel())
     if count := max(sizes[2:]):
         tensors = (random, target, *tables, *outputs)
-        launch(_draw, (ceil_div(count, BLOCK),), tensors, sizes, (BLOCK,))
+        aliases = int(thresholds.numel() > 1)  # for each slot
+        launch(_draw, (ceil_div(count, BLOCK),), tensors, (*sizes, aliases), (BLOCK,))
     return Candidates(*outputs)

@@ -20,7 +20,10 @@ FEW_EXAMPLES = 2  # whose scores take as long as it takes to read the rows
 
 
 class AliasTables(NamedTuple):
-    """What a fixed sampler draws from. `samplers/table.py` builds them."""
+    """What a fixed sampler draws from. `samplers/strata.py` builds them.
+
+    Where no slot needs an alias, `slot_classes` has one column, and all share one threshold.
+    """
 
     slot_classes: Tensor
     slot_thresholds: Tensor
@@ -108,7 +111,9 @@ class Backend:
         (picks, coins), (classes, thresholds, bounds, log_q, strata) = random, tables
         # No stratum is empty, but torch.compile pads its vectors with zeros and divides by them.
         slots = bounds[:-1] + picks % (bounds[1:] - bounds[:-1]).clamp(min=1)
-        ids = classes.reshape(-1)[2 * slots + (coins >= thresholds[slots])].long()
+        aliases = int(len(thresholds) > 1)
+        takes_alias = coins >= thresholds[aliases * slots]
+        ids = classes.reshape(-1)[(1 + aliases) * slots + takes_alias].long()
         # Padding gets some class's Q. The loss knows `ignore_index`, and rejects bad targets.
         known = target.clamp(0, len(log_q) - 1).reshape(-1)
         replaces = strata[known].long().view(target.shape) if stratified else None

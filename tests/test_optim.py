@@ -272,12 +272,12 @@ def test_step_numbers_survive_loading_into_bfloat16():
 @each_optimizer
 def test_state_for_another_shape_is_refused(optimizer_type):
     small, large = nn.Parameter(torch.zeros(3, 2)), nn.Parameter(torch.zeros(900, 2))
-    small.grad = row_gradient(small, [1])
-    source, optimizer = optimizer_type([small]), optimizer_type([large])
+    large.grad = row_gradient(large, [1])
+    source, optimizer = optimizer_type([large]), optimizer_type([small])
     source.step()
     optimizer.load_state_dict(source.state_dict())
-    large.grad = row_gradient(large, [1])
-    with pytest.raises(ValueError, match=r"state .* has shape \(3,.*\(900, 2\)"):
+    small.grad = row_gradient(small, [1])
+    with pytest.raises(ValueError, match=r"state .* has shape \(900,.*\(3, 2\)"):
         optimizer.step()
 
 

@@ -74,15 +74,17 @@ def loss_step(loss, n, d, classes, k, dtype, per_example=False, bias=True, reduc
     return autograd.backward(value, hidden, weight, saved, wanted, k, sparse=bias or n > 999)
 
 
-def update_step(rule, shape, dtype=torch.float32, sparse=True, scaled=False):
+def update_step(rule, shape, dtype=torch.float32, sparse=True, scaled=False, stochastic=False):
     parameter, number = torch.empty(shape, dtype=dtype), torch.empty(())
     moments = {"exp_avg": parameter.float(), "exp_avg_sq": parameter.float()}
-    state, grad = moments if rule == "adamw" else {"sum": torch.empty(shape[:1])}, parameter
+    sums = {"sum" if rule == "adagrad" else "row_avg_sq": torch.empty(shape[:1])}
+    state, grad = moments if rule == "adamw" else sums, parameter
     state["step"] = number.long()
-    if dtype != torch.float32:
+    if dtype != torch.float32 and not stochastic:
         state["low_bits"] = parameter.short()
     if sparse:
-        state["last_step"] = state["last_decay"] = torch.empty(shape[:1]).long()
+        marks = torch.empty(shape[:1], dtype=torch.int32 if rule == "rowadam" else torch.long)
+        state["last_step"] = state["last_decay"] = marks
         state["decay"] = state["step"]
         rows, values = torch.empty(1, 999).long(), parameter.new_empty(999, *shape[1:])
         grad = torch.sparse_coo_tensor(rows, values, shape, check_invariants=False)
@@ -133,7 +135,8 @@ def every_kernel():
     loss_step(losses.NCE(log_z=1), 3, 5000, 3 * 10**9, 1, brain, per_example=True)
     loss_step(losses.GBCE(), 3, 1, 9, 5, half, True, bias=False, reduction="sum")
     loss_step(losses.BlackOut(), 8192, 512, 10**7, 8192, brain, bias=False)
-    for rule in ("adamw", "adagrad"):
+    for rule in ("adamw", "adagrad", "rowadam"):
+        update_step(rule, (10**7, 64), brain, stochastic=True)
         update_step(rule, (10**7, 512))
         update_step(rule, (10**7, 64), half)
         update_step(rule, (1,), brain, sparse=rule == "adamw", scaled=True)

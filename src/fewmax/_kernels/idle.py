@@ -1,4 +1,4 @@
-"""The constants of the rule for idle rows, for every back end. docs/mathematics.md has the rule."""
+"""The constants of the optimizers, for every back end. docs/mathematics.md has their rules."""
 
 import functools
 import math
@@ -7,10 +7,13 @@ from typing import Any, NamedTuple
 # Weight decay is summed as −log(1 − lr·weight_decay) in these units. Integers lose nothing over a
 # long run, and not every device has float64.
 DECAY_UNIT = 2.0**-40
+SHORT_DECAY_SHIFT = 16  # a row's 32-bit mark of that sum drops these bits, and wraps around
 MAX_DECAY = 1 - 2.0**-24  # of one step, so that its logarithm is finite
 RARE_SHARE = 0.01  # a row is rare if less than this of its momentum outlasts its gap
 MIN_EPS = 1e-17  # for idle steps: a row without any moments yet must not divide 0 by 0
 LOG_OF_ZERO = -1e4  # finite, so that its zeroth power is 1
+# Of the 32-bit hash behind stochastic rounding. Their products with 32 bits fit in an int64.
+MIX_FIRST, MIX_SECOND = 0x21F0AAAD, 0x735A2D97
 
 
 class Betas(NamedTuple):
@@ -25,7 +28,8 @@ class Betas(NamedTuple):
 
     @classmethod
     def of(cls, group: dict[str, Any]) -> "Betas":
-        return cls._of(*map(float, group["betas"]))  # a tensor may have changed in place
+        betas = group["betas"] if "betas" in group else (0, group["beta2"])
+        return cls._of(*map(float, betas))  # a tensor may have changed in place
 
     @classmethod
     @functools.lru_cache(8)

@@ -29,6 +29,9 @@ class AdamW(RowOptimizer):
         lr: may be a tensor on the parameters' GPU, which a CUDA graph reads anew at each replay.
         fused: on a GPU, let `GradScaler` leave unscaling and skipping to `step`, which saves a
             synchronisation. Gradients are then still scaled when a framework clips them.
+        stochastic_rounding: round a bfloat16 matrix up or down at random, so that small updates
+            count on average. Otherwise the state keeps the dropped bits, 2 bytes a weight, as it
+            always does for a vector or for float16.
     """
 
     _rule = "adamw"
@@ -43,13 +46,14 @@ class AdamW(RowOptimizer):
         weight_decay: float = 1e-2,
         *,
         fused: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         settings = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
         for name, value in settings.items():
             check_non_negative(name, value)
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas must be two numbers from 0 to below 1; got {betas!r}")
-        super().__init__(params, {**settings, "betas": betas}, fused)
+        super().__init__(params, {**settings, "betas": betas}, fused, stochastic_rounding)
 
     def _initial_state(self, parameter: Tensor, group: Group) -> State:
         if parameter.dtype in HALF_TYPES:

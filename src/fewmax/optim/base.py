@@ -14,10 +14,12 @@ from fewmax._compat import hooked_when_needed, never_compiled, without_compiler_
 from fewmax._kernels import backends
 from fewmax._kernels.reference.updates import Update, decay_rows
 from fewmax.optim import state as states
+from fewmax.optim.growth import fits_fewer_rows, resized_state
 from fewmax.optim.state import Group, State
 
 DECAY_PERIOD, DECAY_BLOCK = 16, 1 << 16  # steps, and a vector's entries
 UNSUPPORTED_OPTIONS = ("maximize", "amsgrad", "lr_decay")
+KIND_MARKS = ("eps", "betas", "beta2")
 COUPLING_MARKS = ("lr_decay", "decoupled_weight_decay")
 
 
@@ -26,15 +28,19 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
 
     _rule: ClassVar[str]
     _own_keys: ClassVar[tuple[str, ...]]
+    _mark_type: ClassVar[torch.dtype] = torch.long  # of "last_step" and "last_decay"
+    _stochastic_rounding = False
     _calls = 0  # of `step`, for a device whose own count the host does not read
 
     add_param_group = without_compiler_import(torch.optim.Optimizer.add_param_group)
     profile_hook_step = staticmethod(hooked_when_needed)
     _zero_in_place = without_compiler_import(torch.optim.Optimizer.zero_grad)
 
-    def __init__(self, params: ParamsT, defaults: dict[str, Any], fused: bool) -> None:
+    def __init__(
+        self, params: ParamsT, defaults: dict[str, Any], fused: bool, stochastic_rounding: bool
+    ) -> None:
         super().__init__(params, defaults)
-        self._fused = fused
+        self._fused, self._stochastic_rounding = fused, stochastic_rounding
         self._with_idle_rows: set[Tensor] = set()
 
     @abstractmethod
@@ -113,7 +119,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
                     )
                 state.update(self._initial_state(parameter, group))
             states.check_shapes(parameter, grad, state)
-            states.complete(state, parameter, group)
+            states.complete(state, parameter, group, self._mark_type, self._stochastic_rounding)
             has_idle_rows = parameter in self._with_idle_rows
             if not is_row_sparse(grad):
                 grad = grad.to_dense()
@@ -148,6 +154,8 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this optimizer's state, or that of its counterpart in `torch.optim`.
 
+        That of a table with fewer rows is continued, as `Head.resize_` does it.
+
         Raises:
             ValueError: the state is of another kind of optimizer. Nothing has changed.
         """
@@ -176,7 +184,8 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
 
     def _restored_group(self, saved: Group) -> Group:
         self._check_options(saved)
-        if "eps" not in saved or ("betas" in saved) != ("betas" in self.defaults):
+        is_alike = all((name in saved) == (name in self.defaults) for name in KIND_MARKS)
+        if not is_alike:
             raise ValueError(
                 f"{type(self).__name__} cannot load the state of another kind of optimizer, "
                 f"whose settings are {', '.join(sorted(saved.keys() - {'params'}))}"
@@ -196,7 +205,12 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
                 f"{type(self).__name__} cannot load the state of another kind of optimizer, which "
                 f"has {', '.join(sorted(saved))} and lacks {', '.join(sorted(missing))}"
             )
-        return states.restored(saved, self._own_keys, parameter, group)
+        state = states.restored(saved, self._own_keys, parameter, group, self._mark_type)
+        if state[self._own_keys[0]].shape[:1] < parameter.shape[:1] and fits_fewer_rows(
+            state, parameter
+        ):
+            state |= resized_state(state, parameter, group)
+        return state
 
     def _find_idle_rows(self) -> None:
         self._with_idle_rows = {
@@ -204,7 +218,9 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
         }
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_fused": self._fused}
+        return super().__getstate__() | {
+            name: getattr(self, name) for name in ("_fused", "_stochastic_rounding")
+        }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         self._fused = getattr(self, "_fused", False)

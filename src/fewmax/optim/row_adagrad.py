@@ -5,7 +5,7 @@ from torch.optim.optimizer import ParamsT
 
 from fewmax._checks import check_non_negative
 from fewmax.optim.base import RowOptimizer
-from fewmax.optim.state import Group, State, float_type
+from fewmax.optim.state import Group, State, float_type, per_row
 
 
 class RowAdagrad(RowOptimizer):
@@ -16,7 +16,7 @@ class RowAdagrad(RowOptimizer):
 
     An idle row does not move, and the product is over the steps since its last update. Rows lie
     along the first dimension, and dense gradients follow the same rule. Weight decay, 16-bit
-    parameters and `fused` are as in `AdamW`.
+    parameters, `fused` and `stochastic_rounding` are as in `AdamW`.
     """
 
     _rule = "adagrad"
@@ -31,6 +31,7 @@ class RowAdagrad(RowOptimizer):
         weight_decay: float = 0.0,
         initial_accumulator_value: float = 0.0,
         fused: bool = False,
+        stochastic_rounding: bool = False,
     ) -> None:
         settings = {
             "lr": lr,
@@ -40,8 +41,8 @@ class RowAdagrad(RowOptimizer):
         }
         for name, value in settings.items():
             check_non_negative(name, value)
-        super().__init__(params, settings, fused)
+        super().__init__(params, settings, fused, stochastic_rounding)
 
     def _initial_state(self, parameter: Tensor, group: Group) -> State:
         start = group["initial_accumulator_value"]
-        return {"sum": parameter.new_full(parameter.shape[:1], start, dtype=float_type(parameter))}
+        return {"sum": per_row(parameter, float_type(parameter)).fill_(start)}

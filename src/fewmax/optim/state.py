@@ -8,6 +8,8 @@
 | "decay", "last_decay" | (), (rows,) | weight decay's sum so far, and at each row's update |
 | "low_bits" | the parameter's | of a 16-bit parameter: what rounding from float32 took away |
 
+A bfloat16 table without "low_bits" is rounded at random. `RowAdam` marks rows in 32 bits.
+
 Every key is there from the first step, dense or not: PyTorch's distributed checkpoints load only
 the keys that a dense step creates.
 """
@@ -20,6 +22,7 @@ from torch import Tensor
 
 from fewmax._checks import can_read, is_plain_array
 from fewmax._compat import add_to_each
+from fewmax._kernels.cpu import memory
 from fewmax._kernels.idle import DECAY_UNIT, MAX_DECAY
 from fewmax._kernels.reference.updates import Update
 
@@ -29,11 +32,16 @@ State = dict[str, Tensor]
 ALWAYS_DENSE = -1
 HALF_TYPES = (torch.float16, torch.bfloat16)
 SCALARS, IDLE_KEYS = ("step", "decay"), ("last_step", "decay", "last_decay")
-PER_ROW = ("last_step", "last_decay", "sum")
+PER_ROW = ("last_step", "last_decay", "sum", "row_avg_sq")
 
 
 def float_type(parameter: Tensor) -> torch.dtype:
     return torch.promote_types(parameter.dtype, torch.float32)
+
+
+def per_row(parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    """Uninitialised."""
+    return memory.new_empty(parameter, *parameter.shape[:1], dtype=dtype)
 
 
 def decay_of_a_step(group: Group) -> int | Tensor:
@@ -63,24 +71,26 @@ def count_step(updates: list[Update]) -> None:
         add_to_each(totals, amounts)
 
 
-def complete(state: State, parameter: Tensor, group: Group) -> None:
+def complete(
+    state: State, parameter: Tensor, group: Group, mark_type: torch.dtype, stochastic_rounding: bool
+) -> None:
     """Add the keys that every rule has, where they are missing."""
     if "step" not in state:
         state["step"] = torch.zeros((), dtype=torch.long, device=_scalar_device(parameter))
-    if parameter.dtype not in HALF_TYPES:
+    # A bias lies near log p, where bfloat16's steps of 0.06 would add too much noise.
+    is_table = parameter.dtype == torch.bfloat16 and parameter.dim() > 1
+    if parameter.dtype not in HALF_TYPES or (stochastic_rounding and is_table):
         state.pop("low_bits", None)
     elif "low_bits" not in state:
         state["low_bits"] = torch.zeros_like(parameter, dtype=torch.int16)
     # A DTensor, as under FSDP, never has a sparse gradient.
     if parameter.dim() and not hasattr(parameter, "device_mesh"):
         if "last_step" not in state:
-            state["last_step"] = parameter.new_full(
-                parameter.shape[:1], ALWAYS_DENSE, dtype=torch.long
-            )
+            state["last_step"] = per_row(parameter, mark_type).fill_(ALWAYS_DENSE)
         if "decay" not in state:
             state["decay"] = torch.zeros_like(state["step"])
         if "last_decay" not in state and group["weight_decay"]:
-            state["last_decay"] = torch.zeros_like(state["last_step"])
+            state["last_decay"] = per_row(parameter, mark_type).zero_()
     if state["step"].is_cuda != parameter.is_cuda:  # the rest of the state was moved by hand
         for name in state.keys() & SCALARS:
             state[name] = state[name].to(_scalar_device(parameter))
@@ -103,19 +113,28 @@ def check_shapes(parameter: Tensor, grad: Tensor, state: State) -> None:
         if name not in SCALARS and value.shape != (rows if name in PER_ROW else shape):
             raise ValueError(
                 f"the optimizer's state {name!r} has shape {tuple(value.shape)}, "
-                f"but its parameter has {tuple(shape)}"
+                f"but its parameter has {tuple(shape)}; a head's resize_ takes optimizer="
             )
 
 
-def restored(saved: dict[str, Any], own: tuple[str, ...], parameter: Tensor, group: Group) -> State:
+def restored(
+    saved: dict[str, Any],
+    own: tuple[str, ...],
+    parameter: Tensor,
+    group: Group,
+    mark_type: torch.dtype,
+) -> State:
     """A copy of `saved` in the right types and places, with the rule's `own` keys."""
     state = {name: saved[name].to(parameter.device, float_type(parameter)) for name in own}
+    if "row_avg_sq" in state:  # `saved` may be mapped from a file that the next save overwrites
+        state["row_avg_sq"] = state["row_avg_sq"].clone()
     if "sum" in state and state["sum"].dim() > 1:  # Adagrad keeps one for each weight
         state["sum"] = state["sum"].flatten(1).mean(1)
     for name in ("step", *IDLE_KEYS, "low_bits"):
         if name in saved:
             device = _scalar_device(parameter) if name in SCALARS else parameter.device
             dtype = torch.int16 if name == "low_bits" else torch.long
+            dtype = mark_type if name in PER_ROW else dtype
             state[name] = torch.as_tensor(saved[name]).to(device, dtype, copy=True)
     if has_idle_rows(state) and "decay" not in state and group["weight_decay"]:
         # The rates that passed were not recorded, so the saved one stands for them.

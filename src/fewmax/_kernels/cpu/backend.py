@@ -9,7 +9,6 @@ from fewmax._kernels.cpu import partition, rows, updates
 from fewmax._kernels.cpu.autograd import SampledLoss
 from fewmax._kernels.cpu.draw import draw
 from fewmax._kernels.cpu.jit import Ints
-from fewmax._kernels.cpu.memory import is_float32_array
 from fewmax._kernels.cpu.pairs import PairedScores
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Problem
@@ -106,13 +105,7 @@ class NumbaBackend(Backend):
 
     def update_rows(self, group: list[Update]) -> None:
         for update in group:
-            grad, state = update.grad, update.state.values()
-            if (
-                grad.is_sparse
-                and grad.dtype == torch.float32
-                and is_float32_array(update.parameter)
-                and all(one.is_contiguous() and one.dtype in updates.STATE_TYPES for one in state)
-            ):
+            if updates.supports(update):
                 updates.update_rows(update)
             else:
                 super().update_rows([update])

@@ -1,7 +1,8 @@
-"""Large float32 buffers that are quick to fill."""
+"""Large buffers that are quick to fill."""
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,9 +25,19 @@ def empty(*shape: int) -> Tensor:
 
 def empty_like(tensor: Tensor) -> Tensor:
     """`torch.empty_like`, for a table whose rows are visited at random."""
-    if is_float32_array(tensor) and type(tensor) in PLAIN_TENSORS:
-        return empty(*tensor.shape)
+    if tensor.is_contiguous() and type(tensor) in PLAIN_TENSORS:
+        return new_empty(tensor, *tensor.shape)
     return torch.empty_like(tensor)
+
+
+def new_empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+    """`like.new_empty`, likewise."""
+    dtype = dtype or like.dtype
+    size = dtype.itemsize * math.prod(shape)
+    if size < _HUGE_PAGE_BYTES or not like.is_cpu or type(like) not in PLAIN_TENSORS:
+        return like.new_empty(shape, dtype=dtype)
+    memory = aligned_empty(-(-size // 4)).view(np.uint8)[:size]
+    return torch.from_numpy(memory).view(dtype).view(shape).data  # `data` is no view
 
 
 def is_float32_array(tensor: Tensor) -> bool:

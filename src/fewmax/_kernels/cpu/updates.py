@@ -1,19 +1,22 @@
 """Optimizer steps on chosen rows, in one pass over each. `reference/updates.py` defines them."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
-from fewmax._kernels.cpu.jit import Floats, Ints, helper, inlined
+from fewmax._kernels.cpu.jit import Floats, Ints, Rows, helper, inlined
+from fewmax._kernels.cpu.rounding import LowBits, read, rounding_key, write
 from fewmax._kernels.cpu.rows import distinct_rows
 from fewmax._kernels.cpu.threads import RUN, array, parallel, thread_count
 from fewmax._kernels.cpu.vector import dot, f32, prefetch_row, use_widest_vectors
-from fewmax._kernels.idle import DECAY_UNIT, MIN_EPS, Betas
-from fewmax._kernels.reference.updates import Update
+from fewmax._kernels.idle import DECAY_UNIT, MIN_EPS, SHORT_DECAY_SHIFT, Betas
+from fewmax._kernels.reference.updates import Update, decay_mark
 
-STATE_TYPES = (torch.float32, torch.long)
+WEIGHT_TYPES = (torch.float32, torch.bfloat16)
+STATE_TYPES = (torch.float32, torch.long, torch.int32, torch.int16)
 PREFETCH_DISTANCE = 2
 MEMO_GAPS = 1024  # a row's exponentials cost more than a short row, so each gap's are kept
 # Moments below this become 0: arithmetic on subnormal numbers is slow.
@@ -24,13 +27,14 @@ NEGLIGIBLE_LOG = -69.0
 class Step(NamedTuple):
     """What one step's rules share."""
 
-    weight: Floats
+    weight: Rows
+    low_bits: LowBits
     rows: Ints
     grads: Floats
-    last_step: Ints
-    last_decay: Ints  # empty without weight decay
+    last_step: NDArray[Any]  # of 64 or 32 bits
+    last_decay: NDArray[Any]  # empty without weight decay
     number: int
-    decay: int
+    decay: int  # in the unit of `last_decay`
     lr: float
     eps: float
 
@@ -42,6 +46,8 @@ def _renew(step: Step, row: int) -> tuple[float, f32]:
     if not len(step.last_decay):
         return float(gap), f32(1)
     passed, step.last_decay[row] = step.decay - step.last_decay[row], step.decay
+    if step.last_decay.itemsize == 4:
+        passed = (passed & 0xFFFFFFFF) << SHORT_DECAY_SHIFT
     return float(gap), f32(math.exp(-DECAY_UNIT * passed))
 
 
@@ -91,7 +97,7 @@ def _adamw(
     memo: Floats,
 ) -> None:
     use_widest_vectors()
-    weight, rows, grads = step.weight, step.rows, step.grads
+    weight, low_bits, rows, grads = step.weight, step.low_bits, step.rows, step.grads
     single = _coast(float(step.number), 1.0, step.eps, betas)
     endless = _coast(float(step.number), math.inf, step.eps, betas)
     for start in range(thread * RUN, len(rows), threads * RUN):
@@ -106,45 +112,69 @@ def _adamw(
             a, b = endless if gap > betas.rare_gap else single
             scale, eps, first_decay, second_decay = f32(step.lr * a), f32(b), factors[2], factors[3]
             least = f32(math.inf if gap > betas.rare_gap else NEGLIGIBLE)
+            key = rounding_key(step.number, row)
             for j in range(grads.shape[1]):
                 grad, spread = grads[i, j], np.sqrt(exp_avg_sq[row, j]) + idle_eps
-                moved = weight[row, j] - idle_scale * exp_avg[row, j] / spread
+                moved = read(weight, low_bits, row, j) - idle_scale * exp_avg[row, j] / spread
                 first = first_decay * exp_avg[row, j] + f32(betas.one_less_beta1) * grad
                 second = second_decay * exp_avg_sq[row, j] + f32(betas.one_less_beta2) * grad * grad
-                weight[row, j] = shrink * moved - scale * first / (np.sqrt(second) + eps)
+                moved = shrink * moved - scale * first / (np.sqrt(second) + eps)
+                write(weight, low_bits, row, j, moved, key)
                 exp_avg[row, j] = f32(0) if abs(first) < least else first
                 exp_avg_sq[row, j] = f32(0) if second < f32(NEGLIGIBLE) else second
 
 
 @parallel
-def _adagrad(thread: int, threads: int, step: Step, sums: Floats) -> None:
-    weight, rows, grads = step.weight, step.rows, step.grads
+def _by_row(thread: int, threads: int, step: Step, sums: Floats, log_beta: float) -> None:
+    """`RowAdam`, or at a `log_beta` of 0 Adagrad, which neither forgets nor averages."""
+    weight, low_bits, rows, grads = step.weight, step.low_bits, step.rows, step.grads
+    share = -math.expm1(log_beta) if log_beta else 1.0
+    correction = 1 / (1 - _power(log_beta, float(step.number))) if log_beta else 1.0
     for i in range(thread * len(rows) // threads, (thread + 1) * len(rows) // threads):
         _prefetch(step, i, sums, sums)
         row = rows[i]
-        sums[row, 0] += dot(grads[i], grads[i]) / f32(grads.shape[1])
-        stride, shrink = f32(step.lr / (np.sqrt(sums[row, 0]) + step.eps)), _renew(step, row)[1]
+        gap, shrink = _renew(step, row)
+        kept = f32(_power(log_beta, gap) if log_beta else 1.0) * sums[row, 0]
+        sums[row, 0] = kept + f32(share) * dot(grads[i], grads[i]) / f32(grads.shape[1])
+        stride = f32(step.lr / (np.sqrt(correction * sums[row, 0]) + step.eps))
+        key = rounding_key(step.number, row)
         for j in range(grads.shape[1]):
-            weight[row, j] = shrink * weight[row, j] - stride * grads[i, j]
+            moved = shrink * read(weight, low_bits, row, j) - stride * grads[i, j]
+            write(weight, low_bits, row, j, moved, key)
+
+
+def supports(update: Update) -> bool:
+    parameter, grad = update.parameter, update.grad
+    return (
+        grad.is_sparse
+        and grad.dtype in WEIGHT_TYPES
+        and parameter.dtype in WEIGHT_TYPES
+        and parameter.is_cpu
+        and parameter.is_contiguous()
+        and all(one.is_contiguous() and one.dtype in STATE_TYPES for one in update.state.values())
+    )
 
 
 def update_rows(update: Update) -> None:
-    """For a row-sparse float32 `grad`, and a contiguous float32 parameter and state."""
     rule, parameter, grad, state, group, *_ = update
-    rows, grads = distinct_rows(grad)
+    rows, grads = distinct_rows(grad if grad.dtype == torch.float32 else grad.float())
     if not grads.size:
         return
     shape, last_step = (grad.shape[0], grads.shape[1]), state["last_step"].numpy()
     last_decay, decay = last_step[:0], 0
     if "last_decay" in state:
-        last_decay, decay = state["last_decay"].numpy(), int(state["decay"])
-    tables = (array(parameter).reshape(shape), rows, grads, last_step, last_decay)
+        last_decay, decay = state["last_decay"].numpy(), int(decay_mark(state))
+    low_bits = state["low_bits"].numpy().reshape(shape) if "low_bits" in state else None
+    tables = (array(parameter).reshape(shape), low_bits, rows, grads, last_step, last_decay)
     step = Step(*tables, int(state["step"]), decay, float(group["lr"]), float(group["eps"]))
     if rule == "adamw":
         moments = [state[name].numpy().reshape(shape) for name in ("exp_avg", "exp_avg_sq")]
         memo = np.zeros((threads := thread_count(), MEMO_GAPS, 4), np.float32)
         _adamw(threads, step, moments[0], moments[1], Betas.of(group), memo)
+    elif rule == "rowadam":
+        second = state["row_avg_sq"].numpy().reshape(-1, 1)
+        _by_row(thread_count(), step, second, Betas.of(group).log_beta2)
     else:
-        _adagrad(thread_count(), step, state["sum"].numpy().reshape(-1, 1))
+        _by_row(thread_count(), step, state["sum"].numpy().reshape(-1, 1), 0.0)
     # Autograd must learn of the write, as it would of any in-place operation.
     torch.autograd.graph.increment_version(parameter)

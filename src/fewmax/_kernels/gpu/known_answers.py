@@ -154,6 +154,8 @@ def update(
     state = {"exp_avg": floats, "exp_avg_sq": floats.clone(), "sum": marks.float()}
     state |= {"step": marks[0] + 1, "last_step": marks, "low_bits": floats.short()}
     state |= {"decay": marks[0] + round(-math.log(0.75) / DECAY_UNIT), "last_decay": marks.clone()}
+    if rule == "rowadam":
+        state |= {"row_avg_sq": state["sum"], "last_step": marks.int(), "last_decay": marks.int()}
     state = {name: state[name] for name in keys}
     rate = 1.0 if rate_dtype is None else parameter.new_ones((), dtype=rate_dtype)
     group = {"lr": rate, "betas": (0.9, 0.99), "eps": 0.1, "weight_decay": 0.25}

@@ -22,13 +22,22 @@ from fewmax._kernels.gpu.merge import merge_rows
 from fewmax._kernels.reference.updates import Update
 
 DECAY_UNIT, MIN_EPS = tl.constexpr(idle.DECAY_UNIT), tl.constexpr(idle.MIN_EPS)
+MIX_FIRST, MIX_SECOND = tl.constexpr(idle.MIX_FIRST), tl.constexpr(idle.MIX_SECOND)
+SHORT_DECAY_SHIFT = tl.constexpr(idle.SHORT_DECAY_SHIFT)
 ENDLESS = tl.constexpr(1e12)  # steps
-STATE = ("low_bits", "step", "last_step", "decay", "last_decay", "sum", "exp_avg", "exp_avg_sq")
+STATE = ("low_bits", "step", "last_step", "decay", "last_decay", "exp_avg", "exp_avg_sq")
+
+
+@triton.jit
+def _mix(bits: tl.tensor) -> tl.tensor:
+    bits = (bits ^ (bits >> 16)) * MIX_FIRST
+    bits = (bits ^ (bits >> 15)) * MIX_SECOND
+    return bits ^ (bits >> 15)
 
 
 @triton.jit
 def _read_weights(table: tl.tuple, columns: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    weight, low_bits, rows, active = table
+    weight, low_bits, rows, active, _ = table
     weights = load_rows(weight, rows, active, columns, DIM)
     if low_bits is not None:
         low = tl.where(weights == 0, 0, load_rows(low_bits, rows, active, columns, DIM))
@@ -42,7 +51,7 @@ def _read_weights(table: tl.tuple, columns: tl.tensor, DIM: tl.constexpr) -> tl.
 def _write_weights(
     table: tl.tuple, columns: tl.tensor, weights: tl.tensor, DIM: tl.constexpr
 ) -> None:
-    weight, low_bits, rows, active = table
+    weight, low_bits, rows, active, now = table
     if low_bits is not None:
         bits = weights.to(tl.int32, bitcast=True)
         if weight.dtype.element_ty == tl.bfloat16:  # the interpreter's cast would truncate
@@ -53,6 +62,11 @@ def _write_weights(
         lost = bits - weights.to(tl.int32, bitcast=True)
         lost = tl.minimum(tl.maximum(lost, -0x8000), 0x7FFF)
         store_rows(low_bits, rows, active, columns, lost, DIM)
+    elif weight.dtype.element_ty == tl.bfloat16:  # round at random
+        keys = _mix(_mix(tl.zeros(rows.shape, tl.uint32) + now.to(tl.uint32)) + rows.to(tl.uint32))
+        carry = (_mix(keys[:, None] + columns.to(tl.uint32)[None, :]) >> 16).to(tl.int32)
+        rounded = (weights.to(tl.int32, bitcast=True) + carry) & -0x10000
+        weights = tl.where(weights == weights, rounded.to(tl.float32, bitcast=True), weights)
     store_rows(weight, rows, active, columns, weights, DIM)
 
 
@@ -82,9 +96,9 @@ def _update(
     last_step: tl.tensor,
     decay: tl.tensor,
     last_decay: tl.tensor,
-    sums: tl.tensor,
     exp_avg: tl.tensor,
     exp_avg_sq: tl.tensor,
+    sums: tl.tensor,
     grad_scale: tl.tensor,
     found_inf: tl.tensor,
     lr_on_device: tl.tensor,
@@ -102,7 +116,7 @@ def _update(
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """AdamW if there are moments, and otherwise Adagrad."""
+    """AdamW if there are moments. Otherwise `RowAdam` if there are betas, or else Adagrad."""
     if found_inf is not None:
         count = tl.where(tl.load(found_inf) == 0, count, 0)
     entries = program_range(ROWS)
@@ -110,32 +124,48 @@ def _update(
     if distinct is not None:
         rows = tl.load(distinct + entries, active, other=-1)
         active = rows >= 0
-    table = (weight, low_bits, rows, active)
+    now = tl.load(step)
+    table = (weight, low_bits, rows, active, now)
     rate = lr if lr_on_device is None else tl.load(lr_on_device).to(tl.float32)
     unscale = 1.0 if grad_scale is None else 1 / tl.load(grad_scale)
     if last_decay is None:
         shrink = tl.full([ROWS, 1], 1, tl.float32) - rate * weight_decay
     else:  # the rows' weight decay over their gaps
-        passed = tl.load(decay) - tl.load(last_decay + rows, active, other=0)
+        mark, marks = tl.load(decay), tl.load(last_decay + rows, active, other=0).to(tl.int64)
+        if last_decay.dtype.element_ty == tl.int32:
+            mark = mark >> SHORT_DECAY_SHIFT
+            passed = (mark - marks).to(tl.uint32).to(tl.int64) << SHORT_DECAY_SHIFT
+        else:
+            passed = mark - marks
         shrink = exp_and_complement(passed.to(tl.float32) * -DECAY_UNIT)[0][:, None]
 
+    gaps = tl.full(rows.shape, 1, tl.float32)
+    if last_step is not None and log_beta2 is not None:
+        last = tl.load(last_step + rows, active, other=0)
+        gaps = (now - last).to(tl.float32)
+
     if exp_avg is None:
-        total = load_each(sums, rows, active)
+        squares = tl.zeros(rows.shape, tl.float32)
         for column in range(0, DIM, COLUMNS):
             grad = unscale * load_rows(grads, entries, active, column + tl.arange(0, COLUMNS), DIM)
-            total += tl.sum(grad * grad, 1) / DIM
-        stride = (rate / (tl.sqrt(total) + eps))[:, None]
+            squares += tl.sum(grad * grad, 1) / DIM
+        total = load_each(sums, rows, active)
+        if log_beta2 is None:
+            total += squares
+            spread = tl.sqrt(total)
+        else:
+            total = exp_and_complement(gaps * log_beta2)[0] * total + one_less_beta2 * squares
+            elapsed = tl.zeros(rows.shape, tl.float32) + now.to(tl.float32)
+            spread = tl.sqrt(total / exp_and_complement(elapsed * log_beta2)[1])
+        stride = (rate / (spread + eps))[:, None]
         for column in range(0, DIM, COLUMNS):
             columns = column + tl.arange(0, COLUMNS)
             grad = unscale * load_rows(grads, entries, active, columns, DIM)
             weights = shrink * _read_weights(table, columns, DIM)
             _write_weights(table, columns, weights - stride * grad, DIM)
     else:
-        now, logs = tl.load(step), (log_beta1, log_beta2, log_ratio)
-        gaps = tl.full(rows.shape, 1, tl.float32)
+        logs = (log_beta1, log_beta2, log_ratio)
         if last_step is not None:
-            last = tl.load(last_step + rows, active, other=0)
-            gaps = (now - last).to(tl.float32)
             start, idle_steps = last.to(tl.float32) + 1, tl.maximum(gaps - 1, 1)
             idle_scale, idle_eps = _coast(start, idle_steps, tl.maximum(eps, MIN_EPS), logs)
             # The first idle step sees β₁·m and β₂·v.
@@ -166,16 +196,16 @@ def _update(
     if exp_avg is None:
         tl.store(sums + rows, total, active)
     if last_step is not None:
-        tl.store(last_step + rows, tl.load(step), active)
+        tl.store(last_step + rows, now, active)
     if last_decay is not None:
-        tl.store(last_decay + rows, tl.load(decay), active)
+        tl.store(last_decay + rows, mark, active)
 
 
 def update_rows(updates: list[Update]) -> None:
     """For one group. Gradients are divided by `grad_scale`, and nothing changes if `found_inf`."""
     rule, _, _, _, group, *scaling = updates[0]
     settings = (float(group["weight_decay"]), float(group["eps"]))
-    betas = idle.Betas.of(group) if rule == "adamw" else [None] * len(idle.Betas._fields)
+    betas = idle.Betas.of(group) if rule != "adagrad" else [None] * len(idle.Betas._fields)
     merged = iter(merge_rows([each.grad for each in updates if each.grad.is_sparse]))
     for _, parameter, grad, state, *_ in updates:
         distinct, grads = next(merged) if grad.is_sparse else (None, grad.contiguous())
@@ -184,7 +214,8 @@ def update_rows(updates: list[Update]) -> None:
         lr, count = group["lr"], grads.shape[0] if grads.dim() else 1
         is_on_device = isinstance(lr, Tensor) and lr.device == parameter.device
         on_device, rate = (lr, 0.0) if is_on_device else (None, float(lr))
-        tensors = (parameter, grads, distinct, *map(state.get, STATE), *scaling, on_device)
+        sums = state.get("sum" if rule == "adagrad" else "row_avg_sq")
+        tensors = (parameter, grads, distinct, *map(state.get, STATE), sums, *scaling, on_device)
         launch_rows(_update, count, size // count, tensors, rate, *settings, *betas)
         # Autograd must learn of the write, as it would of any in-place operation.
         torch.autograd.graph.increment_version(parameter)

@@ -8,16 +8,24 @@ from torch import Tensor
 
 from fewmax._checks import check_range
 from fewmax._compat import sparse_parts
-from fewmax._kernels.idle import DECAY_UNIT, MIN_EPS, Betas
+from fewmax._kernels.idle import (
+    DECAY_UNIT,
+    MIN_EPS,
+    MIX_FIRST,
+    MIX_SECOND,
+    SHORT_DECAY_SHIFT,
+    Betas,
+)
 from fewmax._kernels.reference.scores import widen
 
 Rows = Tensor | Any  # distinct row numbers, a slice, or `...` for all
+LOW_32_BITS = 2**32 - 1
 
 
 class Update(NamedTuple):
     """One step on one parameter, which "step" and "decay" in its state already count."""
 
-    rule: str  # "adamw" or "adagrad"
+    rule: str  # "adamw", "adagrad" or "rowadam"
     parameter: Tensor
     grad: Tensor  # row-sparse or dense
     state: dict[str, Tensor]  # see `optim/state.py`. Without "last_step", no row has been idle
@@ -37,10 +45,10 @@ def update_rows(update: Update) -> None:
     shrink = 1 - group["lr"] * group["weight_decay"]
     if "last_decay" in state:
         shrink = _take_decay(state, rows, grad)
-    step = _adamw if rule == "adamw" else _adagrad
+    step = {"adamw": _adamw, "adagrad": _adagrad, "rowadam": _row_adam}[rule]
     _write_weights(parameter, state, rows, step(update, rows, weights, grad, shrink))
     if "last_step" in state:
-        state["last_step"][rows] = state["step"]
+        state["last_step"][rows] = state["step"].to(state["last_step"].dtype)
 
 
 def decay_rows(parameter: Tensor, state: dict[str, Tensor], rows: slice) -> None:
@@ -49,10 +57,18 @@ def decay_rows(parameter: Tensor, state: dict[str, Tensor], rows: slice) -> None
     _write_weights(parameter, state, rows, _take_decay(state, rows, weights) * weights)
 
 
+def decay_mark(state: dict[str, Tensor]) -> Tensor:
+    """The "last_decay" of a row that is updated now."""
+    is_short = state["last_decay"].dtype == torch.int32
+    return (state["decay"] >> SHORT_DECAY_SHIFT).int() if is_short else state["decay"]
+
+
 def _take_decay(state: dict[str, Tensor], rows: Rows, like: Tensor) -> Tensor:
-    passed = _per_row(state["decay"] - state["last_decay"][rows], like)
-    state["last_decay"][rows] = state["decay"]
-    return torch.exp(-DECAY_UNIT * passed)
+    passed = (mark := decay_mark(state)) - state["last_decay"][rows]
+    if mark.dtype == torch.int32:
+        passed = (passed.long() & LOW_32_BITS) << SHORT_DECAY_SHIFT
+    state["last_decay"][rows] = mark
+    return torch.exp(-DECAY_UNIT * _per_row(passed, like))
 
 
 def _adamw(update: Update, rows: Rows, weights: Tensor, grad: Tensor, shrink: Tensor) -> Tensor:
@@ -91,9 +107,22 @@ def _coast(
 
 def _adagrad(update: Update, rows: Rows, weights: Tensor, grad: Tensor, shrink: Tensor) -> Tensor:
     state, group = update.state, update.group
-    squares = grad.square() if grad.dim() < 2 else grad.square().flatten(1).mean(1)
-    state["sum"][rows] = sums = state["sum"][rows] + squares
+    state["sum"][rows] = sums = state["sum"][rows] + _mean_squares(grad)
     return shrink * weights - group["lr"] * grad / _per_row(sums.sqrt() + group["eps"], grad)
+
+
+def _row_adam(update: Update, rows: Rows, weights: Tensor, grad: Tensor, shrink: Tensor) -> Tensor:
+    state, group, betas = update.state, update.group, Betas.of(update.group)
+    second, step = state["row_avg_sq"][rows], state["step"]
+    gap = step - state["last_step"][rows] if "last_step" in state else torch.ones_like(step)
+    second = torch.exp(gap.to(second) * betas.log_beta2) * second
+    state["row_avg_sq"][rows] = second = second + betas.one_less_beta2 * _mean_squares(grad)
+    spread = (second / -torch.expm1(step.to(second) * betas.log_beta2)).sqrt()
+    return shrink * weights - group["lr"] * grad / _per_row(spread + group["eps"], grad)
+
+
+def _mean_squares(grad: Tensor) -> Tensor:
+    return grad.square() if grad.dim() < 2 else grad.square().flatten(1).mean(1)
 
 
 def _per_row(values: Tensor, like: Tensor) -> Tensor:
@@ -113,7 +142,29 @@ def _read_weights(parameter: Tensor, state: dict[str, Tensor], rows: Rows) -> Te
 def _write_weights(
     parameter: Tensor, state: dict[str, Tensor], rows: Rows, weights: Tensor
 ) -> None:
+    if parameter.dtype == torch.bfloat16 and "low_bits" not in state:
+        numbers = torch.arange(len(weights), device=weights.device) if rows is ... else rows
+        weights = _round_at_random(weights, state["step"], numbers)
     parameter[rows] = rounded = weights.to(parameter.dtype)
     if "low_bits" in state:
         lost = weights.view(torch.int32) - rounded.float().view(torch.int32)
         state["low_bits"][rows] = lost.clamp(-(2**15), 2**15 - 1).short()
+
+
+def _round_at_random(weights: Tensor, step: Tensor, rows: Tensor) -> Tensor:
+    """To one of the two bfloat16 neighbours, with the chances that make the mean exact.
+
+    The random bits are a hash of the step, the row and the column. So replicas round alike, and
+    a resumed run rounds as an unbroken one.
+    """
+    keys = _mix(_mix(step) + rows)[:, None]
+    carry = _mix(keys + torch.arange(math.prod(weights.shape[1:]), device=rows.device)) >> 16
+    bits = (weights.view(torch.int32) + carry.int().view(weights.shape)) & -0x10000
+    return torch.where(weights.isnan(), weights, bits.view(torch.float32))
+
+
+def _mix(bits: Tensor) -> Tensor:
+    bits = bits & LOW_32_BITS
+    bits = (bits ^ (bits >> 16)) * MIX_FIRST & LOW_32_BITS
+    bits = (bits ^ (bits >> 15)) * MIX_SECOND & LOW_32_BITS
+    return bits ^ (bits >> 15)

@@ -1,0 +1,60 @@
+"""An optimizer's state for a table with another number of rows: fewmax's, or PyTorch's."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fewmax._compat import row_sparse, sparse_parts
+from fewmax._kernels.cpu import memory
+from fewmax._kernels.reference.updates import decay_mark
+from fewmax.optim.state import ALWAYS_DENSE, Group, has_idle_rows
+
+NOT_BY_ROW = ("col_var",)  # Adafactor's
+
+
+def by_row(state: dict[str, Any]) -> dict[str, Tensor]:
+    """The tensors that have an entry for each row."""
+    return {
+        name: value
+        for name, value in state.items()
+        if isinstance(value, Tensor) and value.dim() and name not in NOT_BY_ROW
+    }
+
+
+def fits_fewer_rows(state: dict[str, Any], table: Tensor) -> bool:
+    """Whether the state is that of this table, or of its first rows."""
+    shapes = {value.shape for value in by_row(state).values()}
+    lengths = {shape[0] for shape in shapes}
+    is_alike = all(shape[1:] in (table.shape[1:], (), (1,)) for shape in shapes)
+    return is_alike and len(lengths) < 2 and all(length <= len(table) for length in lengths)
+
+
+def resized_state(state: dict[str, Any], table: Tensor, group: Group) -> dict[str, Tensor]:
+    """New tensors for the resized `table`, whose new rows have had no gradient until now."""
+    starts: dict[str, Any] = {
+        "sum": group.get("initial_accumulator_value", 0),
+        "step_size": group.get("lr"),  # Rprop's
+        "last_step": state["step"] if has_idle_rows(state) else ALWAYS_DENSE,
+    }
+    if "last_decay" in state:
+        starts["last_decay"] = decay_mark(state)
+    resized = {}
+    for name, old in by_row(state).items():
+        start = table[len(old) :] if name == "ax" else starts.get(name, 0)  # ASGD's average
+        resized[name] = padded(old, len(table), start)
+    return resized
+
+
+@torch.no_grad()
+def padded(old: Tensor, rows: int, start: Tensor | float = 0) -> Tensor:
+    """A dense or sparse tensor, cut to `rows` or continued with `start`."""
+    if len(old) == rows:
+        return old
+    if old.is_sparse:
+        indices, values = sparse_parts(old)
+        kept = indices[0] < rows
+        return row_sparse(indices[:, kept], values[kept], (rows, *old.shape[1:]), merged=False)
+    new = memory.new_empty(old, rows, *old.shape[1:])
+    new[: len(old)], new[len(old) :] = old[:rows], start
+    return new

@@ -46,6 +46,7 @@ def full_loss(
     )
     flat, whole, kernels = batch.select(flat), table.whole(), backends.select(hidden, backend)
     is_plain = type(loss) is Softmax and target.dim() == 1 and exclude is None
+    is_plain = is_plain and table.retired is None
     if is_plain and whole and kernels.fuses_softmax(flat, whole.weight, whole.bias):
         problem = _every_class_drawn(flat, whole, batch.target)
         losses = kernels.sampled_loss(
@@ -53,6 +54,8 @@ def full_loss(
         )
     else:
         scores = (whole or table).all_scores(flat, table.bias)
+        if table.retired is not None:
+            scores = scores.masked_fill(table.retired, -torch.inf)
         if exclude is not None:
             exclude = flatten_lists("exclude", exclude, hidden, size, ignore_index)
             scores = without_excluded(scores, batch.select(without_targets(exclude, target)))

@@ -14,6 +14,7 @@ from fewmax._core.class_lists import (
     without_targets,
 )
 from fewmax._core.options import check_margin, check_smoothing, with_target_weights
+from fewmax._core.retired import without_retired
 from fewmax._core.shapes import flatten_hidden, flatten_target
 from fewmax._core.tables import Table
 from fewmax._kernels.problem import Problem
@@ -54,9 +55,17 @@ def make_problem(
         excluded = flatten_lists("exclude", exclude, hidden, table.num_classes, ignore_index)
         excluded = without_targets(excluded, target)
         candidates = with_removed(candidates, find_excluded(candidates.ids, excluded))
+    if table.retired is not None:
+        candidates = without_retired(candidates, table.retired, target, ignore_index)
     log_z, formula = _flatten_log_z(log_z, loss, hidden), fused_formula(loss)
     inputs = (flat, table.weight, table.bias, log_z, target, candidates)
-    options = (table.transform, target_weights, None, label_smoothing, table.num_classes)
+    options = (
+        table.transform,
+        target_weights,
+        None,
+        label_smoothing,
+        table.num_classes - table.num_retired,
+    )
     return Problem(*inputs, loss, formula, table.sparse, ignore_index, reduction, *options)
 
 

@@ -22,6 +22,7 @@ class Table:
     """Row w of `weight` and `bias` is class w. It is made anew for each call."""
 
     retired: Tensor | None = None  # (V,) booleans by class, which training leaves out
+    num_retired = 0
 
     def __init__(
         self,

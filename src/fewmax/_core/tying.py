@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fewmax._compat import forward_hooks, own_parameters
+from fewmax._core.growth import load_fewer_rows
 from fewmax._kernels.reference.scores import without_autocast
 
 
@@ -18,15 +19,17 @@ class Tie:
     parameters: dict[str, nn.Parameter | None]
     name: str
     shared: nn.Parameter | None
+    layer: nn.Module | None = None
 
     @classmethod
     def to(cls, layer: object, *names: str) -> tuple[Self, ...]:
-        return tuple(
-            cls(own_parameters(part), name, getattr(layer, name))
-            for part in (layer.modules() if isinstance(layer, nn.Module) else ())
-            for name in names
-            if own_parameters(part).get(name, False) is getattr(layer, name)
-        )
+        ties = []
+        for part in layer.modules() if isinstance(layer, nn.Module) else ():
+            own = own_parameters(part)
+            if shared := [name for name in names if own.get(name, False) is getattr(layer, name)]:
+                part.register_load_state_dict_pre_hook(load_fewer_rows)
+                ties += [cls(own, name, own[name], part) for name in shared]
+        return tuple(ties)
 
     def follow(self, head: nn.Module) -> None:
         """Take the layer's new parameter, unless the head has been given another of its own."""

@@ -96,8 +96,8 @@ def load(
 ) -> Any:
     """Read a checkpoint into a model and its optimizers, and return its `extra`.
 
-    A `Head` and a `ShardedHead` open each other's, on any number of ranks. The ranks of a
-    `ShardedHead` call this together. Nothing changes until all has been read.
+    A `Head` and a `ShardedHead` open each other's, on any number of ranks, and those of fewer
+    classes. The ranks of a `ShardedHead` call this together. Nothing changes until all is read.
 
     Args:
         optimizers: the first ones of those saved, in the same order. They need no first step.
@@ -106,6 +106,7 @@ def load(
     Raises:
         InputError: the checkpoint is damaged, from a later fewmax, or of another model.
     """
+    from fewmax.distributed.saved_sizes import fit_to_saved
     from fewmax.distributed.storage import Stored
 
     model = _unwrapped(model)
@@ -121,6 +122,7 @@ def load(
             if name.removeprefix(prefix) in state or not is_obsolete(name)
         }
         shapes = {name: tuple(stored.tensors[each].shape) for name, each in aliases.items()}
+        fit_to_saved(model, state, {name: stored.tensors[each] for name, each in aliases.items()})
         saved, extra = list(stored.index["optimizers"]), stored.index["extra"]
     _check_same(folder, shapes, {name: tuple(each.shape) for name, each in state.items()})
     if len(optimizers) > len(saved):
@@ -168,6 +170,7 @@ def _read_optimizer(
             for key in saved["state"][name]["tensors"]:
                 like = stored.tensors[full_name := f"optimizer.{number}.{name}.{key}"]
                 if placement := placements.get(parameter) if like.dim() else None:
+                    placement = Placement(len(like), placement.ranks)  # it may have grown since
                     row = parameter.new_empty(0, *like.shape[1:], dtype=like.dtype)
                     stored.fill({full_name: (blocks := empty_blocks(placement, row))})
                     state[name][key] = to_shard(placement, blocks, parameter.device)

@@ -4,6 +4,7 @@ DDP takes sparse gradients only from `nn.Embedding`, and not over NCCL. So it is
 model's tables, and their rows are exchanged as under `DataParallel`.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fewmax._compat import ddp_ignored_names, is_joining, let_ddp_reduce_nothing, never_compiled
 from fewmax.distributed.model_tables import INSTEAD_OF_JOIN, ModelTables
 from fewmax.distributed.ranks import Ranks
+from fewmax.head import Head
 
 _tables_of = WeakIdKeyDictionary()  # each DDP that needs them
 
@@ -25,12 +27,22 @@ def take_over_tables(ddp: DistributedDataParallel, module: nn.Module) -> None:
     tables = ModelTables(module)
     left_to_user = {p for name, p in module.named_parameters() if name in ignored}
     tables.sparse -= left_to_user
+    heads = [part for part in module.modules() if isinstance(part, Head)]
+    dense = {head.weight for head in heads} - tables.outside_ddp - left_to_user
+    if sizes := [(weight, len(weight)) for weight in dense if weight.requires_grad]:
+        ddp.register_forward_pre_hook(functools.partial(_check_not_resized, sizes))
     needy = [p for p in tables.of_heads - left_to_user if p.requires_grad or p in tables.shards]
     if needy:
         _start(ddp, tables, ignored)
         ignored |= tables.names()
         let_ddp_reduce_nothing(ddp, needy[0].new_zeros(1).requires_grad_())
         ddp.register_forward_pre_hook(_before_forward)
+
+
+def _check_not_resized(sizes: list[tuple[nn.Parameter, int]], *_: Any) -> None:
+    """DDP would go on without averaging that table's gradient."""
+    if any(weight.shape[0] != rows for weight, rows in sizes):
+        raise RuntimeError("a head with dense gradients has been resized; wrap the model again")
 
 
 def _start(ddp: DistributedDataParallel, tables: ModelTables, ignored: set[str]) -> None:

@@ -1,13 +1,17 @@
 """A head whose rows are split across ranks."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from fewmax._checks import as_ids, as_size, check_device, check_range
 from fewmax._compat import active_ddp
+from fewmax._core.growth import is_smaller
 from fewmax._core.tables import Table
 from fewmax._peers import link
 from fewmax.candidates import Candidates
@@ -16,6 +20,8 @@ from fewmax.distributed.placement import Placement
 from fewmax.distributed.ranks import Ranks
 from fewmax.distributed.sharded_table import ShardedTable
 from fewmax.head import Head
+
+FAILED = -1
 
 
 class ShardedHead(Head):
@@ -127,17 +133,42 @@ class ShardedHead(Head):
         for name, shard in zip(("weight", "bias"), self._shards(), strict=False):
             state[prefix + name] = to_blocks(self._placement, shard)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _own_rows(self, saved: Tensor, name: str) -> Tensor:
         from fewmax.distributed.blocks import to_shard
 
-        for name, shard in zip(("weight", "bias"), self._shards(), strict=False):
-            if (table := state.get(prefix + name)) is not None:
-                if table.shape != (shape := (self.num_classes, *shard.shape[1:])):
-                    raise RuntimeError(
-                        f"{prefix}{name} has shape {tuple(table.shape)}; expected {shape}"
-                    )
-                state[prefix + name] = to_shard(self._placement, table, shard.device)
-        super()._load_from_state_dict(state, prefix, *args)
+        shape = (self.num_classes, self.in_features)[: 1 + name.endswith("weight")]
+        if saved.shape != shape and not is_smaller(saved, shape):
+            raise RuntimeError(f"{name} has shape {tuple(saved.shape)}; expected {shape}")
+        return to_shard(Placement(len(saved), self._ranks), saved, self.weight.device)
+
+    def _rows_of(self, num_classes: int) -> int:
+        return Placement(num_classes, self._ranks).num_rows
+
+    def _classes_of(self, num_classes: int) -> Tensor:
+        """A class keeps its rank and row at any size, so no row ever has to move."""
+        rows = torch.arange(self._rows_of(num_classes), device=self.weight.device)
+        return self._placement.classes(rows)
+
+    def _set_size(self, num_classes: int) -> None:
+        super()._set_size(num_classes)
+        self._placement = Placement(num_classes, self._ranks)
+
+    @contextmanager
+    def _on_all_ranks(self) -> Iterator[list[int]]:
+        agreed: list[int] = []
+        try:
+            yield agreed
+        except Exception:
+            self._ranks.gather_numbers([FAILED], self.weight.device)
+            raise
+        (numbers,) = self._ranks.gather_numbers(agreed, self.weight.device)
+        if FAILED in numbers:
+            raise RuntimeError(f"this failed on rank {numbers.index(FAILED)}; nothing has changed")
+        if len(set(numbers)) > 1:
+            raise ValueError("all ranks must pass the same size or ids; nothing has changed")
+
+    def _holds_on_all_ranks(self, condition: bool) -> bool:
+        return all(self._ranks.gather_numbers([int(condition)], self.weight.device)[0])
 
 
 def check_shared_by(model: nn.Module, ranks: Ranks) -> None:

@@ -1,0 +1,39 @@
+"""What to read for a head whose checkpoint has fewer classes, or other retired ones."""
+
+import torch
+from torch import Tensor, nn
+
+from fewmax._compat import own_parameters
+from fewmax._core.catalogue import FIXED_BIAS, RETIRED, Catalogue
+from fewmax._core.growth import is_smaller
+from fewmax.distributed.blocks import empty_blocks
+from fewmax.distributed.placement import Placement
+from fewmax.distributed.sharded_head import ShardedHead
+
+
+def fit_to_saved(model: nn.Module, state: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
+    """Change the model's `state` to the keys and shapes of `saved`, where its heads load those.
+
+    A tied table is the same object under each of its names in `saved`.
+    """
+    for name, head in model.named_modules(remove_duplicate=False):
+        prefix = f"{name}." if name else ""
+        if not isinstance(head, Catalogue) or prefix + "weight" not in saved.keys() & state.keys():
+            continue
+        optional = [prefix + RETIRED, prefix + FIXED_BIAS]
+        if own_parameters(head).get("bias") is None:
+            state.pop(prefix + "bias", None)
+            optional += [prefix + "bias"] * (prefix + FIXED_BIAS in saved)
+        for key in optional:
+            state.pop(key, None)
+        keys = set(optional)
+        tables = {id(saved.get(prefix + each)) for each in ("weight", "bias")}
+        if is_smaller(saved[prefix + "weight"], state[prefix + "weight"].shape):
+            keys |= {key for key in state if key.startswith(prefix + "sampler.")}
+            keys |= {key for key in state if id(saved.get(key)) in tables}
+        for key in sorted(keys & saved.keys()):
+            if isinstance(head, ShardedHead) and id(like := saved[key]) in tables:
+                row = head.weight.new_empty(0, *like.shape[1:], dtype=like.dtype)
+                state[key] = empty_blocks(Placement(len(like), head._ranks), row)
+            else:
+                state[key] = torch.empty_like(saved[key], device="cpu")

@@ -1,0 +1,133 @@
+"""What growth, bfloat16 rows and `RowAdam` cost in quality.
+
+    python benchmarks/catalogue.py related related.txt.xz adamw adamw-grown rowadam rowadam-bfloat16
+    python benchmarks/catalogue.py wikitext FOLDER rowadam rowadam-bfloat16
+
+A run names the tables' optimizer, and then any of "bfloat16" and "grown".
+"""
+
+import argparse
+import lzma
+from pathlib import Path
+from typing import Any
+
+import related
+import torch
+from common import describe_machine, print_table
+from related import BATCH, DIM, EPOCHS, RATE
+from torch import Tensor, nn
+
+import fewmax
+from fewmax import optim, samplers
+
+SAMPLES, NEW_SHARE = 1024, 1 / 11
+CONTEXT = 4  # of the language model
+
+
+class Optimizers(list[torch.optim.Optimizer]):
+    """The run's optimizer for the head and what is tied to it, and `AdamW` for the rest."""
+
+    def __init__(self, model: nn.Module, head: fewmax.Head, run: str, lr: float) -> None:
+        tables = list(head.to(torch.bfloat16 if "bfloat16" in run else None).parameters())
+        rest = [each for each in model.parameters() if each not in set(tables)]
+        kind = optim.RowAdam if "rowadam" in run else optim.AdamW
+        own = kind(tables, lr, weight_decay=0.01, stochastic_rounding=True)
+        super().__init__([own, optim.AdamW(rest, lr)])
+
+    def step(self, lr: float) -> None:
+        for optimizer in self:
+            optimizer.param_groups[0]["lr"] = lr
+            optimizer.step()
+            optimizer.zero_grad()
+
+
+def recommend(data: related.Data, run: str) -> list[str]:
+    """A grown run takes the first half of its steps without the new items, and then all data."""
+    first_new = round(data.num_classes * (1 - NEW_SHARE))  # ids are in random order
+    steps, counts = EPOCHS * (len(data.train) // BATCH), data.counts()
+    old = data.train[(data.train < first_new).all(1)]
+    first_counts = old[:, -1].bincount(minlength=first_new) if "grown" in run else counts
+    model = related.Model(len(first_counts), sampler=samplers.Unigram(first_counts, SAMPLES))
+    optimizers = Optimizers(model, model.head, run, RATE)
+    if "grown" in run:
+        train_at_a_rate(model, old, optimizers, steps // 2, falls=False)
+        sampler = samplers.Unigram(counts, SAMPLES)
+        model.head.resize_(data.num_classes, optimizer=optimizers[0], sampler=sampler)
+    else:
+        train_at_a_rate(model, data.train, optimizers, steps // 2, falls=False)
+    train_at_a_rate(model, data.train, optimizers, steps - steps // 2, falls=True)
+    is_new = data.held_out[:, -1] >= first_new
+    parts = (data.held_out, data.held_out[is_new])
+    (perplexity, ndcg), (_, new_ndcg) = (related.evaluate(model, part) for part in parts)
+    return [run, f"{perplexity:.1f}", f"{ndcg:.4f}", f"{new_ndcg:.4f}"]
+
+
+def train_at_a_rate(
+    model: Any, examples: Tensor, optimizers: Optimizers, steps: int, falls: bool
+) -> None:
+    """Half of `related.train`'s schedule: a constant rate, or one that falls to zero."""
+    batches: list[Tensor] = []
+    for step in range(steps):
+        batches = batches or list(torch.randperm(len(examples)).split(BATCH)[:-1])
+        context, target = (batch := examples[batches.pop()])[:, :-1], batch[:, -1]
+        exclude = context if isinstance(model, related.Model) else None
+        model.head(model(context), target, exclude=exclude).backward()
+        optimizers.step(RATE * (1 - falls * step / steps))
+
+
+class LanguageModel(nn.Module):
+    """Feed-forward, over the last few words, with one table for input and output."""
+
+    def __init__(self, counts: Tensor) -> None:
+        super().__init__()
+        self.words = nn.Embedding(len(counts), DIM, sparse=True)
+        nn.init.normal_(self.words.weight, std=0.05)
+        sampler = samplers.Unigram(counts, SAMPLES)
+        self.head = fewmax.Head.from_embedding(self.words, bias=True, sampler=sampler)
+        layers = nn.Linear(CONTEXT * DIM, 2 * DIM), nn.GELU(), nn.Linear(2 * DIM, DIM)
+        self.layers = nn.Sequential(nn.LayerNorm(CONTEXT * DIM), *layers, nn.LayerNorm(DIM))
+
+    def forward(self, context: Tensor) -> Tensor:
+        return self.layers(self.words(context).float().flatten(1))
+
+
+def read_wikitext(folder: Path) -> list[Tensor]:
+    ids: dict[str, int] = {}
+    parts = []
+    for name in ("train", "valid"):
+        with lzma.open(folder / f"wiki.{name}.tokens.xz", "rt", encoding="utf-8") as lines:
+            words = [word for line in lines for word in [*line.split(), "\n"]]
+        stream = torch.tensor([ids.setdefault(word, len(ids)) for word in words])
+        parts.append(stream.unfold(0, CONTEXT + 1, 1))
+    return parts
+
+
+def model_language(data: list[Tensor], run: str) -> list[str]:
+    (train, valid), steps = data, EPOCHS * (len(data[0]) // BATCH) // 2
+    model = LanguageModel(train[:, -1].bincount())
+    optimizers = Optimizers(model, model.head, run, RATE)
+    for falls in (False, True):
+        train_at_a_rate(model, train, optimizers, steps, falls)
+    with torch.no_grad():
+        nll = model.float().head.nll(model(valid[:, :-1]), valid[:, -1], reduction="mean")
+    return [run, f"{nll.exp():.1f}"]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=["related", "wikitext"])
+    parser.add_argument("data", type=Path)
+    parser.add_argument("runs", nargs="+")
+    parser.add_argument("--seed", type=int, default=0)
+    given = parser.parse_args()
+    torch.set_flush_denormal(True)
+    is_related = given.task == "related"
+    data: Any = (related.load if is_related else read_wikitext)(given.data)
+
+    def run(name: str) -> list[str]:
+        torch.manual_seed(given.seed)
+        return (recommend if is_related else model_language)(data, name)
+
+    print(describe_machine(), end="\n\n")
+    header = ["run", "perplexity", *["NDCG@10", "of the last eleventh of the items"] * is_related]
+    print_table(header, map(run, given.runs))

@@ -19,8 +19,18 @@ from triton.backends.compiler import GPUTarget
 
 from fewmax import Candidates, losses
 from fewmax._compat import row_sparse
-from fewmax._kernels.gpu import arguments, autograd, draw, merge, partition, updates, word2vec
+from fewmax._kernels.gpu import (
+    arguments,
+    autograd,
+    draw,
+    merge,
+    pairs,
+    partition,
+    updates,
+    word2vec,
+)
 from fewmax._kernels.problem import Problem
+from fewmax._kernels.reference.scores import ScoreTransform
 from fewmax._kernels.reference.updates import Update
 from fewmax.losses.base import fused_formula
 
@@ -59,7 +69,9 @@ def resources(kernel):
     return tuple(int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
 
 
-def loss_step(loss, n, d, classes, k, dtype, per_example=False, bias=True, reduction="mean"):
+def loss_step(
+    loss, n, d, classes, k, dtype, per_example=False, bias=True, reduction="mean", **options
+):
     """Forward and backward, with `dtype` for hidden and the products."""
     hidden, weight = torch.empty(n, d, dtype=dtype), torch.empty(classes, d)
     target, ids = torch.empty(n).long(), torch.empty((n, k) if per_example else k).long()
@@ -68,10 +80,18 @@ def loss_step(loss, n, d, classes, k, dtype, per_example=False, bias=True, reduc
     tables = (weight, torch.empty(classes) if bias else None)
     log_z, formula = target.float() if loss.log_z else None, fused_formula(loss)
     settings = (loss, formula, False, -100, reduction)
-    posed = arguments.make_arguments(Problem(hidden, *tables, log_z, target, candidates, *settings))
+    problem = Problem(hidden, *tables, log_z, target, candidates, *settings, num_classes=classes)
+    posed = arguments.make_arguments(problem._replace(**options))
     value, saved = autograd.forward(posed._replace(product_dtype=dtype))
     wanted = arguments.Wanted(True, True, bias, log_z is not None)
-    return autograd.backward(value, hidden, weight, saved, wanted, k, sparse=bias or n > 999)
+    return autograd.backward(value, posed.hidden, weight, saved, wanted, k, sparse=bias or n > 999)
+
+
+def pairs_step(dim, dtype, cosine):
+    hidden, weight = torch.empty(8192, dim), torch.empty(10**7, dim, dtype=dtype)
+    ids, wanted = torch.empty(8192, 17).long(), arguments.Wanted(True, True, True, False)
+    scores = pairs.forward(hidden, weight, torch.empty(10**7), ids, cosine)
+    pairs.backward(scores, hidden, weight, ids, wanted, True, cosine)
 
 
 def update_step(rule, shape, dtype=torch.float32, sparse=True, scaled=False, stochastic=False):
@@ -135,6 +155,14 @@ def every_kernel():
     loss_step(losses.NCE(log_z=1), 3, 5000, 3 * 10**9, 1, brain, per_example=True)
     loss_step(losses.GBCE(), 3, 1, 9, 5, half, True, bias=False, reduction="sum")
     loss_step(losses.BlackOut(), 8192, 512, 10**7, 8192, brain, bias=False)
+    every = {"transform": ScoreTransform(30.0, 20.0, True, 0.1, 0.4), "label_smoothing": 0.1}
+    loss_step(losses.SampledSoftmax(), 8192, 512, 10**7, 8192, brain, **every)
+    loss_step(losses.NCE(log_z=1), 500, 128, 10**7, 64, single, per_example=True, **every)
+    loss_step(
+        losses.NCE(), 8192, 256, 10**7, 64, single, True, transform=ScoreTransform(cosine=True)
+    )
+    pairs_step(64, brain, cosine=False)
+    pairs_step(512, single, cosine=True)
     for rule in ("adamw", "adagrad", "rowadam"):
         update_step(rule, (10**7, 64), brain, stochastic=True)
         update_step(rule, (10**7, 512))

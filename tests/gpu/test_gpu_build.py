@@ -16,7 +16,7 @@ def test_every_kernel_compiles_for_sm_90_with_few_spills():
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     sources = (Path(fewmax.__file__).parent / "_kernels/gpu").glob("*.py")
-    launch = re.compile(r"launch(?:_rows)?\(\s*(_\w+)")
+    launch = re.compile(r"launch(?:_rows|_examples)?\(\s*(_\w+)")
     launched = {name for path in sources for name in launch.findall(path.read_text())}
     built = {tuple(line.split()[:2]) for line in result.stdout.splitlines()}
     assert built == {(name, "sm_90a") for name in launched}

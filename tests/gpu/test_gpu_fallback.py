@@ -7,6 +7,7 @@ import threading
 import pytest
 import torch
 from reference import assert_near
+from reference_scores import OPTIONS
 
 from fewmax import Head, losses, samplers
 from fewmax._kernels.gpu import self_check
@@ -155,3 +156,19 @@ def test_the_checks_build_what_then_runs(
     checked, used = builds
     assert {"_scores_to_grads", "_update", "_add_to_log_sums"} <= {name for name, _ in used}
     assert not used - checked
+
+
+@pytest.mark.parametrize(
+    ("options", "per_example", "shape"),
+    [(OPTIONS[-1], False, (3,)), (OPTIONS[3], True, (3,)), (OPTIONS[1], False, (3, 2))],
+)
+def test_the_checks_build_what_score_options_and_lists_run(
+    device, builds, options, per_example, shape
+):
+    sampler = samplers.Uniform(20, 5, per_example=per_example)
+    head = Head(3, 20, sampler=sampler, sparse=True, device=device, **options)
+    hidden = torch.randn(3, 3, device=device, requires_grad=True)
+    head(hidden, torch.randint(20, shape, device=device)).backward()
+    checked, used = builds
+    assert ("_score_pairs" in {name for name, _ in used}) == (len(shape) > 1)
+    assert used <= checked

@@ -1,11 +1,13 @@
 """What the kernels of one sampled loss take, and what they keep for its backward pass."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
+from fewmax._kernels.formula import Curve
 from fewmax._kernels.problem import Problem
 
 # cuBLAS's fast kernels and Triton's wide loads both need rows that start on such a multiple.
@@ -34,16 +36,27 @@ class Arguments(NamedTuple):
     ignore_index: int
     reduction: str
     product_dtype: torch.dtype
+    shares: Tensor | None = None  # for label smoothing, like `ids`
+    cosine: bool = False  # `hidden` has its length and the scale already
+    curve: Sequence[float] | None = None  # the fields of a `Curve`
 
 
 def make_arguments(problem: Problem) -> Arguments:
     hidden, weight, bias, log_z, target, candidates, _, formula = problem[:8]
     assert formula is not None
+    product_dtype, shares, cosine, curve = _product_dtype(hidden, weight), None, False, None
+    if (transform := problem.transform) is not None:
+        cosine, curve = transform.cosine, transform.curve()
+        if cosine:  # padding may hold NaN, which its length's gradient would keep
+            hidden = hidden.masked_fill((target == problem.ignore_index)[:, None], 0)
+        hidden = transform.queries(hidden)
+    if problem.label_smoothing > 0:
+        shares = problem.smoothing_shares(candidates.log_q).float().contiguous()
     tensors = (
         *(hidden, weight, bias, log_z, target, candidates.ids),
         candidates.log_q if formula.subtracts_log_q else None,
         formula.target_log_q(candidates.target_log_q),
-        formula.target_weights(candidates.target_log_q),
+        problem.target_factors(),
         candidates.replaces if formula.removes_replaced else None,
         candidates.removed,
     )
@@ -54,10 +67,20 @@ def make_arguments(problem: Problem) -> Arguments:
         formula.z_penalty,
         problem.ignore_index,
         problem.reduction,
-        _product_dtype(hidden, weight),
+        product_dtype,
+        *(shares, cosine, None if curve is None else [*curve]),
     )
     packed = [None if each is None else each.contiguous() for each in tensors]
     return Arguments._make((*packed, *settings))
+
+
+def curve_numbers(problem: Arguments) -> tuple[float | None, ...]:
+    """The fields of the `Curve`, with None for a cap or margins that the kernels leave out."""
+    if problem.curve is None:
+        return (None,) * 5
+    curve = Curve(*problem.curve)
+    margins = curve[1:] if curve.margin > 0 or curve.sine > 0 else (None,) * 4
+    return (curve.softcap if curve.softcap > 0 else None, *margins)
 
 
 def _product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
@@ -72,6 +95,7 @@ def build_settings(problem: Arguments, sparse: bool) -> tuple[Any, ...]:
     leaves, draw, learns = problem[:4], problem.ids.shape, torch.is_grad_enabled()
     # A compiler must branch here: it would keep the result of `bool` symbolic.
     has_penalty = True if problem.z_penalty > 0 else False  # noqa: SIM210
+    softcap, _, margin = curve_numbers(problem)[:3]
     switches = (problem.softmax, problem.blackout, problem.removes_hits, has_penalty)
     return (
         tuple([None if each is None else each.dtype for each in leaves + problem[6:11]]),
@@ -79,6 +103,7 @@ def build_settings(problem: Arguments, sparse: bool) -> tuple[Any, ...]:
         (operator.index(problem.weight.shape[1]), _checked_draw(draw[-1])),
         (*switches, len(draw) == 1, sparse),
         tuple([learns and leaf is not None and leaf.requires_grad for leaf in leaves]),
+        (problem.shares is not None, problem.cosine, softcap is not None, margin is not None),
     )
 
 
@@ -108,6 +133,10 @@ class Saved(NamedTuple):
     # Otherwise: each example's rows, (N, 1 + k), and Σ gradient · weight over its draw, (N, d).
     rows: Tensor
     vectors: Tensor
+    inverse_lengths: Tensor | None = None  # (N,): of the targets' rows, for cosine scores
+    # Under a curve the gradients above are by the products, and these are by the scores.
+    target_bias_grads: Tensor | None = None
+    bias_grads: Tensor | None = None  # only if there is a bias
 
     @classmethod
     def empty(cls, problem: Arguments) -> Self:
@@ -121,9 +150,13 @@ class Saved(NamedTuple):
             vectors = new(count, dim, dtype=dtype)
         floats = new(count, dtype=torch.float32)
         per_example = (new(count, dtype=torch.long), floats, torch.empty_like(floats))
-        return cls(
-            *per_example, floats.new_empty(()), new(count, width, dtype=dtype), rows, vectors
+        scores, is_curved = new(count, width, dtype=dtype), problem.curve is not None
+        options = (
+            torch.empty_like(floats) if problem.cosine else None,
+            torch.empty_like(floats) if is_curved else None,
+            torch.empty_like(scores) if is_curved and problem.bias is not None else None,
         )
+        return cls(*per_example, floats.new_empty(()), scores, rows, vectors, *options)
 
 
 class Wanted(NamedTuple):

@@ -10,9 +10,10 @@ from torch import Tensor
 
 from fewmax._checks import refuse_second_derivatives
 from fewmax._compat import direct_apply, row_sparse
-from fewmax._kernels.gpu import per_example, shared
-from fewmax._kernels.gpu.arguments import Arguments, Saved, Wanted
+from fewmax._kernels.gpu import pairs, per_example, shared
+from fewmax._kernels.gpu.arguments import Arguments, Gradients, Saved, Wanted
 from fewmax._kernels.gpu.targets import reduce
+from fewmax._kernels.gpu.transform import through_unit_length
 
 
 def sampled_loss(problem: Arguments, sparse: bool) -> Tensor:
@@ -40,13 +41,34 @@ def backward(
     sparse: bool,
 ) -> list[Tensor | None]:
     """The gradients of hidden, weight, bias and log Z. Autograd gives each its input's type."""
-    if saved.rows.dim() == 1:
-        grads = shared.backward(upstream, hidden, weight, saved, wanted, k)
+
+    def gradients(saved: Saved, wanted: Wanted) -> Gradients:
+        if saved.rows.dim() == 1:
+            return shared.backward(upstream, hidden, weight, saved, wanted, k)
+        return per_example.backward(upstream, hidden, weight, saved, wanted, sparse)
+
+    if wanted.bias and saved.bias_grads is not None and saved.target_bias_grads is not None:
+        by_scores = saved._replace(
+            target_grads=saved.target_bias_grads, score_grads=saved.bias_grads
+        )
+        of_bias = gradients(by_scores, Wanted(False, False, True, False))
+        grads = gradients(saved, wanted._replace(bias=False))
+        grads = grads._replace(bias=of_bias.bias, rows=of_bias.rows)
     else:
-        grads = per_example.backward(upstream, hidden, weight, saved, wanted, sparse)
+        grads = gradients(saved, wanted)
+    return _finish(grads, weight, sparse, saved.inverse_lengths is not None)
+
+
+def _finish(grads: Gradients, weight: Tensor, sparse: bool, cosine: bool) -> list[Tensor | None]:
+    if cosine and grads.weight is not None:
+        through_unit_length(grads.weight, weight, grads.rows)
     weight_grad = _table_grad(grads.rows, grads.weight, weight.shape[0], sparse)
     # Whoever changes one gradient's indices in place must not change the other's.
-    rows = grads.rows.clone() if sparse and wanted.bias and grads.rows is not None else grads.rows
+    rows = (
+        grads.rows.clone()
+        if sparse and grads.bias is not None and grads.rows is not None
+        else grads.rows
+    )
     bias_grad = _table_grad(rows, grads.bias, weight.shape[0], sparse)
     return [grads.hidden, weight_grad, bias_grad, grads.log_z]
 
@@ -80,6 +102,29 @@ class _TritonLoss(torch.autograd.Function):
         return *grads, None, None
 
 
+class PairedScores(torch.autograd.Function):
+    """queries (N, d) in float32, weight, bias, ids (N, T), sparse, cosine: the scores (N, T)."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        hidden, weight, bias, ids, ctx.sparse, ctx.cosine = map(_contiguous, inputs)
+        ctx.save_for_backward(hidden, weight, ids)
+        return pairs.forward(hidden, weight, bias, ids, ctx.cosine)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_second_derivatives("use backend='torch'")
+        (hidden, weight, ids), options = ctx.saved_tensors, (ctx.sparse, ctx.cosine)
+        wanted = Wanted._make((*ctx.needs_input_grad[:3], False))
+        grads = pairs.backward(upstream.contiguous(), hidden, weight, ids, wanted, *options)
+        return *_finish(grads, weight, *options), None, None
+
+
+def _tensors(saved: Saved) -> list[Tensor]:
+    """An operator's list cannot hold None, so an empty tensor stands for it."""
+    return [saved.divisor.new_empty(0) if each is None else each for each in saved]
+
+
 def _contiguous(value: Any) -> Any:
     """A compiler is free to choose the strides of what it passes."""
     return value.contiguous() if isinstance(value, Tensor) else value
@@ -95,11 +140,12 @@ _outside_graph = torch.compiler.disable(_TritonLoss.apply)
     schema="(Tensor hidden, Tensor weight, Tensor? bias, Tensor? log_z, Tensor target, Tensor ids, "
     "Tensor? log_q, Tensor? target_log_q, Tensor? target_weights, Tensor? replaces, "
     "Tensor? removed, bool softmax, bool blackout, bool removes_hits, float z_penalty, "
-    "int ignore_index, str reduction, ScalarType product_dtype) -> Tensor[]",
+    "int ignore_index, str reduction, ScalarType product_dtype, Tensor? shares, "
+    "bool cosine, float[]? curve) -> Tensor[]",
 )
 def _forward_operator(*fields: Any) -> list[Tensor]:
     value, saved = forward(Arguments(*map(_contiguous, fields)))
-    return [value, *saved]
+    return [value, *_tensors(saved)]
 
 
 @_forward_operator.register_fake
@@ -107,7 +153,7 @@ def _forward_shapes(*fields: Any) -> list[Tensor]:
     problem = Arguments(*fields)
     saved = Saved.empty(problem)
     value = saved.target_grads if problem.reduction == "none" else saved.divisor
-    return [torch.empty_like(value), *saved]
+    return [torch.empty_like(value), *_tensors(saved)]
 
 
 @torch.library.custom_op("fewmax::sampled_loss_backward", mutates_args=())
@@ -120,7 +166,8 @@ def _backward_operator(
     k: int,
 ) -> list[Tensor]:
     """The dense gradients that are wanted."""
-    tensors = (hidden.contiguous(), weight.contiguous(), Saved(*map(_contiguous, saved)))
+    parts = Saved._make(each.contiguous() if each.numel() else None for each in saved)
+    tensors = (hidden.contiguous(), weight.contiguous(), parts)
     grads = backward(upstream, *tensors, Wanted(*wanted), k, sparse=False)
     return [grad for grad in grads if grad is not None]
 

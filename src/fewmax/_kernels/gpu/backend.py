@@ -12,7 +12,13 @@ from fewmax._kernels.gpu import self_check
 from fewmax._kernels.gpu.arguments import build_settings, make_arguments
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Problem
-from fewmax._kernels.reference.backend import AliasTables, Backend, common_obstacle
+from fewmax._kernels.reference.backend import (
+    AliasTables,
+    Backend,
+    common_obstacle,
+    scores_by_kernel,
+)
+from fewmax._kernels.reference.scores import PLAIN
 from fewmax._kernels.reference.updates import Update
 from fewmax.candidates import Candidates
 
@@ -23,11 +29,7 @@ class TritonBackend(Backend):
     def sampled_loss(self, problem: Problem) -> Tensor:
         """Its kernels see to padding, ids out of range and the reduction."""
         hidden, missing = problem.hidden, self_check.import_fault() if self.required else None
-        obstacle = (
-            missing
-            or ("no options" if problem.transform or problem.label_smoothing else None)
-            or _obstacle(hidden, problem.weight, problem.bias)
-        )
+        obstacle = missing or _obstacle(hidden, problem.weight, problem.bias)
         sizes = (hidden.shape[0], problem.candidates.ids.shape[-1])
         if self._declines(common_obstacle(problem) or obstacle) or 0 in sizes:
             return super().sampled_loss(problem)
@@ -39,6 +41,27 @@ class TritonBackend(Backend):
         if can_read(problem.target):  # under the interpreter: a CPU names a bad id at once
             Batch(problem.target, len(problem.weight), problem.ignore_index).select_problem(problem)
         return autograd.sampled_loss(arguments, sparse)
+
+    def paired_scores(self, problem: Problem, ids: Tensor) -> Tensor:
+        hidden, weight, bias = problem[:3]
+        is_traced = torch.compiler.is_compiling() or is_transforming()
+        is_packed = weight.is_contiguous() and (bias is None or bias.is_contiguous())
+        if is_traced or not is_packed or not ids.numel() or _obstacle(hidden, weight, bias):
+            return super().paired_scores(problem, ids)
+        learns = [each is not None and each.requires_grad for each in problem[:3]]
+        transform = problem.transform or PLAIN
+        dtypes = (
+            weight.dtype,
+            None if bias is None or not transform.only_adds_bias else bias.dtype,
+        )
+        wanted = tuple(each and torch.is_grad_enabled() for each in learns)
+        if not _passes(
+            "pairs", hidden, dtypes, weight.shape[1], problem.sparse, transform.cosine, wanted
+        ):
+            return super().paired_scores(problem, ids)
+        from fewmax._kernels.gpu.autograd import PairedScores
+
+        return scores_by_kernel(PairedScores.apply, problem, ids)
 
     def add_to_log_sums(self, log_sums: Tensor, block: Tensor) -> None:
         is_float32 = log_sums.dtype == block.dtype == torch.float32

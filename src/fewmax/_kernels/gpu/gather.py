@@ -10,6 +10,7 @@ from torch import Tensor
 from fewmax._kernels.gpu.arguments import Arguments, Saved
 from fewmax._kernels.gpu.blocks import load_each, load_rows, program_range, store_rows, within
 from fewmax._kernels.gpu.launch import ceil_div, launch, tile_shape
+from fewmax._kernels.gpu.transform import inverse_lengths_of
 
 # Marks in `Saved.classes`. Neither gets a gradient. Padding has a loss of 0, a bad target NaN.
 IGNORED = tl.constexpr(-1)
@@ -36,6 +37,8 @@ def _gather(
     vectors: tl.tensor,
     offsets: tl.tensor,
     rows: tl.tensor,
+    inverse_lengths: tl.tensor,
+    products: tl.tensor,
     num_classes: tl.tensor,
     ignore_index: tl.tensor,
     count: tl.tensor,
@@ -51,7 +54,7 @@ def _gather(
         own = tl.load(target + examples, present, other=-1)
         own = tl.where(own == ignore_index, IGNORED, tl.where(within(own, num_classes), own, BAD))
         counts = own >= 0
-        totals = load_each(bias, own, counts)
+        biases, totals = load_each(bias, own, counts), tl.zeros([ROWS], tl.float32)
         for start in range(0, DIM, COLUMNS):
             columns = start + tl.arange(0, COLUMNS)
             inputs = load_rows(hidden, examples, counts, columns, DIM)
@@ -59,7 +62,15 @@ def _gather(
             if hidden_copy is not None:
                 store_rows(hidden_copy, examples, present, columns, inputs, DIM)
         tl.store(classes + examples, own, present)
-        tl.store(scores + examples, totals, present)
+        if inverse_lengths is not None:
+            inverse = inverse_lengths_of(weight, own, counts, DIM, COLUMNS)
+            tl.store(inverse_lengths + examples, inverse, present)
+            totals *= inverse
+        if products is None:
+            biases += totals
+        else:
+            tl.store(products + examples, totals, present)
+        tl.store(scores + examples, biases, present)
         if offsets is not None:
             # Padding adds its zeros to candidates, so that no idle row gets an optimizer update.
             # It takes them in turn, since `coalesce` walks the repeats of one row serially.
@@ -70,9 +81,13 @@ def _gather(
         drawn = tl.load(ids + places, places < k, other=-1)
         known, inside = within(drawn, num_classes), places < width
         offset = load_each(bias, drawn, known) - load_each(log_q, places, known)
+        if inverse_lengths is not None:
+            factors = inverse_lengths_of(weight, drawn, known, DIM, COLUMNS)
         for start in range(0, DIM, COLUMNS):
             columns = start + tl.arange(0, COLUMNS)
             weights = load_rows(weight, drawn, known, columns, DIM)
+            if inverse_lengths is not None:
+                weights *= factors[:, None]
             store_rows(vectors, places, inside, columns, weights, DIM)
         missing = tl.where(places < k, float("nan"), float("-inf"))
         tl.store(offsets + places, tl.where(known, offset, missing), inside)
@@ -85,6 +100,7 @@ def gather(
     """Fills `saved.classes` and `saved.target_grads`, and casts `hidden` into `copy`.
 
     Given a shared draw's `offsets`, it fills those with bias − log Q, and the rest of `saved` too.
+    Under a curve, the targets' products go to `target_bias_grads`, apart from their biases.
     """
     (count, dim), width = problem.hidden.shape, 0 if offsets is None else offsets.numel()
     rows, columns = tile_shape(dim)
@@ -92,4 +108,10 @@ def gather(
     draw = (problem.ids, problem.log_q, saved.vectors, offsets, saved.rows)
     sizes = (problem.weight.shape[0], problem.ignore_index, count, problem.ids.shape[-1], width)
     grid = (ceil_div(count, rows) + ceil_div(width, rows),)
-    launch(_gather, grid, (*examples, *draw), sizes, (dim, rows, columns))
+    launch(
+        _gather,
+        grid,
+        (*examples, *draw, saved.inverse_lengths, saved.target_bias_grads),
+        sizes,
+        (dim, rows, columns),
+    )

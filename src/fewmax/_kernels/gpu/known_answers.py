@@ -20,6 +20,7 @@ from fewmax._kernels.gpu.merge import merge_rows
 from fewmax._kernels.gpu.partition import add_to_log_sums
 from fewmax._kernels.gpu.updates import update_rows
 from fewmax._kernels.idle import DECAY_UNIT
+from fewmax._kernels.reference.scores import ScoreTransform
 from fewmax._kernels.reference.updates import Update
 
 CLASSES, EXAMPLES, MARGIN = 11, 6, 0.03
@@ -52,14 +53,20 @@ def loss(
     sizes: tuple[int, int],
     switches: tuple[bool, ...],
     needs_grad: tuple[bool, ...],
+    options: tuple[bool, ...] = (False,) * 4,
 ) -> None:
     """For the settings of `arguments.build_settings`."""
     (hidden_dtype, weight_dtype, *optional), (dim, k), new = dtypes, sizes, _Inputs()
     bias, log_z, log_q, target_log_q, target_weights, replaces, removed = optional
     softmax, blackout, removes_hits, has_penalty, shared, sparse = switches
     ids = new.ids(CLASSES, k) if shared else new.ids(CLASSES, EXAMPLES, k)
+    has_shares, cosine, has_cap, has_margin = options
+    margins = (0.2 * has_margin, 0.5 * has_margin * cosine)
+    transform = ScoreTransform(
+        2.0 if any(options[1:]) else 1.0, 3.0 if has_cap else None, cosine, *margins
+    )
     problem = Arguments(
-        new.floats(EXAMPLES, dim, dtype=hidden_dtype),
+        transform.queries(new.floats(EXAMPLES, dim)).to(hidden_dtype),
         new.floats(CLASSES, dim, dtype=weight_dtype, scale=dim**-0.5),
         new.floats(CLASSES, dtype=bias) if bias else None,
         new.floats(EXAMPLES, dtype=log_z) if log_z else None,
@@ -71,13 +78,14 @@ def loss(
         new.ids(k, EXAMPLES).to(replaces) if replaces else None,
         new.ids(3, EXAMPLES, k) == 0 if removed else None,
         *(softmax, blackout, removes_hits, 0.1 * has_penalty, -100, "mean", product_dtype),
+        *(new.floats(*ids.shape).abs() / k if has_shares else None, cosine, transform.curve()),
     )
     moved = Arguments._make(
         part.to(device) if isinstance(part, Tensor) else part for part in problem
     )
     value, saved = autograd.forward(moved)
     leaves = [None if part is None else part.double().requires_grad_() for part in problem[:4]]
-    expected = _mean_loss(Arguments._make([*leaves, *problem[4:]]))
+    expected = _mean_loss(Arguments._make([*leaves, *problem[4:]]), transform)
     _compare(value, expected.detach())
     if not any(needs_grad):
         return
@@ -89,9 +97,11 @@ def loss(
             _compare(grad, leaf.grad)
 
 
-def _mean_loss(problem: Arguments) -> Tensor:
+def _mean_loss(problem: Arguments, transform: ScoreTransform) -> Tensor:
     target, ids = problem.target[:, None], problem.ids.expand(EXAMPLES, -1)
-    scores = F.linear(problem.hidden, problem.weight, problem.bias)
+    products = F.linear(problem.hidden, transform.rows(problem.weight))
+    products = products.scatter(1, target, transform.with_margin(products.gather(1, target)))
+    scores = transform.finish(products, problem.bias)
     if problem.log_z is not None:
         scores = scores - problem.log_z[:, None]
     positive, noise = scores.gather(1, target), scores.gather(1, ids)
@@ -106,14 +116,56 @@ def _mean_loss(problem: Arguments) -> Tensor:
     negatives = others if problem.removes_hits else noise
     if problem.replaces is not None:
         negatives = negatives.scatter(1, problem.replaces[:, None], -torch.inf)
+    weights, smoothing = (
+        1 if problem.target_weights is None else problem.target_weights,
+        0 * target[:, 0],
+    )
+    if problem.shares is not None:
+        members = noise.clamp(min=-1e30)
+        as_targets = members.log_softmax(1) if problem.softmax else F.logsigmoid(members)
+        smoothing = -(problem.shares * as_targets * noise.isfinite()).sum(1)
     if not problem.softmax:
-        weights = 1 if problem.target_weights is None else problem.target_weights
-        return (weights * F.softplus(-positive[:, 0]) + F.softplus(negatives).sum(1)).mean()
+        return (
+            smoothing + weights * F.softplus(-positive[:, 0]) + F.softplus(negatives).sum(1)
+        ).mean()
     log_p = torch.cat([positive, negatives], 1).log_softmax(1)
     if problem.blackout:
         return -(log_p[:, 0] + torch.log1p(-log_p[:, 1:].exp()).sum(1)).mean()
     penalty = problem.z_penalty * torch.cat([target_score, others], 1).logsumexp(1).square()
-    return (penalty - log_p[:, 0]).mean()
+    return (penalty + smoothing - weights * log_p[:, 0]).mean()
+
+
+def pairs(
+    device: torch.device,
+    dtypes: tuple[Any, ...],
+    dim: int,
+    sparse: bool,
+    cosine: bool,
+    needs_grad: tuple[bool, ...],
+) -> None:
+    """Lists that are longer than a tile of rows."""
+    new = _Inputs()
+    tensors = [
+        new.floats(EXAMPLES, dim),
+        new.floats(CLASSES, dim, dtype=dtypes[0], scale=dim**-0.5),
+    ]
+    tensors += [new.floats(CLASSES, dtype=dtypes[1])] if dtypes[1] else []
+    ids, upstream = new.ids(CLASSES, EXAMPLES, 35), new.floats(EXAMPLES, 35)
+    exact = [each.double().requires_grad_() for each in tensors]
+    rows = ScoreTransform(cosine=cosine).rows(exact[1])
+    expected = F.linear(exact[0], rows, *exact[2:]).gather(1, ids)
+    expected.backward(upstream.double())
+    leaves = [
+        each.to(device).requires_grad_(wanted)
+        for each, wanted in zip(tensors, needs_grad, strict=False)
+    ]
+    found = autograd.PairedScores.apply(*[*leaves, None][:3], ids.to(device), sparse, cosine)
+    _compare(found.detach(), expected.detach())
+    if found.requires_grad:
+        found.backward(upstream.to(device))
+    for leaf, truth in zip(leaves, exact, strict=True):
+        if leaf.grad is not None and truth.grad is not None:
+            _compare(leaf.grad, truth.grad)
 
 
 def _repeated_rows(device: torch.device, dtype: torch.dtype, *row: int) -> tuple[Tensor, Tensor]:

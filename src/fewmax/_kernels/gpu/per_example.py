@@ -1,13 +1,13 @@
 """A draw for each example. Its N·k rows are the whole cost, so each is read once and never copied.
 
 The forward pass takes a row's score and its part in ∂hidden together, as flash attention does.
+BlackOut, a soft cap, a margin and label smoothing read the rows a second time for the latter.
 """
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from torch.nn import functional as F
 
 from fewmax._kernels.gpu.arguments import Arguments, Gradients, Saved, Wanted
 from fewmax._kernels.gpu.blocks import exp, load_each, within
@@ -18,12 +18,11 @@ from fewmax._kernels.gpu.formulas import (
     softplus_and_sigmoid,
 )
 from fewmax._kernels.gpu.gather import gather
-from fewmax._kernels.gpu.launch import launch, next_power_of_two
+from fewmax._kernels.gpu.pairs import launch_examples, mix_rows
 from fewmax._kernels.gpu.score_grads import scores_to_grads
 from fewmax._kernels.gpu.sorted_sums import table_grads
 from fewmax._kernels.gpu.targets import spread_upstream
-
-NUMBERS_IN_A_WARP = 2048
+from fewmax._kernels.gpu.transform import inverse_root
 
 
 @triton.jit
@@ -67,6 +66,7 @@ def _score_candidates(
     classes: tl.tensor,
     target_scores: tl.tensor,
     scores: tl.tensor,
+    offsets: tl.tensor,
     used_rows: tl.tensor,
     noise_grad: tl.tensor,
     z_penalty: tl.tensor,
@@ -74,6 +74,7 @@ def _score_candidates(
     k: tl.tensor,
     SOFTMAX: tl.constexpr,
     REMOVES_HITS: tl.constexpr,
+    COSINE: tl.constexpr,
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -96,7 +97,14 @@ def _score_candidates(
     for start in range(0, k, ROWS):
         places = start + tl.arange(0, ROWS)
         inside, known = places < k, drawn >= 0
-        x = tl.where(known, tl.sum(rows * vector[None, :], 1) + (biases - log_qs), float("nan"))
+        if COSINE:
+            rows *= inverse_root(tl.sum(rows * rows, 1))[:, None]
+        x = tl.sum(rows * vector[None, :], 1)
+        if offsets is None:
+            x += biases - log_qs
+        else:
+            tl.store(offsets + example * k + places, biases - log_qs, inside)
+        x = tl.where(known, x, float("nan"))
         tl.store(scores + example * k + places, x, inside)
         tl.store(used_rows + 1 + places, tl.where(known, drawn, num_classes), inside)
 
@@ -105,7 +113,9 @@ def _score_candidates(
             x = remove(x, tl.load(removed + example * k + places, inside, other=0) != 0)
         others = remove(x, drawn == target)
         negatives = remove(others if REMOVES_HITS else x, places == replaced)
-        if SOFTMAX:
+        if noise_grad is None:
+            pass
+        elif SOFTMAX:
             peak, total, mixture = _add_weighted_rows(peak, total, mixture, negatives, rows)
             if z_penalty is not None:
                 z_peak, z_total, z_mixture = _add_weighted_rows(
@@ -123,36 +133,23 @@ def _score_candidates(
         if z_penalty is not None:
             excess, z_scale = softmax_loss(target_score, z_peak, z_total)
             mixture += 2 * z_penalty * (target_score + excess) * z_scale * z_mixture
-    tl.store(noise_grad + example * DIM + columns, mixture, columns < DIM)
+    if noise_grad is not None:
+        tl.store(noise_grad + example * DIM + columns, mixture, columns < DIM)
 
 
 def forward(problem: Arguments, saved: Saved) -> Tensor:
     gather(problem, saved)
-    count, dim = problem.hidden.shape
-    # One warp needs no barrier to sum a row. Long rows get more, or they would fill its registers.
-    columns = next_power_of_two(dim)
-    warps = max(1, min(columns // 256, 16))
-    rows = max(1, min(NUMBERS_IN_A_WARP * warps // columns, 32))
+    is_one_pass = not problem.blackout and problem.curve is None and problem.shares is None
+    offsets = None if problem.curve is None else torch.empty_like(saved.score_grads)
     draw = (problem.ids, problem.log_q, problem.target_log_q, problem.replaces, problem.removed)
     inputs = (*problem[:4], *draw, saved.classes, saved.target_grads)
-    outputs = (saved.score_grads, saved.rows, saved.vectors)
+    outputs = (saved.score_grads, offsets, saved.rows, saved.vectors if is_one_pass else None)
     numbers = (problem.z_penalty or None, problem.weight.shape[0], problem.ids.shape[1])
-    launch(
-        _score_candidates,
-        (count,),
-        (*inputs, *outputs),
-        numbers,
-        (problem.softmax, problem.removes_hits, dim, rows, columns),
-        registers=168 if warps <= 8 else 128,  # a program has 65,536 in all
-        warps=warps,
-    )
-    losses = scores_to_grads(problem, saved)
-    if problem.blackout:  # its gradients are known only now, so the rows are read a second time
-        ids, grads = problem.ids.clamp(0, len(problem.weight) - 1), saved.score_grads
-        table = problem.weight.detach()
-        saved.vectors.copy_(
-            F.embedding_bag(ids, table, mode="sum", per_sample_weights=grads.to(table.dtype))
-        )
+    switches = (problem.softmax, problem.removes_hits, problem.cosine)
+    launch_examples(_score_candidates, problem.hidden, (*inputs, *outputs), numbers, switches)
+    losses = scores_to_grads(problem, saved, offsets)
+    if not is_one_pass:
+        mix_rows(saved.score_grads, problem.weight, problem.ids, problem.cosine, saved.vectors)
     return losses
 
 
@@ -165,5 +162,8 @@ def backward(
     scales = spread_upstream(upstream, hidden, weight, saved, saved.vectors, grads)
     if not (wanted.weight or wanted.bias):
         return grads
-    weight_grad, bias_grad, rows = table_grads(hidden, scales, saved, len(weight), wanted, sparse)
+    terms = (scales, saved.target_grads, saved.score_grads)
+    weight_grad, bias_grad, rows = table_grads(
+        hidden, saved.rows, terms, len(weight), wanted, sparse
+    )
     return grads._replace(weight=weight_grad, bias=bias_grad, rows=rows)

@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fewmax._kernels.gpu.arguments import Arguments, Saved
+from fewmax._kernels.gpu.arguments import Arguments, Saved, curve_numbers
 from fewmax._kernels.gpu.blocks import exp, load_each, log1p_unit, program_range, within
 from fewmax._kernels.gpu.formulas import (
     add_exponentials,
@@ -15,10 +15,54 @@ from fewmax._kernels.gpu.formulas import (
 )
 from fewmax._kernels.gpu.gather import BAD, IGNORED
 from fewmax._kernels.gpu.launch import MAX_TILE_ROWS, ceil_div, launch, next_power_of_two
+from fewmax._kernels.gpu.transform import capped, with_margin
 
 # Up to this many candidates stay in registers: the compiler joins the two sweeps of a softmax.
 MAX_BLOCK = 8192
+MAX_BLOCK_WITH_OPTIONS = 1024  # a curve or smoothing holds several numbers for each candidate
 SMALLEST_TILE = 512
+
+
+@triton.jit
+def _load_members(source: tl.tuple, columns: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """x for the whole draw, its derivative by the product, and where the target is among it."""
+    (
+        row_starts,
+        offsets,
+        offset_starts,
+        id_starts,
+        removed_starts,
+        target,
+        _,
+        level,
+        width,
+        k,
+        curve,
+    ) = source
+    softcap, own, own_derivative = curve
+    counts, inside = (target >= 0)[:, None], (columns < width)[None, :]
+    drawn = counts & (columns < k)[None, :]
+    x = tl.load(row_starts[:, None] + columns[None, :], counts & inside, other=float("-inf"))
+    x = x.to(tl.float32)
+    derivatives, hits = tl.full(x.shape, 1.0, tl.float32), tl.zeros(x.shape, tl.int1)
+    if id_starts is not None:
+        hits = tl.load(id_starts[:, None] + columns[None, :], drawn, -1) == target[:, None]
+    if softcap is not None:
+        x, derivatives = capped(x, softcap)
+    if own is not None:  # the target's copies have its margin too
+        x = tl.where(hits, own[:, None], x)
+        derivatives = tl.where(hits, own_derivative[:, None], derivatives)
+    if softcap is not None or own is not None:
+        x = remove(x, ~drawn)
+    if offsets is not None:
+        x += load_each(offsets, columns[None, :], inside)
+    if offset_starts is not None:
+        x += tl.load(offset_starts[:, None] + columns[None, :], drawn, 0)
+    if level is not None:
+        x -= level[:, None]
+    if removed_starts is not None:
+        x = remove(x, tl.load(removed_starts[:, None] + columns[None, :], drawn, 0) != 0)
+    return x, derivatives, hits
 
 
 @triton.jit
@@ -26,25 +70,18 @@ def _load_block(
     source: tl.tuple, columns: tl.tensor, REMOVES_HITS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """x for the target's negatives, and for the whole draw less the target."""
-    row_starts, offsets, id_starts, removed_starts, target, replaced, level, width, k = source
-    counts, inside = (target >= 0)[:, None], (columns < width)[None, :]
-    x = tl.load(row_starts[:, None] + columns[None, :], counts & inside, other=float("-inf"))
-    x = x.to(tl.float32)
-    if offsets is not None:
-        x += load_each(offsets, columns[None, :], inside)
-    if level is not None:
-        x -= level[:, None]
-    if removed_starts is not None:
-        flags = removed_starts[:, None] + columns[None, :]
-        x = remove(x, tl.load(flags, counts & (columns < k)[None, :], 0) != 0)
-    others = x
-    if id_starts is not None:
-        ids = tl.load(id_starts[:, None] + columns[None, :], counts & (columns < k)[None, :], -1)
-        others = remove(x, ids == target[:, None])
+    x, _, hits = _load_members(source, columns)
+    others, replaced = remove(x, hits), source[6]
     negatives = others if REMOVES_HITS else x
     if replaced is not None:
         negatives = remove(negatives, columns[None, :] == replaced[:, None])
     return negatives, others
+
+
+@triton.jit
+def _load_shares(starts: tl.tensor, columns: tl.tensor, x: tl.tensor) -> tl.tensor:
+    """The candidates' weights as targets. All that lie past the draw count as removed."""
+    return tl.load(starts[:, None] + columns[None, :], x > float("-inf"), 0)
 
 
 @triton.jit(do_not_specialize=["count"], do_not_specialize_on_alignment=["blocks"])
@@ -61,6 +98,14 @@ def _scores_to_grads(
     losses: tl.tensor,
     target_grads: tl.tensor,
     grad_totals: tl.tensor,
+    smoothing: tl.tensor,
+    target_bias_grads: tl.tensor,
+    bias_grads: tl.tensor,
+    softcap: tl.tensor,
+    query_scale: tl.tensor,
+    margin: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
     z_penalty: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
@@ -78,6 +123,24 @@ def _scores_to_grads(
     target = tl.load(classes + examples, present, other=IGNORED)
     target_score = load_each(target_grads, examples, present)
     level, replaced, id_starts, removed_starts = None, None, None, None
+    own, own_derivative, shared_offsets, offset_starts = None, None, None, None
+    if target_bias_grads is not None:
+        product = load_each(target_bias_grads, examples, present)
+        derivative = tl.full([ROWS], 1.0, tl.float32)
+        if margin is not None:
+            product, derivative = with_margin(product, query_scale, margin, cos, sin)
+        if softcap is not None:
+            product, of_cap = capped(product, softcap)
+            derivative *= of_cap
+        if margin is not None:
+            own, own_derivative = product, derivative
+        target_score += product
+    if SHARED:
+        shared_offsets = offsets
+    elif offsets is not None:
+        offset_starts = offsets + examples * k
+    if smoothing is not None:
+        share_starts = smoothing + examples * (0 if SHARED else k)
     if removed is not None:
         removed_starts = removed + examples * k
     if log_z is not None:
@@ -91,7 +154,19 @@ def _scores_to_grads(
         id_starts = ids + examples * (0 if SHARED else k)
     counts, row_starts = target >= 0, scores + examples * width
     positive = target_score - load_each(target_log_q, examples, counts)
-    source = (row_starts, offsets, id_starts, removed_starts, target, replaced, level, width, k)
+    source = (
+        row_starts,
+        shared_offsets,
+        offset_starts,
+        id_starts,
+        removed_starts,
+        target,
+        replaced,
+        level,
+        width,
+        k,
+        (softcap, own, own_derivative),
+    )
 
     if BLACKOUT:
         top, best = tl.full([ROWS], float("-inf"), tl.float32), tl.full([ROWS], -1, tl.int32)
@@ -113,7 +188,22 @@ def _scores_to_grads(
             if z_penalty is not None:
                 z_peak, z_total = add_exponentials(z_peak, z_total, others)
         loss, scale = softmax_loss(positive, peak, total)
+        if target_weights is not None:
+            beta = load_each(target_weights, examples, counts)
+            loss, scale = beta * loss, beta * scale
         target_grad = -total * scale
+        if smoothing is not None:
+            draw_peak, draw_total = tl.full([ROWS], -3e38, tl.float32), tl.zeros([ROWS], tl.float32)
+            mass = tl.zeros([ROWS], tl.float32)
+            for block in range(blocks):
+                columns = block * BLOCK + tl.arange(0, BLOCK)
+                members = _load_members(source, columns)[0]
+                weights = _load_shares(share_starts, columns, members)
+                draw_peak, draw_total = add_exponentials(draw_peak, draw_total, members)
+                mass += tl.sum(weights, 1)
+                loss -= tl.sum(weights * tl.where(weights == 0, 0.0, members), 1)
+            draw_total = tl.maximum(draw_total, 1.0)  # less only if every candidate is removed
+            loss += mass * (draw_peak + tl.log(draw_total))
         if z_penalty is not None:
             excess, z_scale = softmax_loss(target_score, z_peak, z_total)
             pull = 2 * z_penalty * (target_score + excess)
@@ -158,15 +248,29 @@ def _scores_to_grads(
         else:
             terms, grads = softplus_and_sigmoid(negatives)
             loss += tl.sum(terms, 1)
+        members, derivatives, _hits = _load_members(source, columns)  # the compiler loads them once
+        if smoothing is not None:
+            weights = _load_shares(share_starts, columns, members)
+            if SOFTMAX:
+                grads += exp(members - draw_peak[:, None]) * (mass / draw_total)[:, None] - weights
+            else:
+                terms, misses = softplus_and_sigmoid(tl.where(weights == 0, 0.0, -members))
+                loss, grads = loss + tl.sum(weights * terms, 1), grads - weights * misses
         if log_z is not None:
             grad_total += tl.sum(grads, 1)
         tl.debug_barrier()  # several warps read a target's score, and in a small tile any score
         inside = present[:, None] & (columns < width)[None, :]
-        tl.store(row_starts[:, None] + columns[None, :], grads, inside)
+        if bias_grads is not None:
+            tl.store(bias_grads + examples[:, None] * width + columns[None, :], grads, inside)
+        tl.store(row_starts[:, None] + columns[None, :], grads * derivatives, inside)
 
     loss = tl.where(counts, loss, tl.where(target == BAD, float("nan"), 0.0))
     tl.store(losses + examples, loss, present)
-    tl.store(target_grads + examples, tl.where(counts, target_grad, 0.0), present)
+    target_grad = tl.where(counts, target_grad, 0.0)
+    if target_bias_grads is not None:
+        tl.store(target_bias_grads + examples, target_grad, present)
+        target_grad *= derivative
+    tl.store(target_grads + examples, target_grad, present)
     if log_z is not None:
         tl.store(grad_totals + examples, tl.where(counts, grad_total, 0.0), present)
 
@@ -174,22 +278,26 @@ def _scores_to_grads(
 def scores_to_grads(problem: Arguments, saved: Saved, offsets: Tensor | None = None) -> Tensor:
     """Each example's loss. The gradients in `saved` come in as scores, still without `offsets`."""
     (count, width), losses = saved.score_grads.shape, torch.empty_like(saved.target_grads)
+    has_options = problem.curve is not None or problem.shares is not None
     # A loop over blocks needs registers of its own, so its blocks are smaller.
     block = next_power_of_two(width) if width <= MAX_BLOCK else MAX_BLOCK // 2
+    block = min(block, MAX_BLOCK_WITH_OPTIONS) if has_options else block
     rows = max(1, min(SMALLEST_TILE // block, MAX_TILE_ROWS))
-    needs_ids = problem.removes_hits or problem.z_penalty
-    has_extras = needs_ids or problem.blackout or problem.removed is not None
+    curve = curve_numbers(problem)
+    needs_ids = problem.removes_hits or problem.z_penalty or curve[2] is not None
+    has_extras = needs_ids or problem.blackout or problem.removed is not None or has_options
     inputs = (saved.score_grads, offsets, problem.ids if needs_ids else None, saved.classes)
     optional = (problem.target_log_q, problem.target_weights, problem.log_z, problem.replaces)
     outputs = (losses, saved.target_grads, saved.grad_totals)
+    options = (problem.shares, saved.target_bias_grads, saved.bias_grads)
     # Triton makes a count of 1 block a constant. All other counts share a build.
     sizes = (count, width, problem.ids.shape[-1], ceil_div(width, block))
     switches = (problem.ids.dim() == 1, problem.softmax, problem.blackout, problem.removes_hits)
     launch(
         _scores_to_grads,
         (ceil_div(count, rows),),
-        (*inputs, *optional, problem.removed, *outputs),
-        (problem.z_penalty or None, *sizes),
+        (*inputs, *optional, problem.removed, *outputs, *options),
+        (*curve, problem.z_penalty or None, *sizes),
         (*switches, rows, block),
         warps=4 if width <= MAX_BLOCK // 2 else 8,
         # 80 fits three programs on a multiprocessor, but only the plain softmax does not spill.

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fewmax._kernels.gpu.arguments import Saved, Wanted
+from fewmax._kernels.gpu.arguments import Wanted
 from fewmax._kernels.gpu.blocks import load_each, load_rows, program_range, store_rows
 from fewmax._kernels.gpu.launch import ceil_div, launch, tile_shape
 
@@ -37,11 +37,13 @@ def _list_terms(
     present = ranks < count
     row = tl.load(rows + ranks, present, other=num_classes)
     position = tl.load(order + ranks, present, other=0)
-    example = position // (1 + k)
-    place, used = position - example * (1 + k) - 1, row < num_classes
-    grad = load_each(target_grads, example, used & (place < 0))
-    grad += load_each(score_grads, example * k + place, used & (place >= 0))
-    factor = grad * load_each(scales, example, used)
+    own = 0 if target_grads is None else 1
+    example = position // (own + k)
+    place, used = position - example * (own + k) - own, row < num_classes
+    factor = load_each(target_grads, example, used & (place < 0))
+    factor += load_each(score_grads, example * k + place, used & (place >= 0))
+    if scales is not None:
+        factor *= load_each(scales, example, used)
     tl.store(examples + ranks, tl.where(used, example, -1), present)
     tl.store(factors + ranks, factor, present)
     if opens_row is not None:
@@ -108,20 +110,28 @@ def _fill_spare_slots(
 
 
 def table_grads(
-    hidden: Tensor, scales: Tensor, saved: Saved, num_classes: int, wanted: Wanted, sparse: bool
+    hidden: Tensor,
+    used_rows: Tensor,
+    terms: tuple[Tensor | None, Tensor | None, Tensor],
+    num_classes: int,
+    wanted: Wanted,
+    sparse: bool,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """The gradients of weight and bias, and their rows if `sparse`.
+
+    `terms` are a factor for each example, and the gradients of its target and its k candidates,
+    whose rows are `used_rows`. Without the first two, that is (N, k).
 
     The host cannot know how many rows are distinct. It makes room for all that could be. Spare
     entries add zeros to the rows in use, in turn: any other row would get a spurious optimizer
     update, and `coalesce` walks the repeats of one row serially.
     """
-    rows, order = saved.rows.view(-1).sort()
+    (rows, order), score_grads = used_rows.view(-1).sort(), terms[2]
     count, dim, block = len(rows), hidden.shape[1], 512
-    examples, factors = rows.new_empty(count, dtype=torch.int32), scales.new_empty(count)
+    examples, factors = rows.new_empty(count, dtype=torch.int32), score_grads.new_empty(count)
     opens_row = torch.empty_like(rows) if sparse else None
-    inputs = (rows, order, scales, saved.target_grads, saved.score_grads)
-    sizes = (num_classes, saved.score_grads.shape[1], count)
+    inputs = (rows, order, *terms)
+    sizes = (num_classes, score_grads.shape[1], count)
     grid = (ceil_div(count, block),)
     launch(_list_terms, grid, (*inputs, examples, factors, opens_row), sizes, (block,))
     del order, inputs
@@ -130,8 +140,8 @@ def table_grads(
     if opens_row is not None:
         slots, size = opens_row.cumsum(0, dtype=rows.dtype), min(count, num_classes)
         slot_rows = rows.new_empty(size, dtype=torch.long)
-    weight_grad = scales.new_zeros(size, dim) if wanted.weight else None
-    bias_grad = scales.new_zeros(size) if wanted.bias else None
+    weight_grad = factors.new_zeros(size, dim) if wanted.weight else None
+    bias_grad = factors.new_zeros(size) if wanted.bias else None
     lanes, columns = tile_shape(dim, MAX_COLUMNS)
     launch(
         _sum_runs,

@@ -51,6 +51,7 @@ def _spread_upstream(
     divisor: tl.tensor,
     hidden: tl.tensor,
     weight: tl.tensor,
+    inverse_lengths: tl.tensor,
     noise_grad: tl.tensor,
     scales: tl.tensor,
     scaled_hidden: tl.tensor,
@@ -71,13 +72,16 @@ def _spread_upstream(
     scale = load_each(upstream, examples * (1 - is_reduced), counts)
     scale /= tl.load(divisor, is_reduced != 0, other=1.0)
     target_grad = scale * load_each(target_grads, examples, counts)
+    row_factor = target_grad
+    if inverse_lengths is not None:
+        row_factor *= load_each(inverse_lengths, examples, counts)
     for start in range(0, DIM, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
         if weight_grad is not None:  # before any store, which would hold the load back
             vectors = load_rows(hidden, examples, counts, columns, DIM)
         if hidden_grad is not None:
             grads = scale[:, None] * load_rows(noise_grad, examples, counts, columns, DIM)
-            grads += target_grad[:, None] * load_rows(weight, ids, counts, columns, DIM)
+            grads += row_factor[:, None] * load_rows(weight, ids, counts, columns, DIM)
             store_rows(hidden_grad, examples, present, columns, grads, DIM)
         if weight_grad is not None:
             store_rows(scaled_hidden, examples, present, columns, scale[:, None] * vectors, DIM)
@@ -104,7 +108,7 @@ def spread_upstream(
     `noise_grad` is Σ gradient · weight over each example's draw, and may be `grads.hidden` itself.
     """
     scales = torch.empty_like(saved.target_grads)
-    inputs = (upstream.contiguous(), *saved[:4], hidden, weight, noise_grad)
+    inputs = (upstream.contiguous(), *saved[:4], hidden, weight, saved.inverse_lengths, noise_grad)
     tensors = (*inputs, scales, scaled_hidden, *grads[:4])
     launch_rows(_spread_upstream, *hidden.shape, tensors, int(not upstream.dim()))
     return scales

@@ -160,7 +160,7 @@ def scores_by_kernel(kernel: Callable[..., Tensor], problem: Problem, ids: Tenso
     """`paired_scores`, from `kernel(queries, weight, bias, ids, sparse, cosine)`."""
     (hidden, weight, bias), transform = problem[:3], problem.transform or scores.PLAIN
     queries, options = transform.queries(hidden), (ids, problem.sparse, transform.cosine)
-    if transform.softcap is None and not transform.inner_bias:
+    if transform.only_adds_bias:
         return kernel(queries, weight, bias, *options)
     biases = None if bias is None else scores.gather_bias(bias, ids.clamp(min=0), problem.sparse)
     found = transform.finish(kernel(queries, weight, None, *options), biases)

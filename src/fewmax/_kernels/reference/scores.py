@@ -28,6 +28,11 @@ class ScoreTransform(NamedTuple):
     def has_margin(self) -> bool:
         return self.margin > 0 or self.angular_margin > 0
 
+    @property
+    def only_adds_bias(self) -> bool:
+        """Whether that is all that `finish` does."""
+        return self.softcap is None and not self.inner_bias
+
     def curve(self) -> Curve | None:
         """For the kernels, unless a loss's scores are linear in the products."""
         if self.softcap is None and not self.has_margin:

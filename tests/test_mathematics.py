@@ -37,9 +37,13 @@ def every_outcome(sampler):
     return target, candidates, P[target] * chances[ids].prod(1)
 
 
-def converged_head(loss, draw="stratified", spoil=lambda value, *_: value, noise=NOISE, k=3):
+def converged_head(
+    loss, draw="stratified", spoil=lambda value, *_: value, noise=NOISE, k=3, **settings
+):
     sampler = samplers.Unigram(noise, k, power=1, draw=draw)
-    head = fewmax.Head(1, V, loss=loss, sampler=sampler, reduction="none", dtype=torch.float64)
+    head = fewmax.Head(
+        1, V, loss=loss, sampler=sampler, reduction="none", dtype=torch.float64, **settings
+    )
     outcomes = target, candidates, chances = every_outcome(sampler)
     assert float(chances.sum()) == pytest.approx(1, abs=1e-6)
     options = {"candidates": candidates} if isinstance(loss, losses.SampledLoss) else {}
@@ -110,6 +114,51 @@ def test_every_loss_recovers_the_distribution(loss, draw):
 def test_what_raw_scores_converge_to(loss, limit):
     head = converged_head(loss)
     assert_near(raw_scores(head), limit(head.sampler.log_q(torch.arange(V))), 1e-4)
+
+
+CONSISTENT = [losses.Softmax(), losses.SampledSoftmax(), losses.NCE(), losses.NegativeSampling()]
+
+
+@pytest.mark.parametrize("draw", ["stratified", "independent"])
+@pytest.mark.parametrize("loss", CONSISTENT, ids=repr)
+def test_label_smoothing_converges_to_the_smoothed_distribution(loss, draw):
+    head = converged_head(loss, draw, k=2, label_smoothing=0.3)
+    assert_near(head.log_prob(CONTEXT).exp(), 0.7 * P + 0.3 / V, 1e-5)
+
+
+@pytest.mark.parametrize("draw", ["stratified", "independent"])
+@pytest.mark.parametrize("loss", CONSISTENT, ids=repr)
+def test_soft_targets_converge_to_their_mixture(loss, draw):
+    def with_a_second_target(_, head, outcomes):
+        target, drawn, _ = outcomes
+        lists = torch.stack([target, (target + 1) % V], 1)
+        known, options = head.sampler(lists), {}
+        if isinstance(loss, losses.SampledLoss):
+            per_target = (known.target_log_q, known.replaces)
+            options["candidates"] = Candidates(drawn.ids, drawn.log_q, *per_target)
+        weights = torch.tensor([0.6, 0.2]).expand(lists.shape)
+        return head(torch.ones(len(lists), 1).double(), lists, target_weights=weights, **options)
+
+    head = converged_head(loss, draw, with_a_second_target, k=2)
+    assert_near(head.log_prob(CONTEXT).exp(), 0.75 * P + 0.25 * P.roll(1), 1e-5)
+
+
+def test_scaled_and_capped_scores_recover_the_distribution_within_their_span():
+    loss = losses.SampledSoftmax()
+    assert distance_from_p(converged_head(loss, bias=False, scale=0.5, softcap=3)) < 1e-4
+    narrow = converged_head(loss, bias=False, softcap=1).log_prob(CONTEXT)
+    assert 1.99 < narrow.max() - narrow.min() <= 2 + 1e-12
+
+
+def test_a_margin_sharpens_the_distribution_and_keeps_its_order():
+    for loss in (losses.Softmax(), losses.SampledSoftmax()):
+        log_p = converged_head(loss, margin=0.5).log_prob(CONTEXT)
+        assert (log_p.diff() < P.log().diff()).all()
+    head = fewmax.Head(1, 2, loss=losses.Softmax(), margin=0.25, scale=4, reduction="none")
+    head.weight.data, head.bias.data = torch.zeros(2, 1), torch.tensor([3.0, 1.0]).log()
+    odds = 3 * (1 + 3 / math.e) / (3 + 1 / math.e)  # the data's, for which the model's are 3
+    (head(torch.ones(2, 1), torch.arange(2)) @ torch.tensor([odds, 1])).backward()
+    assert head.bias.grad.abs().max() < 1e-6
 
 
 def test_removing_hits_from_independent_draws_learns_something_else():

@@ -143,6 +143,17 @@ def test_soft_targets_converge_to_their_mixture(loss, draw):
     assert_near(head.log_prob(CONTEXT).exp(), 0.75 * P + 0.25 * P.roll(1), 1e-5)
 
 
+def test_label_smoothing_is_consistent_with_included_classes():
+    def including(_, head, outcomes):
+        target, drawn, _ = outcomes
+        hidden = torch.ones(len(target), 1).double()
+        return head(hidden, target, candidates=drawn, include=torch.tensor([[1, 4]]))
+
+    for draw in ("stratified", "independent"):
+        head = converged_head(losses.SampledSoftmax(), draw, including, label_smoothing=0.3)
+        assert_near(head.log_prob(CONTEXT).exp(), 0.7 * P + 0.3 / V, 1e-5)
+
+
 def test_scaled_and_capped_scores_recover_the_distribution_within_their_span():
     loss = losses.SampledSoftmax()
     assert distance_from_p(converged_head(loss, bias=False, scale=0.5, softcap=3)) < 1e-4

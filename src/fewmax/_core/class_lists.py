@@ -99,6 +99,17 @@ def with_included(candidates: Candidates, included: Tensor, target: Tensor) -> C
     )
 
 
+def with_replaced(candidates: Candidates, target: Tensor) -> Candidates:
+    """The target replaces one of i.i.d. draws too, so that its set is as large as the draw.
+
+    Label smoothing needs that: a mean of losses on sets of two sizes is not consistent.
+    """
+    if candidates.replaces is not None or not candidates.ids.shape[-1]:
+        return candidates
+    places = torch.zeros_like(target) + _replaced_places(candidates, target)
+    return dataclasses.replace(candidates, replaces=places)
+
+
 def _replaced_places(candidates: Candidates, target: Tensor) -> Tensor | int:
     """The index that the target replaces; for i.i.d. draws, the first unmasked one."""
     if candidates.replaces is not None:

@@ -11,6 +11,7 @@ from fewmax._core.class_lists import (
     flatten_lists,
     with_included,
     with_removed,
+    with_replaced,
     without_targets,
 )
 from fewmax._core.options import check_margin, check_smoothing, with_target_weights
@@ -19,6 +20,7 @@ from fewmax._core.shapes import flatten_hidden, flatten_target
 from fewmax._core.tables import Table
 from fewmax._kernels.problem import Problem
 from fewmax.candidates import Candidates
+from fewmax.losses import SampledSoftmax
 from fewmax.losses.base import SampledLoss, fused_formula
 
 
@@ -44,6 +46,8 @@ def make_problem(
         soft = (target_weights, given, target, hidden, loss, ignore_index)
         target, target_weights = with_target_weights(*soft)
     candidates = _flatten_candidates(candidates, hidden, given, target)
+    if label_smoothing > 0 and isinstance(loss, SampledSoftmax) and loss.remove_hits is None:
+        candidates = with_replaced(candidates, target)
     if include is not None:
         if loss.omits_log_q:
             raise ValueError(

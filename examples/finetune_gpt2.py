@@ -1,4 +1,4 @@
-"""Fine-tune a Hugging Face language model through its tied head, without the full logits.
+"""Fine-tune a Hugging Face language model without the full logits, by `fewmax.hf.patch`.
 
     python examples/finetune_gpt2.py train.txt valid.txt tuned
     python examples/finetune_gpt2.py train.txt valid.txt tuned-full --full-softmax
@@ -17,45 +17,21 @@ from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 import fewmax
-from fewmax import samplers
 
 BATCH, LENGTH = 4, 128
 
 
 def fine_tune(model: PreTrainedModel, blocks: Tensor, options: argparse.Namespace) -> None:
-    embedding = model.get_input_embeddings()
-    embedding.sparse = not options.full_softmax
-    counts = blocks.flatten().bincount(minlength=embedding.num_embeddings)
-    sampler = samplers.Unigram(counts, options.samples)
-    # Blocks have no padding, and the default, the embedding's pad id, is often the end token too.
-    head = fewmax.Head.from_embedding(embedding, sampler=sampler, ignore_index=-100)
-
     optimizer = fewmax.optim.AdamW(model.parameters(), lr=options.learning_rate)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, options.steps)
     model.train()
     for rows in torch.randint(len(blocks), (options.steps, BATCH)):
         tokens = blocks[rows]
-        if options.full_softmax:
-            loss = model(tokens, labels=tokens, use_cache=False).loss
-        else:
-            hidden = model.base_model(tokens, use_cache=False).last_hidden_state
-            loss = head(hidden[:, :-1], tokens[:, 1:])
-        loss.backward()
-        fewmax.optim.clip_grad_norm_(model.parameters(), 1.0)
+        model(tokens, labels=tokens, use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
         schedule.step()
-
-
-@torch.no_grad()
-def has_plain_logits(model: PreTrainedModel, tokens: Tensor) -> bool:
-    """Whether the logits are the head's scores. They are magnified, so that a cap shows too."""
-    layer = model.eval().get_output_embeddings()
-    with layer.register_forward_pre_hook(lambda _, inputs: 64 * inputs[0]):
-        logits = model(tokens).logits.float()
-    hidden = model.base_model(tokens).last_hidden_state
-    scores = torch.nn.functional.linear(64 * hidden, layer.weight).float()
-    return logits.shape == scores.shape and torch.allclose(logits, scores, rtol=1e-3, atol=1e-3)
 
 
 @torch.no_grad()
@@ -80,8 +56,8 @@ def main() -> None:
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(options.model)
     model = AutoModelForCausalLM.from_pretrained(options.model)
-    if model.get_output_embeddings().weight is not model.get_input_embeddings().weight:
-        parser.error("this model's head is not tied: build on it with Head.from_linear")
+    if not options.full_softmax:
+        fewmax.hf.patch(model, num_samples=options.samples, sparse=True)
 
     def read_blocks(path: Path) -> Tensor:
         lines = path.read_text("utf-8").splitlines(keepends=True)
@@ -90,8 +66,6 @@ def main() -> None:
 
     training, validation = read_blocks(options.train), read_blocks(options.valid)
     validation = validation[:: max(1, len(validation) // options.valid_blocks)]
-    if not options.full_softmax and not has_plain_logits(model, training[:1, :8]):
-        parser.error("this model scales, caps or shifts its logits: pass --full-softmax")
     start = time.perf_counter()
     fine_tune(model, training, options)
     seconds = time.perf_counter() - start

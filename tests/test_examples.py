@@ -79,10 +79,11 @@ LLAMA_LIKE = {"intermediate_size": 16, "num_key_value_heads": 1, "pad_token_id":
 
 
 @pytest.mark.parametrize("kind", ["cohere", "gemma2"])
-def test_fine_tuning_refuses_scaled_or_capped_logits(run, tmp_path, capsys, kind):
-    with pytest.raises(SystemExit):
-        run("finetune_gpt2.py", "perplexity", *saved_model(tmp_path, kind, **LLAMA_LIKE))
-    assert "scales, caps or shifts its logits" in capsys.readouterr().err
+def test_fine_tuning_keeps_a_scale_or_a_cap(run, tmp_path, kind):
+    """The default k covers this vocabulary, so both runs take the same steps."""
+    files = saved_model(tmp_path, kind, **LLAMA_LIKE)
+    arguments = ("finetune_gpt2.py", "perplexity", *files, "--steps", 4, "--learning-rate", 0.1)
+    assert run(*arguments) == pytest.approx(run(*arguments, "--full-softmax"), rel=1e-3)
 
 
 def test_fine_tuning_learns_a_token_that_is_also_the_pad_id(run, tmp_path):
@@ -95,7 +96,7 @@ def test_fine_tuning_learns_a_token_that_is_also_the_pad_id(run, tmp_path):
 
 def test_fine_tuning(run, tmp_path):
     files = saved_model(tmp_path, "gpt2", n_positions=128)
-    options = ("--steps", 40, "--learning-rate", 0.03, "--samples", 64)
+    options = ("--steps", 60, "--learning-rate", 0.03, "--samples", 64)
     [sampled] = run("finetune_gpt2.py", "perplexity", *files, *options)
     [full] = run("finetune_gpt2.py", "perplexity", *files, *options, "--full-softmax")
     assert max(sampled, full) < 8  # from 500, and below what the words' frequencies give

@@ -19,6 +19,7 @@ __all__ = [
     "diagnose",
     "distributed",
     "functional",
+    "hf",
     "lm",
     "losses",
     "optim",
@@ -28,7 +29,7 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from fewmax import distributed, functional, lm, losses, optim, samplers, tf_compat, vectors
+    from fewmax import distributed, functional, hf, lm, losses, optim, samplers, tf_compat, vectors
     from fewmax.candidates import Candidates
     from fewmax.diagnosis import Diagnosis, Trial, diagnose
     from fewmax.head import Head

@@ -1,0 +1,219 @@
+"""`patch` and `unpatch`, and the `forward` that stands between them."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar
+
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor, nn
+
+from fewmax._checks import as_size
+from fewmax._compat import never_compiled
+from fewmax._peers import SPARSE_TABLES, is_dtensor
+from fewmax.hf.deferred import Deferred, Recorder, replaced
+from fewmax.hf.objective import Objective
+from fewmax.hf.self_check import check
+from fewmax.samplers import Sampler, Unigram
+
+DEFAULT_NUM_SAMPLES = 4096
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def patch(
+    model: Model,
+    num_samples: int | None = None,
+    *,
+    counts: Tensor | ArrayLike | None = None,
+    sampler: Sampler | None = None,
+    sparse: bool = False,
+    example: Mapping[str, Any] | None = None,
+) -> Model:
+    """Train a causal, masked or encoder-decoder language model with a sampled softmax, in place.
+
+    In train mode, a call with `labels` returns the sampled loss, and None for `logits`. All else
+    is the model's own: eval mode, `generate`, `state_dict` and `save_pretrained`. Patching again
+    changes the settings.
+
+    Args:
+        model: a Hugging Face model, or a wrapper around one, such as PEFT's.
+        num_samples: k, 4,096 by default. The candidates come from the model's own predictions
+            for a few positions of each batch.
+        counts: (V,), how often each token is a label, to draw by `samplers.Unigram` instead.
+        sampler: one of `fewmax.samplers`, to draw by it instead.
+        sparse: give the input and output tables row-sparse gradients, for `fewmax.optim`.
+        example: a small batch with `labels`, for a model that cannot run on a few token ids.
+
+    Returns:
+        `model`.
+
+    Raises:
+        ValueError: with every class as a candidate, the loss or its gradients would not be the
+            model's own, or the model needs all of its logits. The model is left as it was.
+
+    Example:
+        >>> from transformers import GPT2Config, GPT2LMHeadModel
+        >>> model = GPT2LMHeadModel(GPT2Config(n_embd=12, n_layer=1))
+        >>> fewmax.hf.patch(model, num_samples=4096)
+    """
+    if sampler is not None and not isinstance(sampler, Sampler):
+        raise TypeError(f"sampler must be one of fewmax.samplers; got {sampler!r:.80}")
+    if sampler is not None and (
+        counts is not None or num_samples not in (None, sampler.num_samples)
+    ):
+        raise ValueError("a sampler has its own counts and num_samples; pass it alone")
+    default = DEFAULT_NUM_SAMPLES if sampler is None else sampler.num_samples
+    num_samples = as_size("num_samples", default if num_samples is None else num_samples)
+    if counts is not None:
+        sampler = Unigram(counts, num_samples)
+
+    inner = _language_model(model)
+    if any(map(is_dtensor, inner.parameters())):
+        raise ValueError("patch the model before it is sharded: the check needs whole weights")
+    installed = _installed(inner)
+    forward = installed or SampledForward(inner)
+    layer_name, num_classes = check(inner, forward.__wrapped__, example)
+    if sampler is not None and sampler.num_classes != num_classes:
+        raise ValueError(
+            f"{'the sampler' if counts is None else 'counts'} has {sampler.num_classes} classes, "
+            f"but the model has {num_classes} logits, which may be more than its tokenizer's size"
+        )
+    forward.start(layer_name, Objective(num_samples, sampler), sparse)
+    if installed is None:
+        inner.forward = forward
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undo `patch`, and return `model`. One that is not patched stays as it is."""
+    inner = _language_model(model)
+    if (forward := _installed(inner)) is not None:
+        forward.stop()
+        # Under another's wrapper, such as accelerate's autocast, it stays and passes calls on.
+        if inner.forward is forward:
+            del inner.forward
+            if forward.previous is not None:
+                inner.forward = forward.previous
+    return model
+
+
+class SampledForward:
+    """Stands in for the model's `forward`, since PEFT calls that directly and so skips hooks.
+
+    Unlike a closure, it is copied and pickled along with the model. It finds the output layer by
+    name at each call: a resize or an adapter may have replaced it.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.model = model
+        self.previous: Callable[..., Any] | None = vars(model).get("forward")
+        self.layer_name = ""
+        self.objective: Objective | None = None
+        self.made_sparse: list[nn.Embedding] = []
+
+    @property
+    def __wrapped__(self) -> Callable[..., Any]:
+        """The model's own. `Trainer` and `generate` read its signature through this name."""
+        return self.previous or type(self.model).forward.__get__(self.model)
+
+    def start(self, layer_name: str, objective: Objective, sparse: bool) -> None:
+        self.stop()
+        self.layer_name, self.objective = layer_name, objective
+        tables = _input_tables(self.model)
+        objective.sparse = sparse or any(table.sparse for table in tables)
+        self.made_sparse = [table for table in tables if sparse and not table.sparse]
+        for table in self.made_sparse:
+            table.sparse = True
+        if objective.sparse:
+            vars(self.model)[SPARSE_TABLES] = self._sparse_tables
+
+    def stop(self) -> None:
+        for table in self.made_sparse:
+            table.sparse = False
+        self.objective, self.made_sparse = None, []
+        vars(self.model).pop(SPARSE_TABLES, None)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        own = self.__wrapped__
+        if self.objective is None or not self.model.training:
+            return own(*args, **kwargs)
+        if self._labels(args, kwargs) is None:
+            if torch.is_grad_enabled():
+                warnings.warn(
+                    "fewmax samples only in calls with labels, so this one builds the full logits. "
+                    "Trainer keeps the labels back under label_smoothing_factor or "
+                    "compute_loss_func",
+                    stacklevel=1,
+                )
+            return own(*args, **kwargs)
+        return self._sampled(self.objective, args, kwargs, torch.compiler.is_compiling())
+
+    @never_compiled  # the compiler cannot trace a tensor that has no values
+    def _sampled(
+        self, objective: Objective, args: Any, kwargs: dict[str, Any], is_compiled: bool
+    ) -> Any:
+        if is_compiled:
+            advice = "compile its body instead, with model.base_model.compile()"
+            warnings.warn(f"fewmax trains a patched model uncompiled; {advice}", stacklevel=1)
+        if objective.sparse and any(map(is_dtensor, self.model.parameters())):
+            raise ValueError("FSDP takes no sparse gradients; patch with sparse=False")
+        recorder = Recorder(objective)
+        with recorder.watching(self._layer()), objective.noting_lookups(_input_tables(self.model)):
+            output = self.__wrapped__(*args, **kwargs)
+        if (obstacle := recorder.obstacle()) is not None:
+            warnings.warn(f"fewmax built this model's full logits: {obstacle}", stacklevel=1)
+        return _without_deferred(output)
+
+    def _layer(self) -> nn.Module:
+        return self.model.get_submodule(self.layer_name)
+
+    def _sparse_tables(self) -> list[nn.Parameter]:
+        """For DDP, which knows only of an embedding's sparse gradients."""
+        weight = getattr(self._layer(), "weight", None)
+        return [weight] if isinstance(weight, nn.Parameter) else []
+
+    def _labels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        if "labels" in kwargs or len(args) < 2:
+            return kwargs.get("labels")
+        return dict(zip(inspect.signature(self).parameters, args, strict=False)).get("labels")
+
+
+def _without_deferred(output: Any) -> Any:
+    """Logits that were not computed become None: later, the weights may have changed."""
+    if isinstance(output, Mapping) and any(isinstance(one, Deferred) for one in output.values()):
+        return type(output)(**replaced(dict(output), lambda deferred: deferred.value))
+    return replaced(output, lambda deferred: deferred.value)
+
+
+def _installed(model: nn.Module) -> SampledForward | None:
+    found = inspect.unwrap(model.forward, stop=lambda each: isinstance(each, SampledForward))
+    return found if isinstance(found, SampledForward) else None
+
+
+def _language_model(model: nn.Module) -> nn.Module:
+    """The Hugging Face model inside any wrappers, such as PEFT's or DDP's."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a Hugging Face model; got {model!r:.80}")
+    found = _outermost(model)
+    if len(found) != 1:
+        raise ValueError(
+            f"this {type(model).__name__} holds {len(found)} Hugging Face models; pass exactly one"
+        )
+    return found.pop()
+
+
+def _outermost(module: nn.Module) -> set[nn.Module]:
+    if hasattr(type(module), "get_output_embeddings"):
+        return {module}
+    return {found for child in module.children() for found in _outermost(child)}
+
+
+def _input_tables(model: Any) -> list[nn.Embedding]:
+    """An encoder and a decoder each have a layer of their own on the shared weight."""
+    try:
+        weights = set(model.get_input_embeddings().parameters())
+    except (AttributeError, NotImplementedError):
+        return []
+    return [m for m in model.modules() if isinstance(m, nn.Embedding) and m.weight in weights]

@@ -1,0 +1,165 @@
+"""A patched model under `Trainer`, accelerate and PEFT, and what its default draw converges to."""
+
+import copy
+
+import pytest
+import torch
+from hf_models import V, assert_same, batch, build, is_sampled, step, transformers
+
+import fewmax
+from fewmax import hf
+from fewmax.hf import noise
+from fewmax.hf.logits import Logits
+from fewmax.hf.objective import Objective
+
+peft, accelerate = map(pytest.importorskip, ("peft", "accelerate"))
+pytestmark = pytest.mark.filterwarnings("error:fewmax")
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerate():
+    """Its settings, such as mixed precision, belong to the process."""
+    yield
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def trainer(model, folder, sparse=False, compute_loss_func=None, **settings):
+    """Its examples have different numbers of labels, and a column that is no argument."""
+    rows = [{name: value[i] for name, value in batch().items()} for i in range(3)]
+    rows = [row | {"source": "a text"} for row in rows] * 2
+    defaults = {"max_steps": 4, "learning_rate": 0.01, "adam_epsilon": 1e-4, "save_strategy": "no"}
+    defaults |= {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 2}
+    arguments = transformers.TrainingArguments(
+        folder, use_cpu=True, disable_tqdm=True, **defaults | settings
+    )
+    optimizer = fewmax.optim.AdamW(model.parameters(), 0.01, eps=1e-4, weight_decay=0)
+    return transformers.Trainer(
+        model,
+        arguments,
+        data_collator=torch.utils.data.default_collate,
+        train_dataset=rows,
+        eval_dataset=rows,
+        optimizers=(optimizer if sparse else None, None),
+        compute_loss_func=compute_loss_func,
+    )
+
+
+def assert_same_weights(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(actual.state_dict(), expected.state_dict(), atol=tolerance, rtol=0)
+
+
+@pytest.mark.parametrize(("name", "sparse"), [("gemma2", True), ("llama", False), ("bert", False)])
+def test_trainer_takes_the_unpatched_steps_at_every_class(tmp_path, name, sparse):
+    own, patched = build(name), hf.patch(build(name), V, sparse=sparse)
+    losses = []
+    for model in (own, patched):
+        run = trainer(model, tmp_path, sparse and model is patched)
+        losses.append((run.train().training_loss, run.evaluate()["eval_loss"]))
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
+    assert_same_weights(patched, own)
+    assert run.predict(run.eval_dataset).predictions.shape == (6, 10, V)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, sparse):
+    whole, resumed = (hf.patch(build("gpt2"), 8, sparse=sparse) for _ in range(2))
+    trainer(whole, tmp_path, sparse, save_strategy="steps", save_steps=2).train()
+    trainer(resumed, tmp_path, sparse).train(str(tmp_path / "checkpoint-2"))
+    assert_same_weights(resumed, whole, 1e-6)
+    opened = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "checkpoint-4")
+    assert_same_weights(opened, whole, 0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"label_smoothing_factor": 0.1},
+        {"compute_loss_func": lambda outputs, labels, **_: outputs.logits.square().mean()},
+    ],
+)
+def test_a_loss_of_the_trainers_own_gets_full_logits_and_a_warning(tmp_path, settings):
+    own, patched = build("gpt2"), hf.patch(build("gpt2"), 8)
+    trainer(own, tmp_path, **settings).train()
+    with pytest.warns(UserWarning, match="label_smoothing_factor or compute_loss_func"):
+        trainer(patched, tmp_path, **settings).train()
+    assert_same_weights(patched, own, 0)
+
+
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_accelerates_autocast_wrapper(patch_first):
+    model, accelerator = build("gpt2"), accelerate.Accelerator(mixed_precision="bf16", cpu=True)
+    model = accelerator.prepare(hf.patch(model, 8) if patch_first else model)
+    assert is_sampled(hf.patch(model, 8))
+    sampled = step(hf.patch(model, V), batch())
+    assert not is_sampled(hf.unpatch(model))
+    assert_same(sampled, step(model, batch()), 0.03)
+    assert not is_sampled(accelerator.unwrap_model(model, keep_fp32_wrapper=False))
+
+
+ADAPTERS = {
+    "a frozen head": {"target_modules": ["q_proj"]},
+    "a trained head": {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
+    "LoRA on the head": {"target_modules": ["q_proj", "lm_head"], "lora_dropout": 0.2},
+    "DoRA on the head": {"target_modules": ["lm_head"], "use_dora": True},
+}
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+@pytest.mark.parametrize(("name", "patch_first"), [("phi", True), ("gemma2", False)])
+@pytest.mark.filterwarnings("ignore:.*tie")
+def test_peft(name, patch_first, adapter):
+    def adapted(model):
+        torch.manual_seed(0)
+        settings = {"task_type": "CAUSAL_LM", "r": 2, "init_lora_weights": False}
+        return peft.get_peft_model(model, peft.LoraConfig(**settings, **ADAPTERS[adapter]))
+
+    own = step(adapted(build(name)), batch())
+    model = adapted(hf.patch(build(name), V)) if patch_first else hf.patch(adapted(build(name)), V)
+    assert_same(step(model, batch()), own)
+    assert is_sampled(model)
+    assert is_sampled(copy.deepcopy(model).merge_and_unload())
+    assert not is_sampled(hf.unpatch(model))
+
+
+def fixed_logits(log_p, count):
+    return Logits((torch.ones(count, 1),), (log_p[:, None],))
+
+
+def test_the_default_draw_has_the_q_that_it_reports():
+    torch.manual_seed(0)
+    log_p, every = torch.arange(1.0, 21)[torch.randperm(20)].log() * -2, torch.arange(20)
+    draws = [noise.draw(fixed_logits(log_p, 20), every, 6) for _ in range(500)]
+    q = draws[0].target_log_q.exp()
+    assert q.sum().item() == pytest.approx(6, rel=1e-5)
+    assert q[log_p.argmax()] == q.max() == 1
+    assert all(each.log_q.equal(each.target_log_q[each.ids]) for each in draws)
+    counts = torch.cat([each.ids for each in draws]).bincount()
+    assert ((counts - 500 * q).abs() <= 4 * (500 * q).sqrt()).all()
+    # A target replaces each stratum's candidate as often as that stratum draws it.
+    drawn, replaced = torch.zeros(20, 6), torch.zeros(20, 6)
+    for each in draws:
+        drawn[each.ids, torch.arange(6)] += 1
+        replaced[every, each.replaces] += q
+    assert ((drawn - replaced).abs() <= 5 * replaced.sqrt() + 1).all()
+
+
+def test_an_overflow_still_gives_a_draw():
+    drawn = noise.draw(fixed_logits(torch.full((20,), torch.inf), 4), torch.arange(4), 5)
+    assert drawn.log_q.exp().tolist() == pytest.approx([0.25] * 5)
+
+
+def test_the_default_loss_has_its_optimum_at_the_true_probabilities():
+    """Each class is a label once, weighted by its true probability, under many draws."""
+    torch.manual_seed(0)
+    truth = (-1.5 * torch.arange(1.0, 13).log()).softmax(0)
+
+    def z_scores(log_p):
+        grads = []
+        for _ in range(300):
+            scores = log_p.clone().requires_grad_()
+            inputs = fixed_logits(scores, 12), torch.arange(12)
+            (Objective(4).cross_entropy(*inputs, reduction="none") @ truth).backward()
+            grads.append(scores.grad)
+        return torch.stack(grads).mean(0) / torch.stack(grads).std(0) * 300**0.5
+
+    assert z_scores(truth.log()).abs().max() < 3.5 < z_scores(0.9 * truth.log()).abs().max()

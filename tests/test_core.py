@@ -1,4 +1,4 @@
-"""What the core offers beyond the public arguments, against the formulas in float64."""
+"""The core's seams: back ends, weighted lists and computed tables."""
 
 import pytest
 import torch

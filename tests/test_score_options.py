@@ -113,6 +113,35 @@ def test_smoothing_gives_an_excluded_class_nothing(loss):
 
 
 @pytest.mark.parametrize("loss", [losses.SampledSoftmax(), losses.Softmax()], ids=repr)
+def test_smoothing_spreads_over_the_live_classes(loss):
+    head, hidden, target = whole_head(loss, label_smoothing=0.3), torch.randn(N, D), torch.arange(N)
+    head.retire_(torch.tensor([V - 2, V - 1]))
+    scores = all_scores(hidden, head.weight, head.bias)[:, :-2]
+    assert_near(head(hidden, target), F.cross_entropy(scores, target, label_smoothing=0.3))
+
+
+def test_the_fused_full_softmax_takes_the_options(monkeypatch):
+    monkeypatch.setattr("fewmax._kernels.cpu.backend.MIN_SOFTMAX_SCORES", 0)
+    monkeypatch.delattr("fewmax._core.tables.Table.all_scores")
+    head, target = whole_head(losses.Softmax(), **OPTIONS[-1]), torch.randint(V, (20,))
+    leaves = [torch.randn(20, D, requires_grad=True), head.weight, head.bias]
+    scores = all_scores(*leaves, target, **OPTIONS[-1])
+    expected = F.cross_entropy(scores, target, label_smoothing=0.1)
+    assert_same_with_gradients(head(leaves[0], target), expected, leaves)
+
+
+@pytest.mark.parametrize("per_example", [False, True])
+@pytest.mark.parametrize("count", [0, 3])
+def test_a_batch_without_targets_has_no_loss(backend, per_example, count):
+    sampler = samplers.Uniform(V, 4, per_example=per_example, draw="independent")
+    head = Head(D, V, sampler=sampler, backend=backend, **OPTIONS[-1])
+    hidden, target = torch.full((count, D), torch.nan), torch.full((count, 2), -100)
+    for value in (head(hidden, target[:, 0]), head(hidden, target, target_weights=target.float())):
+        assert value == 0
+        assert not any(grad.any() for grad in torch.autograd.grad(value, [head.weight, head.bias]))
+
+
+@pytest.mark.parametrize("loss", [losses.SampledSoftmax(), losses.Softmax()], ids=repr)
 @pytest.mark.parametrize("width", [1, 4])
 def test_soft_targets_are_cross_entropy_with_probabilities(loss, width):
     head, hidden = whole_head(loss, reduction="none"), torch.randn(2, 3, D, requires_grad=True)

@@ -45,7 +45,7 @@ def shares(step):
     return [slice(*pair) for pair in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
-def batch(step, sampler, lists=False, extras=False, includes=False):
+def batch(step, sampler, lists=False, extras=False, includes=False, soft=False):
     """The arguments of a `Model`'s call for all ranks together, and those for this rank."""
     count, own = shares(step)[-1].stop, shares(step)[dist.get_rank()]
     target = random_ids(count, 3) if lists else random_ids(count)
@@ -58,6 +58,8 @@ def batch(step, sampler, lists=False, extras=False, includes=False):
         whole |= {"weights": torch.rand(count).to(DEVICE), "exclude": random_ids(count, 4)}
         if includes and step % 2:
             whole["include"] = random_ids(count, 3)
+    if soft:
+        whole["target_weights"] = torch.rand(target.shape).to(DEVICE)
     part = {name: each[own] for name, each in whole.items()}
     if sampler is not None:
         generator = torch.Generator(DEVICE).manual_seed(step)

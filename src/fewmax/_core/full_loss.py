@@ -1,5 +1,8 @@
 """A loss over every class."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -11,7 +14,6 @@ from fewmax._core.target_lists import TargetLists
 from fewmax._kernels import backends
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Problem
-from fewmax._kernels.reference.scores import PLAIN
 from fewmax.candidates import Candidates
 from fewmax.losses import ExhaustiveLoss, SampledSoftmax, Softmax
 from fewmax.losses.base import fused_formula
@@ -59,12 +61,14 @@ def full_loss(
         if exclude is not None:
             exclude = flatten_lists("exclude", exclude, hidden, size, ignore_index)
             scores = without_excluded(scores, batch.select(without_targets(exclude, target)))
-        if table.transform is not None and table.transform.has_margin:
-            losses = _with_margins(loss, scores, batch, flat, whole or table, label_smoothing)
-        elif isinstance(batch, TargetLists):
-            losses = _for_lists(loss, scores, batch, label_smoothing)
+        each = partial(_target_losses, loss, label_smoothing, size - table.num_retired)
+        lists = batch if isinstance(batch, TargetLists) else None
+        ids = batch.target[:, None] if lists is None else lists.ids
+        if lists is not None and loss.multi_label:
+            losses = _multi_label(loss, scores, lists)
         else:
-            losses = _for_one(loss, scores, batch.target, label_smoothing)
+            losses = _with_margins(each, scores, ids, flat, whole or table)
+            losses = losses[:, 0] if lists is None else lists.mean(losses)
     losses = batch.reduce(losses, reduction if weights is None else "none")
     return finish_loss(losses, hidden, target, weights, ignore_index, reduction)
 
@@ -79,49 +83,39 @@ def _every_class_drawn(hidden: Tensor, table: Table, target: Tensor) -> Problem:
     return Problem(*inputs, loss, fused_formula(loss), False, NO_CLASS, "none", table.transform)
 
 
-def _softmax(scores: Tensor, ids: Tensor, smoothing: float) -> Tensor:
+def _target_losses(
+    loss: ExhaustiveLoss, smoothing: float, num_live: int, scores: Tensor, ids: Tensor
+) -> Tensor:
     """The loss of each of `ids`, (N, T). An excluded class gets no share of the smoothing."""
+    if type(loss) is not Softmax or (smoothing == 0 and ids.shape[1] == 1):
+        return torch.stack([loss(scores, column) for column in ids.unbind(1)], 1)
     log_p = scores.log_softmax(1)
     own = -log_p.gather(1, ids)
     if smoothing == 0:
         return own
-    uniform = -log_p.masked_fill(log_p == -torch.inf, 0).mean(1, keepdim=True)
+    uniform = -log_p.masked_fill(log_p == -torch.inf, 0).sum(1, keepdim=True) / num_live
     return (1 - smoothing) * own + smoothing * uniform
 
 
-def _for_one(loss: ExhaustiveLoss, scores: Tensor, target: Tensor, smoothing: float) -> Tensor:
-    return _softmax(scores, target[:, None], smoothing)[:, 0] if smoothing else loss(scores, target)
-
-
 def _with_margins(
-    loss: ExhaustiveLoss,
+    losses_of: Callable[[Tensor, Tensor], Tensor],
     scores: Tensor,
-    batch: Batch,
+    ids: Tensor,
     hidden: Tensor,
     table: Table,
-    smoothing: float,
 ) -> Tensor:
-    """Each target in turn has the margin."""
-    transform = table.transform or PLAIN
-    ids = batch.ids if isinstance(batch, TargetLists) else batch.target[:, None]
+    """`losses_of(scores, ids)`, where each target in turn has the table's margin, if any."""
+    if (transform := table.transform) is None or not transform.has_margin:
+        return losses_of(scores, ids)
     rows, bias = table.gather(ids, torch.ones_like(ids, dtype=torch.bool))
     products = (transform.queries(hidden)[:, None] * transform.rows(rows)).sum(2)
-    own = transform.finish(transform.with_margin(products), bias)
-    losses = [
-        _for_one(loss, scores.scatter(1, column, score), column[:, 0], smoothing)
-        for column, score in zip(ids.split(1, 1), own.split(1, 1), strict=True)
-    ]
-    return batch.mean(torch.stack(losses, 1)) if isinstance(batch, TargetLists) else losses[0]
+    own = transform.finish(transform.with_margin(products), bias).to(scores.dtype)
+    columns = zip(ids.split(1, 1), own.split(1, 1), strict=True)
+    return torch.cat([losses_of(scores.scatter(1, at, score), at) for at, score in columns], 1)
 
 
-def _for_lists(
-    loss: ExhaustiveLoss, scores: Tensor, lists: TargetLists, smoothing: float
-) -> Tensor:
+def _multi_label(loss: ExhaustiveLoss, scores: Tensor, lists: TargetLists) -> Tensor:
     ids = lists.ids
-    if type(loss) is Softmax:
-        return lists.mean(_softmax(scores, ids, smoothing))
-    if not loss.multi_label:
-        return lists.mean(torch.stack([loss(scores, column) for column in ids.unbind(1)], 1))
     # A target's own term is its loss as the only class, and a certain target leaves the others'.
     own = loss(scores.gather(1, ids).view(-1, 1), ids.new_zeros(ids.numel())).view_as(ids)
     others = scores.scatter(1, ids, -torch.inf).scatter(1, ids[:, :1], torch.inf)

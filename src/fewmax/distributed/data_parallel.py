@@ -11,7 +11,6 @@ from torch.nn.parallel import DistributedDataParallel
 
 from fewmax._compat import DDP_IGNORED, forward_hooks
 from fewmax._core.head_base import HeadBase
-from fewmax._peers import link
 from fewmax.distributed.means import weigh_if_linked
 from fewmax.distributed.model_tables import INSTEAD_OF_JOIN, ModelTables
 from fewmax.distributed.ranks import Ranks
@@ -84,10 +83,9 @@ class DataParallel(DistributedDataParallel):
         tables.start(self, ranks, copied, ignored, options.get("init_sync", True))
         self._tables = tables
         for part in parts:
-            if isinstance(part, HeadBase) and not isinstance(part, ShardedHead):
-                link(part, ranks)
-                if weigh_if_linked not in forward_hooks(part):
-                    part.register_forward_hook(weigh_if_linked, with_kwargs=True)
+            is_replica = isinstance(part, HeadBase) and not isinstance(part, ShardedHead)
+            if is_replica and weigh_if_linked not in forward_hooks(part):
+                part.register_forward_hook(weigh_if_linked, with_kwargs=True)
 
     def forward(self, *inputs: Any, **kwargs: Any) -> Any:
         if torch.is_grad_enabled():

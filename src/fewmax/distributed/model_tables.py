@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fewmax._compat import after_backward, backward_pass_id
+from fewmax._core.head_base import HeadBase
 from fewmax._peers import SPARSE_TABLES, link
 from fewmax.distributed.ranks import Ranks
 from fewmax.distributed.replicas import average_gradients
@@ -36,9 +37,8 @@ class ModelTables:
         self.of_heads = {p for part in parts for p in _head_tables(part)} & (
             self.sparse | self.shards
         )
-        self._samplers = [part for part in parts if isinstance(part, Sampler)]
         # DDP would send the samplers' buffers, which have V entries, at every step.
-        buffers = (sampler.buffers() for sampler in self._samplers)
+        buffers = (part.buffers() for part in parts if isinstance(part, Sampler))
         self.outside_ddp = self.sparse.union(self.shards, *buffers)
         self.syncs = False
         self._changed: set[Tensor] = set()
@@ -74,8 +74,9 @@ class ModelTables:
                 earlier.remove()
             _hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
             weakref.finalize(wrapper, _hooks[parameter].remove)
-        for sampler in self._samplers:
-            link(sampler, ranks)
+        for part in module.modules():  # a head passes its link on to a new sampler
+            if isinstance(part, HeadBase | Sampler) and not isinstance(part, ShardedHead):
+                link(part, ranks)
 
     def _on_gradient(self, parameter: Tensor) -> None:
         """Called for dense parameters too, since a rank may touch no table."""

@@ -24,7 +24,8 @@ def blocks(language):
 
 
 def for_ranks():
-    return {name: code for name, code in blocks("python").items() if "init_process_group" in code}
+    starts_ranks = re.compile("init_process_group|torchrun|strategy=").search
+    return {name: code for name, code in blocks("python").items() if starts_ranks(code)}
 
 
 def for_a_gpu():
@@ -58,14 +59,14 @@ class Marker(ast.NodeTransformer):
         return [ast.parse(f"_waiting.discard({place})").body[0], node]
 
 
-def run(code, names=None, constants=None):
+def run(code, names=None, constants=None, every_line=True):
     """Fails unless every statement runs. `constants` maps literals to those that stand in."""
     marker = Marker(constants or {})
     program = compile(marker.visit(ast.parse(code)), "<example>", "exec")
     names = {**(names or {}), "__name__": "example", "_waiting": marker.waiting}
     exec(program, names)
     missed = sorted({line for line, _ in marker.waiting})
-    assert not missed, f"lines {missed} did not run:\n{code}"
+    assert not (missed and every_line), f"lines {missed} did not run:\n{code}"
     return names
 
 

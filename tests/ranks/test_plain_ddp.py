@@ -85,7 +85,11 @@ def test_ddp_itself_gets_no_table_and_no_samplers_buffer():
 def test_a_sampler_learns_from_all_ranks(kind):
     alone, sampler = (kind(CLASSES, *[5] * (kind is samplers.Online)).to(DEVICE) for _ in range(2))
     wrapped = DistributedDataParallel(new_head(fewmax.Head, sampler=sampler))
-    for _ in range(3):
+    for step in range(3):
+        if step == 2:  # a resized head has a new sampler
+            alone = alone.with_num_classes(CLASSES + 1)
+            wrapped.zero_grad()
+            sampler = wrapped.module.resize_(CLASSES + 1).sampler
         target = random_ids(SIZE, 4)
         alone(target.flatten())
         wrapped(torch.ones(4, DIM, device=DEVICE), target[dist.get_rank()]).backward()

@@ -8,7 +8,8 @@ import doc_examples
 import pytest
 
 
-@pytest.mark.parametrize("name", doc_examples.for_ranks())
+# The frameworks' recipes run in `test_recipes.py`.
+@pytest.mark.parametrize("name", [n for n in doc_examples.for_ranks() if "frameworks" not in n])
 def test_example_runs_on_two_ranks(name, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command = [*torchrun, "--nproc-per-node", "2", doc_examples.__file__, name]

@@ -1,0 +1,69 @@
+"""The manual's recipes for each framework train as one process does, and resume."""
+
+import contextlib
+import os
+from unittest import mock
+
+import doc_examples
+import pytest
+import torch
+from rank_pool import DEVICE, SIZE
+from test_fsdp import whole_state
+from torch import distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import fewmax
+
+pytestmark = [
+    pytest.mark.on_ranks,
+    pytest.mark.skipif((DEVICE, SIZE) != ("cpu", 2), reason="the recipes name two CPU ranks"),
+]
+RECIPES = [code for name, code in doc_examples.for_ranks().items() if "frameworks" in name]
+# An epoch is then one step, and every class is drawn, so nothing is random.
+SMALL = {4096: 256, 50_000: 1000}
+
+
+def run(mark, folder, epochs, every_line=False):
+    """As under torchrun, but in the pool's process group."""
+    (code,) = (each for each in RECIPES if mark in each)
+    rank = str(dist.get_rank())
+    variables = dict.fromkeys(["RANK", "LOCAL_RANK"], rank) | {"TORCHELASTIC_RUN_ID": "none"}
+    variables |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], "2") | {"GROUP_RANK": "0"}
+    variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "OMP_NUM_THREADS": "1"}
+    folder.mkdir(exist_ok=True)
+    dist.barrier()  # the last checkpoint is written
+    with (
+        contextlib.chdir(folder),
+        mock.patch.dict(os.environ, variables),
+        mock.patch.multiple(
+            dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT
+        ),
+    ):
+        return doc_examples.run(code, constants=SMALL | {10: epochs}, every_line=every_line)
+
+
+@pytest.mark.parametrize(
+    "mark", ["import lightning", "import accelerate", "DistributedDataParallel"]
+)
+def test_a_recipe_resumes_and_matches_one_process(mark, tmp_path):
+    run(mark, tmp_path, 2)
+    steps = []
+    with register_optimizer_step_post_hook(lambda *_: steps.append(None)):
+        names = run(mark, tmp_path, 4, every_line=True)
+    assert len(steps) == 2
+    torch.manual_seed(0)
+    whole, (user, item) = names["Model"](), names["data"].tensors
+    optimizer = fewmax.optim.AdamW(whole.parameters(), lr=0.01)
+    for _ in range(4):
+        whole.head(whole.users(user), item).backward()
+        fewmax.optim.clip_grad_norm_(whole.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+    torch.testing.assert_close(names["model"].state_dict(), whole.state_dict(), rtol=0, atol=1e-4)
+
+
+def test_the_fsdp_recipe_resumes(tmp_path):
+    halfway, resumed = (run("fully_shard", tmp_path / "a", epochs, True) for epochs in (2, 4))
+    unbroken = whole_state(run("fully_shard", tmp_path / "b", 4)["model"])
+    torch.testing.assert_close(whole_state(resumed["model"]), unbroken, rtol=0, atol=0)
+    assert not whole_state(halfway["model"])["head.weight"].equal(unbroken["head.weight"])

@@ -86,7 +86,7 @@ def live(size: int, sampler: str, path: Path, stage: Any, results: Any) -> None:
 
 
 def measure(size: int, sampler: str) -> list[str]:
-    """Memory is what is not a mapped file, read every 5 ms."""
+    """Memory is what is not a mapped file, read every 20 ms."""
     context, peaks = multiprocessing.get_context("spawn"), [0.0] * len(STAGES)
     stage, results = context.Value("i", 0), context.Array("d", 2)
     with tempfile.TemporaryDirectory() as folder:
@@ -96,7 +96,7 @@ def measure(size: int, sampler: str) -> list[str]:
             now, status = stage.value, Path(f"/proc/{process.pid}/status").read_text()
             if now >= 0 and (found := re.search(r"RssAnon:\s*(\d+)", status)):
                 peaks[now] = max(peaks[now], int(found[1]) * 1024 / 1e9)
-            time.sleep(0.005)
+            time.sleep(0.02)
     if process.exitcode:
         sys.exit(f"the run with the {sampler} sampler ended with status {process.exitcode}")
     return [sampler, *(f"{each:.2f}" for each in (*peaks, *results, results[1] / results[0]))]

@@ -217,6 +217,22 @@ def test_bad_ids_change_nothing(ids, error, message):
     assert draws(head).ids.equal(before.ids)
 
 
+def test_a_refused_state_leaves_the_live_draw_as_it_was():
+    head = used_head("unigram").retire_(set(GONE.tolist()))
+    before, other = draws(head), Unigram(COUNTS, K, draw="independent")
+    with pytest.raises(RuntimeError, match="not stratified"):
+        head.sampler.load_state_dict(other.state_dict())
+    torch.testing.assert_close(vars(draws(head)), vars(before), rtol=0, atol=0)
+
+
+def test_a_compiled_head_follows_each_change():
+    head, hidden = Head(D, V, sampler=Uniform(V, V)), torch.randn(len(LIVE), D)
+    compiled = torch.compile(head, backend="eager", fullgraph=True)
+    for change in (lambda: head.retire_(GONE[:9]), lambda: head.retire_(GONE).resize_(V + 1)):
+        change()
+        assert_near(compiled(hidden, LIVE), head(hidden, LIVE))
+
+
 def test_a_part_that_fails_leaves_the_others_as_they_were():
     class Failing(Unaware):
         def observe_retired(self, retired):

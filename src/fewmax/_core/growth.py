@@ -38,8 +38,8 @@ def with_rows(old: Tensor, rows: int, out: Tensor | None = None) -> Tensor:
 
 def is_smaller(saved: object, shape: tuple[int, ...]) -> bool:
     """Whether it is a table of this `shape` but for having fewer rows."""
-    is_alike = isinstance(saved, Tensor) and saved.dim() and saved.shape[1:] == shape[1:]
-    return bool(is_alike) and isinstance(saved, Tensor) and 0 < len(saved) < shape[0]
+    sizes = saved.shape if isinstance(saved, Tensor) else ()
+    return bool(sizes) and sizes[1:] == shape[1:] and 0 < sizes[0] < shape[0]
 
 
 def loaded_into(own: Tensor, saved: Tensor, metadata: dict[str, Any]) -> Tensor:

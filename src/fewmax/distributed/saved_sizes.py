@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fewmax._compat import own_parameters
-from fewmax._core.catalogue import FIXED_BIAS, RETIRED, Catalogue
+from fewmax._core.catalogue_state import FIXED_BIAS, RETIRED, CatalogueState
 from fewmax._core.growth import is_smaller
 from fewmax.distributed.blocks import empty_blocks
 from fewmax.distributed.placement import Placement
@@ -18,7 +18,8 @@ def fit_to_saved(model: nn.Module, state: dict[str, Tensor], saved: dict[str, Te
     """
     for name, head in model.named_modules(remove_duplicate=False):
         prefix = f"{name}." if name else ""
-        if not isinstance(head, Catalogue) or prefix + "weight" not in saved.keys() & state.keys():
+        has_table = prefix + "weight" in saved and prefix + "weight" in state
+        if not (isinstance(head, CatalogueState) and has_table):
             continue
         optional = [prefix + RETIRED, prefix + FIXED_BIAS]
         if own_parameters(head).get("bias") is None:

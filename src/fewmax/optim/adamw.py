@@ -68,8 +68,9 @@ class AdamW(RowOptimizer):
     def _update_with_torch(self, updates: list[Update]) -> None:
         alike = defaultdict(list)
         for each in updates:
-            alike[each.parameter.device, can_fuse(each.parameter, each.grad)].append(each)
-        for (_, fused), part in alike.items():
+            mesh = getattr(each.parameter, "device_mesh", None)  # DTensors must come by themselves
+            alike[each.parameter.device, mesh, can_fuse(each.parameter, each.grad)].append(each)
+        for (*_, fused), part in alike.items():
             self._call_torch(part, fused)
 
     def _call_torch(self, updates: list[Update], fused: bool) -> None:

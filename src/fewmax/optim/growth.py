@@ -1,9 +1,11 @@
 """An optimizer's state for a table with another number of rows: fewmax's, or PyTorch's."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
 from fewmax._compat import row_sparse, sparse_parts
 from fewmax._kernels.cpu import memory
@@ -58,3 +60,30 @@ def padded(old: Tensor, rows: int, start: Tensor | float = 0) -> Tensor:
     new = memory.new_empty(old, rows, *old.shape[1:])
     new[: len(old)], new[len(old) :] = old[:rows], start
     return new
+
+
+def states_of(
+    optimizers: Optimizer | Iterable[Optimizer] | None, tables: list[Tensor]
+) -> list[tuple[Tensor, dict[str, Any], Group]]:
+    """A head's weight and bias, each with its state and group in each optimizer that has one."""
+    if optimizers is None:
+        return []
+    states, held = [], set()
+    for optimizer in optimizers if isinstance(optimizers, Iterable) else [optimizers]:
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer must be an optimizer, or several; got {optimizer!r:.80}")
+        name, wanted = type(optimizer).__name__, set(tables)
+        groups = {
+            p: group for group in optimizer.param_groups for p in group["params"] if p in wanted
+        }
+        if not groups:
+            raise ValueError(f"this {name} holds neither the head's weight nor its bias")
+        held |= groups.keys()
+        for table, group in groups.items():
+            state = optimizer.state.get(table, {})
+            if isinstance(optimizer, torch.optim.LBFGS) or not fits_fewer_rows(state, table):
+                raise ValueError(f"the state of this {name} is not by row, so it cannot be resized")
+            states += [(table, state, group)] if state else []
+    if tables[0].requires_grad and tables[0] not in held:
+        raise ValueError("no optimizer that was given holds the head's weight")
+    return states

@@ -101,10 +101,13 @@ class TableSampler(StoredSampler):
         if self._retired is not None:
             self._live_log_q = self._set_noise(_exp(self._log_prior), self._retired.cpu().numpy())
         elif self._live_log_q is not None:
-            try:
-                self._restore(self._log_q, self._log_prior, is_exact=True)
-            except UnusableState:  # the strata of an averaged state cannot always be found again
-                self._build_tables(self._frequencies())
+            self._restore_own()
+
+    def _restore_own(self) -> None:
+        try:
+            self._restore(self._log_q, self._log_prior, is_exact=True)
+        except UnusableState:  # the strata of an averaged state cannot always be found again
+            self._build_tables(self._frequencies())
 
     def _with_num_samples(self, num_samples: int) -> Sampler | None:
         return self._copy_with(num_samples=num_samples, _most_samples=num_samples)
@@ -117,8 +120,13 @@ class TableSampler(StoredSampler):
         is_exact = self._check_sums(log_q, log_prior)
         # A rounded copy of these tables adds nothing to them.
         if is_exact or not all(map(_is_near, buffers, self._stored())):
-            self._restore(log_q, log_prior, is_exact)
-            self._leave_out_retired()
+            try:
+                self._restore(log_q, log_prior, is_exact)
+            except UnusableState:
+                self._restore_own()
+                raise
+            finally:
+                self._leave_out_retired()
         self._write_buffers(buffers[0].device)
 
     def _check_sums(self, *buffers: Tensor) -> bool:
@@ -142,6 +150,7 @@ class TableSampler(StoredSampler):
 
     def _restore(self, log_q: Tensor, log_prior: Tensor, is_exact: bool) -> None:
         """Q sums to 1 over each stratum, so to stratify Q itself finds the saved strata again."""
+        vars(self).update(dict.fromkeys(ALIAS_TABLES))  # the sort needs their memory
         weights, count = _exp(log_q), self.num_samples if self.draw == "stratified" else 1
         np.maximum(weights, TINY, out=weights)
         fits = []
@@ -154,7 +163,6 @@ class TableSampler(StoredSampler):
         error, order, bounds = min(fits, key=lambda fit: fit[0])
         if is_exact and error > 1e-3:
             raise UnusableState("the saved sampler's draws are not stratified, and this one's are")
-        self.slot_classes = self.slot_thresholds = self.class_strata = torch.empty(0)  # make room
         self._log_q, self._live_log_q = self._set_slots(weights, order, bounds), None
         del weights, order, fits
         if error < FLOAT32_ERROR:

@@ -1,0 +1,178 @@
+"""What a changing catalogue adds to a head's state, and how training and loading respect it."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fewmax._compat import own_buffers, own_parameters
+from fewmax._core import growth
+from fewmax._core.retired import check_live
+from fewmax._core.table_head import TableHead
+from fewmax._core.tables import Table
+from fewmax.optim.growth import padded
+from fewmax.optim.state import float_type
+from fewmax.samplers import Sampler
+from fewmax.samplers.base import moved_flags
+from fewmax.samplers.smaller import as_saved
+
+RETIRED, FIXED_BIAS = "retired", "has_fixed_bias"  # keys that a state has only when it needs them
+NEGLIGIBLE_BIAS = 1e-5
+
+
+class CatalogueState(TableHead):
+    """A new sampler has a new Q. Where scores include log Q, the bias takes the difference."""
+
+    _num_retired = 0
+
+    @property
+    def retired(self) -> Tensor:
+        """Whether each class is retired: a copy, (V,)."""
+        if self._retired is not None:
+            return self._retired.clone()
+        device = "cpu" if self.weight.is_meta else self.weight.device
+        return torch.zeros(self.num_classes, dtype=torch.bool, device=device)
+
+    def _set_retired(self, retired: Tensor | None, is_observed: bool = False) -> None:
+        if self.sampler is not None and retired is not self._retired and not is_observed:
+            try:
+                self.sampler.observe_retired(retired)
+            except BaseException:
+                self.sampler.observe_retired(self._retired)  # a part may have followed already
+                raise
+        self._retired = retired
+        self._num_retired = 0 if retired is None else int(retired.count_nonzero())
+
+    def _corrections(self, sampler: Sampler | None, retired: Tensor | None) -> Tensor | None:
+        """What log Q adds to the score of each row. A retired class has that in its bias."""
+        if sampler is None or not self.loss.omits_log_q or self.weight.is_meta:
+            return None
+        classes = self._classes_of(sampler.num_classes)
+        corrections = self.loss.correction(sampler.log_q(classes))
+        return corrections if retired is None else corrections.masked_fill(retired[classes], 0)
+
+    def _shift_bias(self, shift: Tensor | None) -> None:
+        """A head without a bias gets a fixed one, for as long as that is not zero."""
+        if shift is not None:
+            if self.bias is None:
+                self._set_fixed_bias(True)
+            assert self.bias is not None
+            self.bias.add_(shift)
+            is_zero = "bias" in own_buffers(self) and bool(self.bias.abs().max() < NEGLIGIBLE_BIAS)
+            if self._holds_on_all_ranks(is_zero):
+                self._set_fixed_bias(False)
+
+    def _set_fixed_bias(self, is_needed: bool) -> None:
+        """It is a buffer, so the head's parameters, and what optimizers saved, stay the same."""
+        if is_needed and self.bias is None:
+            own_parameters(self).pop("bias", None)
+            zeros = self.weight.new_zeros(len(self.weight), dtype=float_type(self.weight))
+            self.register_buffer("bias", zeros)
+        elif not is_needed and own_buffers(self).pop("bias", None) is not None:
+            self.register_parameter("bias", None)
+
+    # A head whose rows are split across ranks overrides the next three.
+
+    def _classes_of(self, num_classes: int) -> Tensor:
+        return torch.arange(num_classes, device=self.weight.device)
+
+    def _own_rows(self, saved: Tensor, name: str) -> Tensor:
+        """This process's rows of the weight or bias in a state."""
+        return saved
+
+    def _holds_on_all_ranks(self, condition: bool) -> bool:
+        return condition
+
+    def _table(self) -> Table:
+        table = super()._table()
+        if self._retired is not None and self._retired.device != table.weight.device:
+            self._retired = moved_flags(self._retired, lambda each: each.to(table.weight.device))
+        return table
+
+    def _training_inputs(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Table]:
+        hidden, table = super()._training_inputs(hidden, target)
+        if (retired := self._retired) is not None and not table.weight.is_meta:
+            check_live(target, retired, self.ignore_index)
+            table.retired, table.num_retired = retired, self._num_retired
+        return hidden, table
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._retired = moved_flags(self._retired, fn)  # no buffer, which an EMA would average
+        return super()._apply(fn, recurse)
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        if self._retired is not None:
+            state[prefix + RETIRED] = self.retired
+        if "bias" in own_buffers(self):
+            state[prefix + FIXED_BIAS] = torch.ones((), dtype=torch.bool, device="cpu")
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
+    ) -> None:
+        retired, is_fixed = (state.pop(prefix + key, None) for key in (RETIRED, FIXED_BIAS))
+        saved = state.get(prefix + "weight", state.get(prefix + "bias"))
+        shape = (self.num_classes, *self.weight.shape[1:] * (prefix + "weight" in state))
+        size = len(saved) if growth.is_smaller(saved, shape) else self.num_classes
+        is_whole = getattr(saved, "shape", None) == (size, *shape[1:])  # or PyTorch will say so
+        if retired is not None:
+            if retired.shape != (size,) or retired.all():
+                raise RuntimeError(f"{prefix}{RETIRED} must mark some of {size} classes, not all")
+            device = retired.device if self.weight.is_meta else self.weight.device
+            retired = retired.to(device, torch.bool, copy=True) if retired.any() else None
+        if is_whole:
+            self._set_fixed_bias(is_fixed is not None)
+        before = None
+        if size < self.num_classes:
+            before = self._load_smaller_sampler(state, prefix + "sampler.", size, retired, saved)
+        if is_whole or retired is not None:
+            self._set_retired(resized_flags(retired, self.num_classes))
+        for name in ("weight", "bias"):
+            if (own := getattr(self, name)) is not None and prefix + name in state:
+                rows = state[prefix + name] = self._own_rows(state[prefix + name], prefix + name)
+                if size < self.num_classes and growth.is_smaller(rows, own.shape):
+                    state[prefix + name] = growth.loaded_into(own, rows, metadata)
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+        if before is not None:
+            with torch.no_grad():
+                corrections = (
+                    self._corrections(*before),
+                    self._corrections(self.sampler, self._retired),
+                )
+                self._shift_bias(bias_shift(*corrections))
+
+    def _load_smaller_sampler(
+        self, state: dict[str, Any], prefix: str, size: int, retired: Tensor | None, table: Tensor
+    ) -> tuple[Sampler, Tensor | None] | None:
+        """Load it now, grown. Returns the saved one if the scores depend on its Q."""
+        own = self.sampler
+        saved = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+        if own is None or not saved.keys() >= own.state_dict().keys():
+            return None
+        device = table.device if self.weight.is_meta else self.weight.device
+        smaller = as_saved(own, saved, size, device)
+        if self.weight.is_meta:
+            own.to_empty(device=device)  # it keeps its values
+        with suppress(NotImplementedError):  # one that cannot grow stays as it was built
+            own.load_state_dict(smaller.with_num_classes(self.num_classes).state_dict())
+        state.update(own.state_dict(prefix=prefix))
+        if not self.loss.omits_log_q:
+            return None
+        smaller.observe_retired(retired)
+        return smaller, retired
+
+
+def resized_flags(retired: Tensor | None, size: int) -> Tensor | None:
+    if retired is None or len(retired) == size:
+        return retired
+    return F.pad(retired, (0, size - len(retired))) if retired[:size].any() else None
+
+
+def bias_shift(before: Tensor | None, after: Tensor | None) -> Tensor | None:
+    """What a bias must gain to keep the scores. A new row's was made to go with the mean Q."""
+    if before is None or after is None:
+        return None
+    return (padded(before, len(after), before.mean()) - after).nan_to_num(0, 0, 0)

@@ -7,7 +7,7 @@ The data has a line of related item ids for each item, as in docs/benchmarks.md.
 import dataclasses
 import lzma
 import time
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -73,17 +73,16 @@ class Model(nn.Module):
         return hidden + self.out(hidden)
 
 
-def train(
+def timed_steps(
     model: Model,
     examples: Tensor,
     optimizer: torch.optim.Optimizer | None = None,
     steps: int | None = None,
-    after_step: Callable[[int], None] = lambda step: None,
-) -> float:
-    """The rate falls to zero over the second half. Returns the seconds of CPU."""
+) -> Iterator[float]:
+    """Trains, and yields each step's seconds of CPU. The rate falls to 0 over the second half."""
     optimizer = optimizer or fewmax.optim.AdamW(model.parameters(), RATE)
     per_epoch, rate = len(examples) // BATCH, optimizer.defaults["lr"]
-    steps, seconds = steps or EPOCHS * per_epoch, 0.0
+    steps = steps or EPOCHS * per_epoch
     model.train()
     for step in range(steps):
         began = time.process_time()
@@ -95,9 +94,11 @@ def train(
         context = batch[:, :-1]
         model.head(model(context), batch[:, -1], exclude=context).backward()
         optimizer.step()
-        seconds += time.process_time() - began
-        after_step(step)
-    return seconds
+        yield time.process_time() - began
+
+
+def train(*arguments: Any, **options: Any) -> float:
+    return sum(timed_steps(*arguments, **options))
 
 
 @torch.no_grad()

@@ -20,7 +20,6 @@ import fewmax
 from fewmax import losses, samplers
 
 DIM, LENGTH, EVENTS_IN_A_BATCH, PADDING = 64, 50, 512, 0
-HARD_NEGATIVES, OWN_SAMPLES = 64, 128
 LOSSES = {
     "full": losses.Softmax(),  # its sampler only sets the first bias
     "hard-negatives": losses.ImportanceSampling(),
@@ -32,9 +31,8 @@ LOSSES = {
 
 
 def new_sampler(counts: Tensor, loss_name: str, k: int) -> samplers.Sampler:
-    if loss_name == "hard-negatives":
-        return samplers.Unigram(counts, min(k, OWN_SAMPLES), per_example=True)
-    return samplers.Unigram(counts, k, power=0 if loss_name == "uniform" else 0.75)
+    sampler = samplers.Unigram(counts, k, power=0 if loss_name == "uniform" else 0.75)
+    return samplers.HardNegatives(sampler) if loss_name == "hard-negatives" else sampler
 
 
 class SASRec(nn.Module):
@@ -67,13 +65,6 @@ def batches(sequences: list[Tensor]) -> Iterator[Tensor]:
 
 
 @torch.no_grad()
-def likely_successors(model: SASRec) -> Tensor:
-    """For each item, what the model would recommend after it alone: its hardest negatives."""
-    items = torch.arange(model.items.num_embeddings)[:, None]
-    return model.head.topk(model.eval()(items)[:, 0], min(HARD_NEGATIVES, len(items) // 4))[1]
-
-
-@torch.no_grad()
 def ndcg_at_10(model: SASRec, sequences: list[Tensor]) -> float:
     """Of each sequence's last item, among all items that the user has not had before."""
     model.eval()
@@ -89,7 +80,7 @@ def ndcg_at_10(model: SASRec, sequences: list[Tensor]) -> float:
 
 
 def train(users: list[Tensor], loss_name: str, options: argparse.Namespace) -> tuple[float, float]:
-    """The test NDCG@10, and the seconds spent on training steps."""
+    """The test NDCG@10, and the seconds of CPU spent on training steps."""
     training = [items[:-2][-LENGTH - 1 :] for items in users if len(items) > 3]
     counts = torch.cat(training).bincount(minlength=int(torch.cat(users).max()) + 1)
     model = SASRec(counts, loss_name, options.samples)
@@ -97,16 +88,14 @@ def train(users: list[Tensor], loss_name: str, options: argparse.Namespace) -> t
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.epochs)
     seconds, best, best_state = 0.0, -1.0, {}
     for epoch in range(1, options.epochs + 1):
-        start = time.perf_counter()
-        successors = likely_successors(model) if loss_name == "hard-negatives" else None
+        start = time.process_time()
         model.train()
         for items in batches(training):
             inputs, target = items[:, :-1], items[:, 1:]
-            negatives = None if successors is None else successors[inputs]
             optimizer.zero_grad()
-            model.head(model(inputs), target, include=negatives).backward()
+            model.head(model(inputs), target).backward()
             optimizer.step()
-        seconds += time.perf_counter() - start
+        seconds += time.process_time() - start
         schedule.step()
         if epoch % 5 == 0 or epoch == options.epochs:
             ndcg = ndcg_at_10(model, [items[:-1] for items in users])
@@ -133,7 +122,7 @@ def main() -> None:
     for name in options.losses:
         torch.manual_seed(options.seed)
         ndcg, seconds = train(users, name, options)
-        print(f"{name}: test NDCG@10 {ndcg:.4f}, trained in {seconds:.0f} s", flush=True)
+        print(f"{name}: test NDCG@10 {ndcg:.4f}, trained in {seconds:.0f} s of CPU", flush=True)
 
 
 if __name__ == "__main__":

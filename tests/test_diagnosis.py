@@ -12,7 +12,7 @@ from torch.nn import functional as F
 import fewmax
 from fewmax import Candidates, diagnosis, losses, samplers
 
-N, D, V = 24, 8, 64
+N, D, V, HARD_SECONDS = 24, 8, 64, 300
 
 
 def batch(classes=V):
@@ -23,12 +23,13 @@ def batch(classes=V):
 def clock(monkeypatch):
     """A step takes one second for each class that it scores."""
 
-    def trial(self, sampler, *rest, run=diagnosis._Batch.trial):
+    def trial(self, sampler, *rest, run=diagnosis.Batch.trial):
         found = run(self, sampler, *rest)
-        return dataclasses.replace(found, seconds=found.num_samples)
+        is_hard = isinstance(sampler, samplers.HardNegatives)
+        return dataclasses.replace(found, seconds=found.num_samples + HARD_SECONDS * is_hard)
 
-    monkeypatch.setattr(diagnosis._Batch, "trial", trial)
-    monkeypatch.setattr(diagnosis._Batch, "exact_seconds", lambda self: len(self.weight))
+    monkeypatch.setattr(diagnosis.Batch, "trial", trial)
+    monkeypatch.setattr(diagnosis.Batch, "exact_seconds", lambda self: len(self.weight))
 
 
 def test_bias_and_noise_are_those_of_every_possible_draw():
@@ -90,12 +91,47 @@ def test_advice(clock, classes, k, advice):
     assert found.recommended == (256 if classes > 8 else None)
 
 
-def test_a_bias_that_more_candidates_would_cure_is_not_called_the_losss_own(clock):
+def test_a_bias_that_more_candidates_would_cure_is_not_called_the_losss_own(clock, monkeypatch):
+    monkeypatch.setattr(diagnosis, "MUCH_MISSED", 1)  # or hard negatives would be the advice
     sampler = samplers.Mixed(samplers.InBatch(50_000), samplers.Uniform(50_000, 16))
     head, (hidden, target) = fewmax.Head(D, 50_000, sampler=sampler), batch(50_000)
     found = fewmax.diagnose(head, 3 * hidden, target, num_samples=[4, 18], draws=4)
     assert found.recommended == found.trials[-1].num_samples
     assert "Try larger sizes" in str(found)
+
+
+def in_communities(classes, k, loss=None):
+    """An example's probability lies on one community of eight classes."""
+    head = fewmax.Head(32, classes, loss=loss, sampler=samplers.Uniform(classes, k), bias=False)
+    centres, target = torch.randn(classes // 8, 32), torch.randint(classes, (N,))
+    head.weight.data = centres.repeat_interleave(8, 0) + 0.2 * torch.randn(classes, 32)
+    return head, centres[target // 8], target
+
+
+def test_what_the_draw_misses_is_the_mass_of_classes_likelier_than_their_q():
+    head, hidden, target = in_communities(400, 20)
+    hidden, exclude = 0.2 * hidden, (target ^ 1)[:, None]
+    chances = (hidden @ head.weight.T).scatter(1, exclude, -torch.inf).softmax(1)
+    chances = chances.scatter(1, target[:, None], 0).detach()
+    found = fewmax.diagnose(head, hidden, target, exclude=exclude, num_samples=[], draws=2)
+    assert 0.1 < found.missed < 0.9
+    assert found.missed == pytest.approx(float(chances[chances > 0.05].sum() / chances.sum()))
+
+
+@pytest.mark.parametrize(("classes", "is_cheaper"), [(4000, True), (400, False)])
+def test_hard_negatives_are_advised_where_they_are_the_cheaper_mend(clock, classes, is_cheaper):
+    found = fewmax.diagnose(*in_communities(classes, 16), num_samples=[64, 190], draws=8)
+    assert found.hard_negatives.error < 0.5 * found.trials[0].error
+    assert "The draw misses the targets' competitors" in found.advice[0]
+    assert ("Wrap the sampler in samplers.HardNegatives" in str(found)) == is_cheaper
+    assert (found.recommended == 16) == is_cheaper
+
+
+def test_hard_negatives_are_not_tried_where_nothing_is_missed_or_the_loss_refuses():
+    head, hidden, target = in_communities(400, 4)
+    assert not fewmax.diagnose(head, hidden / 100, target, draws=2).hard_negatives
+    refusing = in_communities(400, 4, losses.NegativeSampling())
+    assert not fewmax.diagnose(*refusing, draws=2).hard_negatives
 
 
 def test_in_batch_is_given_the_size_of_its_draw():
@@ -114,7 +150,7 @@ def test_a_log_z_from_the_context_counts_in_the_gradient():
 
 
 def test_two_towers_are_not_judged_by_times_without_their_encoder(clock, monkeypatch):
-    monkeypatch.setattr(diagnosis._Batch, "exact_seconds", lambda self: 1)
+    monkeypatch.setattr(diagnosis.Batch, "exact_seconds", lambda self: 1)
     towers = fewmax.TwoTowerHead(D, 4000, torch.nn.Embedding(4000, D), temperature=1.0)
     assert fewmax.diagnose(towers.to_head(), *batch(4000), draws=2).recommended
 

@@ -6,7 +6,9 @@ from torch import Tensor
 
 from fewmax._checks import as_ids, check_bias, check_choice, check_device
 from fewmax._core.class_lists import NO_CLASS
+from fewmax._core.hard_negatives import NEEDS_TABLE
 from fewmax._core.options import checked_transform
+from fewmax._core.own_candidates import single_loss
 from fewmax._core.problem import make_problem
 from fewmax._core.shapes import REDUCTIONS, finish_loss, without_padding
 from fewmax._core.tables import Table
@@ -15,6 +17,7 @@ from fewmax._core.towers import RowFinder, as_queries, as_table
 from fewmax._kernels import backends
 from fewmax.candidates import Candidates
 from fewmax.losses.base import SampledLoss
+from fewmax.samplers.hard_negatives import BaseDraw
 
 __all__ = ["sampled_loss", "two_tower_loss"]
 
@@ -84,9 +87,9 @@ def sampled_loss(
         table.transform = checked_transform(scale, softcap, cosine, margin, angular_margin)
     given = (hidden, table, target, candidates, loss, log_z, include, exclude, ignore_index)
     options = (reduction if weights is None else "none", target_weights, label_smoothing)
-    problem = table.with_rows(make_problem(*given, *options))
+    problem = table.with_rows(make_problem(*given, *options, backend))
     kernels, has_lists = backends.select(hidden, backend), problem.target.dim() > 1
-    losses = list_loss(kernels, problem) if has_lists else kernels.sampled_loss(problem)
+    losses = list_loss(kernels, problem) if has_lists else single_loss(kernels, problem)
     return finish_loss(losses, hidden, problem.target, weights, problem.ignore_index, reduction)
 
 
@@ -133,6 +136,8 @@ def two_tower_loss(
         >>> users, items = user_tower(batch.user), item_tower(batch.item_features)
         >>> two_tower_loss(users, items, batch.item, sampler(batch.item), loss=SampledSoftmax())
     """
+    if isinstance(candidates, BaseDraw):
+        raise TypeError(NEEDS_TABLE)
     target = as_ids("target", target)
     ids = target if ids is None else as_ids("ids", ids)
     if vectors.dim() == 0 or vectors.shape[:-1] != ids.shape:

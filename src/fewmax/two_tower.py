@@ -6,13 +6,14 @@ import torch
 from torch import Tensor, nn
 
 from fewmax._checks import as_size
+from fewmax._core.hard_negatives import NEEDS_TABLE
 from fewmax._core.head_base import HeadBase
 from fewmax._core.shapes import without_padding
 from fewmax._core.tables import ComputedTable, Table
 from fewmax._core.towers import as_queries, as_table, check_temperature
 from fewmax.head import Head
 from fewmax.losses import ExhaustiveLoss, SampledLoss
-from fewmax.samplers import Sampler
+from fewmax.samplers import HardNegatives, Sampler
 
 
 class TwoTowerHead(HeadBase):
@@ -89,6 +90,11 @@ class TwoTowerHead(HeadBase):
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.num_classes}, loss={self.loss!r}, cosine={self.cosine}"
+
+    def _check_sampler(self) -> None:
+        super()._check_sampler()
+        if isinstance(self.sampler, HardNegatives):
+            raise TypeError(NEEDS_TABLE)
 
     def _training_inputs(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Table]:
         self._check_sampler()

@@ -4,9 +4,9 @@ import dataclasses
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from fewmax._checks import as_ids, check_device, check_range
+from fewmax._kernels import backends
 from fewmax.candidates import Candidates
 
 NO_CLASS = -1
@@ -47,12 +47,7 @@ def find_excluded(ids: Tensor, excluded: Tensor) -> Tensor:
         ordered = excluded.contiguous().sort().values
         places = torch.searchsorted(ordered, ids.contiguous()).clamp(max=width - 1)
         return ordered.gather(1, places) == ids
-    # Looking each exclusion up in the draw costs N·E searches, where the reverse costs N·k.
-    ordered = ids.sort().values
-    places = torch.searchsorted(ordered, excluded.contiguous())
-    places = torch.where(ordered[places.clamp(max=k - 1)] == excluded, places, k)
-    marks = torch.zeros(count, k + 1, dtype=torch.bool, device=ids.device).scatter_(1, places, True)
-    return marks.gather(1, torch.searchsorted(ordered, ids.contiguous()).expand(count, k))
+    return backends.select(ids).mark_listed(ids, excluded)
 
 
 def with_removed(candidates: Candidates, removed: Tensor) -> Candidates:
@@ -69,40 +64,11 @@ def without_excluded(scores: Tensor, columns: Tensor) -> Tensor:
     return scores.scatter_add(1, torch.where(inside, columns, 0), drops)
 
 
-def with_included(candidates: Candidates, included: Tensor, target: Tensor) -> Candidates:
-    """Each of `included`, (N, M) with NO_CLASS for padding, becomes a stratum of its own.
-
-    It has Q = 1, and its copies in the draw are removed. A target among them replaces itself,
-    and any other replaces one of the draw, which keeps sampled softmax consistent.
-    """
-    (count, width), k = included.shape, candidates.ids.shape[-1]
-    if not width:
-        return candidates
-    included = included.sort().values
-    is_spare = (included == NO_CLASS) | F.pad(included[:, 1:] == included[:, :-1], (1, 0))
-    removed = find_excluded(candidates.ids, included)
-    removed = removed if candidates.removed is None else removed | candidates.removed
-
-    targets = target[:, None] if target.dim() == 1 else target
-    places = torch.searchsorted(included, targets.contiguous()).clamp(max=included.shape[1] - 1)
-    is_listed = (included.gather(1, places) == targets).view(target.shape)
-    usual = _replaced_places(candidates, target)
-    ids, log_q = candidates.ids.expand(count, k), candidates.log_q.expand(count, k)
-    # Padding borrows a candidate, or another row would get a spurious optimizer update.
-    listed = included.where(included != NO_CLASS, ids[:, :1] if k else 0)
-    return Candidates(
-        torch.cat([ids, listed], 1),
-        F.pad(log_q, (0, included.shape[1])),
-        candidates.target_log_q.masked_fill(is_listed, 0),
-        torch.where(is_listed, k + places.view(target.shape), usual),
-        torch.cat([removed, is_spare], 1),
-    )
-
-
 def with_replaced(candidates: Candidates, target: Tensor) -> Candidates:
     """The target replaces one of i.i.d. draws too, so that its set is as large as the draw.
 
-    Label smoothing needs that: a mean of losses on sets of two sizes is not consistent.
+    A second stratum needs that, or the sizes would give away which one has the target. So does
+    label smoothing: a mean of losses on sets of two sizes is not consistent.
     """
     if candidates.replaces is not None or not candidates.ids.shape[-1]:
         return candidates

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from fewmax._checks import as_ids, as_size, check_choice
 from fewmax._compat import own_parameters, state_metadata
+from fewmax._core.hard_negatives import check_loss
 from fewmax._core.options import check_smoothing
 from fewmax._core.shapes import REDUCTIONS, flatten_hidden
 from fewmax._core.tables import Table
@@ -18,7 +19,7 @@ from fewmax._kernels.reference.scores import widen
 from fewmax.candidates import Candidates
 from fewmax.losses import ExhaustiveLoss, SampledLoss, SampledSoftmax
 from fewmax.losses.base import fused_formula
-from fewmax.samplers import Sampler, Uniform
+from fewmax.samplers import HardNegatives, Sampler, Uniform
 
 DEFAULT_NUM_SAMPLES = 1024
 PIECE = 1 << 20  # classes to start at a time, so that no temporary is as long as a large table
@@ -61,6 +62,8 @@ class HeadBase(nn.Module):
             )
         self.sampler = sampler
         self._check_sampler()
+        if isinstance(sampler, HardNegatives) and isinstance(self.loss, SampledLoss):
+            check_loss(self.loss)
         self.ignore_index = ignore_index
         self.reduction = reduction
         self.backend = backend

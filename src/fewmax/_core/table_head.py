@@ -11,6 +11,7 @@ from fewmax._core.shapes import without_padding
 from fewmax._core.tables import Table
 from fewmax._core.tying import Tie
 from fewmax._kernels.reference.scores import PLAIN, ScoreTransform
+from fewmax.samplers import HardNegatives
 
 
 class TableHead(HeadBase):
@@ -43,6 +44,8 @@ class TableHead(HeadBase):
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for tie in self._ties:
             tie.follow(self)
+        if isinstance(self.sampler, HardNegatives) and not self.weight.is_meta:
+            self.sampler._tree_for(self.weight)  # a new head's state is what some loaders fill
         super()._save_to_state_dict(state, prefix, keep_vars)
 
     def _num_rows(self) -> int:

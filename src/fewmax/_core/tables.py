@@ -15,6 +15,7 @@ from fewmax._core import blockwise
 from fewmax._core.blocks import Filter, Scorer
 from fewmax._core.class_lists import NO_CLASS
 from fewmax._kernels.problem import Problem
+from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import ScoreTransform, all_scores, gather_rows
 
 
@@ -41,6 +42,12 @@ class Table:
     def gather(self, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor | None]:
         """The weights and biases of `ids`. Those that are not `wanted` may hold anything finite."""
         return gather_rows(self.weight, self.bias, ids, self.sparse)
+
+    def member_scores(
+        self, backend: Backend, problem: Problem, members: Tensor, nodes: Tensor
+    ) -> Tensor:
+        """Each example's scores for the classes `members[nodes]`, flat, and −∞ for padding."""
+        return backend.member_scores(problem, members, nodes)
 
     def whole(self) -> "Table | None":
         """A local table of every class, if this process can have one."""
@@ -88,19 +95,22 @@ class ComputedTable(Table):
         self._encode, self.num_classes = encode, num_classes
 
     def with_rows(self, problem: Problem) -> Problem:
-        is_drawn = torch.ones_like(problem.candidates.ids, dtype=torch.bool)
-        named = classes_of(problem, is_drawn, self.num_classes)
-        classes, places = named.unique(return_inverse=True)
-        return on_rows(problem, is_drawn, places, classes, self._encode(classes), None)
+        uses = [torch.ones_like(ids, dtype=torch.bool) for ids in drawn_ids(problem)]
+        classes, places = classes_of(problem, uses, self.num_classes).unique(return_inverse=True)
+        return on_rows(problem, uses, places, classes, self._encode(classes), None)
 
     def whole(self) -> Table:
         return Table(self._encode(self.row_classes()))
 
 
-def classes_of(problem: Problem, is_drawn: Tensor, num_classes: int) -> Tensor:
-    """The targets that are no padding, and then the candidates that count, checked for range."""
+def drawn_ids(problem: Problem) -> list[Tensor]:
+    return [problem.candidates.ids] + ([] if problem.own is None else [problem.own.ids])
+
+
+def classes_of(problem: Problem, uses: list[Tensor], num_classes: int) -> Tensor:
+    """The targets that are no padding, and then the `drawn_ids` in use, checked for range."""
     targets = problem.target[problem.target != problem.ignore_index]
-    drawn = problem.candidates.ids[is_drawn]
+    drawn = torch.cat([ids[used] for ids, used in zip(drawn_ids(problem), uses, strict=True)])
     check_range("target", targets, num_classes)
     check_range("candidate", drawn, num_classes)
     return torch.cat([targets, drawn])
@@ -108,20 +118,24 @@ def classes_of(problem: Problem, is_drawn: Tensor, num_classes: int) -> Tensor:
 
 def on_rows(
     problem: Problem,
-    is_drawn: Tensor,
+    uses: list[Tensor],
     places: Tensor,
     classes: Tensor,
     weight: Tensor,
     bias: Tensor | None,
 ) -> Problem:
     """The problem on a small table of `classes`, with `places` for what `classes_of` gave."""
-    target, drawn = problem.target, problem.candidates.ids
-    is_target = target != problem.ignore_index
-    drawn = torch.zeros_like(drawn).masked_scatter(is_drawn, places[int(is_target.sum()) :])
+    masks = [problem.target != problem.ignore_index, *uses]
+    parts = places.split([int(mask.sum()) for mask in masks])
+    target, drawn, *own = (
+        torch.zeros_like(mask, dtype=torch.long).masked_scatter(mask, part)
+        for mask, part in zip(masks, parts, strict=True)
+    )
     return problem._replace(
         weight=weight,
         bias=bias,
-        target=torch.full_like(target, NO_CLASS).masked_scatter(is_target, places),
+        target=target.where(masks[0], NO_CLASS),
+        own=problem.own and problem.own._replace(ids=own[0]),
         candidates=replace(problem.candidates, ids=drawn),
         sparse=False,
         ignore_index=NO_CLASS,

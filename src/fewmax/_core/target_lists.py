@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from fewmax._checks import check_range
 from fewmax._core.class_lists import NO_CLASS, find_excluded, with_removed
+from fewmax._core.own_candidates import own_terms, single_loss, without_replaced
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Problem
 from fewmax._kernels.reference.backend import Backend
@@ -60,7 +61,8 @@ def list_loss(backend: Backend, problem: Problem) -> Tensor:
     )
     replaces = None if drawn.replaces is None else lists.fill(drawn.replaces)
     drawn = replace(drawn, target_log_q=lists.fill(drawn.target_log_q), replaces=replaces)
-    problem = problem._replace(candidates=drawn, ignore_index=NO_CLASS, reduction="none")
+    own = problem.own and problem.own._replace(replaces=lists.fill(problem.own.replaces))
+    problem = problem._replace(candidates=drawn, own=own, ignore_index=NO_CLASS, reduction="none")
     problem = lists.select_problem(problem)
     return lists.reduce(_list_losses(backend, problem, lists), reduction)
 
@@ -85,7 +87,7 @@ def _list_losses(backend: Backend, problem: Problem, lists: TargetLists) -> Tens
 def _for_first_target(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor:
     drawn = problem.candidates
     drawn = replace(drawn, target_log_q=drawn.target_log_q[:, 0], replaces=None)
-    return backend.sampled_loss(problem._replace(target=lists.ids[:, 0], candidates=drawn))
+    return single_loss(backend, problem._replace(target=lists.ids[:, 0], candidates=drawn))
 
 
 def _logistic(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor:
@@ -93,7 +95,11 @@ def _logistic(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor:
     drawn, ids, is_multi_label = problem.candidates, lists.ids, problem.loss.multi_label
     if is_multi_label:
         drawn = with_removed(drawn, find_excluded(drawn.ids, ids))
-    first = _for_first_target(backend, problem._replace(candidates=drawn), lists)
+        problem = problem._replace(candidates=drawn)
+    if is_multi_label and (extra := problem.own) is not None:
+        removed = extra.removed | find_excluded(extra.ids, ids)
+        problem = problem._replace(own=extra._replace(removed=removed))
+    first = _for_first_target(backend, problem, lists)
 
     scores = backend.paired_scores(problem, ids)
     scores = (scores if problem.log_z is None else scores - problem.log_z[:, None]).flatten()
@@ -110,7 +116,7 @@ def _softmax(backend: Backend, problem: Problem, lists: TargetLists, replacing: 
     One call gives A over the candidates that no target replaces. It is made for the lowest
     target, whose loss keeps the most digits of A.
     """
-    drawn = problem.candidates
+    drawn, own = problem.candidates, problem.own
     positives = backend.paired_scores(problem, lists.ids) - drawn.target_log_q
     lowest, places = positives.argmin(1, keepdim=True), drawn.replaces if replacing else None
     shape = (len(positives), drawn.ids.shape[-1])
@@ -118,7 +124,7 @@ def _softmax(backend: Backend, problem: Problem, lists: TargetLists, replacing: 
     if places is not None:
         common = with_removed(common, lists.present.new_zeros(shape).scatter(1, places, True))
     for_lowest = problem._replace(target=lists.ids.gather(1, lowest)[:, 0], candidates=common)
-    loss = backend.sampled_loss(for_lowest)
+    loss = backend.sampled_loss(for_lowest._replace(own=None))
     loss = loss.clamp(min=torch.finfo(loss.dtype).tiny)[:, None]
     negatives = positives.gather(1, lowest) + (loss + (-torch.expm1(-loss)).log())
 
@@ -129,8 +135,16 @@ def _softmax(backend: Backend, problem: Problem, lists: TargetLists, replacing: 
         unwanted = same.tril(-1).any(2)
         if drawn.removed is not None:
             unwanted = unwanted | drawn.removed.gather(1, places)
+        if own is not None:  # a target that replaces one of those keeps all of the draw
+            same = same & (own.replaces < 0)[:, :, None]
         others = torch.where(same | unwanted[:, None], -torch.inf, replaced[:, None])
         negatives = torch.cat([negatives.expand_as(places)[..., None], others], 2).logsumexp(2)
+    if own is not None:
+        terms = own_terms(backend.paired_scores(problem, own.ids), own)[:, None]
+        terms = without_replaced(
+            terms, own.replaces if replacing else torch.full_like(own.replaces, -1)
+        )
+        negatives = torch.cat([negatives.expand_as(positives)[..., None], terms], 2).logsumexp(2)
     return lists.mean(-F.logsigmoid(positives - negatives))
 
 
@@ -140,8 +154,9 @@ def _pair_by_pair(backend: Backend, problem: Problem, lists: TargetLists) -> Ten
     def repeat(values: Tensor) -> Tensor:
         return values[:, None].expand(-1, lists.ids.shape[1], *values.shape[1:]).flatten(0, 1)
 
-    drawn = problem.candidates
+    drawn, own = problem.candidates, problem.own
     pairs = problem._replace(
+        own=own and own._make([*map(repeat, own[:3]), own.replaces.flatten()]),
         hidden=repeat(problem.hidden),
         log_z=None if problem.log_z is None else repeat(problem.log_z),
         target=lists.ids.masked_fill(~lists.present, NO_CLASS).flatten(),
@@ -153,4 +168,4 @@ def _pair_by_pair(backend: Backend, problem: Problem, lists: TargetLists) -> Ten
             None if drawn.removed is None else repeat(drawn.removed),
         ),
     )
-    return lists.mean(backend.sampled_loss(pairs).view_as(lists.ids))
+    return lists.mean(single_loss(backend, pairs).view_as(lists.ids))

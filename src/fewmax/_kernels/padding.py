@@ -30,9 +30,10 @@ class Batch:
             log_z, *masks = (None if each is None else self.select(each) for each in optional)
             ids, log_q = per_example(drawn.ids), per_example(drawn.log_q)
             drawn = Candidates(ids, log_q, self.select(drawn.target_log_q), *masks)
-            hidden = self.select(problem.hidden)
+            hidden, own = self.select(problem.hidden), problem.own
+            own = None if own is None else own._make(map(self.select, own))
             problem = problem._replace(
-                hidden=hidden, log_z=log_z, target=self.target, candidates=drawn
+                hidden=hidden, log_z=log_z, target=self.target, candidates=drawn, own=own
             )
         check_range("candidate", drawn.ids, self._num_classes)
         if drawn.replaces is not None:

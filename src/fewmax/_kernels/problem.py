@@ -15,6 +15,25 @@ if TYPE_CHECKING:
     from fewmax.losses import SampledLoss
 
 
+class OwnCandidates(NamedTuple):
+    """A few candidates for each example, beside a draw."""
+
+    ids: Tensor  # (N, m)
+    log_q: Tensor
+    removed: Tensor
+    replaces: Tensor  # in the targets' shape: a place among these, or −1 for the draw's own
+
+
+class Factors(NamedTuple):
+    """The part of a `Problem` that scores depend on."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None = None
+    sparse: bool = False
+    transform: ScoreTransform | None = None
+
+
 class Problem(NamedTuple):
     """A flat batch. Shapes and devices are checked, and each back end checks the range of ids."""
 
@@ -34,6 +53,7 @@ class Problem(NamedTuple):
     classes: Tensor | None = None  # each row's class, where `weight` holds only some
     label_smoothing: float = 0.0
     num_classes: int = 0  # V, which smoothing spreads its weight over
+    own: OwnCandidates | None = None  # `_core.own_candidates` takes them before a back end sees it
 
     @property
     def has_margin(self) -> bool:

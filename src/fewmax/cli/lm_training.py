@@ -47,6 +47,7 @@ MODEL_HELP = {
     lm.Settings,
     loss=f"One of {', '.join(LOSSES)}.",
     samples="Noise words in a step, k.",
+    hard_negatives="Also draw, for each token, rare words that the model finds likely there.",
     epochs=f"Passes over the text. {BY_SIZE}",
     patience="Stop early after this many epochs without a better model; 0 never does. "
     "The default is 3, or a fifth of the epochs if that is more, and 0 with --epochs.",

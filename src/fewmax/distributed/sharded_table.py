@@ -9,8 +9,9 @@ from torch.nn import functional as F
 from fewmax._core.blocks import SPAN, Filter, Scorer
 from fewmax._core.blockwise import Bars
 from fewmax._core.class_lists import NO_CLASS
-from fewmax._core.tables import Table, classes_of, on_rows
+from fewmax._core.tables import Table, classes_of, drawn_ids, on_rows
 from fewmax._kernels.problem import Problem
+from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import gather_rows
 from fewmax.distributed.placement import Placement, Route
 from fewmax.distributed.ranks import MappedGradient
@@ -26,11 +27,25 @@ class ShardedTable(Table):
 
     def with_rows(self, problem: Problem) -> Problem:
         # Candidates of padding are not fetched, or their rows would get an optimizer update.
-        is_target, drawn = problem.target != problem.ignore_index, problem.candidates.ids
+        is_target = problem.target != problem.ignore_index
         has_target = is_target if is_target.dim() == 1 else is_target.any(1)
-        is_drawn = (has_target[:, None] if drawn.dim() > 1 else has_target.any()).expand_as(drawn)
-        route = Route(self._placement, classes_of(problem, is_drawn, self.num_classes))
-        return on_rows(problem, is_drawn, route.places, route.ids, *self._fetch(route))
+        uses = [
+            (has_target[:, None] if ids.dim() > 1 else has_target.any()).expand_as(ids)
+            for ids in drawn_ids(problem)
+        ]
+        route = Route(self._placement, classes_of(problem, uses, self.num_classes))
+        return on_rows(problem, uses, route.places, route.ids, *self._fetch(route))
+
+    def member_scores(
+        self, backend: Backend, problem: Problem, members: Tensor, nodes: Tensor
+    ) -> Tensor:
+        """Each shard scores its own classes, since a score is far smaller than a row."""
+        placement, (examples, counts) = self._placement, self._all_examples(problem.hidden.detach())
+        ids = self._ranks.concatenate(members[nodes].flatten(1), counts).long()
+        is_own = (ids != NO_CLASS) & (placement.owners(ids) == self._ranks.rank)
+        shard = problem._replace(hidden=examples)
+        scores = backend.paired_scores(shard, placement.rows(ids).where(is_own, NO_CLASS))
+        return self._send_back(scores, counts).amax(0)
 
     def gather(self, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor | None]:
         route = Route(self._placement, ids[wanted])

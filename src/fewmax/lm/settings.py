@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from fewmax._app.settings import CheckedSettings
+from fewmax._errors import option
 from fewmax.text.tokenizers import TOKENIZERS
 
 # The command line's names for the classes of `fewmax.losses`.
@@ -13,6 +14,7 @@ LOSSES = {
     "sampled-logistic": "SampledLogistic",
     "softmax": "Softmax",
 }
+HARD_LOSSES = ("nce", "sampled-softmax", "sampled-logistic")
 COMPARED_LOSSES = ("softmax", "nce", "negative-sampling", "sampled-softmax")
 COMPARED_SAMPLES = (64, 256, 1024)
 MODELS = ("lstm", "transformer", "log-bilinear")
@@ -31,6 +33,7 @@ class Settings(CheckedSettings):
     model: str = "lstm"
     loss: str = "nce"
     samples: int = 1024
+    hard_negatives: bool = False
     dim: int = 256
     layers: int = 1
     context: int | None = None
@@ -64,7 +67,11 @@ class Settings(CheckedSettings):
             if getattr(self, name) is not None:
                 self._require_range(name, *limits)
         self._require_number("dropout", lambda share: 0 <= share < 1, "from 0 to below 1")
-        self._require("tied", type(self.tied) is bool, "True or False")
+        for name in ("tied", "hard_negatives"):
+            self._require(name, type(getattr(self, name)) is bool, "True or False")
+        if self.hard_negatives:
+            expected = f"one of {', '.join(HARD_LOSSES)} with {option('hard_negatives', True)}"
+            self._require("loss", self.loss in HARD_LOSSES, expected)
         if self.model == "lstm":
             self._require(
                 "context", self.context is None, "left out for an LSTM, which has no limit"

@@ -1,17 +1,21 @@
 """The Numba back end, for float32 and bfloat16 tables on the CPU."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fewmax._checks import can_read, is_plain_array
 from fewmax._compat import direct_apply, never_compiled
-from fewmax._kernels.cpu import partition, rows, updates
+from fewmax._kernels.cpu import memory, partition, rows, search, updates
+from fewmax._kernels.cpu.aligned import aligned_empty, padded
 from fewmax._kernels.cpu.autograd import SampledLoss
 from fewmax._kernels.cpu.draw import draw
 from fewmax._kernels.cpu.jit import Ints
-from fewmax._kernels.cpu.pairs import PairedScores
+from fewmax._kernels.cpu.lanes import LANES
+from fewmax._kernels.cpu.pairs import NO_BIAS, PairedScores
+from fewmax._kernels.cpu.threads import array, thread_count
 from fewmax._kernels.padding import Batch
-from fewmax._kernels.problem import Problem
+from fewmax._kernels.problem import Factors, Problem
 from fewmax._kernels.reference.backend import (
     FEW_EXAMPLES,
     AliasTables,
@@ -46,10 +50,57 @@ class NumbaBackend(Backend):
         losses = _fused_loss(_queries(kept), *kept[1:4], kept, _ids(kept))
         return batch.reduce(losses, problem.reduction)
 
-    def paired_scores(self, problem: Problem, ids: Tensor) -> Tensor:
+    def paired_scores(self, problem: Problem | Factors, ids: Tensor) -> Tensor:
         if _can_score(*problem[:3]):
             return scores_by_kernel(PairedScores.apply, problem, ids)
         return super().paired_scores(problem, ids)
+
+    def member_scores(self, factors: Problem | Factors, members: Tensor, nodes: Tensor) -> Tensor:
+        (hidden, weight, bias), transform = factors[:3], factors.transform or PLAIN
+        tables, capacity = [weight] if bias is None else [weight, bias], members.shape[1]
+        is_linear = transform.only_adds_bias and not transform.cosine
+        if not (
+            is_linear and _can_score(*factors[:3]) and all(map(memory.is_float32_array, tables))
+        ):
+            return super().member_scores(factors, members, nodes)
+        assert capacity % LANES == 0
+        threads, scores = thread_count(), memory.empty(nodes.numel(), capacity)
+        groups = rows.group_rows(array(nodes).ravel() % len(members), len(members))
+        size = (threads, padded(capacity))
+        inputs = (
+            array(transform.queries(hidden)),
+            array(weight),
+            NO_BIAS if bias is None else array(bias),
+        )
+        scratch = (np.empty(size, np.int64), np.empty(size, np.float32))
+        search.member_scores(threads, *inputs, array(members), groups, scores.numpy(), scratch)
+        return scores.view(len(nodes), nodes.shape[1] * capacity)
+
+    def best_places(self, scores: Tensor, count: int) -> Tensor:
+        if not (is_plain_array(scores) and scores.dtype == torch.float32):
+            return super().best_places(scores, count)
+        threads, width = thread_count(), scores.shape[1]
+        best, mask = np.empty((len(scores), count), np.int64), (1 << width.bit_length()) - 1
+        keys = np.empty((threads, padded(width)), np.int32)
+        search.best_places(threads, array(scores), mask, best, keys)
+        return torch.from_numpy(best)
+
+    def draw_by_scores(
+        self, scores: Tensor, random: Tensor, uniform: float
+    ) -> tuple[Tensor, Tensor]:
+        if not (is_plain_array(scores) and scores.is_contiguous()):
+            return super().draw_by_scores(scores, random, uniform)
+        threads, picks = thread_count(), torch.empty_like(random, dtype=torch.long)
+        ends = aligned_empty(threads, padded(scores.shape[1]))
+        search.draw_by_scores(threads, array(scores), array(random), uniform, array(picks), ends)
+        return scores, picks
+
+    def mark_listed(self, ids: Tensor, lists: Tensor) -> Tensor:
+        if not (is_plain_array(ids) and is_plain_array(lists)):
+            return super().mark_listed(ids, lists)
+        order, marks = array(ids).argsort(), np.zeros((len(lists), len(ids)), bool)
+        search.mark_listed(array(ids)[order], order, array(lists), marks)
+        return torch.from_numpy(marks)
 
     def fuses_softmax(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         """The kernel copies the table and always finds gradients, which a large batch repays."""

@@ -106,7 +106,7 @@ def log1p_unit(x: f32) -> f32:
 
 
 @helper
-def _order_bits(bits: i32) -> i32:
+def order_bits(bits: i32) -> i32:
     """Flip a negative float's bits, or flip them back, so that integer order is float order."""
     return i32(bits ^ (bits >> 31 & 0x7FFFFFFF))
 
@@ -115,10 +115,10 @@ def _order_bits(bits: i32) -> i32:
 def largest(start: f32, values: Floats) -> f32:
     """The maximum, through integers: that of floats vectorises badly, because of NaN."""
     use_widest_vectors()
-    best = _order_bits(f32(start).view(i32))
+    best = order_bits(f32(start).view(i32))
     for i in range(len(values)):
-        best = max(best, _order_bits(f32(values[i]).view(i32)))
-    return i32(_order_bits(best)).view(f32)
+        best = max(best, order_bits(f32(values[i]).view(i32)))
+    return i32(order_bits(best)).view(f32)
 
 
 @helper

@@ -11,7 +11,7 @@ from fewmax._compat import is_transforming
 from fewmax._kernels.gpu import self_check
 from fewmax._kernels.gpu.arguments import build_settings, make_arguments
 from fewmax._kernels.padding import Batch
-from fewmax._kernels.problem import Problem
+from fewmax._kernels.problem import Factors, Problem
 from fewmax._kernels.reference.backend import (
     AliasTables,
     Backend,
@@ -42,7 +42,7 @@ class TritonBackend(Backend):
             Batch(problem.target, len(problem.weight), problem.ignore_index).select_problem(problem)
         return autograd.sampled_loss(arguments, sparse)
 
-    def paired_scores(self, problem: Problem, ids: Tensor) -> Tensor:
+    def paired_scores(self, problem: Problem | Factors, ids: Tensor) -> Tensor:
         hidden, weight, bias = problem[:3]
         is_traced = torch.compiler.is_compiling() or is_transforming()
         is_packed = weight.is_contiguous() and (bias is None or bias.is_contiguous())

@@ -10,7 +10,7 @@ from torch import Tensor
 from fewmax._compat import is_transforming, owns_values, row_sparse, sparse_parts
 from fewmax._kernels.formula import Formula
 from fewmax._kernels.padding import Batch
-from fewmax._kernels.problem import Problem
+from fewmax._kernels.problem import Factors, Problem
 from fewmax._kernels.reference import scores, updates
 from fewmax.candidates import Candidates
 
@@ -63,7 +63,7 @@ class Backend:
         losses = problem.evaluate(positive, negatives, target, candidates)
         return batch.reduce(losses, problem.reduction)
 
-    def paired_scores(self, problem: Problem, ids: Tensor) -> Tensor:
+    def paired_scores(self, problem: Problem | Factors, ids: Tensor) -> Tensor:
         """Each example's scores for its own `ids`, (N, T), with no margin.
 
         The ids are in range. Under `no_grad` a negative one is padding, and scores −∞.
@@ -72,6 +72,41 @@ class Backend:
         with scores.without_autocast(ids.device):  # as the kernels score a target
             found = scores.paired_scores(problem.hidden, *rows, problem.transform)
         return found if torch.is_grad_enabled() else found.masked_fill(ids < 0, -torch.inf)
+
+    def member_scores(self, factors: Problem | Factors, members: Tensor, nodes: Tensor) -> Tensor:
+        """`paired_scores` of `members[nodes]`, flat for each example, under `no_grad`.
+
+        `nodes` is (N, P). The last row of `members` is padding, which the node −1 stands for.
+        """
+        return self.paired_scores(factors, members[nodes].flatten(1).long())
+
+    def best_places(self, scores: Tensor, count: int) -> Tensor:
+        """Where each row's largest scores are, best first. Near ties may go either way."""
+        return scores.topk(count).indices
+
+    def draw_by_scores(
+        self, scores: Tensor, random: Tensor, uniform: float
+    ) -> tuple[Tensor, Tensor]:
+        """Each place's chance in a draw, (N, M), and the places that `random`, (N, m), picks.
+
+        A share `uniform` is spread evenly over the scores that are not −∞, and the rest by their
+        softmax. A place with no chance is picked only if there is no other. `scores` is used up.
+        """
+        is_there = (scores > -torch.inf).float()
+        shares = is_there.mul_(uniform / is_there.sum(1, keepdim=True).clamp(min=1))
+        ends = shares.add_(scores.softmax(1).nan_to_num_(0), alpha=1 - uniform).cumsum(1)
+        return shares, torch.searchsorted(
+            ends[:, :-1].contiguous(), random * ends[:, -1:], right=True
+        )
+
+    def mark_listed(self, ids: Tensor, lists: Tensor) -> Tensor:
+        """Which of `ids`, (k,), are in each example's list, (N, E): (N, k)."""
+        # Looking each entry up in the draw costs N·E searches, where the reverse costs N·k.
+        ordered, count, k = ids.sort().values, lists.shape[0], ids.shape[0]
+        places = torch.searchsorted(ordered, lists.contiguous())
+        places = torch.where(ordered[places.clamp(max=k - 1)] == lists, places, k)
+        marks = lists.new_zeros(count, k + 1, dtype=torch.bool).scatter_(1, places, True)
+        return marks.gather(1, torch.searchsorted(ordered, ids.contiguous()).expand(count, k))
 
     def fuses_softmax(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         """Whether `sampled_loss`, with every class as a candidate, beats a plain full softmax."""
@@ -156,7 +191,9 @@ class Backend:
         return bool(obstacle)
 
 
-def scores_by_kernel(kernel: Callable[..., Tensor], problem: Problem, ids: Tensor) -> Tensor:
+def scores_by_kernel(
+    kernel: Callable[..., Tensor], problem: Problem | Factors, ids: Tensor
+) -> Tensor:
     """`paired_scores`, from `kernel(queries, weight, bias, ids, sparse, cosine)`."""
     (hidden, weight, bias), transform = problem[:3], problem.transform or scores.PLAIN
     queries, options = transform.queries(hidden), (ids, problem.sparse, transform.cosine)

@@ -38,7 +38,8 @@ class Network(nn.Module, ABC):
         )
         self._build(settings)
         loss = getattr(losses, LOSSES[settings.loss])()
-        sampler = samplers.Unigram(vocabulary.counts, settings.samples)
+        sampler: samplers.Sampler = samplers.Unigram(vocabulary.counts, settings.samples)
+        sampler = samplers.HardNegatives(sampler) if settings.hard_negatives else sampler
         if settings.tied:
             self.head = Head.from_embedding(self.embedding, bias=True, loss=loss, sampler=sampler)
         else:

@@ -16,14 +16,14 @@ from fewmax.lm.storage.tensors import damaged, read_arrays, write_arrays
 from fewmax.text.tokenizers import TOKENIZERS, UNKNOWN
 from fewmax.text.vocabulary import END_OF_LINE, Vocabulary
 
-FORMAT, FORMAT_VERSION = "fewmax-lm", 4
+FORMAT, FORMAT_VERSION = "fewmax-lm", 5
 WEIGHTS, VOCABULARY, SETTINGS = "model.safetensors", "vocabulary.json", "settings.json"
 FILES = (WEIGHTS, VOCABULARY, SETTINGS)
 CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.jsonl"
 EVERY_FILE = (*FILES, CHECKPOINT, METRICS)
 # A subfolder for the checkpoints of a run that replaces a model, until its first validation.
 NEXT = ".fewmax-next"
-_NEW_IN_VERSION_2 = {"model", "context", "tied", "patience", "max_vocab"}
+_SETTINGS_SINCE = {2: ("model", "context", "tied", "patience", "max_vocab"), 5: ("hard_negatives",)}
 _RENAMED_IN_VERSION_3 = {"window": "sequence_length"}
 
 
@@ -148,7 +148,8 @@ def _field_names(kind: type) -> set[str]:
 
 
 def _read_settings(fields: object, version: int, path: Path) -> Settings:
-    expected = _field_names(Settings) - (_NEW_IN_VERSION_2 if version == 1 else set())
+    later = (names for since, names in _SETTINGS_SINCE.items() if since > version)
+    expected = _field_names(Settings).difference(*later)
     if version < 3 and isinstance(fields, dict):
         fields = {_RENAMED_IN_VERSION_3.get(name, name): each for name, each in fields.items()}
     if not isinstance(fields, dict) or set(fields) != expected:

@@ -37,6 +37,7 @@ DEFAULT_SECONDS = 60.0
 CURVE_POINTS = (0.02, 0.04, 0.07, 0.1, 0.14, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 PASSAGES, PASSAGE_TOKENS = 16, 512
 PERCENTILES = (5, 25, 50, 75, 95)
+NOT_SHARED = ("loss", "samples", "hard_negatives", "patience")
 
 
 def compare(
@@ -67,6 +68,8 @@ def compare(
     The other arguments are those of `train`.
     """
     settings, where = settings or Settings(), resolve_device(device)
+    if settings.hard_negatives:
+        raise InputError(f"a comparison takes no {option('hard_negatives', True)}; train with it")
     seconds = _budget(settings, seconds)
     if not losses or not samples:
         raise InputError(f"give at least one loss and one value of {option('samples')}")
@@ -234,9 +237,7 @@ def _write(
     document = {
         "format": FORMAT,
         "format_version": FORMAT_VERSION,
-        "settings": {
-            name: shared[name] for name in shared if name not in ("loss", "samples", "patience")
-        },
+        "settings": {name: shared[name] for name in shared if name not in NOT_SHARED},
         "seconds": seconds,
         "outcomes": [dataclasses.asdict(outcome) for outcome in outcomes],
     }

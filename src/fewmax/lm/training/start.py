@@ -167,8 +167,8 @@ def _changes(saved: Description, given: Settings, settings: Settings, new: Recor
 def _restore(trainer: Trainer, record: Record, folder: Path) -> Arrays | None:
     """Restore the trainer from the checkpoint, and return the best weights so far."""
     once = trainer.job.once
-    # The sampler's buffers are rebuilt from the vocabulary, and never taken from a file.
-    tables = {key: each for key, each in trainer.network.arrays().items() if ".sampler." in key}
+    # The noise distribution is rebuilt from the vocabulary, and never taken from a file.
+    tables = {key: each for key, each in trainer.network.arrays().items() if ".class_log_" in key}
     weights, name = once(lambda: model_files.read_tensors(folder, WEIGHTS)) | tables, WEIGHTS
     try:
         trainer.network.load_arrays(weights)

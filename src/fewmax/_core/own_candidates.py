@@ -1,0 +1,130 @@
+"""A draw with a few more candidates for each example, from `include` or from hard negatives.
+
+The loss is that of both lists joined. Where the formula allows, a shared draw keeps its matrix
+products, and the example's own candidates are added to their result.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fewmax._core.class_lists import NO_CLASS, find_excluded, with_removed
+from fewmax._kernels.padding import Batch
+from fewmax._kernels.problem import OwnCandidates, Problem
+from fewmax._kernels.reference.backend import Backend
+from fewmax.candidates import Candidates
+from fewmax.losses import ImportanceSampling
+from fewmax.losses.base import fused_formula
+
+PARTITION = ImportanceSampling()  # its loss is log Ẑ − s(t)
+
+
+def with_stratum(
+    problem: Problem, ids: Tensor, log_q: Tensor, places: Tensor, target_log_q: Tensor
+) -> Problem:
+    """Add `ids`, (N, m) with NO_CLASS for padding, which stand for a set of classes.
+
+    The caller removes that set from the draw. A target in it replaces the candidate at `places`,
+    and any other has −1 there and replaces one of the draw. So sampled softmax stays consistent.
+    """
+    drawn, earlier, is_spare = problem.candidates, problem.own, ids == NO_CLASS
+    drawn = replace(drawn, target_log_q=torch.where(places < 0, drawn.target_log_q, target_log_q))
+    # Padding borrows a candidate, or another row would get a spurious optimizer update.
+    ids = ids.where(~is_spare, drawn.ids[..., :1] if drawn.ids.shape[-1] else 0)
+    own = OwnCandidates(ids, log_q.masked_fill(is_spare, 0), is_spare, places)
+    if earlier is not None:
+        places = torch.where(places < 0, earlier.replaces, earlier.ids.shape[1] + places)
+        lists = (torch.cat(pair, 1) for pair in zip(earlier[:3], own[:3], strict=True))
+        own = OwnCandidates._make([*lists, places])
+    return problem._replace(candidates=drawn, own=own)
+
+
+def with_included(problem: Problem, included: Tensor) -> Problem:
+    """Each of `included`, (N, M) with NO_CLASS for padding, has Q = 1 and replaces itself."""
+    included, target, drawn = included.sort().values, problem.target, problem.candidates
+    targets = target[:, None] if target.dim() == 1 else target
+    places = torch.searchsorted(included, targets.contiguous()).clamp(max=included.shape[1] - 1)
+    places = places.where(included.gather(1, places) == targets, -1).view(target.shape)
+    is_repeat = F.pad(included[:, 1:] == included[:, :-1], (1, 0))
+    problem = problem._replace(candidates=with_removed(drawn, find_excluded(drawn.ids, included)))
+    certain = (drawn.log_q.new_zeros(included.shape), places, drawn.target_log_q.new_zeros(()))
+    return with_stratum(problem, included.masked_fill(is_repeat, NO_CLASS), *certain)
+
+
+def joined_if_needed(problem: Problem) -> Problem:
+    """With one list for each example, unless the loss can take the two apart."""
+    own, drawn, formula = problem.own, problem.candidates, problem.formula
+    is_separable = formula is not None and not formula.blackout and problem.is_plain_loss
+    if own is None or (is_separable and drawn.ids.dim() == 1 and len(drawn.ids)):
+        return problem
+    shape = (len(own.ids), k := drawn.ids.shape[-1])
+    assert drawn.removed is not None
+    joined = Candidates(
+        torch.cat([drawn.ids.expand(shape), own.ids], 1),
+        torch.cat([drawn.log_q.expand(shape), own.log_q], 1),
+        drawn.target_log_q,
+        (k + own.replaces).where(
+            own.replaces >= 0, 0 if drawn.replaces is None else drawn.replaces
+        ),
+        torch.cat([drawn.removed, own.removed], 1),
+    )
+    return problem._replace(candidates=joined, own=None)
+
+
+def single_loss(backend: Backend, problem: Problem) -> Tensor:
+    """`backend.sampled_loss`, for a problem that may have `own` candidates."""
+    if problem.own is None:
+        return backend.sampled_loss(problem)
+    batch = Batch(problem.target, len(problem.weight), problem.ignore_index)
+    kept = batch.select_problem(problem)._replace(ignore_index=NO_CLASS, reduction="none")
+    return batch.reduce(_losses(backend, kept), problem.reduction)
+
+
+def _losses(backend: Backend, problem: Problem) -> Tensor:
+    own, drawn, formula, target = problem.own, problem.candidates, problem.formula, problem.target
+    assert own is not None
+    assert formula is not None
+    shared = problem._replace(own=None)
+    scores = backend.paired_scores(problem, torch.cat([target[:, None], own.ids], 1))
+    positive, noise = scores[:, :1], own_terms(scores[:, 1:], own)
+    others = noise.masked_fill(own.ids == target[:, None], -torch.inf)
+    noise = others if formula.removes_hits else noise
+    if not formula.softmax:
+        noise = noise if problem.log_z is None else noise - problem.log_z[:, None]
+        return backend.sampled_loss(shared) - F.logsigmoid(-noise).sum(1)
+
+    if formula.removes_replaced:
+        assert drawn.removed is not None
+        assert drawn.replaces is not None
+        places, is_outside = drawn.replaces[:, None], own.replaces[:, None] < 0
+        removed = drawn.removed.scatter(1, places, drawn.removed.gather(1, places) | is_outside)
+        drawn = replace(drawn, replaces=None, removed=removed)
+        noise = without_replaced(noise, own.replaces)
+    plain = shared._replace(candidates=drawn)
+    if formula.z_penalty:
+        loss = type(problem.loss)(remove_hits=problem.loss.remove_hits)  # type: ignore
+        plain = plain._replace(loss=loss, formula=fused_formula(loss))
+    own_log_q = 0 if formula.exempts_target else drawn.target_log_q[:, None]
+    losses = _with_terms(backend.sampled_loss(plain), noise - (positive - own_log_q))
+    if not formula.z_penalty:
+        return losses
+    partition = shared._replace(loss=PARTITION, formula=fused_formula(PARTITION))
+    log_z = positive[:, 0] + _with_terms(backend.sampled_loss(partition), others - positive)
+    return losses + formula.z_penalty * log_z.square()
+
+
+def own_terms(scores: Tensor, own: OwnCandidates) -> Tensor:
+    """Scores less log Q, and −∞ for those that are removed."""
+    return (scores - own.log_q.to(scores.dtype)).masked_fill(own.removed, -torch.inf)
+
+
+def without_replaced(terms: Tensor, replaces: Tensor) -> Tensor:
+    places = torch.arange(terms.shape[-1], device=terms.device)
+    return torch.where(places == replaces[..., None], -torch.inf, terms)
+
+
+def _with_terms(losses: Tensor, margins: Tensor) -> Tensor:
+    """A softmax loss is log Σ exp(Δ − Δ(t)), so more candidates are more terms of that sum."""
+    return torch.cat([losses[:, None], margins], 1).logsumexp(1)

@@ -1,0 +1,170 @@
+"""A sampler that adds, for each example, classes that the model scores highly."""
+
+import copy
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fewmax._checks import as_size
+from fewmax.candidates import Candidates
+from fewmax.samplers.base import LOCK, Sampler
+from fewmax.samplers.cluster_tree import NONE, ClusterTree, Level, layout
+
+STATE = ("class_slots", "node_slots", "centroids", "refreshes")
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class BaseDraw(Candidates):
+    """The loss adds the hard negatives, since only it has the table and the exclusions."""
+
+    sampler: "HardNegatives"
+    generator: torch.Generator | None
+
+
+class HardNegatives(Sampler):
+    """The draw of `base`, and for each example a few of the classes that it scores highest.
+
+    At a large V a shared draw almost never holds the classes that compete with the target. This
+    sampler keeps the table's rows in clusters. It scores those nearest to an example's `hidden`,
+    and draws from them by the model's own probabilities. Q is exact and no draw depends on the
+    target, so sampled softmax and NCE stay consistent.
+
+    Each loss in train mode also moves a few rows to their nearest clusters. The clusters take at
+    most 32 bytes a class, and are part of the `state_dict`.
+
+    Args:
+        base: any other sampler. `num_samples`, `log_q` and a head's first bias are its own.
+        num_hard: the draws for each example, with replacement.
+
+    Example:
+        >>> sampler = samplers.HardNegatives(samplers.Unigram(counts, 1024))
+        >>> Head(256, len(counts), sampler=sampler, sparse=True)(hidden, target).backward()
+    """
+
+    def __init__(self, base: Sampler, *, num_hard: int = 8) -> None:
+        if not isinstance(base, Sampler) or isinstance(base, HardNegatives):
+            raise TypeError(
+                "HardNegatives wraps another sampler, such as samplers.Unigram(counts, 1024); "
+                f"got {base!r:.80}"
+            )
+        if as_size("num_hard", num_hard) < 2:
+            raise ValueError("num_hard must be at least 2: a target may take the place of one")
+        super().__init__(base.num_classes, base.num_samples)
+        self.base, self.num_hard, self.reads_targets = base, num_hard, base.reads_targets
+        # No buffers: an average or a broadcast of them would leave slots and members at odds.
+        self._tree: ClusterTree | None = None
+
+    def forward(
+        self,
+        target: Tensor,
+        *,
+        hidden: Tensor | None = None,
+        generator: torch.Generator | None = None,
+    ) -> Candidates:
+        drawn = self.base(target, hidden=hidden, generator=generator)
+        parts = (getattr(drawn, field.name) for field in fields(Candidates))
+        return BaseDraw(*parts, sampler=self, generator=generator)
+
+    def log_q(self, ids: Tensor) -> Tensor:
+        return self.base.log_q(ids)
+
+    def log_prior(self) -> Tensor:
+        return self.base.log_prior()
+
+    def observe_table(self, weight: Tensor, bias: Tensor | None, class_ids: Tensor | None) -> None:
+        self.base.observe_table(weight, bias, class_ids)
+
+    def observe_retired(self, retired: Tensor | None) -> None:
+        self.base.observe_retired(retired)
+
+    def with_num_classes(self, num_classes: int) -> Sampler:
+        resized = self._around(self.base.with_num_classes(num_classes))
+        if self._tree is not None:
+            resized._set_state(*self._state())
+        return resized
+
+    def extra_repr(self) -> str:
+        return f"num_hard={self.num_hard}"
+
+    @property
+    def _reads_hidden(self) -> bool:  # type: ignore[override]
+        return self.base._reads_hidden
+
+    @property
+    def _reads_table(self) -> bool:
+        return self.base._reads_table
+
+    def _with_num_samples(self, num_samples: int) -> Sampler | None:
+        if (base := self.base._with_num_samples(num_samples)) is None:
+            return None
+        resized = self._around(base)
+        resized._tree = copy.deepcopy(self._tree)
+        return resized
+
+    def _around(self, base: Sampler) -> "HardNegatives":
+        return HardNegatives(base, num_hard=self.num_hard).train(self.training)
+
+    @torch.inference_mode(False)
+    def _tree_for(self, weight: Tensor) -> ClusterTree:
+        """The tree, made or moved to suit this table."""
+        tree, dim = self._tree, weight.shape[1]
+        if tree is None or tree.levels[0].centroids.shape[1] != dim:
+            self._tree = ClusterTree.empty(self.num_classes, dim, weight.device)
+        elif tree.step.device != weight.device:
+            self._set_state(*(each.to(weight.device) for each in self._state()))
+        assert self._tree is not None
+        return self._tree
+
+    def _state(self) -> tuple[Tensor, ...]:
+        assert self._tree is not None
+        slots = [level.slots[:-1] for level in self._tree.levels]
+        centroids = torch.cat([level.centroids for level in self._tree.levels])
+        upper = torch.cat([slots[0][:0], *slots[1:]])
+        return slots[0].clone(), upper, centroids, self._tree.step.clone()
+
+    @torch.inference_mode(False)
+    def _set_state(self, classes: Tensor, nodes: Tensor, centroids: Tensor, step: Tensor) -> None:
+        """The state may be of any number of classes: clusters and levels are cut or added."""
+        dim, levels, items = centroids.shape[1], [], self.num_classes
+        sizes = [count for count, _ in layout(len(classes), dim)]
+        saved = zip(
+            torch.cat([classes, nodes]).split([len(classes), *sizes[:-1]]),
+            centroids.split(sizes),
+            strict=True,
+        )
+        for count, size in layout(self.num_classes, dim):
+            slots, means = next(saved, (classes[:0], centroids[:0]))
+            slots = F.pad(slots, (0, items - len(slots)), value=NONE)
+            levels.append(Level(slots, F.pad(means.float(), (0, 0, 0, count - len(means))), size))
+            items = count
+        self._tree = ClusterTree(levels, step.to(torch.long, copy=True))
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self._tree is not None:
+            state.update(zip((prefix + name for name in STATE), self._state(), strict=True))
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """A state without clusters loads too, such as one that the base sampler saved alone."""
+        saved = [state.pop(prefix + name) for name in STATE if prefix + name in state]
+        if not any(key.startswith(f"{prefix}base.") for key in state):
+            for key in [key for key in state if key.startswith(prefix)]:
+                state[f"{prefix}base.{key.removeprefix(prefix)}"] = state.pop(key)
+        if saved and not _is_whole(saved):
+            raise RuntimeError(
+                f"the saved clusters are damaged; leave out {prefix}{{{', '.join(STATE)}}}"
+            )
+        with LOCK:
+            self._tree = None
+            if saved:
+                self._set_state(*(each.detach() for each in saved))
+        super()._load_from_state_dict(state, prefix, *args)
+
+
+def _is_whole(state: list[Tensor]) -> bool:
+    if [each.dim() for each in state] != [1, 1, 2, 0] or not state[0].numel():
+        return False
+    sizes = [count for count, _ in layout(len(state[0]), state[2].shape[1])]
+    return (len(state[1]), len(state[2])) == (sum(sizes[:-1]), sum(sizes))

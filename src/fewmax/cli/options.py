@@ -21,6 +21,10 @@ Field = Annotated[
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what is at --out.")]
 Resume = Annotated[bool, Option("--resume", help="Go on from the last checkpoint.")]
+UserDict = Annotated[
+    str | None,
+    Option(metavar="FILE", help="Words for the jieba tokenizer: `word [frequency] [tag]` lines."),
+]
 
 MAX_VOCAB_HELP = "Keep at most this many words, the most frequent."
 TOKENIZER_HELP = f"One of auto, {', '.join(TOKENIZERS)}."

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 SECONDS_BETWEEN_LOG_LINES = 15
 NO_CHECKPOINT = "there is no checkpoint to resume from, so this starts at the beginning"
 REASONS = {
+    "jieba": "there is a --user-dict",
     "whitespace": "the text already has spaces around its words and punctuation",
     "words": "punctuation is attached to the words",
     "chars": "the text has no spaces between words. For Chinese words, pass --tokenizer jieba",

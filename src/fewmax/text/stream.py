@@ -16,6 +16,7 @@ from fewmax.text.reader import Source
 from fewmax.text.scanner import Scanner
 from fewmax.text.sources import read_text
 from fewmax.text.tokenizers import Tokenizer, choose_tokenizer, make_tokenizer
+from fewmax.text.user_dict import UserDict
 from fewmax.text.vocabulary import END_OF_LINE, Ids
 
 END_ID = 0
@@ -54,17 +55,21 @@ def stream_files(
     threads: int = 2,
     field: str | None = None,
     marks: bool = True,
+    user_dict: UserDict = (),
 ) -> tuple[Stream, Tokenizer]:
-    """The text of files, and the tokenizer. One given by name, or "auto", is made with `marks`."""
+    """The text of files, and the tokenizer.
+
+    One given by name, or "auto", is made with `marks` and `user_dict`.
+    """
     blocks: Iterator[str] = read_text(sources, encoding, field)
-    if tokenizer == "auto":
+    if tokenizer == "auto" and not user_dict:
         opening = ""
         while len(opening) < SAMPLE_CHARACTERS and (block := next(blocks, "")):
             opening += block
         tokenizer = choose_tokenizer(Tokenizer(marks, marks).prepare(opening[:SAMPLE_CHARACTERS]))
         blocks = chain([opening], blocks)
     if isinstance(tokenizer, str):
-        tokenizer = make_tokenizer(tokenizer, marks, marks)
+        tokenizer = make_tokenizer(tokenizer, marks, marks, user_dict)
     scanner = Scanner(tokenizer)
     ids = concatenate_on_disk(scanner.encode(blocks, threads), np.int32)
     return Stream(scanner.tokens(), scanner.counts(), ids), tokenizer

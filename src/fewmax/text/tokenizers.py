@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any, ClassVar, NamedTuple
 
-from fewmax._errors import InputError
+from fewmax._errors import InputError, option
+from fewmax.text.user_dict import Segmenter, UserDict
 
 UNKNOWN = "<unk>"
 NOTHING = r"[^\s\S]"  # a pattern that never matches
@@ -144,6 +145,7 @@ class Jieba(Tokenizer):
     """Segments Chinese into words. A mark's name must be ASCII."""
 
     name: ClassVar[str] = "jieba"
+    user_dict: UserDict = ()
 
     def __post_init__(self) -> None:
         try:
@@ -153,13 +155,18 @@ class Jieba(Tokenizer):
                 "the jieba tokenizer needs the rjieba package: pip install rjieba"
             ) from None
 
-    def prepare(self, text: str) -> str:
-        import rjieba
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: each for name, each in vars(self).items() if name != "_segmenter"}
 
+    @functools.cached_property
+    def _segmenter(self) -> Segmenter:
+        return Segmenter(self.user_dict)
+
+    def prepare(self, text: str) -> str:
         text = super().prepare(text).encode("utf-8", "replace").decode()  # Rust takes no surrogates
         marks = _mark_pattern("[A-Za-z0-9_]") if self.whole_marks else UNKNOWN
         parts = re.split(f"({marks})", text)
-        parts[::2] = [" ".join(rjieba.cut(part)) for part in parts[::2]]
+        parts[::2] = map(self._segmenter.cut, parts[::2])
         return " ".join(parts)
 
     def join(self, tokens: Sequence[str]) -> str:
@@ -177,9 +184,16 @@ TOKENIZERS = tuple(_CLASSES)
 
 
 def make_tokenizer(
-    name: str, whole_marks: bool = True, drops_sentence_marks: bool = True
+    name: str, whole_marks: bool = True, drops_sentence_marks: bool = True, user_dict: UserDict = ()
 ) -> Tokenizer:
-    return _CLASSES[name](whole_marks, drops_sentence_marks)
+    """With a `user_dict`, the name must be "jieba", or "auto", which then means the same."""
+    if not user_dict:
+        return _CLASSES[name](whole_marks, drops_sentence_marks)
+    if name not in ("auto", Jieba.name):
+        raise InputError(
+            f"{option('user_dict')} is for {option('tokenizer', Jieba.name)}, and not {name}"
+        )
+    return Jieba(whole_marks, drops_sentence_marks, user_dict)
 
 
 def choose_tokenizer(sample: str) -> str:

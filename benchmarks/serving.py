@@ -1,8 +1,10 @@
 """Exact ranking against plain PyTorch. Times are of the CPU, so use one thread.
 
-OMP_NUM_THREADS=1 python benchmarks/serving.py [topk] [filters]
+OMP_NUM_THREADS=1 python benchmarks/serving.py [topk] [filters] [onnx]
 """
 
+import functools
+import tempfile
 import time
 from collections.abc import Callable, Mapping
 
@@ -72,5 +74,41 @@ def filters() -> None:
     print_table(["16 queries", "ms"], [[name, f"{ms:.0f}"] for name, ms in times.items()])
 
 
+class Served(torch.nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.head = random_head()
+
+    def forward(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, ...]:
+        return *self.head.topk(hidden, 10), self.head.score(hidden, target)
+
+
+def onnx() -> None:
+    """Exported for four queries, and run for other numbers of them."""
+    import onnxruntime
+
+    def batch(count: int) -> tuple[Tensor, Tensor]:
+        return torch.randn(count, D), torch.randint(V, (count,))
+
+    model, options, rows = Served().eval(), onnxruntime.SessionOptions(), []
+    options.intra_op_num_threads, shapes = torch.get_num_threads(), [{0: "batch"}] * 2
+    with tempfile.TemporaryDirectory() as folder:
+        torch.onnx.export(model, batch(4), path := f"{folder}/head.onnx", dynamic_shapes=shapes)
+        session = onnxruntime.InferenceSession(path, options)
+    for hidden, target in map(batch, (1, 16, 100)):
+        given = {"hidden": hidden.numpy(), "target": target.numpy()}
+        tasks = {
+            "onnx": functools.partial(session.run, None, given),
+            "eager": functools.partial(model, hidden, target),
+        }
+        pairs = zip(*(task() for task in tasks.values()), strict=True)
+        best, ids, scores = (
+            (torch.from_numpy(ours) - theirs).abs().max() for ours, theirs in pairs
+        )
+        times = (f"{ms:.0f}" for ms in least_milliseconds(tasks, 2).values())
+        rows.append([len(hidden), bool(ids == 0), f"{max(best, scores):.0e}", *times])
+    print_table(["queries", "the same ids", "largest difference", "ONNX, ms", "eager, ms"], rows)
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, [topk, filters])
+    run_parts(__doc__, [topk, filters, onnx])

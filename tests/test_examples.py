@@ -47,6 +47,17 @@ def test_two_tower(run, purchases):
     assert min(recalls) > 0.8
 
 
+def test_two_days(run, tmp_path):
+    """Forty groups of ten items. A guess has an NDCG@10 of 0.01."""
+    pytest.importorskip("faiss")
+    path, chance = tmp_path / "related.txt", random.Random(0)
+    lines = [chance.sample(range(start, start + 10), 4) for start in [*range(0, 400, 10)] * 20]
+    path.write_text("".join(" ".join(map(str, line)) + "\n" for line in lines))
+    first, second, new_items = run("two_days.py", "NDCG@10", path, tmp_path, "--epochs", 3)
+    assert min(first, second, new_items) > 0.25
+    assert {"day-1.pt", "day-2.pt", "day-2.index"} < {each.name for each in tmp_path.iterdir()}
+
+
 def test_multi_label(run, tmp_path):
     path, chance = tmp_path / "rows.txt", random.Random(0)
     lines = ["513 20 60", " 3:1"]

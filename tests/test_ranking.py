@@ -65,10 +65,10 @@ def filters(kind):
 
 
 def retire_some(head):
-    """Their rows must not matter, whatever they hold. Gives the live classes."""
+    """Whole blocks among them. Gives the live classes."""
     is_live = torch.rand(V) < 0.8
     is_live[90:270], is_live[:3], is_live[3:20] = False, False, True
-    head._retired = ~is_live
+    head.retire_((~is_live).nonzero())
     return is_live
 
 

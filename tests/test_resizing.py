@@ -9,7 +9,16 @@ from torch import nn
 
 import fewmax
 from fewmax import Candidates, Head, losses, optim
-from fewmax.samplers import InBatch, LogUniform, Mixed, Online, Sampler, Uniform, Unigram
+from fewmax.samplers import (
+    HardNegatives,
+    InBatch,
+    LogUniform,
+    Mixed,
+    Online,
+    Sampler,
+    Uniform,
+    Unigram,
+)
 
 V, MORE, D, K = 30, 41, 4, 6
 HIDDEN = torch.linspace(-1, 1, 3 * D).view(3, D)
@@ -44,11 +53,15 @@ SAMPLERS = {
 }
 
 
+def new_sampler(name, size):
+    return HardNegatives(SAMPLERS["unigram"](size)) if name == "hard" else SAMPLERS[name](size)
+
+
 class Model(nn.Module):
     def __init__(self, size, name="unigram", sparse=True, bias=True, dtype=None, **options):
         super().__init__()
         self.embedding = nn.Embedding(size, D, sparse=sparse, dtype=dtype)
-        sampler = SAMPLERS[name](size)
+        sampler = new_sampler(name, size)
         self.head = Head.from_embedding(self.embedding, bias=bias, sampler=sampler, **options)
 
     def forward(self, ids, **options):
@@ -73,11 +86,15 @@ def scores(head, size=V):
     return head.score(HIDDEN, torch.arange(size).expand(3, -1)).detach()
 
 
-@pytest.mark.parametrize("name", SAMPLERS)
-@pytest.mark.parametrize(
-    ("loss", "bias"),
-    [(None, True), (losses.NegativeSampling(), True), (losses.NegativeSampling(), False)],
+# Scores that include log Q ask the most of a change of sampler. `HardNegatives` has none such.
+each_sampler = pytest.mark.parametrize(
+    ("name", "loss", "bias"),
+    [("hard", None, True), ("default", None, True)]
+    + [(name, losses.NegativeSampling(), bias) for name in SAMPLERS for bias in (True, False)],
 )
+
+
+@each_sampler
 def test_old_classes_keep_their_scores_and_new_ones_train(name, loss, bias):
     model, optimizer = trained(name, loss=loss, bias=bias)
     weight = model.head.weight
@@ -150,12 +167,11 @@ def by_checkpoint(model, optimizer, large, its_optimizer, folder):
 
 
 @pytest.mark.parametrize("load", [by_state, by_checkpoint])
-@pytest.mark.parametrize("name", SAMPLERS)
-@pytest.mark.parametrize("bias", [True, False])
-def test_to_load_a_smaller_checkpoint_is_to_load_and_resize(load, name, bias, tmp_path):
-    options = {"loss": losses.NegativeSampling(), "bias": bias}
+@each_sampler
+def test_to_load_a_smaller_checkpoint_is_to_load_and_resize(load, name, loss, bias, tmp_path):
+    options = {"loss": loss, "bias": bias}
     (model, optimizer), large = trained(name, **options), Model(MORE, name, **options)
-    model.head.retire_([V - 1] if name in ("unigram", "online") else [])
+    model.head.retire_([V - 1] if name in ("unigram", "online", "hard") else [])
     before, its_optimizer = scores(model.head, V - 1), optim.AdamW(large.parameters())
     load(model, optimizer, large, its_optimizer, tmp_path)
     assert_near(scores(large.head, V - 1), before)
@@ -205,7 +221,7 @@ def test_a_linear_layer_and_a_second_head_grow_too():
     assert linear(HIDDEN.bfloat16())[:, :V].equal(before)
 
 
-@pytest.mark.parametrize("name", ["unigram", "mixed", "online"])
+@pytest.mark.parametrize("name", ["unigram", "mixed", "online", "hard"])
 def test_retired_classes_stay_retired_and_those_at_the_end_can_go(name):
     model, optimizer = trained(name)
     head = model.head.retire_([20]).resize_(MORE, optimizer=optimizer)
@@ -229,6 +245,17 @@ def test_a_new_sampler_may_be_given():
     assert not sampler.training
     assert sampler.log_q(torch.tensor(V - 1)) < -80
     assert_near(scores(head, V - 1), before)
+
+
+def test_new_hard_negatives_take_over_the_clusters_and_need_a_loss_that_suits():
+    head = trained("hard")[0].head
+    grown = copy.deepcopy(head).resize_(MORE).sampler.state_dict()
+    given = head.resize_(MORE, sampler=HardNegatives(Uniform(MORE, K))).sampler.state_dict()
+    assert (grown["class_slots"] >= 0).any()
+    assert all(given[key].equal(grown[key]) for key in grown if not key.startswith("base."))
+    with pytest.raises(ValueError, match="under HardNegatives"):
+        (head := Head(D, V, loss=losses.GBCE())).resize_(MORE, sampler=new_sampler("hard", MORE))
+    assert head.num_classes == len(head.weight) == V
 
 
 def failing(*arguments):

@@ -10,7 +10,7 @@ from reference import assert_near
 from torch.optim import swa_utils
 
 import fewmax
-from fewmax import Candidates, Head, losses
+from fewmax import Candidates, Head, losses, samplers
 from fewmax.samplers import InBatch, LogUniform, Mixed, Online, Sampler, Uniform, Unigram
 
 V, D, K = 60, 4, 6
@@ -44,12 +44,13 @@ SAMPLERS = BUILT_IN | {
     "shared": lambda: Unigram(COUNTS, K),
     "in-batch": lambda: Mixed(InBatch(V, memory=100), Uniform(V, K)),
     "own": lambda: Unaware(V, 20),
+    "hard": lambda: samplers.HardNegatives(Unigram(COUNTS, K)),
 }
 
 
 def used_head(name="shared", **options):
     head = Head(D, V, sampler=SAMPLERS[name](), **options)
-    for _ in range(3):
+    for _ in range(V if name == "hard" else 3):  # until each class is in a cluster
         head(torch.randn(V, D), CLASSES)
     return head
 
@@ -108,7 +109,7 @@ def test_a_full_logistic_loss_is_that_of_the_live():
     assert_near(head.retire_(GONE)(hidden, LIVE), len(LIVE) * expected)
 
 
-@pytest.mark.parametrize("name", ["unigram", "mixed", "own"])
+@pytest.mark.parametrize("name", ["unigram", "mixed", "own", "hard"])
 def test_at_the_distribution_of_the_live_the_mean_gradient_is_zero(name):
     head, p = used_head(name, reduction="none").retire_(GONE).eval(), torch.arange(1.0, 13) / 78
     head.bias.data.fill_(3)[LIVE] = p.log()

@@ -130,6 +130,15 @@ def test_a_resumed_run_equals_an_unbroken_one(kind, pickles):
     assert "low_bits" not in second.state_dict()["state"][0]
 
 
+@pytest.mark.parametrize("kind", [RowAdagrad, RowAdam])
+def test_a_loaded_state_leaves_its_mapped_file_free(kind, tmp_path):
+    step(optimizer := kind([nn.Parameter(torch.ones(9, 2))]), torch.ones(9, 2))
+    torch.save(before := copy.deepcopy(optimizer.state_dict()), path := tmp_path / "state.pt")
+    optimizer.load_state_dict(torch.load(path, mmap=True))
+    path.write_bytes(bytes(path.stat().st_size))
+    torch.testing.assert_close(optimizer.state_dict()["state"], before["state"])
+
+
 def test_a_state_with_low_bits_loads_with_either_rounding():
     table = nn.Parameter(torch.randn(20, 8).bfloat16())
     step(first := AdamW([table]), some_rows(20, 8))

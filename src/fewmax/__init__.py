@@ -13,6 +13,7 @@ __all__ = [
     "Candidates",
     "Diagnosis",
     "Head",
+    "Index",
     "InputError",
     "Trial",
     "TwoTowerHead",
@@ -30,6 +31,7 @@ __all__ = [
 
 if TYPE_CHECKING:
     from fewmax import distributed, functional, hf, lm, losses, optim, samplers, tf_compat, vectors
+    from fewmax._core.index import Index
     from fewmax.candidates import Candidates
     from fewmax.diagnosis import Diagnosis, Trial, diagnose
     from fewmax.head import Head
@@ -39,5 +41,5 @@ else:
         globals(),
         {name: name.lower() for name in __all__ if name not in globals()}
         | dict.fromkeys(["Diagnosis", "Trial", "diagnose"], "diagnosis")
-        | {"TwoTowerHead": "two_tower"},
+        | {"Index": "_core.index", "TwoTowerHead": "two_tower"},
     )

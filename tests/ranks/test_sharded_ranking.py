@@ -14,7 +14,8 @@ pytestmark = pytest.mark.on_ranks
 @pytest.mark.parametrize("step", [0, 5])
 def test_each_rank_has_its_own_masks_and_lists(step):
     whole, split = (model.head for model in pair(loss=losses.NegativeSampling())[:2])
-    whole._retired = split._retired = torch.arange(CLASSES, device=DEVICE) % 5 == 4
+    for head in (whole, split):
+        head.retire_(torch.arange(4, CLASSES, 5))
     rank, own = dist.get_rank(), shares(step)[dist.get_rank()]
     torch.manual_seed(rank)
     count = own.stop - own.start

@@ -12,10 +12,12 @@ from torch.optim import Optimizer
 from fewmax._checks import as_ids, as_size, check_range
 from fewmax._core import growth
 from fewmax._core.catalogue_state import CatalogueState, bias_shift, resized_flags
+from fewmax._core.hard_negatives import check_loss
 from fewmax._peers import is_dtensor, link, peers_of
+from fewmax.losses import SampledLoss
 from fewmax.optim.growth import by_row, padded, resized_state, states_of
 from fewmax.optim.state import Group
-from fewmax.samplers import Sampler
+from fewmax.samplers import HardNegatives, Sampler
 
 SAMPLER_BYTES = 44  # for each class, at the peak of building a sampler's tables
 
@@ -51,7 +53,7 @@ class Catalogue(CatalogueState):
             optimizer: the one that holds the weight and the bias, or several. Any of
                 `fewmax.optim` or `torch.optim`, but for `LBFGS`.
             sampler: one for the new size, such as a `Unigram` of today's counts. The default is
-                the head's own, `with_num_classes`.
+                the head's own, `with_num_classes`. A new `HardNegatives` takes over the clusters.
 
         Raises:
             MemoryError: there is no room for the new tables and state beside the old.
@@ -158,6 +160,12 @@ class Catalogue(CatalogueState):
             raise TypeError(f"sampler must be a sampler object; got {sampler!r:.80}")
         if sampler.num_classes != size:
             raise ValueError(f"the sampler has {sampler.num_classes} classes; expected {size}")
+        if isinstance(sampler, HardNegatives):
+            if isinstance(self.loss, SampledLoss):
+                check_loss(self.loss)
+            old = self.sampler
+            if isinstance(old, HardNegatives) and old._tree is not None and sampler._tree is None:
+                sampler._set_state(*old._state())  # the clusters describe the table, which stays
         if self.sampler is None or sampler.training != self.sampler.training:
             sampler.train((self.sampler or self).training)
         sampler.to(self.weight.device).observe_retired(retired)

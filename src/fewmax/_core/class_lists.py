@@ -1,6 +1,7 @@
 """The `exclude` and `include` lists of each example. No host-device synchronisation."""
 
 import dataclasses
+import math
 
 import torch
 from torch import Tensor
@@ -29,7 +30,7 @@ def flatten_lists(
     is_padding, width = lists == ignore_index, lists.shape[-1]
     check_range(f"{name}d class", lists.masked_fill(is_padding, 0), num_classes)
     broadcast = lists.masked_fill(is_padding, NO_CLASS).expand(*shape, width)
-    return broadcast.reshape(shape.numel(), width)
+    return broadcast.reshape(math.prod(shape), width)
 
 
 def without_targets(excluded: Tensor, target: Tensor) -> Tensor:

@@ -13,12 +13,12 @@ from fewmax._checks import (
     check_choice,
     check_device,
     check_range,
-    is_checked_on_device,
 )
-from fewmax._compat import assert_on_device
 from fewmax._core.blocks import Filter, Scorer, score_type
 from fewmax._core.blockwise import Bars
 from fewmax._core.class_lists import NO_CLASS, flatten_lists
+from fewmax._core.index.index import Index, build
+from fewmax._core.retired import check_live
 from fewmax._core.shapes import REDUCTIONS, flatten_hidden, without_padding
 from fewmax._core.table_head import TableHead
 from fewmax._core.tables import Table
@@ -42,6 +42,8 @@ class ExactMethods(TableHead):
             scores = paired_scores(flat, *table.gather(ids, ~padding), table.transform)
             scores = self.loss.link(scores + self._missing_log_q(table, ids))
             scores = scores - self._log_z(flat, table)[:, None]
+        if self._retired is not None and torch.compiler.is_exporting():  # ONNX drops assertions
+            scores = scores.masked_fill(self._retired[ids], -torch.inf)
         return scores.masked_fill(padding, 0).view(target.shape)
 
     def log_partition(self, hidden: Tensor) -> Tensor:
@@ -169,6 +171,16 @@ class ExactMethods(TableHead):
             offsets.masked_fill_(retired, -torch.inf)
         return weight, offsets
 
+    def index(self, queries: Tensor | None = None, *, recall: float = 0.95) -> Index:
+        """An `Index` of the live classes, for approximate `topk`. It needs the `index` extra.
+
+        Args:
+            queries: 100 or more real `hidden` vectors, (..., d), on which the index is tuned and
+                its recall measured. The default is stand-ins, made from the table's rows.
+            recall: the share of the exact best classes that a search should find.
+        """
+        return build(self, queries, recall)
+
     def _exact_inputs(self, hidden: Tensor) -> tuple[Tensor, Table]:
         table = self._table()
         return flatten_hidden(self._queries(hidden), table.weight), table
@@ -192,7 +204,7 @@ class ExactMethods(TableHead):
             ids = torch.where(padding, ids.max(), ids)
         check_range("target", ids, self.num_classes)
         if self._retired is not None:
-            _check_live(ids, self._retired[ids] & ~padding)
+            check_live(target, self._retired, self.ignore_index)
         return flat, table, ids, padding
 
     def _checked_k(self, k: int) -> int:
@@ -258,15 +270,6 @@ class ExactMethods(TableHead):
         backend = backends.select(table.weight, self.backend)
         by_class = (correction, self._retired, table.shard_classes())
         return Scorer(bias, *by_class, table.transform, self.loss.link, backend)
-
-
-def _check_live(ids: Tensor, is_retired: Tensor) -> None:
-    if is_checked_on_device(is_retired):
-        assert_on_device(~is_retired.any(), "fewmax: a target is a retired class")
-    elif not ids.is_meta and is_retired.any():
-        raise ValueError(
-            f"target {int(ids[is_retired][0])} is a retired class; replace it with ignore_index"
-        )
 
 
 def _check_allowed(allowed: Tensor, num_classes: int, hidden: Tensor) -> None:

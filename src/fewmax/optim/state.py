@@ -126,10 +126,10 @@ def restored(
 ) -> State:
     """A copy of `saved` in the right types and places, with the rule's `own` keys."""
     state = {name: saved[name].to(parameter.device, float_type(parameter)) for name in own}
-    if "row_avg_sq" in state:  # `saved` may be mapped from a file that the next save overwrites
-        state["row_avg_sq"] = state["row_avg_sq"].clone()
     if "sum" in state and state["sum"].dim() > 1:  # Adagrad keeps one for each weight
         state["sum"] = state["sum"].flatten(1).mean(1)
+    for name in state.keys() & PER_ROW:  # it may be mapped from a file that a save will overwrite
+        state[name] = state[name].clone()
     for name in ("step", *IDLE_KEYS, "low_bits"):
         if name in saved:
             device = _scalar_device(parameter) if name in SCALARS else parameter.device

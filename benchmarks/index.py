@@ -1,0 +1,83 @@
+"""`head.index()` on a trained table of every item, beside the exact `topk`, one query at a time.
+
+    OMP_NUM_THREADS=1 python benchmarks/index.py related.txt.xz [--keep trained.pt]
+
+Times are of the CPU, so use one thread. No measured query is one that the index was tuned on.
+"""
+
+import argparse
+import statistics
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import related
+import torch
+from common import describe_machine, print_table
+from torch import Tensor
+
+import fewmax
+from fewmax import samplers
+
+TUNING, QUERIES, ROUNDS, EXACT_A_ROUND = 1000, 2000, 10, 3
+ALL_ITEMS = 689_517
+
+
+def trained(path: Path) -> dict[str, Any]:
+    data = related.load(path, min_count=0)
+    data.num_classes = max(data.num_classes, ALL_ITEMS + 1)  # some are in no example; 0 is padding
+    model = related.Model(data.num_classes, sampler=samplers.Unigram(data.counts(), 1024))
+    related.train(model, data.train)
+    contexts = data.held_out[: TUNING + QUERIES, :-1]
+    tables = {"weight": model.head.weight.detach(), "bias": model.head.bias.detach()}
+    return {"head": tables, "hidden": model.eval()(contexts).detach(), "contexts": contexts}
+
+
+def milliseconds(search: Any, hidden: Tensor, contexts: Tensor | None) -> float:
+    """The mean over distinct queries, so that their rows are in no cache."""
+    began = time.process_time()
+    for place, query in enumerate(hidden):
+        search.topk(query, 10, exclude=None if contexts is None else contexts[place])
+    return 1e3 * (time.process_time() - began) / len(hidden)
+
+
+def measure(head: fewmax.Head, index: fewmax.Index, hidden: Tensor, contexts: Any) -> list[str]:
+    times = []
+    for part in torch.arange(len(hidden)).chunk(ROUNDS):
+        given = hidden[part], None if contexts is None else contexts[part]
+        exact = milliseconds(head, given[0][:EXACT_A_ROUND], given[1])
+        times.append((exact, milliseconds(index, *given)))
+    exact, own = (statistics.median(each) for each in zip(*times, strict=True))
+    recall = index.measure_recall(hidden, exclude=contexts)
+    return [f"{recall:.3f}", f"{exact:.1f}", f"{own:.3f}", f"{exact / own:.0f}×"]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("data", type=Path)
+    parser.add_argument("--keep", type=Path, help="a file for the trained table, to use again")
+    given = parser.parse_args()
+    torch.manual_seed(0)
+    torch.set_flush_denormal(True)
+    is_kept = given.keep is not None and given.keep.exists()
+    saved = torch.load(given.keep) if is_kept else trained(given.data)
+    if given.keep is not None and not is_kept:
+        torch.save(saved, given.keep)
+    size = len(saved["head"]["weight"])
+    head = fewmax.Head(related.DIM, size, loss=fewmax.losses.Softmax(), ignore_index=0)
+    head.load_state_dict(saved["head"])
+    tuning, hidden = saved["hidden"].split([TUNING, QUERIES])
+    print(f"{describe_machine()}\nV = {size:,}\n")
+
+    rows = []
+    for name, queries in (("real queries", tuning), ("stand-ins", None)):
+        began = time.process_time()
+        index = head.index(queries)
+        seconds = time.process_time() - began
+        with tempfile.TemporaryDirectory() as folder:
+            index.save(file := Path(folder, "index"))
+            print(f"{index}: built in {seconds:.0f} s; {file.stat().st_size / 1e6:.0f} MB\n")
+        for excluded, contexts in (("none", None), ("the context", saved["contexts"][TUNING:])):
+            rows.append([name, excluded, *measure(head, index, hidden, contexts)])
+    print_table(["tuned on", "excluded", "recall@10", "exact, ms", "index, ms", "speed-up"], rows)

@@ -1,0 +1,199 @@
+"""The approximate index, against the head's exact answers."""
+
+import copy
+import json
+import math
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from reference import assert_near
+from safetensors.torch import load_file
+from torch.nn import functional as F
+
+import fewmax
+from fewmax import Head, Index, InputError, losses, samplers
+from fewmax._core.index import index as searching
+from fewmax._core.index import storage
+
+pytest.importorskip("faiss")
+V, D = 2000, 12
+SAMPLES = Path(__file__).parent / "samples"
+
+
+@pytest.fixture(autouse=True)
+def _small_tables_get_lists(monkeypatch):
+    monkeypatch.setattr(searching, "MIN_CLASSES", 100)
+    monkeypatch.setattr(searching, "MAX_QUERIES", 200)
+    monkeypatch.setattr(searching, "DEPTHS", (10, 20, 64))
+
+
+def clustered_head(**options):
+    """With its queries, which are longer than the rows and off their centre."""
+    sampler = samplers.Unigram(torch.randperm(V) + 1.0, 9)
+    head, centres = Head(D, V, sampler=sampler, sparse=True, **options), torch.randn(30, D)
+    head.weight.data[:] = 0.3 * (centres[torch.randint(30, (V,))] + 0.5 * torch.randn(V, D))
+    return head, centres[torch.randint(30, (200,))] + 0.5 * torch.randn(200, D) + 0.3
+
+
+def recall(found, exact):
+    return (found[:, :, None] == exact[:, None]).any(1).float().mean()
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"loss": losses.NegativeSampling(), "bias": False},
+        {"loss": losses.GBCE()},
+        {"loss": losses.NCE("context"), "dtype": torch.bfloat16},
+        {"cosine": True, "scale": 8.0},
+        {"softcap": 3.0},
+    ],
+    ids=str,
+)
+def test_it_finds_the_best_classes_and_gives_their_own_scores(options):
+    head, hidden = clustered_head(**options)
+    index = head.index()
+    scores, ids = index.topk(hidden, 10)
+    assert "lists" in repr(index)
+    assert_near(scores, head.score(hidden, ids))
+    assert (scores.diff() <= 0).all()
+    assert (ids.sort().values.diff() > 0).all()
+    assert index.measure_recall(hidden) == pytest.approx(recall(ids, head.topk(hidden, 10)[1]))
+    assert min(index.recall, index.measure_recall(hidden)) > 0.93
+
+
+def test_it_is_tuned_on_the_queries_that_it_is_given():
+    head, hidden = clustered_head()
+    low, high = (head.index(hidden, recall=each) for each in (0.5, 0.995))
+    assert low.recall < 0.97 < high.recall
+    assert low.measure_recall(hidden) == pytest.approx(low.recall, abs=0.05)
+
+
+def test_filters_and_retired_classes():
+    head, hidden = clustered_head()
+    best = head.topk(hidden, 40)[1]
+    index = head.retire_(best[:20, 0]).index()
+    head.retire_(best[20:40, 0])
+    for k, filters in [
+        (10, {}),
+        (100, {}),
+        (10, {"exclude": F.pad(best, (0, 1), value=-100)}),
+        (3, {"exclude": best[:, :2]}),
+        (10, {"exclude": torch.arange(V // 2)[None]}),
+        (10, {"allowed": torch.rand(V) < 0.5, "exclude": best[:, :3]}),
+        (10, {"allowed": head.weight[:, 0] > 0}),
+        (10, {"allowed": torch.arange(V) < 7}),
+    ]:
+        (scores, ids), exact = index.topk(hidden, k, **filters), head.topk(hidden, k, **filters)[1]
+        assert recall(ids, exact) > 0.93
+        assert torch.equal(scores == -math.inf, exact < 0)
+        is_left = (head.topk(hidden, V, **filters)[1][:, None] == ids[..., None]).any(2)
+        assert is_left.all()
+    assert index.topk(hidden[0], 3)[1].shape == (3,)
+    assert index.topk(hidden[:0].view(0, 2, D), 3)[1].shape == (0, 2, 3)
+    assert index.topk(hidden[0] * math.nan, 3)[0].isnan().all()
+
+
+def step(head, optimizer_type):
+    head(torch.randn(1, D), torch.tensor([5])).backward()
+    optimizer_type(head.parameters()).step()
+
+
+CHANGES = {
+    "AdamW": lambda head: step(head, fewmax.optim.AdamW),
+    "RowAdagrad": lambda head: step(head, fewmax.optim.RowAdagrad),
+    "one bias": lambda head: head.bias.detach()[7].add_(1),
+    "through .data": lambda head: head.weight.data.mul_(2),
+    "scale": lambda head: setattr(head, "scale", 2.0),
+    "sampler": lambda head: setattr(head, "sampler", samplers.Uniform(V, 9)),
+    "resize": lambda head: head.resize_(V + 5),
+    "restore": lambda head: head.restore_([3]),
+}
+
+
+def test_a_changed_head_is_noticed_and_an_equal_one_is_not(tmp_path):
+    first, hidden = clustered_head(loss=losses.NegativeSampling())
+    first.retire_([3]).index().save(tmp_path / "index")
+    for change in CHANGES.values():
+        index = Index.load(tmp_path / "index", head := copy.deepcopy(first))
+        head.load_state_dict(first.state_dict())
+        head.retire_([4])
+        index.topk(hidden[0], 1)
+        change(head)
+        with pytest.raises(RuntimeError, match="no longer the one that was indexed"):
+            index.topk(hidden[0], 1)
+        with pytest.raises(InputError, match="another head"):
+            Index.load(tmp_path / "index", head)
+
+
+def sample_head():
+    state = load_file(SAMPLES / "index-format-1" / "head.safetensors")
+    head = Head(*reversed(state["weight"].shape), loss=losses.Softmax())
+    head.load_state_dict(state)
+    return head
+
+
+def test_a_stored_index_opens_and_is_saved_as_it_was(tmp_path):
+    expected = json.loads((SAMPLES / "index-format-1" / "expected.json").read_text())
+    Index.load(SAMPLES / "index-format-1" / "index", sample_head()).save(tmp_path / "index")
+    index = Index.load(tmp_path / "index", sample_head())
+    assert repr(index) == expected["repr"]
+    assert index.topk(torch.tensor(expected["hidden"]), 3)[1].tolist() == expected["indices"]
+    assert [path.name for path in tmp_path.iterdir()] == ["index"]
+
+
+def test_damaged_and_foreign_files_are_named(tmp_path, monkeypatch):
+    sample, path, head = SAMPLES / "index-format-1" / "index", tmp_path / "index", sample_head()
+    good, (settings, arrays) = sample.read_bytes(), storage.read(sample)
+
+    def refused(message):
+        with pytest.raises(InputError, match=message):
+            Index.load(path, head)
+
+    refused("no file")
+    for content in (
+        b"",
+        good[:-9],
+        good[:-1] + bytes([good[-1] ^ 1]),
+        good.replace(b"levels", b"levers"),
+    ):
+        path.write_bytes(content)
+        refused("is damaged")
+    for name, wrong in [("members", arrays["members"] + 10**6), ("codes", np.zeros(3, np.uint8))]:
+        storage.write(path, settings, arrays | {name: wrong})
+        refused("is damaged")
+    storage.write(path, settings | {"levels": [[10, 0, 88]]}, arrays)
+    refused("is damaged")
+    path.write_bytes(sample.with_name("head.safetensors").read_bytes())
+    refused("no index")
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "VERSION", 2)
+        storage.write(path, settings, arrays)
+    refused("upgrade fewmax")
+
+
+def test_a_small_or_constant_table_is_served():
+    head, hidden = Head(D, 50), torch.randn(3, D)
+    assert torch.equal(head.index().topk(hidden, 50)[1], head.topk(hidden, 50)[1])
+    head = Head(D, 300)
+    head.weight.data.zero_()
+    scores, ids = head.index().topk(hidden, 5)
+    assert_near(scores, head.score(hidden, ids))
+
+
+def test_mistakes_are_named(monkeypatch):
+    head, hidden = clustered_head()
+    with pytest.raises(ValueError, match="100 finite queries"):
+        head.index(hidden[:5])
+    with pytest.raises(ValueError, match="between 0 and 1"):
+        head.index(recall=95)
+    head.weight.data[8, 0] = math.nan
+    with pytest.raises(ValueError, match="class 8 has NaN"):
+        head.index()
+    monkeypatch.setitem(sys.modules, "faiss", None)
+    with pytest.raises(ImportError, match=r"fewmax\[index\]"):
+        head.index()

@@ -1,6 +1,6 @@
 """Patch every language model of `transformers` that can be built tiny, and compare it with itself.
 
-    python benchmarks/hf_architectures.py [MODEL_TYPE ...]
+    python benchmarks/hf_architectures.py [KIND or MODEL_TYPE ...]
 
 At k = V, the loss and every parameter's gradient must be the unpatched model's to 1e-4, on a padded
 batch with ignored labels, dropout, and weights large enough for a cap to matter.
@@ -150,7 +150,7 @@ def main() -> None:
     totals: collections.Counter[tuple[str, str]] = collections.Counter()
     for kind, names in KINDS.items():
         for model_type in names:
-            if model_type in (sys.argv[1:] or names):
+            if {kind, model_type} & set(sys.argv[1:] or KINDS):
                 result, detail = verdict(kind, model_type)
                 totals[kind, result] += 1
                 print(kind, model_type, result, detail, flush=True)

@@ -28,7 +28,7 @@ import fewmax.optim
 
 LENGTH, LEARNING_RATE = 128, 1e-4
 TASKS = {  # the model, its class, sequences in a batch, and steps
-    "causal": ("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM, 2, 50),
+    "causal": ("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM, 2, 40),
     "masked": ("FacebookAI/xlm-roberta-base", transformers.AutoModelForMaskedLM, 4, 20),
 }
 VARIANTS = ("unpatched", "masked-positions", "patched", "patched-sparse")
@@ -65,6 +65,13 @@ class MaskedPositionsTrainer(transformers.Trainer):
         return masked_positions_loss(model, inputs)
 
 
+class SameDropout(transformers.TrainerCallback):
+    """A draw of candidates takes random numbers, which would shift the next step's dropout."""
+
+    def on_step_begin(self, _: Any, state: Any, *__: Any, **___: Any) -> None:
+        torch.manual_seed(state.global_step)
+
+
 @torch.no_grad()
 def exact_loss(model: nn.Module, task: str, examples: Batch) -> float:
     model.eval()
@@ -76,12 +83,22 @@ def exact_loss(model: nn.Module, task: str, examples: Batch) -> float:
     return total / count
 
 
-def train(model: nn.Module, variant: str, examples: Batch, size: int) -> None:
-    optimizer = None
+def prepare(model: nn.Module, variant: str) -> None:
+    fewmax.hf.unpatch(model)
     if variant.startswith("patched"):
         fewmax.hf.patch(model, sparse=variant == "patched-sparse")
+
+
+def new_optimizer(model: nn.Module, variant: str) -> torch.optim.Optimizer:
+    """`Trainer`'s default, or fewmax's with the same settings."""
     if variant == "patched-sparse":
-        optimizer = fewmax.optim.AdamW(model.parameters(), lr=LEARNING_RATE, weight_decay=0)
+        return fewmax.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0)
+    return torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
+
+
+def train(model: nn.Module, variant: str, examples: Batch, size: int, optim: str) -> None:
+    prepare(model, variant)
+    optimizer = new_optimizer(model, variant) if variant == "patched-sparse" else None
     rows = [{name: each[0] for name, each in row.items()} for row in split(examples, 1)]
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
@@ -89,12 +106,14 @@ def train(model: nn.Module, variant: str, examples: Batch, size: int) -> None:
             per_device_train_batch_size=size,
             num_train_epochs=1,
             learning_rate=LEARNING_RATE,
+            optim=optim,
             save_strategy="no",
             use_cpu=True,
             disable_tqdm=True,
         )
         kind = MaskedPositionsTrainer if variant == "masked-positions" else transformers.Trainer
         trainer = kind(model, arguments, train_dataset=rows, optimizers=(optimizer, None))
+        trainer.add_callback(SameDropout)
         start = time.process_time()
         trainer.train()
     seconds = (time.process_time() - start) * size / len(rows)
@@ -103,28 +122,41 @@ def train(model: nn.Module, variant: str, examples: Batch, size: int) -> None:
 
 
 def time_steps(model: nn.Module, batches: list[Batch]) -> None:
-    """What `Trainer` does in a step. The two optimizers share their moments, to fit in memory."""
-    dense = torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
-    sparse = fewmax.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0)
-    times: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
-    model.train()
+    """What `Trainer` does in a step. The optimizers are timed last, one at a time, to fit in 5 GB."""
+    passes: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
     for batch in batches:
         for variant in VARIANTS:
-            fewmax.hf.unpatch(model)
-            if variant.startswith("patched"):
-                fewmax.hf.patch(model, sparse=variant == "patched-sparse")
-            if variant == "patched-sparse" and not sparse.state:
-                sparse.load_state_dict(dense.state_dict())
+            passes[variant].append(time_gradients(model, variant, batch))
+    updates = {}
+    for variant in ("patched-sparse", "patched"):  # the other variants' gradients are dense too
+        time_gradients(model, variant, batches[0])
+        optimizer, times = new_optimizer(model, variant), []
+        for _ in batches:
             start = time.process_time()
-            is_manual = variant == "masked-positions"
-            (masked_positions_loss(model, batch) if is_manual else model(**batch).loss).backward()
-            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-            (sparse if variant == "patched-sparse" else dense).step()
-            model.zero_grad()
-            times[variant].append(time.process_time() - start)
-    seconds = {variant: statistics.median(each[1:]) for variant, each in times.items()}
-    rows = [(name, f"{s:.2f}", f"{seconds['unpatched'] / s:.2f}×") for name, s in seconds.items()]
-    print_table(["variant", "seconds a step", "against unpatched"], rows)
+            optimizer.step()
+            times.append(time.process_time() - start)
+        updates[variant] = statistics.median(times[1:])
+        del optimizer
+    parts = {
+        variant: (statistics.median(times[1:]), updates.get(variant, updates["patched"]))
+        for variant, times in passes.items()
+    }
+    rows = [
+        (name, *(f"{s:.2f}" for s in (*each, sum(each))), sum(parts["unpatched"]) / sum(each))
+        for name, each in parts.items()
+    ]
+    header = ["variant", "gradients, s", "AdamW, s", "step, s", "against unpatched"]
+    print_table(header, [(*row[:-1], f"{row[-1]:.2f}×") for row in rows])
+
+
+def time_gradients(model: nn.Module, variant: str, batch: Batch) -> float:
+    """Freeing the last gradients, both passes, and clipping."""
+    prepare(model.train(), variant)
+    start, is_manual = time.process_time(), variant == "masked-positions"
+    model.zero_grad()
+    (masked_positions_loss(model, batch) if is_manual else model(**batch).loss).backward()
+    nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    return time.process_time() - start
 
 
 def main() -> None:
@@ -133,16 +165,17 @@ def main() -> None:
     parser.add_argument("train", type=Path)
     parser.add_argument("valid", type=Path)
     parser.add_argument("variant", choices=[*VARIANTS, "untrained", "steps"])
+    parser.add_argument("--optim", default="adamw_torch_fused", help="Trainer's, for dense tables")
     options = parser.parse_args()
     print(describe_machine())
     name, kind, size, steps = TASKS[options.task]
     examples = read_examples(options.train, options.task, size * steps)
     model = kind.from_pretrained(name, dtype=torch.float32)
     if options.variant == "steps":
-        time_steps(model, split(examples, size)[:4])
+        time_steps(model, split(examples, size)[:3])
         return
     if options.variant != "untrained":
-        train(model, options.variant, examples, size)
+        train(model, options.variant, examples, size, options.optim)
     loss = exact_loss(model, options.task, read_examples(options.valid, options.task, 48))
     print(f"exact loss {loss:.4f}, perplexity {math.exp(loss):.2f}; {time.process_time():.0f} s")
 

@@ -194,6 +194,14 @@ def test_a_sampler_gives_the_candidates_and_sees_only_real_labels():
     assert int(sampler._seen) == (batch()["labels"][:, 1:] != -100).sum()
 
 
+def test_replicas_for_data_parallel_are_refused():
+    model = hf.patch(build("gpt2"), 8)
+    assert "module._replicate_for_data_parallel()" in inspect.getsource(torch.nn.parallel.replicate)
+    with pytest.raises(ValueError, match="launch with torchrun"):
+        model._replicate_for_data_parallel()
+    assert hf.unpatch(model)._replicate_for_data_parallel() is not model
+
+
 @pytest.mark.parametrize(
     ("options", "error", "message"),
     [

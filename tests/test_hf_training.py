@@ -104,21 +104,37 @@ ADAPTERS = {
 }
 
 
+def adapted(model, adapter):
+    torch.manual_seed(0)
+    settings = {"task_type": "CAUSAL_LM", "r": 2, "init_lora_weights": False}
+    return peft.get_peft_model(model, peft.LoraConfig(**settings, **ADAPTERS[adapter]))
+
+
 @pytest.mark.parametrize("adapter", ADAPTERS)
 @pytest.mark.parametrize(("name", "patch_first"), [("phi", True), ("gemma2", False)])
 @pytest.mark.filterwarnings("ignore:.*tie")
 def test_peft(name, patch_first, adapter):
-    def adapted(model):
-        torch.manual_seed(0)
-        settings = {"task_type": "CAUSAL_LM", "r": 2, "init_lora_weights": False}
-        return peft.get_peft_model(model, peft.LoraConfig(**settings, **ADAPTERS[adapter]))
-
-    own = step(adapted(build(name)), batch())
-    model = adapted(hf.patch(build(name), V)) if patch_first else hf.patch(adapted(build(name)), V)
+    own = step(adapted(build(name), adapter), batch())
+    model = adapted(hf.patch(build(name), V) if patch_first else build(name), adapter)
+    model = model if patch_first else hf.patch(model, V)
     assert_same(step(model, batch()), own)
     assert is_sampled(model)
     assert is_sampled(copy.deepcopy(model).merge_and_unload())
     assert not is_sampled(hf.unpatch(model))
+
+
+@pytest.mark.parametrize(("name", "adapter"), [("gemma2", None), ("phi", "LoRA on the head")])
+def test_hard_negatives_bring_the_gradient_nearer_to_the_models_own(name, adapter):
+    model = build(name, vocab_size=200)
+    model = model if adapter is None else adapted(model, adapter)
+    own, base, errors = step(model, batch()), fewmax.samplers.Uniform(200, 8), []
+    for sampler in (fewmax.samplers.HardNegatives(base), base):
+        hf.patch(model, sampler=sampler, sparse=adapter is None)
+        for _ in range(60 if sampler is not base else 1):  # the clusters fill as it trains
+            assert is_sampled(model)
+        found = step(model, batch())
+        errors.append(sum((found[key] - own[key]).square().sum() for key in own.keys() - {"loss"}))
+    assert errors[0] < errors[1] / 2, errors
 
 
 def fixed_logits(log_p, count):

@@ -25,6 +25,8 @@ NO_REFERENCE_COUNTS = {"_nrt": False}
 NO_PYTHON_WRAPPER, NO_C_WRAPPER = {"no_cpython_wrapper": True}, {"no_cfunc_wrapper": True}
 # A module's attribute with the names that DDP must leave alone. No public option does that.
 DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
+# The method by which `nn.DataParallel` copies a module. No hook tells a module that it is copied.
+REPLICATE = "_replicate_for_data_parallel"
 # Functions of torch that are used as they are, under a plain name.
 _TORCH_FUNCTIONS = {
     # Whether a `torch.func` transform is running, whose tensors have no memory of their own.

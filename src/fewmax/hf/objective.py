@@ -13,13 +13,13 @@ from fewmax._checks import check_range
 from fewmax._core.tables import ComputedTable, Table
 from fewmax._kernels.reference.scores import ScoreTransform, widen
 from fewmax.candidates import Candidates
+from fewmax.distributed.ranks import MappedGradient
 from fewmax.functional import sampled_loss
 from fewmax.hf import noise
 from fewmax.hf.logits import Logits
 from fewmax.losses import SampledSoftmax
 from fewmax.samplers import Sampler
-
-ALIGNMENT = 8  # a GPU multiplies rows fastest if their length is a multiple of this
+from fewmax.samplers.hard_negatives import BaseDraw
 
 
 @dataclass
@@ -66,8 +66,8 @@ class Objective:
         rows = (target != ignore_index).nonzero(as_tuple=True)
         logits, labels = logits.on_hidden(lambda hidden: hidden[rows]), target[rows]
         check_range("label", labels, logits.num_classes)
-        hidden, table = self._as_table(logits)
         drawn = self._draw(logits, labels)
+        hidden, table = self._as_table(logits, drawn)
         options: dict[str, Any] = {"reduction": reduction, "label_smoothing": label_smoothing}
         losses = sampled_loss(hidden, table, labels, drawn, loss=SampledSoftmax(), **options)
         if reduction == "none":
@@ -85,26 +85,26 @@ class Objective:
         scores = replace(logits, weights=self._rows(logits, drawn.ids), bias=bias).compute()
         return (widen(scores) - drawn.log_q).logsumexp(-1, keepdim)
 
-    def _as_table(self, logits: Logits) -> tuple[Tensor, Table]:
-        """One product. Further terms become more columns, and so does a bias that is under a cap,
-        or that needs a dense gradient beside a sparse weight's.
-        """
+    def _as_table(self, logits: Logits, drawn: Candidates) -> tuple[Tensor, Table]:
+        """One product, in which an adapter's term is more columns."""
         hidden, weight, bias, cap = logits.hidden, logits.weights[0], logits.bias, logits.softcap
-        sparse = self._is_sparse(weight)
-        if len(hidden) == 1 and (bias is None or (cap is None and not sparse)):
-            table = Table(weight, bias, sparse)
+        if len(hidden) == 1:
+            # The bias may be a sum or a view, whose backward passes take no sparse gradient.
+            bias = None if bias is None else MappedGradient.apply(bias, Tensor.to_dense)
+            table = Table(weight, bias, self._is_sparse(weight))
         else:
-            if bias is not None:
-                hidden += (hidden[0].new_ones(len(hidden[0]), ALIGNMENT),)
+            hidden += () if bias is None else (hidden[0].new_ones(len(hidden[0]), 1),)
 
             def encode(ids: Tensor) -> Tensor:
-                column = () if bias is None else (F.pad(bias[ids, None], (0, ALIGNMENT - 1)),)
+                column = () if bias is None else (bias[ids, None],)
                 return torch.cat(self._rows(logits, ids) + column, 1)
 
             width = sum(each.shape[1] for each in hidden)
             table = ComputedTable(encode, logits.num_classes, weight.new_empty(0, width))
+            if isinstance(drawn, BaseDraw):  # hard negatives are searched for among all rows
+                table = table.whole()
         if cap is not None:
-            table.transform = ScoreTransform(scale=cap, softcap=cap)
+            table.transform = ScoreTransform(cap, cap, inner_bias=table.bias is not None)
         return torch.cat(hidden, 1), table
 
     def _rows(self, logits: Logits, ids: Tensor) -> tuple[Tensor, ...]:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
 from fewmax._checks import as_size
-from fewmax._compat import never_compiled
+from fewmax._compat import REPLICATE, never_compiled
 from fewmax._peers import SPARSE_TABLES, is_dtensor
 from fewmax.hf.deferred import Deferred, Recorder, replaced
 from fewmax.hf.objective import Objective
@@ -126,6 +126,7 @@ class SampledForward:
         self.made_sparse = [table for table in tables if sparse and not table.sparse]
         for table in self.made_sparse:
             table.sparse = True
+        vars(self.model)[REPLICATE] = _refuse_replicas
         if objective.sparse:
             vars(self.model)[SPARSE_TABLES] = self._sparse_tables
 
@@ -133,7 +134,8 @@ class SampledForward:
         for table in self.made_sparse:
             table.sparse = False
         self.objective, self.made_sparse = None, []
-        vars(self.model).pop(SPARSE_TABLES, None)
+        for name in (SPARSE_TABLES, REPLICATE):
+            vars(self.model).pop(name, None)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         own = self.__wrapped__
@@ -178,6 +180,14 @@ class SampledForward:
         if "labels" in kwargs or len(args) < 2:
             return kwargs.get("labels")
         return dict(zip(inspect.signature(self).parameters, args, strict=False)).get("labels")
+
+
+def _refuse_replicas() -> None:
+    """Every replica would call the first device's model, and hook its layer from a thread."""
+    raise ValueError(
+        "a patched model cannot run under nn.DataParallel, which Trainer takes when one process "
+        "sees several GPUs; launch with torchrun, or name one GPU in CUDA_VISIBLE_DEVICES"
+    )
 
 
 def _without_deferred(output: Any) -> Any:

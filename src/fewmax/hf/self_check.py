@@ -104,7 +104,9 @@ def _trace(model: Any, forward: Callable[..., Any], inputs: dict[str, Any]) -> O
             hooks.enter_context(module.register_forward_hook(note))
         output = forward(**copy.deepcopy(inputs))
     _loss(output)
-    logits = output.get("logits") if isinstance(output, Mapping) else output[1]
+    # The logits follow the loss, and a few models give them another name.
+    values = [*(output.values() if isinstance(output, Mapping) else output), None]
+    logits = output.get("logits", values[1]) if isinstance(output, Mapping) else values[1]
     if not isinstance(logits, Tensor):
         raise _Refusal("it returns no logits")
     size, named = logits.shape[-1], model.get_output_embeddings()

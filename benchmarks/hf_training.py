@@ -29,7 +29,7 @@ import fewmax.optim
 LENGTH, LEARNING_RATE = 128, 1e-4
 TASKS = {  # the model, its class, sequences in a batch, and steps
     "causal": ("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM, 2, 40),
-    "masked": ("FacebookAI/xlm-roberta-base", transformers.AutoModelForMaskedLM, 4, 20),
+    "masked": ("FacebookAI/xlm-roberta-base", transformers.AutoModelForMaskedLM, 4, 12),
 }
 VARIANTS = ("unpatched", "masked-positions", "patched", "patched-sparse")
 
@@ -122,7 +122,7 @@ def train(model: nn.Module, variant: str, examples: Batch, size: int, optim: str
 
 
 def time_steps(model: nn.Module, batches: list[Batch]) -> None:
-    """What `Trainer` does in a step. The optimizers are timed last, one at a time, to fit in 5 GB."""
+    """What `Trainer` does in a step. The optimizers are timed last, to fit in 5 GB."""
     passes: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
     for batch in batches:
         for variant in VARIANTS:

@@ -49,6 +49,14 @@ SLOW = [
     r"test_a_forked_worker",
     r"test_more_classes_than_float32",
     r"test_exact_methods_(compile_to_one_graph|run_in_onnx_runtime)",
+    r"test_a_recipe_resumes|test_the_fsdp_recipe",
+    r"test_a_compiled_model",
+    r"test_bfloat16_is_as_near_to_float32_as_the_models_own\[cast",
+    r"test_trainer_takes_the_unpatched_steps_at_every_class\[(?!llama)",
+    r"test_a_resumed_run_ends_where_an_unbroken|test_a_loss_of_the_trainers_own",
+    r"test_a_sharded_head_beside_fsdp_clips_and_resumes\[(?!True-AdamW)",
+    r"test_importing_needs_no_transformers",
+    r"test_a_bfloat16_table_beside_a_float32_bias",
 ]
 
 

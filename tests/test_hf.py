@@ -206,6 +206,7 @@ def test_replicas_for_data_parallel_are_refused():
     ("options", "error", "message"),
     [
         ({"num_samples": 0}, ValueError, "at least 1"),
+        ({"num_samples": 1}, ValueError, "at least 2"),
         ({"counts": torch.ones(V - 1)}, ValueError, f"counts has {V - 1} classes.*{V} logits"),
         ({"sampler": samplers.Uniform(5, 2)}, ValueError, "the sampler has 5 classes"),
         ({"sampler": samplers.Uniform(V, 2), "num_samples": 3}, ValueError, "pass it alone"),
@@ -231,6 +232,16 @@ def test_what_is_no_language_model_is_refused():
     ]:
         with pytest.raises(ValueError, match=message):
             hf.patch(model)
+
+
+def test_a_model_that_needs_more_inputs_takes_an_example():
+    model = transformers.BertForPreTraining(build("bert").config)
+    inputs = batch() | {"next_sentence_label": torch.tensor([0, 1, 0])}
+    own = step(model, inputs)
+    with pytest.raises(ValueError, match=r"no loss.*example="):
+        hf.patch(model)
+    assert_same(step(hf.patch(model, V, example=inputs), inputs), own)
+    assert model(**inputs).prediction_logits is None
 
 
 class Custom(transformers.GPT2LMHeadModel):

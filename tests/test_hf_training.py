@@ -101,6 +101,7 @@ ADAPTERS = {
     "a trained head": {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
     "LoRA on the head": {"target_modules": ["q_proj", "lm_head"], "lora_dropout": 0.2},
     "DoRA on the head": {"target_modules": ["lm_head"], "use_dora": True},
+    "a few trained tokens": {"target_modules": ["q_proj"], "trainable_token_indices": [3, 50]},
 }
 
 
@@ -121,6 +122,14 @@ def test_peft(name, patch_first, adapter):
     assert is_sampled(model)
     assert is_sampled(copy.deepcopy(model).merge_and_unload())
     assert not is_sampled(hf.unpatch(model))
+
+
+def test_sparse_tables_beside_an_adapter_on_the_embedding():
+    settings = {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]}
+    model = peft.get_peft_model(build("llama"), peft.LoraConfig(**settings))
+    own = step(model, batch())
+    assert_same(step(hf.patch(model, V, sparse=True), batch()), own)
+    assert model.get_output_embeddings().weight.grad.is_sparse
 
 
 @pytest.mark.parametrize(("name", "adapter"), [("gemma2", None), ("phi", "LoRA on the head")])

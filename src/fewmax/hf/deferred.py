@@ -68,19 +68,20 @@ class Recorder(TorchFunctionMode):
             yield
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
         # Gradients are off inside an autograd function, which must return a real tensor.
-        if not kwargs and torch.is_grad_enabled() == self.has_grad:
+        if torch.is_grad_enabled() == self.has_grad:
             if func is F.linear:
-                return self._product(*map(_real, args))
-            if _name(func) == "matmul" and args[1].dim() == 2:
-                return self._product(_real(args[0]), _real(args[1]).T)
-        return func(*args, **(kwargs or {}))
+                return self._linear(*_real(args), **_real(kwargs))
+            if _name(func) == "matmul" and not kwargs and args[1].dim() == 2:
+                return self._linear(_real(args[0]), _real(args[1]).T)
+        return func(*args, **kwargs)
 
-    def _product(self, hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    def _linear(self, input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         if type(weight.data) is not Tensor or weight.dim() != 2:  # quantised or sharded
-            return F.linear(hidden, weight, bias)
-        empty = F.linear(hidden.new_empty(0, 1), weight.new_empty(0, 1))  # autocast picks the type
-        return Deferred.of(Logits((hidden,), (weight,), bias), empty, self)
+            return F.linear(input, weight, bias)
+        empty = F.linear(input.new_empty(0, 1), weight.new_empty(0, 1))  # autocast picks the type
+        return Deferred.of(Logits((input,), (weight,), bias), empty, self)
 
 
 class Deferred(Tensor):

@@ -66,6 +66,8 @@ def patch(
         raise ValueError("a sampler has its own counts and num_samples; pass it alone")
     default = DEFAULT_NUM_SAMPLES if sampler is None else sampler.num_samples
     num_samples = as_size("num_samples", default if num_samples is None else num_samples)
+    if sampler is None and num_samples < 2:
+        raise ValueError("num_samples must be at least 2: a label takes the place of one candidate")
     if counts is not None:
         sampler = Unigram(counts, num_samples)
 
@@ -123,7 +125,9 @@ class SampledForward:
         self.layer_name, self.objective = layer_name, objective
         tables = _input_tables(self.model)
         objective.sparse = sparse or any(table.sparse for table in tables)
-        self.made_sparse = [table for table in tables if sparse and not table.sparse]
+        # An adapter on a frozen table would take on its setting, and cannot be sparse.
+        trained = [table for table in tables if table.weight.requires_grad]
+        self.made_sparse = [table for table in trained if sparse and not table.sparse]
         for table in self.made_sparse:
             table.sparse = True
         vars(self.model)[REPLICATE] = _refuse_replicas

@@ -57,14 +57,14 @@ def _find_layer(
 ) -> tuple[OutputLayer, dict[str, Any]]:
     """With the first inputs that the model runs on."""
     errors = []
+    advice = ". Pass a small batch that it trains on as example=" if example is None else ""
     for inputs in _trial_inputs(model) if example is None else [dict(example)]:
         try:
             return _trace(model, forward, inputs), inputs
-        except _Refusal:
-            raise
+        except _Refusal as refusal:
+            raise _Refusal(f"{refusal}{advice}") from None
         except Exception as error:  # models reject their inputs with every kind
             errors.append(error)
-    advice = ". Pass a small batch that it runs on as example=" if example is None else ""
     raise _Refusal(f"it fails on a small input with labels ({errors[0]!r:.300}){advice}") from (
         errors[0]
     )

@@ -40,9 +40,13 @@ def with_optimizer(model):
 def test_shards_train_as_replicas_do_and_all_ranks_keep_one_tree():
     whole, split = new_model(fewmax.Head), new_model(ShardedHead)
     DataParallel(whole)
-    split.load_state_dict(copy.deepcopy(whole.state_dict()))
-    assert_close(*(train(*with_optimizer(model), range(30)) for model in (split, whole)))
-    assert_same_parameters(split, whole)
+    runs = [(model, torch.optim.SGD(model.parameters(), 0.1)) for model in (split, whole)]
+    for step in range(30):
+        # Rounding breaks ties between clusters, so each step starts from the same bits.
+        split.load_state_dict(copy.deepcopy(whole.state_dict()))
+        assert_close(*(train(*run, [step]) for run in runs))
+        assert_same_parameters(split, whole)
+        assert_close(*(model.head.sampler.state_dict() for model in (split, whole)))
     assert (split.state_dict()["head.sampler.class_slots"] >= 0).sum() > 20
     assert_identical_on_all_ranks(split)
     assert_identical_on_all_ranks(whole)

@@ -26,7 +26,8 @@ from fewmax.samplers.hard_negatives import BaseDraw, HardNegatives
 POOL = 96  # classes, about
 UNIFORM_SHARE = 1 / 8  # of the draws, so that no class of the pool has a tiny Q
 FREQUENT = math.log(0.5)  # the base draws a class above this log Q often enough
-MOST_REFRESHED, FEWEST_STEPS_A_SWEEP = 1024, 64
+MOST_REFRESHED, FEWEST_STEPS_A_SWEEP = 512, 64
+CPU_PERIOD = 4  # steps share a refresh's fixed cost, where reading their count stalls nothing
 FITTING_SWEEPS, FITTING_STEPS, MOST_FITTED = 3, 16, 16_384
 CENTRE_ROWS = 256
 
@@ -72,8 +73,7 @@ def with_hard_negatives(
     with LOCK, without_autocast(hidden.device):
         tree = sampler._tree_for(table.weight)
         if sampler.training:
-            count = math.ceil(table.num_classes / FEWEST_STEPS_A_SWEEP)
-            _refresh(sampler, table, backend, min(MOST_REFRESHED, count))
+            _take_step(sampler, table, backend)
         level = tree.levels[0]
         clusters = tree.search(
             backend, hidden.float(), has_target, max(1, round(POOL / level.size))
@@ -116,16 +116,29 @@ def fit_clusters(sampler: HardNegatives, table: Table, backend: Backend) -> None
     """What a few sweeps of training steps would do, at once."""
     count = min(MOST_FITTED, math.ceil(table.num_classes / FITTING_STEPS))
     with without_autocast(table.weight.device):
-        for _ in range(FITTING_SWEEPS * math.ceil(table.num_classes / count)):
-            _refresh(sampler, table, backend, count)
+        turns = FITTING_SWEEPS * math.ceil(table.num_classes / count)
+        for turn in torch.arange(turns, device=table.weight.device):
+            _refresh(sampler, table, backend, turn, count)
 
 
-def _refresh(sampler: HardNegatives, table: Table, backend: Backend, count: int) -> None:
+def _take_step(sampler: HardNegatives, table: Table, backend: Backend) -> None:
     if backward_pass_id() != -1:
         raise RuntimeError(
             "HardNegatives moves its clusters as it draws, so a checkpointed function cannot "
             "repeat its draw; call the head outside of the function"
         )
+    step = sampler._tree_for(table.weight).step
+    count = min(MOST_REFRESHED, math.ceil(table.num_classes / FEWEST_STEPS_A_SWEEP))
+    if not step.is_cpu:
+        _refresh(sampler, table, backend, step, count)
+    elif step % CPU_PERIOD == 0:
+        _refresh(sampler, table, backend, step // CPU_PERIOD, CPU_PERIOD * count)
+    step += 1
+
+
+def _refresh(
+    sampler: HardNegatives, table: Table, backend: Backend, turn: Tensor, count: int
+) -> None:
     tree, size = sampler._tree_for(table.weight), table.num_classes
     transform = table.transform or PLAIN
 
@@ -141,4 +154,4 @@ def _refresh(sampler: HardNegatives, table: Table, backend: Backend, count: int)
         belongs = belongs if table.retired is None else belongs & ~lookup(table.retired, known)
         return unit_length(rows(known) - centre) * belongs[..., None]
 
-    tree.refresh(backend, directions, count)
+    tree.refresh(backend, directions, turn, count)

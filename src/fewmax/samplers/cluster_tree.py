@@ -141,19 +141,18 @@ class ClusterTree:
             nodes = above.member_at(nodes, best(scores, index))
         return nodes
 
-    def refresh(self, backend: Backend, rows: Vectors, count: int) -> None:
+    def refresh(self, backend: Backend, rows: Vectors, turn: Tensor, count: int) -> None:
         """One step of Lloyd's algorithm for `count` classes, and for their share of the nodes."""
         for index, level in enumerate(self.levels):
             vectors = self._centroids(index - 1) if index else rows
-            items = in_turn(self.step, count, len(level.slots) - 1)
+            items = in_turn(turn, count, len(level.slots) - 1)
             queries = vectors(items)
-            nodes = in_turn(self.step, math.ceil(len(items) / level.size), len(level.centroids))
+            nodes = in_turn(turn, math.ceil(len(items) / level.size), len(level.centroids))
             level.recentre(nodes, vectors, queries)
             belongs = queries.any(1)
             level.remove(items.where(~belongs, NONE))
             level.move(items, self.search(backend, queries, belongs, CHOICES, index))
             count = math.ceil(count / 4)  # few nodes, and a lost one hides all its classes
-        self.step += 1
 
     def _centroids(self, index: int) -> Vectors:
         centroids = self.levels[index].centroids

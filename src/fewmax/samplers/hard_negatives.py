@@ -13,7 +13,7 @@ from fewmax.candidates import Candidates
 from fewmax.samplers.base import LOCK, Sampler
 from fewmax.samplers.cluster_tree import NONE, ClusterTree, Level, layout
 
-STATE = ("class_slots", "node_slots", "centroids", "refreshes")
+STATE = ("class_slots", "node_slots", "centroids", "steps")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)

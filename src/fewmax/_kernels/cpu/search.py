@@ -19,6 +19,7 @@ from fewmax._kernels.cpu.vector import (
     largest,
     order_bits,
     prefetch_row,
+    prefetch_row_to_write,
     use_widest_vectors,
 )
 
@@ -74,6 +75,7 @@ def member_scores(
     `scores` has a row for each position of `nodes`, whose width is a multiple of LANES.
     """
     ids, offsets, d = scratch[0][thread], scratch[1][thread], weight.shape[1]
+    nodes_each = np.uint32(len(scores) // max(1, len(queries)))
     for group in range(thread, len(nodes.rows), threads):
         prefetch_row(members, nodes.rows[min(group + 2 * threads, len(nodes.rows) - 1)])
         for member in members[nodes.rows[min(group + threads, len(nodes.rows) - 1)]]:
@@ -87,8 +89,10 @@ def member_scores(
                 used, offsets[j] = j + 1, bias[own[j]] if len(bias) else 0
         used += -used % LANES
         for rank in range(nodes.bounds[group], nodes.bounds[group + 1]):
-            position = nodes.positions[rank]
-            query, out = queries[position // (len(scores) // len(queries))], scores[position]
+            position, ahead = nodes.positions[rank], nodes.positions[min(rank + 3, len(scores) - 1)]
+            prefetch_row(queries, np.int64(np.uint32(ahead) // nodes_each))
+            prefetch_row_to_write(scores, ahead)
+            query, out = queries[np.uint32(position) // nodes_each], scores[position]
             _products(query, weight, ids[:used], offsets, out)
             for i in range(d - d % ROW_LANES, d):
                 for j in range(used):

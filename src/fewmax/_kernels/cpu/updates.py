@@ -17,7 +17,7 @@ from fewmax._kernels.reference.updates import Update, decay_mark
 
 WEIGHT_TYPES = (torch.float32, torch.bfloat16)
 STATE_TYPES = (torch.float32, torch.long, torch.int32, torch.int16)
-PREFETCH_DISTANCE = 2
+PREFETCH_DISTANCE = 4
 MEMO_GAPS = 1024  # a row's exponentials cost more than a short row, so each gap's are kept
 # Moments below this become 0: arithmetic on subnormal numbers is slow.
 NEGLIGIBLE = 1e-35

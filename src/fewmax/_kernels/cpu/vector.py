@@ -52,7 +52,7 @@ def emit_prefetch(builder: Any, address: Any, *, level: int = 1, to_write: bool 
     builder.call(function, [pointer, int32(int(to_write)), int32(4 - level), is_data])
 
 
-def _row_prefetch(to_write: bool) -> Any:
+def _row_prefetch(level: int, to_write: bool = False) -> Any:
     def prefetch(typing_context: Any, table: Any, row: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
             table, word = (
@@ -63,7 +63,7 @@ def _row_prefetch(to_write: bool) -> Any:
             start = builder.add(builder.ptrtoint(table.data, word), builder.mul(args[1], size))
             line = word(4 * CACHE_LINE_FLOATS)
             with cgutils.for_range_slice(builder, word(0), size, line) as (offset, _):
-                emit_prefetch(builder, builder.add(start, offset), to_write=to_write)
+                emit_prefetch(builder, builder.add(start, offset), level=level, to_write=to_write)
             return context.get_dummy_value()
 
         return types.void(table, types.intp), generate
@@ -72,8 +72,9 @@ def _row_prefetch(to_write: bool) -> Any:
 
 
 # (table, row): start loading a row that is needed soon, since the hardware cannot guess random
-# rows. The second also takes the row away from any other core's cache.
-prefetch_row, prefetch_row_to_write = _row_prefetch(False), _row_prefetch(True)
+# rows. The first asks the second-level cache, which can wait for many more lines at once. The
+# second also takes the row away from any other core's cache.
+prefetch_row, prefetch_row_to_write = _row_prefetch(2), _row_prefetch(1, to_write=True)
 
 
 @serial

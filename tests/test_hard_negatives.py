@@ -123,8 +123,8 @@ def test_each_class_is_drawn_as_often_as_its_q_says(backend, per_example):
         total += counts_of(head.loss.drawn).mean(0) / repeats
     q = head.loss.drawn.target_log_q.exp()
     in_pool = (q - 0.25).abs() > 1e-6
-    assert 50 < in_pool.sum() < 150
-    assert float(q[in_pool].sum()) == pytest.approx(8, rel=1e-4)
+    assert 30 < in_pool.sum() < 100
+    assert float(q[in_pool].sum()) == pytest.approx(6, rel=1e-4)
     assert ((total - q).abs() < 5 * (q / V / repeats).sqrt())[in_pool].all()
     assert float(total[~in_pool].mean()) == pytest.approx(0.25, rel=0.03)
     drawn = head.loss.drawn
@@ -157,8 +157,8 @@ def test_excluded_and_retired_classes_take_no_draws_and_included_ones_count_once
     head(hidden, target, exclude=first + torch.tensor([1, 2]), include=first + torch.tensor([2, 3]))
     counts = counts_of(head.loss.drawn).gather(1, first + torch.arange(SIZE))
     assert counts[:, :4].unique(dim=0).tolist() == [[0, 0, 0, 1]]
-    assert counts[:, 4:].sum(1).mean() > 5
-    assert not head.loss.drawn.removed[:, -8:].any()
+    assert counts[:, 4:].sum(1).mean() > 3.75
+    assert not head.loss.drawn.removed[:, -6:].any()
 
 
 @pytest.mark.parametrize("lists", [False, True])
@@ -206,7 +206,7 @@ def test_the_kernels_agree_with_plain_torch(dim):
         best = scores.gather(1, backend.best_places(scores, 5))
         shares, picks = backend.draw_by_scores(scores.clone(), random, 0.1)
         marks = backend.mark_listed(members[0].long(), nodes * 9)
-        found.append((scores, best, shares, picks, marks))
+        found.append((scores, best, backend.best_rows(queries, weight, 4), shares, picks, marks))
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
     assert torch.equal(marks, (members[0][None, :, None] == 9 * nodes[:, None]).any(2))
 
@@ -329,7 +329,7 @@ def test_score_options_autocast_and_a_mixed_base(options):
     with torch.autocast("cpu"):
         head(hidden.bfloat16(), target).backward()
     assert head.weight.grad.isfinite().all()
-    assert (head.loss.drawn.ids[:, -8:] // SIZE == target[:, None] // SIZE).float().mean() > 0.5
+    assert (head.loss.drawn.ids[:, -6:] // SIZE == target[:, None] // SIZE).float().mean() > 0.5
 
 
 def test_what_is_unsound_is_refused_with_the_reason():

@@ -17,22 +17,23 @@ from fewmax._kernels.cpu.alias import RANDOM_RANGE
 from fewmax._kernels.problem import Problem
 from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import PLAIN, unit_length, without_autocast
+from fewmax._peers import is_running
 from fewmax.losses import SampledLoss
 from fewmax.losses.sampled_softmax import CandidateSoftmax
 from fewmax.samplers.base import LOCK, lookup, random_integers
 from fewmax.samplers.cluster_tree import NONE, Level, in_turn
 from fewmax.samplers.hard_negatives import BaseDraw, HardNegatives
 
-POOL = 96  # classes, about
+POOL = 64  # classes, about
 UNIFORM_SHARE = 1 / 8  # of the draws, so that no class of the pool has a tiny Q
 FREQUENT = math.log(0.5)  # the base draws a class above this log Q often enough
-MOST_REFRESHED, FEWEST_STEPS_A_SWEEP = 512, 64
+MOST_REFRESHED, FEWEST_STEPS_A_SWEEP = 2048, 64
 CPU_PERIOD = 4  # steps share a refresh's fixed cost, where reading their count stalls nothing
 FITTING_SWEEPS, FITTING_STEPS, MOST_FITTED = 3, 16, 16_384
 CENTRE_ROWS = 256
 
 NEEDS_TABLE = (
-    "HardNegatives scores a hundred rows of a table for each example, and a tower would have to "
+    "HardNegatives scores dozens of rows of a table for each example, and a tower would have to "
     "encode them; use its base sampler, and pass known hard negatives as include="
 )
 
@@ -73,7 +74,7 @@ def with_hard_negatives(
     with LOCK, without_autocast(hidden.device):
         tree = sampler._tree_for(table.weight)
         if sampler.training:
-            _take_step(sampler, table, backend)
+            _take_step(sampler, table, backend, len(hidden))
         level = tree.levels[0]
         clusters = tree.search(
             backend, hidden.float(), has_target, max(1, round(POOL / level.size))
@@ -121,19 +122,23 @@ def fit_clusters(sampler: HardNegatives, table: Table, backend: Backend) -> None
             _refresh(sampler, table, backend, turn, count)
 
 
-def _take_step(sampler: HardNegatives, table: Table, backend: Backend) -> None:
+def _take_step(sampler: HardNegatives, table: Table, backend: Backend, examples: int) -> None:
     if backward_pass_id() != -1:
         raise RuntimeError(
             "HardNegatives moves its clusters as it draws, so a checkpointed function cannot "
             "repeat its draw; call the head outside of the function"
         )
-    step = sampler._tree_for(table.weight).step
+    progress = sampler._tree_for(table.weight).progress
     count = min(MOST_REFRESHED, math.ceil(table.num_classes / FEWEST_STEPS_A_SWEEP))
-    if not step.is_cpu:
-        _refresh(sampler, table, backend, step, count)
-    elif step % CPU_PERIOD == 0:
-        _refresh(sampler, table, backend, step // CPU_PERIOD, CPU_PERIOD * count)
-    step += 1
+    if not progress.is_cpu:
+        _refresh(sampler, table, backend, progress // count, count)
+        progress += count
+        return
+    # A small batch changes few rows. Ranks must agree, though, whatever their batches are.
+    block, before = CPU_PERIOD * count, int(progress)
+    progress += count if is_running() else min(count, examples)
+    if math.ceil(before / block) * block < progress:
+        _refresh(sampler, table, backend, progress // block, block)
 
 
 def _refresh(
@@ -146,7 +151,7 @@ def _refresh(
         return transform.rows(table.gather(ids, torch.ones_like(ids, dtype=torch.bool))[0]).float()
 
     # What all rows share changes no ranking, and would make their directions alike.
-    centre = rows(in_turn(torch.zeros_like(tree.step), CENTRE_ROWS, size)).mean(0)
+    centre = rows(in_turn(torch.zeros_like(tree.progress), CENTRE_ROWS, size)).mean(0)
 
     def directions(ids: Tensor) -> Tensor:
         known = ids.clamp(min=0)

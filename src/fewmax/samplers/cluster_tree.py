@@ -16,10 +16,11 @@ from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import unit_length
 
 NONE = -1  # no item, node or slot
-CLUSTER_SIZE, BRANCHING, MOST_AT_TOP = 16, 32, 512
+CLUSTER_SIZE, BRANCHING, MOST_AT_TOP = 16, 16, 1024
 CENTROID_FLOATS = 5  # for each class, at most: wide rows get larger clusters
 SPARE_ROOM, SLOT_MULTIPLE = 1.5, 8  # the kernels score eight slots at a time
 BEAM, CHOICES = 8, 4
+RECENTRINGS = 2  # of each node in a sweep, which then does the work of two
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 # Vectors for ids, with zeros for NONE and for what belongs in no cluster.
@@ -59,6 +60,9 @@ class Level:
 
     def move(self, items: Tensor, choices: Tensor) -> None:
         """Each of the distinct `items` goes to its first choice with room, or else stays."""
+        if items.is_cpu:  # most are at home, and here it costs nothing to pick the rest
+            is_away = choices[:, 0] != self.node_of(items)
+            items, choices = items[is_away], choices[is_away]
         old = self.slots[items].long()
         has_room = (self.members[choices].amin(2) == NONE) & (choices != NONE)
         is_open = has_room | (choices == (old // self.capacity)[:, None])
@@ -106,10 +110,13 @@ def in_turn(step: Tensor, count: int, size: int) -> Tensor:
 
 
 class ClusterTree:
-    """`levels[0]` holds the classes, and its nodes are the clusters."""
+    """`levels[0]` holds the classes, and its nodes are the clusters.
 
-    def __init__(self, levels: list[Level], step: Tensor) -> None:
-        self.levels, self.step = levels, step
+    `progress` counts the classes whose turn for a refresh has come.
+    """
+
+    def __init__(self, levels: list[Level], progress: Tensor) -> None:
+        self.levels, self.progress = levels, progress
 
     @classmethod
     def empty(cls, num_classes: int, dim: int, device: torch.device) -> "ClusterTree":
@@ -127,18 +134,16 @@ class ClusterTree:
 
         The result is padded with NONE, which is all that a query gets unless it is `wanted`.
         """
-
-        def best(scores: Tensor, index: int) -> Tensor:
-            return backend.best_places(
-                scores, min(count if index == level else BEAM, scores.shape[1])
-            )
-
-        top = len(self.levels) - 1
-        nodes = best(queries @ self.levels[top].centroids.T, top).where(wanted[:, None], NONE)
+        top, centroids = len(self.levels) - 1, self.levels[-1].centroids
+        nodes = backend.best_rows(
+            queries, centroids, min(count if top == level else BEAM, len(centroids))
+        )
+        nodes = nodes.where(wanted[:, None], NONE)
         for index in range(top - 1, level - 1, -1):
             above, factors = self.levels[index + 1], Factors(queries, self.levels[index].centroids)
             scores = backend.member_scores(factors, above.members, nodes)
-            nodes = above.member_at(nodes, best(scores, index))
+            places = backend.best_places(scores, count if index == level else BEAM)
+            nodes = above.member_at(nodes, places)
         return nodes
 
     def refresh(self, backend: Backend, rows: Vectors, turn: Tensor, count: int) -> None:
@@ -147,7 +152,8 @@ class ClusterTree:
             vectors = self._centroids(index - 1) if index else rows
             items = in_turn(turn, count, len(level.slots) - 1)
             queries = vectors(items)
-            nodes = in_turn(turn, math.ceil(len(items) / level.size), len(level.centroids))
+            share = min(len(items), math.ceil(RECENTRINGS * len(items) / level.size))
+            nodes = in_turn(turn, share, len(level.centroids))
             level.recentre(nodes, vectors, queries)
             belongs = queries.any(1)
             level.remove(items.where(~belongs, NONE))

@@ -13,7 +13,7 @@ from fewmax.candidates import Candidates
 from fewmax.samplers.base import LOCK, Sampler
 from fewmax.samplers.cluster_tree import NONE, ClusterTree, Level, layout
 
-STATE = ("class_slots", "node_slots", "centroids", "steps")
+STATE = ("class_slots", "node_slots", "centroids", "progress")
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -44,7 +44,7 @@ class HardNegatives(Sampler):
         >>> Head(256, len(counts), sampler=sampler, sparse=True)(hidden, target).backward()
     """
 
-    def __init__(self, base: Sampler, *, num_hard: int = 8) -> None:
+    def __init__(self, base: Sampler, *, num_hard: int = 6) -> None:
         if not isinstance(base, Sampler) or isinstance(base, HardNegatives):
             raise TypeError(
                 "HardNegatives wraps another sampler, such as samplers.Unigram(counts, 1024); "
@@ -113,7 +113,7 @@ class HardNegatives(Sampler):
         tree, dim = self._tree, weight.shape[1]
         if tree is None or tree.levels[0].centroids.shape[1] != dim:
             self._tree = ClusterTree.empty(self.num_classes, dim, weight.device)
-        elif tree.step.device != weight.device:
+        elif tree.progress.device != weight.device:
             self._set_state(*(each.to(weight.device) for each in self._state()))
         assert self._tree is not None
         return self._tree
@@ -123,10 +123,12 @@ class HardNegatives(Sampler):
         slots = [level.slots[:-1] for level in self._tree.levels]
         centroids = torch.cat([level.centroids for level in self._tree.levels])
         upper = torch.cat([slots[0][:0], *slots[1:]])
-        return slots[0].clone(), upper, centroids, self._tree.step.clone()
+        return slots[0].clone(), upper, centroids, self._tree.progress.clone()
 
     @torch.inference_mode(False)
-    def _set_state(self, classes: Tensor, nodes: Tensor, centroids: Tensor, step: Tensor) -> None:
+    def _set_state(
+        self, classes: Tensor, nodes: Tensor, centroids: Tensor, progress: Tensor
+    ) -> None:
         """The state may be of any number of classes: clusters and levels are cut or added."""
         dim, levels, items = centroids.shape[1], [], self.num_classes
         sizes = [count for count, _ in layout(len(classes), dim)]
@@ -140,7 +142,7 @@ class HardNegatives(Sampler):
             slots = F.pad(slots, (0, items - len(slots)), value=NONE)
             levels.append(Level(slots, F.pad(means.float(), (0, 0, 0, count - len(means))), size))
             items = count
-        self._tree = ClusterTree(levels, step.to(torch.long, copy=True))
+        self._tree = ClusterTree(levels, progress.to(torch.long, copy=True))
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if self._tree is not None:

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fewmax._checks import can_read, is_plain_array
 from fewmax._compat import direct_apply, never_compiled
-from fewmax._kernels.cpu import memory, partition, rows, search, updates
+from fewmax._kernels.cpu import memory, partition, rows, search, tiles, updates
 from fewmax._kernels.cpu.aligned import aligned_empty, padded
 from fewmax._kernels.cpu.autograd import SampledLoss
 from fewmax._kernels.cpu.draw import draw
@@ -80,9 +80,21 @@ class NumbaBackend(Backend):
         if not (is_plain_array(scores) and scores.dtype == torch.float32):
             return super().best_places(scores, count)
         threads, width = thread_count(), scores.shape[1]
-        best, mask = np.empty((len(scores), count), np.int64), (1 << width.bit_length()) - 1
-        keys = np.empty((threads, padded(width)), np.int32)
-        search.best_places(threads, array(scores), mask, best, keys)
+        best, keys = np.empty((len(scores), count), np.int64), search.new_keys(threads, width)
+        search.best_places(threads, array(scores), best, keys)
+        return torch.from_numpy(best)
+
+    def best_rows(self, queries: Tensor, rows: Tensor, count: int) -> Tensor:
+        if not (is_plain_array(queries) and is_plain_array(rows)):
+            return super().best_rows(queries, rows, count)
+        threads, best = thread_count(), np.empty((len(queries), count), np.int64)
+        panels = tiles.pack_rows(threads, array(rows), np.arange(len(rows)))[0]
+        scratch = (
+            np.zeros((threads, tiles.HEIGHT, rows.shape[1]), np.float32),
+            np.empty((threads, tiles.HEIGHT, len(panels) * tiles.WIDTH), np.float32),
+            search.new_keys(threads, len(rows)),
+        )
+        search.best_rows(threads, array(queries), panels, len(rows), best, scratch)
         return torch.from_numpy(best)
 
     def draw_by_scores(

@@ -8,10 +8,11 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 from numpy.typing import NDArray
 
-from fewmax._kernels.cpu.jit import Floats, Ints, serial
+from fewmax._kernels.cpu.jit import Floats, Ints, helper, serial
 from fewmax._kernels.cpu.lanes import LANES, ROW_LANES, Lanes, Sum
 from fewmax._kernels.cpu.rows import RowGroups
 from fewmax._kernels.cpu.threads import parallel
+from fewmax._kernels.cpu.tiles import HEIGHT, multiply
 from fewmax._kernels.cpu.vector import (
     exp_nonpositive,
     f32,
@@ -20,10 +21,13 @@ from fewmax._kernels.cpu.vector import (
     order_bits,
     prefetch_row,
     prefetch_row_to_write,
+    set_scaled,
     use_widest_vectors,
 )
 
 LOWEST, HIGHEST = -(2**31), 2**31 - 1
+KEYS_AT_ONCE = 64
+Keys = NDArray[np.int32]
 
 
 @intrinsic  # type: ignore[untyped-decorator]
@@ -101,22 +105,53 @@ def member_scores(
                 out[j] = -np.inf
 
 
-@parallel
-def best_places(
-    thread: int, threads: int, scores: Floats, mask: int, best: Ints, scratch: NDArray[np.int32]
-) -> None:
-    """A score's place goes into its low bits, `mask`, so that a maximum finds both."""
+def new_keys(threads: int, width: int) -> Keys:
+    """Padded to whole vectors, with keys that never win."""
+    return np.full((threads, width + -width % KEYS_AT_ONCE), LOWEST, np.int32)
+
+
+@helper
+def _find_best(scores: Floats, keys: Keys, best: Ints) -> None:
+    """A score's place goes into its low bits, so that a maximum finds both."""
     use_widest_vectors()
-    (count, width), keys, low = scores.shape, scratch[thread], i32(mask)
-    for n in range(thread * count // threads, (thread + 1) * count // threads):
-        for j in range(width):
-            keys[j] = i32(order_bits(f32(scores[n, j]).view(i32)) & ~low | j)
-        bar = i32(HIGHEST)
-        for rank in range(best.shape[1]):
-            top = i32(LOWEST)
-            for j in range(width):
-                top = max(top, keys[j] if keys[j] < bar else i32(LOWEST))
-            bar, best[n, rank] = i32(top), top & low
+    low = i32(1)
+    while low < len(scores):
+        low = i32(2 * low + 1)
+    for j in range(len(scores)):
+        keys[j] = i32(order_bits(f32(scores[j]).view(i32)) & ~low | j)
+    bar = i32(HIGHEST)
+    for rank in range(len(best)):
+        top = i32(LOWEST)
+        for j in range(len(keys)):
+            top = max(top, keys[j] if keys[j] < bar else i32(LOWEST))
+        bar, best[rank] = i32(top), top & low
+
+
+@parallel
+def best_places(thread: int, threads: int, scores: Floats, best: Ints, keys: Keys) -> None:
+    for n in range(thread * len(scores) // threads, (thread + 1) * len(scores) // threads):
+        _find_best(scores[n], keys[thread], best[n])
+
+
+@parallel
+def best_rows(
+    thread: int,
+    threads: int,
+    queries: Floats,
+    panels: Floats,
+    num_rows: int,
+    best: Ints,
+    scratch: tuple[Floats, Floats, Keys],
+) -> None:
+    """A tile of products at a time, which never leaves the cache."""
+    tile, scores, keys = scratch[0][thread], scratch[1][thread], scratch[2][thread]
+    for first in range(thread * HEIGHT, len(queries), threads * HEIGHT):
+        height = min(HEIGHT, len(queries) - first)
+        for n in range(height):
+            set_scaled(tile[n], f32(1), queries[first + n])
+        multiply(scores, tile, panels)
+        for n in range(height):
+            _find_best(scores[n, :num_rows], keys, best[first + n])
 
 
 @parallel

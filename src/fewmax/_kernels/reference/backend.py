@@ -84,6 +84,10 @@ class Backend:
         """Where each row's largest scores are, best first. Near ties may go either way."""
         return scores.topk(count).indices
 
+    def best_rows(self, queries: Tensor, rows: Tensor, count: int) -> Tensor:
+        """`best_places` of each query's products with a few hundred rows, in float32."""
+        return self.best_places(queries @ rows.T, count)
+
     def draw_by_scores(
         self, scores: Tensor, random: Tensor, uniform: float
     ) -> tuple[Tensor, Tensor]:

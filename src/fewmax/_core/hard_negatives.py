@@ -9,6 +9,7 @@ import math
 import torch
 from torch import Tensor
 
+from fewmax._checks import can_read
 from fewmax._compat import backward_pass_id, never_compiled
 from fewmax._core.class_lists import NO_CLASS, find_excluded, with_removed
 from fewmax._core.own_candidates import with_stratum
@@ -130,7 +131,7 @@ def _take_step(sampler: HardNegatives, table: Table, backend: Backend, examples:
         )
     progress = sampler._tree_for(table.weight).progress
     count = min(MOST_REFRESHED, math.ceil(table.num_classes / FEWEST_STEPS_A_SWEEP))
-    if not progress.is_cpu:
+    if not can_read(progress):
         _refresh(sampler, table, backend, progress // count, count)
         progress += count
         return

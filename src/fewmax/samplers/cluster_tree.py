@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fewmax._checks import can_read
 from fewmax._kernels.problem import Factors
 from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import unit_length
@@ -60,7 +61,7 @@ class Level:
 
     def move(self, items: Tensor, choices: Tensor) -> None:
         """Each of the distinct `items` goes to its first choice with room, or else stays."""
-        if items.is_cpu:  # most are at home, and here it costs nothing to pick the rest
+        if can_read(items):  # most are at home, and here it costs nothing to pick the rest
             is_away = choices[:, 0] != self.node_of(items)
             items, choices = items[is_away], choices[is_away]
         old = self.slots[items].long()

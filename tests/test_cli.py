@@ -26,7 +26,17 @@ def test_train_reports_progress_and_eval_agrees(fewmax, toy_text, tmp_path):
     assert len(re.findall(r"validation perplexity [\d.]+, log Z [-+][\d.]+ ± ", trained.err)) == 2
 
     result = json.loads(fewmax("lm", "eval", tmp_path, valid, "--json").out)
-    assert list(result) == ["perplexity", "tokens", "unknown", "log_z_mean", "log_z_std"]
+    assert list(result) == [
+        "perplexity",
+        "tokens",
+        "unknown",
+        "log_z_mean",
+        "log_z_std",
+        "word_perplexity",
+        "bits_per_byte",
+        "words",
+        "bytes",
+    ]
     assert (result["tokens"], result["unknown"]) == (1500, 0)
     assert f"perplexity {result['perplexity']:.2f}" in trained.out
     assert f"{result['perplexity']:.2f}" in fewmax("lm", "eval", tmp_path, valid).out

@@ -72,7 +72,8 @@ def test_evaluation_reads_one_stream(model, toy_model, tmp_path, monkeypatch):
         "log_z_mean": float(log_z.mean()),
         "log_z_std": float(log_z.std(correction=0)),
     }
-    assert vars(model.evaluate(tmp_path / "text")) == pytest.approx(expected, rel=1e-4)
+    result = model.evaluate(tmp_path / "text")
+    assert {name: getattr(result, name) for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("exact", [False, True])
@@ -182,7 +183,7 @@ def test_divergence_is_reported_and_the_old_model_stays(toy_text, tmp_path, rate
         {"epochs": 0},
         {"dropout": 1},
         {"learning_rate": math.nan},
-        {"tokenizer": "bpe"},
+        {"tokenizer": "morphemes"},
         {"seed": -1},
     ],
 )

@@ -9,6 +9,7 @@ import toy_language
 
 from fewmax import lm, vectors
 from fewmax.lm.corpus import read_corpus
+from fewmax.lm.lexicon import Lexicon
 from fewmax.text.tokenizers import TOKENIZERS, make_tokenizer
 from fewmax.text.vocabulary import Vocabulary
 
@@ -67,14 +68,14 @@ def test_an_earlier_model_gets_marks_as_it_learned_them(name, learned, expected)
 def test_an_earlier_folder_with_marks_for_words_keeps_them(tmp_path):
     (path := tmp_path / "text.txt").write_text(MARKED.replace("<s>", "A").replace("</s>", "Z"))
     model = lm.train(path, tmp_path / "old", settings=lm.Settings(dim=4, epochs=1))
-    expected = model.evaluate(path), model.score(["A the Z"])[0].score
+    expected = model.evaluate(path).perplexity, model.score(["A the Z"])[0].score
     stored = json.loads((file := tmp_path / "old/vocabulary.json").read_text())
     tokens = [{"A": "<s>", "Z": "</s>"}.get(token, token) for token in stored["tokens"]]
     file.write_text(json.dumps({"tokens": tokens, "counts": stored["counts"]}))
     lm.save(lm.load(tmp_path / "old"), tmp_path / "copy")
     path.write_text(MARKED)
     model = lm.load(tmp_path / "copy")
-    assert (model.evaluate(path), model.score(["<s> the </s>"])[0].score) == expected
+    assert (model.evaluate(path).perplexity, model.score(["<s> the </s>"])[0].score) == expected
 
 
 @pytest.mark.parametrize(("package", "reader"), [(lm, "read_corpus"), (vectors, "load_corpus")])
@@ -92,7 +93,8 @@ def test_a_run_that_began_without_marks_resumes_without(tmp_path, monkeypatch, p
     training = import_module(package.train.__module__)
     read = getattr(training, reader)
     with monkeypatch.context() as patch:
-        patch.setattr(training, reader, lambda *arguments: read(*arguments[:-1], marks=False))
+        without = {"lexicon": Lexicon(marks=False)} if package is lm else {"marks": False}
+        patch.setattr(training, reader, lambda *arguments: read(*arguments[:-1], **without))
         with pytest.raises(KeyboardInterrupt):
             train(report=interrupt)
     train(report=events.append)

@@ -12,8 +12,12 @@ from reference import assert_near
 from torch import nn
 
 from fewmax import InputError, lm
+from fewmax.lm.corpus import read_corpus
+from fewmax.lm.job import Job
 from fewmax.lm.networks import NETWORKS, transformer
 from fewmax.lm.scoring import numpy_scorer
+from fewmax.lm.training.plan import fit_to_corpus
+from fewmax.lm.training.trainer import Trainer
 from fewmax.text.vocabulary import Vocabulary
 
 WORDS = Vocabulary(["a", "b", "\n", "<unk>", *"cdefgh"], [5] * 10)
@@ -141,3 +145,29 @@ def test_numpy_scores_import_neither_torch_nor_numba(toy_text, tmp_path):
 def test_options_that_make_no_sense_are_refused(options, message):
     with pytest.raises(InputError, match=message):
         lm.Settings(**options)
+
+
+@pytest.mark.parametrize("model", NETWORKS)
+def test_bfloat16_learns_as_float32_does(toy_text, model):
+    text, options = toy_text / "valid.txt", {"dim": 16, "epochs": 2, "learning_rate": 0.02}
+    plain, narrow = (
+        lm.train(text, settings=lm.Settings(model=model, bfloat16=each, dropout=0.0, **options))
+        for each in (False, True)
+    )
+    assert narrow.evaluate(text).perplexity == pytest.approx(plain.evaluate(text).perplexity, 0.05)
+    if model != "log-bilinear":  # it has no products of matrices
+        assert narrow.score(["the noun1"]) != plain.score(["the noun1"])
+
+
+def test_a_transformer_warms_up_and_its_layers_take_a_third_of_the_rate(toy_text):
+    """Adam's first step moves a weight by the rate."""
+    settings = lm.Settings(model="transformer", dim=8, epochs=99, learning_rate=0.6)
+    corpus = read_corpus(toy_text / "valid.txt", None, settings)
+    trainer = Trainer(corpus, fit_to_corpus(settings, corpus), Job(torch.device("cpu")))
+    before = copy.deepcopy(trainer.network)
+    next(trainer.epoch())
+    for name, expected in {"layers.0.merge.weight": 0.001, "norm.weight": 0.003}.items():
+        moved = trainer.network.get_parameter(name) - before.get_parameter(name)
+        assert moved.abs().max().item() == pytest.approx(expected, rel=0.01)
+    trainer.step = trainer.steps // 10
+    assert trainer.learning_rate() == 0.6

@@ -4,6 +4,7 @@ import dataclasses
 import itertools
 import json
 import os
+import random
 import shutil
 import signal
 import subprocess
@@ -55,6 +56,7 @@ def metrics(folder):
         {"layers": 2},
         {"model": "transformer", "tied": True, "loss": "sampled-softmax"},
         {"model": "log-bilinear", "loss": "softmax"},
+        {"tokenizer": "bpe", "bfloat16": True, "batch_size": 16},
     ],
     ids=str,
 )
@@ -69,8 +71,24 @@ def test_ctrl_c_at_any_step_ends_with_the_same_bytes(train, tmp_path, options):
     assert lm.load(folder).score(["the"])[0].score < 0
     train(folder, settings, resume=True)
     assert saved(folder) == saved(tmp_path / "whole")
-    assert {path.name for path in folder.iterdir()} == {*FILES, "metrics.jsonl"}
+    assert {path.name for path in folder.iterdir()} - {"subwords.json"} == {*FILES, "metrics.jsonl"}
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_hard_negatives_resume_with_their_clusters(tmp_path):
+    """The vocabulary is far larger than the shared draw, so the clusters decide what is drawn."""
+    chance = random.Random(0)
+    words = [f"w{int(3000 ** chance.random())}" + "\n" * (n % 9 == 0) for n in range(3000)]
+    (text := tmp_path / "text").write_text(" ".join(words))
+    settings = dataclasses.replace(TINY, hard_negatives=True, min_count=1, epochs=2, batch_size=16)
+    lm.train(text, tmp_path / "whole", settings=settings)
+    for step in (1, 4, 8):
+        with pytest.raises(KeyboardInterrupt):
+            lm.train(text, tmp_path / "b", settings=settings, resume=True, report=ctrl_c_at(step))
+    resumed = lm.train(text, tmp_path / "b", settings=settings, resume=True)
+    assert saved(tmp_path / "b") == saved(tmp_path / "whole")
+    plain = lm.train(text, settings=dataclasses.replace(settings, hard_negatives=False))
+    assert plain.score(["w1 w2"]) != resumed.score(["w1 w2"])
 
 
 def test_a_kill_at_any_point_of_a_save_leaves_a_whole_model(train, tmp_path, monkeypatch):

@@ -42,7 +42,15 @@ def test_format_version_1_opens_and_scores_as_it_did():
 
 @pytest.mark.parametrize(
     ("version", "model"),
-    [(2, "lstm"), (2, "transformer"), (2, "log-bilinear"), (3, "lstm"), (4, "lstm")],
+    [
+        *(
+            (version, model)
+            for version in (2, 5)
+            for model in ("lstm", "transformer", "log-bilinear")
+        ),
+        (3, "lstm"),
+        (4, "lstm"),
+    ],
 )
 def test_later_format_versions_open_score_and_resume(version, model, tmp_path):
     """Never regenerate these either. Each was stopped in its second epoch."""
@@ -52,9 +60,14 @@ def test_later_format_versions_open_score_and_resume(version, model, tmp_path):
     opened = lm.load(folder)
     scores = unshared_scores(folder, recorded["lines"])
     assert scores == pytest.approx(recorded["scores"], abs=1e-4)
-    events = []
+    events, files = [], {name: sample / file for name, file in recorded.get("files", {}).items()}
     lm.train(
-        sample / "text.txt", folder, settings=opened.settings, resume=True, report=events.append
+        sample / "text.txt",
+        folder,
+        settings=opened.settings,
+        resume=True,
+        report=events.append,
+        **files,
     )
     assert events[0].step == recorded["step"]
     assert events[-1].validation.perplexity == pytest.approx(recorded["perplexity"], rel=0.05)
@@ -103,7 +116,7 @@ def test_a_damaged_file_is_named(folder, name, harm):
 @pytest.mark.parametrize(
     ("name", "edit", "message"),
     [
-        ("settings.json", lambda d: d.update(format_version=5), "version 5.*upgrade"),
+        ("settings.json", lambda d: d.update(format_version=6), "version 6.*upgrade"),
         ("settings.json", lambda d: d.update(format="other"), "not a model"),
         ("settings.json", lambda d: d["settings"].pop("loss"), "settings must be"),
         ("settings.json", lambda d: d["settings"].update(loss=[]), "`loss` must be"),

@@ -65,7 +65,7 @@ def as_markdown(docstring: str) -> str:
 
 
 def describe(name: str, value: Any) -> list[str]:
-    call = name + (surface.signature(value) if name != "LanguageModel" else "")
+    call = name + ("" if name in ("LanguageModel", "DecoderState") else surface.signature(value))
     call = textwrap.fill(call, 100, subsequent_indent="    ")
     return [f"### `{name}`", f"```text\n{call}\n```", as_markdown(inspect.cleandoc(value.__doc__))]
 

@@ -58,7 +58,7 @@ def lines() -> list[str]:
     """One for each name, argument of a command, and flag."""
     found = []
     for name, value in (pair for module in modules() for pair in exports(module)):
-        is_built_by_users = value is not fewmax.lm.LanguageModel
+        is_built_by_users = value not in (fewmax.lm.LanguageModel, fewmax.lm.DecoderState)
         found.append(name + signature(value) * is_built_by_users)
         found += [f"{name}.{member}{signature(each)}" for member, each in members(value)]
     for name, command in commands():

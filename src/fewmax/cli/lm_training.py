@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from fewmax import lm
 from fewmax._app.system import launched_rank
@@ -15,6 +15,7 @@ from fewmax.cli.output import describe_log_z, note, paragraph, print_table, prin
 from fewmax.cli.progress import ComparisonDisplay, LanguageModelDisplay
 from fewmax.lm.settings import COMPARED_LOSSES, COMPARED_SAMPLES, LOSSES, MODELS
 from fewmax.lm.training import plots
+from fewmax.text.tokenizers import TOKENIZERS
 
 OVERFITTED = 1.03
 HEADER = ["loss", "k", "perplexity", "seconds", "tokens/s", "log Z", "match"]
@@ -25,6 +26,9 @@ Files = Annotated[
 ]
 Valid = Annotated[
     str | None, Option(metavar="FILE", help="Validation text. Without it, 5% is held out.")
+]
+Vocab = Annotated[
+    str | None, Option(metavar="FILE", help="The model's words: Kaldi's words.txt, or one a line.")
 ]
 MODEL_HELP = {
     "model": f"One of {', '.join(MODELS)}.",
@@ -37,8 +41,9 @@ MODEL_HELP = {
     "sequence_length": "Tokens of each stream in a step.",
     "learning_rate": "Adam's initial learning rate.",
     "min_count": "Rarer words become <unk>. The default is 2, or 1 if the text has <unk>.",
-    "max_vocab": options.MAX_VOCAB_HELP,
-    "tokenizer": options.TOKENIZER_HELP,
+    "max_vocab": f"{options.MAX_VOCAB_HELP} With bpe, the pieces to learn: 8,000.",
+    "tokenizer": f"One of auto, {', '.join(TOKENIZERS)}, bpe; or a tokenizer.json or a "
+    "SentencePiece model.",
     "seed": "Seeds the weights and the draws.",
 }
 
@@ -48,6 +53,7 @@ MODEL_HELP = {
     loss=f"One of {', '.join(LOSSES)}.",
     samples="Noise words in a step, k.",
     hard_negatives="Also draw, for each token, rare words that the model finds likely there.",
+    bfloat16="Multiply in bfloat16 inside the network: faster where the hardware has it.",
     epochs=f"Passes over the text. {BY_SIZE}",
     patience="Stop early after this many epochs without a better model; 0 never does. "
     "The default is 3, or a fifth of the epochs if that is more, and 0 with --epochs.",
@@ -56,8 +62,14 @@ MODEL_HELP = {
 def train(
     files: Files,
     *,
+    invocation: Context,
     out: Annotated[Path, Option(metavar="DIR", help="Where to save the model.")],
     valid: Valid = None,
+    init: Annotated[
+        Path | None, Option(metavar="DIR", help="Train on from this model, and add the new words.")
+    ] = None,
+    vocab: Vocab = None,
+    user_dict: options.UserDict = None,
     settings: lm.Settings,
     encoding: Encoding = "utf-8",
     field: Field = None,
@@ -72,12 +84,21 @@ def train(
 
     Under torchrun, the ranks share the run.
     """
+    if init and not launched_rank():  # only here can a typed default be told from none
+        from fewmax.lm.training.adaptation import INHERITED, inherit_settings
+
+        sources = {name: invocation.get_parameter_source(name) for name in INHERITED}
+        typed = [name for name, each in sources.items() if each and each.name != "DEFAULT"]
+        settings = inherit_settings(init, settings, typed)
     run = partial(
         lm.train,
         files,
         out,
         valid=valid,
         settings=settings,
+        init=init,
+        vocab=vocab,
+        user_dict=user_dict,
         encoding=encoding,
         field=field,
         device=device,
@@ -106,6 +127,8 @@ def compare(
     *,
     out: Annotated[Path, Option(metavar="DIR", help="Where to save the figures and pictures.")],
     valid: Valid = None,
+    vocab: Vocab = None,
+    user_dict: options.UserDict = None,
     losses: Annotated[
         list[str] | None,
         Option(
@@ -142,6 +165,8 @@ def compare(
             out,
             valid=valid,
             settings=settings,
+            vocab=vocab,
+            user_dict=user_dict,
             losses=_listed(losses) or COMPARED_LOSSES,
             samples=samples or COMPARED_SAMPLES,
             seconds=seconds,

@@ -7,10 +7,11 @@
 from typing import TYPE_CHECKING
 
 from fewmax._lazy import lazy_exports
-from fewmax.lm.results import Epoch, Evaluation, LineScore, Outcome, Progress, Start
+from fewmax.lm.results import Epoch, Evaluation, LineScore, Outcome, Progress, Start, TextEvaluation
 from fewmax.lm.settings import Settings
 
 __all__ = [
+    "DecoderState",
     "Epoch",
     "Evaluation",
     "LanguageModel",
@@ -19,6 +20,7 @@ __all__ = [
     "Progress",
     "Settings",
     "Start",
+    "TextEvaluation",
     "compare",
     "load",
     "save",
@@ -27,12 +29,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from fewmax.lm.model import LanguageModel, load, save
+    from fewmax.lm.scoring.decoding import DecoderState
     from fewmax.lm.training.comparison import compare
     from fewmax.lm.training.start import train
 else:
     __getattr__, __dir__ = lazy_exports(
         globals(),
         {
+            "DecoderState": "scoring.decoding",
             "LanguageModel": "model",
             "compare": "training.comparison",
             "load": "model",

@@ -10,12 +10,13 @@ import numpy as np
 
 from fewmax._app.files import refuse_inputs
 from fewmax._errors import InputError, option
+from fewmax.lm.lexicon import Lexicon
 from fewmax.lm.settings import Settings
 from fewmax.text.reader import Source, name_of
-from fewmax.text.sources import list_files, names_of
-from fewmax.text.stream import END_ID, LEFT_OUT, Stream, stream_files
-from fewmax.text.tokenizers import UNKNOWN, Tokenizer
-from fewmax.text.vocabulary import Ids, Vocabulary, too_few_words
+from fewmax.text.sources import list_files, names_of, read_text
+from fewmax.text.stream import END_ID, LEFT_OUT, Stream, stream_text
+from fewmax.text.tokenizers import Tokenizer
+from fewmax.text.vocabulary import Ids, Vocabulary
 
 HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT_TOKENS = 100_000
@@ -30,6 +31,7 @@ class Corpus:
     min_count: int
     train: Ids
     valid: Ids
+    adapts: bool = False  # whether training starts from an earlier model
 
 
 def fingerprint(ids: Ids, vocabulary: Vocabulary | None = None) -> str:
@@ -43,6 +45,14 @@ def fingerprint(ids: Ids, vocabulary: Vocabulary | None = None) -> str:
     return f"{len(ids):,} tokens with digest {digest.hexdigest()[:16]}"
 
 
+def stream_file(source: Source, blocks: Iterator[str], tokenizer: Tokenizer) -> Stream:
+    """The `blocks` of `source`, which may not be empty."""
+    stream, _ = stream_text(blocks, tokenizer)
+    if not len(stream.ids):
+        raise InputError(f"{name_of(source)} is empty")
+    return stream
+
+
 def encode_file(
     source: Source,
     encoding: str,
@@ -50,9 +60,7 @@ def encode_file(
     vocabulary: Vocabulary,
     field: str | None = None,
 ) -> Ids:
-    stream, _ = stream_files([source], tokenizer, encoding, field=field)
-    if not len(stream.ids):
-        raise InputError(f"{name_of(source)} is empty")
+    stream = stream_file(source, read_text([source], encoding, field), tokenizer)
     return stream.renumber(vocabulary.encode(stream.tokens))
 
 
@@ -63,12 +71,11 @@ def read_corpus(
     encoding: str = "utf-8",
     field: str | None = None,
     outputs: Sequence[Path] = (),
-    marks: bool = True,
+    lexicon: Lexicon | None = None,
 ) -> Corpus:
     """Read training text. Without `valid`, some is held out, and its words are not counted.
 
-    `valid` and `outputs` are skipped where a folder or pattern includes them. A resumed run passes
-    its vocabulary's `marks`, to get the same ids again.
+    `valid` and `outputs` are skipped where a folder or pattern includes them.
     """
     sources = [text] if isinstance(text, str | os.PathLike) else list(text)
     if not sources:
@@ -76,18 +83,14 @@ def read_corpus(
     valid_files = list_files([valid] if valid else [])
     files = list_files(sources, without=[*outputs, *valid_files])
     refuse_inputs(outputs, files + valid_files)
-    names, min_count = names_of(files), settings.min_count
-    stream, tokenizer = stream_files(files, settings.tokenizer, encoding, field=field, marks=marks)
-    if len(stream.tokens) == 1:
+    names, lexicon = names_of(files), lexicon or Lexicon()
+    stream, tokenizer = lexicon.split(read_text(files, encoding, field), settings)
+    if stream.counts[END_ID] == len(stream.ids):
         raise InputError(f"there are no words in {names}")
     held_out = _hold_out(stream) if valid is None else np.empty(0, np.int32)
     train_counts = stream.counts - np.bincount(held_out, minlength=len(stream.tokens))
     counts = dict(zip(stream.tokens, train_counts.tolist(), strict=True))
-    if min_count is None:  # words seen once train UNKNOWN, unless the text already has it
-        min_count = 1 if counts.get(UNKNOWN) else 2
-    vocabulary = Vocabulary.from_counts(counts, min_count, settings.max_vocab, marks)
-    if len(vocabulary) == 2:
-        raise too_few_words(names, min_count)
+    vocabulary, min_count = lexicon.vocabulary(counts, tokenizer, settings, names)
     new_ids = vocabulary.encode(stream.tokens)
     if valid is not None:
         valid_ids = encode_file(valid, encoding, tokenizer, vocabulary, field)
@@ -99,7 +102,7 @@ def read_corpus(
             f"validation; give more text, or pass {option('valid')}"
         )
     train = stream.renumber(np.append(new_ids, np.int32(LEFT_OUT)))
-    return Corpus(tokenizer, vocabulary, min_count, train, valid_ids)
+    return Corpus(tokenizer, vocabulary, min_count, train, valid_ids, lexicon.earlier is not None)
 
 
 def _hold_out(stream: Stream) -> Ids:

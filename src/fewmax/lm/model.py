@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -11,18 +11,25 @@ from torch import Tensor
 
 from fewmax._app.devices import resolve_device
 from fewmax._app.files import locked
-from fewmax._app.settings import MAX_SEED
+from fewmax._app.settings import MAX_SEED, check_count
 from fewmax._errors import InputError, option
-from fewmax.lm.corpus import encode_file
+from fewmax.lm.corpus import stream_file
 from fewmax.lm.networks import NETWORKS, Network, State
-from fewmax.lm.results import END_OF_LINE_LABEL, Evaluation, LineScore
+from fewmax.lm.results import END_OF_LINE_LABEL, LineScore, TextEvaluation, perplexity
+from fewmax.lm.scoring import decoding
+from fewmax.lm.scoring.decoding import DecoderState
 from fewmax.lm.scoring.inference import TOKENS_AT_ONCE, score_lines, score_stream, summarize
 from fewmax.lm.scoring.lines import TextScorer
 from fewmax.lm.settings import Settings
 from fewmax.lm.storage import folder as model_files
 from fewmax.lm.storage import metrics
 from fewmax.text.reader import Source
+from fewmax.text.size import TextSize
+from fewmax.text.sources import read_text
+from fewmax.text.tokenizers import UNKNOWN
 from fewmax.text.vocabulary import END_OF_LINE, Vocabulary
+
+CANDIDATES_AT_ONCE = 1 << 14
 
 
 class LanguageModel:
@@ -48,10 +55,25 @@ class LanguageModel:
 
     def evaluate(
         self, file: Source, *, encoding: str = "utf-8", field: str | None = None
-    ) -> Evaluation:
+    ) -> TextEvaluation:
         """The exact perplexity of a file or folder read as one stream, and log Z over it."""
-        ids = encode_file(file, encoding, self._tokenizer, self._vocabulary, field)
-        return summarize(score_stream(self._network, ids), self._vocabulary.unknown_id)
+        size, vocabulary = TextSize(), self._vocabulary
+        stream = stream_file(file, size.count(read_text([file], encoding, field)), self._tokenizer)
+        new_ids = vocabulary.encode(stream.tokens)
+        unknown = np.flatnonzero(new_ids == vocabulary.unknown_id).tolist()
+        if not vocabulary.subwords:  # a text that has <unk> has no spelling to pay for
+            unknown = [index for index in unknown if stream.tokens[index] != UNKNOWN]
+        shares = self._scorer.unknown_words.log_shares([stream.tokens[index] for index in unknown])
+        parts = score_stream(self._network, stream.renumber(new_ids))
+        result = summarize(parts, vocabulary.unknown_id)
+        nll = result.tokens * math.log(result.perplexity) - float(shares @ stream.counts[unknown])
+        return TextEvaluation(
+            **vars(result),
+            word_perplexity=perplexity(nll / size.words),
+            bits_per_byte=nll / math.log(2) / size.bytes,
+            words=size.words,
+            bytes=size.bytes,
+        )
 
     def score(self, lines: Iterable[str], *, exact: bool = False) -> list[LineScore]:
         """The natural-log probability of each line on its own, end token included.
@@ -63,6 +85,69 @@ class LanguageModel:
         exact = exact or not self.self_normalized
         score_ids = functools.partial(score_lines, self._network, exact=exact)
         return self._scorer.score(lines, score_ids)
+
+    @property
+    def tokens(self) -> tuple[str, ...]:
+        """The vocabulary, with "</s>" for the end of a line."""
+        return self._labels
+
+    @functools.cached_property
+    def _labels(self) -> tuple[str, ...]:
+        tokens = self._vocabulary.tokens
+        return tuple(END_OF_LINE_LABEL if token == END_OF_LINE else token for token in tokens)
+
+    def tokenize(self, text: str) -> list[str]:
+        """The tokens of a line, without its end."""
+        return self._tokenizer.split(text)
+
+    def start(self, count: int = 1) -> DecoderState:
+        """The state of `count` prefixes at the start of a line."""
+        check_count("count", count)
+        return decoding.start(self._network)[[0] * count]
+
+    @torch.no_grad()
+    def step(
+        self, state: DecoderState, tokens: Sequence[str], *, exact: bool = False
+    ) -> tuple[Tensor, DecoderState]:
+        """Add a token to each prefix. Returns their log-probabilities, and the new state.
+
+        Over a line's tokens and "</s>" they sum to its `score`, and `exact` means the same.
+        """
+        ids, shares = self._encode(tokens)
+        if len(ids) != len(state):
+            raise ValueError(f"got {len(ids)} tokens for a state of {len(state)} prefixes")
+        scores = self._network.head.score(state._hidden, ids) + shares - self._log_z(state, exact)
+        return scores, decoding.advance(self._network, state, ids)
+
+    @torch.no_grad()
+    def next_scores(
+        self, state: DecoderState, candidates: Sequence[str] | None = None, *, exact: bool = False
+    ) -> Tensor:
+        """What `step` would give each candidate after each prefix: (prefixes, candidates).
+
+        It does not run the network. Without `candidates`, it gives the exact log-probabilities of
+        all `tokens`, with the whole of `<unk>`'s.
+        """
+        head = self._network.head
+        if candidates is None:
+            return head.log_prob(state._hidden)
+        ids, shares = self._encode(candidates)
+        if not len(state) * len(ids):
+            return shares.expand(len(state), -1)
+        parts = ids.expand(len(state), -1).split(max(1, CANDIDATES_AT_ONCE // len(state)), 1)
+        scores = torch.cat([head.score(state._hidden, part) for part in parts], 1)
+        return scores + shares - self._log_z(state, exact)[:, None]
+
+    def _encode(self, tokens: Sequence[str]) -> tuple[Tensor, Tensor]:
+        if isinstance(tokens, str) or not all(isinstance(token, str) for token in tokens):
+            raise TypeError("give a list of tokens, each a string; `tokens` has one for each id")
+        spelled = [END_OF_LINE if token == END_OF_LINE_LABEL else token for token in tokens]
+        ids, shares = map(torch.from_numpy, self._scorer.encode(spelled))
+        device = self._network.device
+        return ids.to(device, torch.long), shares.to(device, torch.float32)
+
+    def _log_z(self, state: DecoderState, exact: bool) -> Tensor:
+        return decoding.log_z(self._network, state, exact or not self.self_normalized)
 
     def unknown_words(self, text: str) -> list[str]:
         """The tokens of `text` that the model reads as `<unk>`."""
@@ -77,8 +162,7 @@ class LanguageModel:
             raise InputError(f"{option('top')} must be 1 or more; got {top}")
         hidden, _ = self._run_prefix(self._tokenizer.split_prefix(text))
         log_probs, ids = self._network.head.topk(hidden, min(top, len(self._vocabulary)))
-        tokens = [self._vocabulary.tokens[index] for index in ids.tolist()]
-        labels = [END_OF_LINE_LABEL if token == END_OF_LINE else token for token in tokens]
+        labels = [self.tokens[index] for index in ids.tolist()]
         return list(zip(labels, log_probs.exp().tolist(), strict=True))
 
     @torch.no_grad()
@@ -139,6 +223,7 @@ def save(model: LanguageModel, folder: Source, *, overwrite: bool = False) -> No
     folder, description = Path(folder), model_files.Description(model.settings, model._vocabulary)
     with locked(folder, argument="folder"):
         model_files.check_replaceable(folder, overwrite, "folder")
+        model_files.check_subwords_replaceable(folder, model._vocabulary, "folder")
         model_files.write(folder, description, model._network.arrays(), None)
         if overwrite and metrics.is_own_log(folder):  # they describe the replaced model
             (folder / model_files.METRICS).unlink(missing_ok=True)

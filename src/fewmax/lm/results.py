@@ -1,10 +1,15 @@
 """Results and training events of language models."""
 
+import math
 from dataclasses import dataclass
 
 from fewmax.lm.settings import Settings
 
 END_OF_LINE_LABEL = "</s>"
+
+
+def perplexity(mean_nll: float) -> float:
+    return math.inf if mean_nll > 700 else math.exp(mean_nll)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +24,23 @@ class Evaluation:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TextEvaluation(Evaluation):
+    """An `Evaluation` with figures that can be compared across tokenizers and vocabularies.
+
+    In those, an unknown word also pays for its spelling, as in `score`.
+
+    Attributes:
+        words: what stands between spaces, and one more for each line.
+        bytes: in UTF-8, with one space between words and one byte for each line end.
+    """
+
+    word_perplexity: float
+    bits_per_byte: float
+    words: int
+    bytes: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class LineScore:
     """A line's natural-log probability: the sum of `token_scores`. The last token is "</s>"."""
 
@@ -26,6 +48,11 @@ class LineScore:
     tokens: list[str]
     token_scores: list[float]
     unknown: int
+
+    @property
+    def perplexity(self) -> float:
+        """The line's perplexity for each token, end token included."""
+        return perplexity(-self.score / len(self.tokens))
 
 
 @dataclass(frozen=True, kw_only=True)

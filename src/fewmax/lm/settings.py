@@ -1,5 +1,6 @@
 """The settings of a language model and its training."""
 
+import os
 from dataclasses import dataclass
 
 from fewmax._app.settings import CheckedSettings
@@ -14,6 +15,9 @@ LOSSES = {
     "sampled-logistic": "SampledLogistic",
     "softmax": "Softmax",
 }
+# A stored model names the kind of a tokenizer's file, and has a copy of the file.
+STORED_TOKENIZERS = (*TOKENIZERS, "bpe", "huggingface", "sentencepiece")
+MIN_BPE_TOKENS = 258  # every byte, the end token and <unk>
 HARD_LOSSES = ("nce", "sampled-softmax", "sampled-logistic")
 COMPARED_LOSSES = ("softmax", "nce", "negative-sampling", "sampled-softmax")
 COMPARED_SAMPLES = (64, 256, 1024)
@@ -44,6 +48,7 @@ class Settings(CheckedSettings):
     batch_size: int | None = None
     sequence_length: int = 35
     learning_rate: float = 3e-3
+    bfloat16: bool = False
     min_count: int | None = None
     max_vocab: int | None = None
     tokenizer: str = "auto"
@@ -53,7 +58,14 @@ class Settings(CheckedSettings):
         super().__post_init__()
         self._require_choice("model", MODELS)
         self._require_choice("loss", tuple(LOSSES))
-        self._require_choice("tokenizer", ("auto", *TOKENIZERS))
+        if isinstance(self.tokenizer, os.PathLike):
+            vars(self)["tokenizer"] = os.fspath(self.tokenizer)
+        self._require(
+            "tokenizer",
+            self.tokenizer in ("auto", *STORED_TOKENIZERS)
+            or (isinstance(self.tokenizer, str) and os.path.isfile(self.tokenizer)),  # noqa: PTH113
+            f"one of auto, {', '.join(TOKENIZERS)}, bpe, or the path of a tokenizer's file",
+        )
         optional = ("epochs", "batch_size", "min_count")
         self._require_counts("samples", "layers", "sequence_length")
         self._require_counts(*(name for name in optional if getattr(self, name) is not None))
@@ -61,13 +73,13 @@ class Settings(CheckedSettings):
             "context": (1, MAX_CONTEXT),
             "epochs": (1, MAX_EPOCHS),
             "patience": (0, MAX_EPOCHS),
-            "max_vocab": (3, 2**31 - 1),
+            "max_vocab": (MIN_BPE_TOKENS if self.tokenizer == "bpe" else 3, 2**31 - 1),
         }
         for name, limits in ranges.items():
             if getattr(self, name) is not None:
                 self._require_range(name, *limits)
         self._require_number("dropout", lambda share: 0 <= share < 1, "from 0 to below 1")
-        for name in ("tied", "hard_negatives"):
+        for name in ("tied", "hard_negatives", "bfloat16"):
             self._require(name, type(getattr(self, name)) is bool, "True or False")
         if self.hard_negatives:
             expected = f"one of {', '.join(HARD_LOSSES)} with {option('hard_negatives', True)}"
@@ -82,6 +94,10 @@ class Settings(CheckedSettings):
     @property
     def _is_sampled(self) -> bool:
         return self.loss != "softmax"
+
+    @property
+    def _has_subwords(self) -> bool:
+        return self.tokenizer not in ("auto", *TOKENIZERS)
 
     @property
     def _context_size(self) -> int:

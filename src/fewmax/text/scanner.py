@@ -63,7 +63,7 @@ class Scanner:
         inside_token = re.compile(rules.inside_token)
         unbroken = _padded(UNKNOWN)[: len(UNKNOWN)]
         spans = spare = np.empty((0, 2), np.int64)
-        for block in map(tokenizer.prepare, _cut_between_tokens(blocks, inside_token)):
+        for block in map(tokenizer.prepare, cut_between_tokens(blocks, inside_token)):
             text = _padded(block)
             kinds = _kinds(rules, 128 if block.isascii() else sys.maxunicode + 1)
             spans, spare = spare, spans
@@ -112,7 +112,7 @@ def _too_long(opening: str) -> InputError:
     )
 
 
-def _cut_between_tokens(blocks: Iterable[str], inside_token: re.Pattern[str]) -> Iterator[str]:
+def cut_between_tokens(blocks: Iterable[str], inside_token: re.Pattern[str]) -> Iterator[str]:
     """The same text, cut only before characters that neither join a token nor compose."""
     boundaries = [*" \t\n", *filterfalse(inside_token.match, ",，。")]
     unfinished: list[str] = []

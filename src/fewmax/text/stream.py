@@ -12,9 +12,10 @@ from numpy.typing import NDArray
 
 from fewmax._app.arrays import concatenate_on_disk
 from fewmax._errors import InputError
-from fewmax.text.reader import Source
+from fewmax.text.reader import Source, split_lines
 from fewmax.text.scanner import Scanner
 from fewmax.text.sources import read_text
+from fewmax.text.subwords import Subwords
 from fewmax.text.tokenizers import Tokenizer, choose_tokenizer, make_tokenizer
 from fewmax.text.user_dict import UserDict
 from fewmax.text.vocabulary import END_OF_LINE, Ids
@@ -57,11 +58,19 @@ def stream_files(
     marks: bool = True,
     user_dict: UserDict = (),
 ) -> tuple[Stream, Tokenizer]:
-    """The text of files, and the tokenizer.
+    return stream_text(read_text(sources, encoding, field), tokenizer, threads, marks, user_dict)
 
-    One given by name, or "auto", is made with `marks` and `user_dict`.
-    """
-    blocks: Iterator[str] = read_text(sources, encoding, field)
+
+def stream_text(
+    blocks: Iterator[str],
+    tokenizer: Tokenizer | str,
+    threads: int = 2,
+    marks: bool = True,
+    user_dict: UserDict = (),
+) -> tuple[Stream, Tokenizer]:
+    """A text, and the tokenizer. One given by name is made with `marks` and `user_dict`."""
+    if isinstance(tokenizer, Subwords):
+        return _stream_subwords(blocks, tokenizer), tokenizer
     if tokenizer == "auto" and not user_dict:
         opening = ""
         while len(opening) < SAMPLE_CHARACTERS and (block := next(blocks, "")):
@@ -73,6 +82,19 @@ def stream_files(
     scanner = Scanner(tokenizer)
     ids = concatenate_on_disk(scanner.encode(blocks, threads), np.int32)
     return Stream(scanner.tokens(), scanner.counts(), ids), tokenizer
+
+
+def _stream_subwords(blocks: Iterator[str], tokenizer: Subwords) -> Stream:
+    tokens = list(dict.fromkeys([END_OF_LINE, *tokenizer.pieces]))
+    numbers = {token: index for index, token in enumerate(tokens)}
+    new_ids = np.array([*map(numbers.get, tokenizer.pieces), END_ID], np.int32)
+    encoded = (
+        new_ids[[index for line in tokenizer.encode(lines) for index in (*line, -1)]]
+        for lines in split_lines(blocks, "the text")
+    )
+    ids, counts = concatenate_on_disk(encoded, np.int32), np.zeros(len(tokens), np.int64)
+    np.add.at(counts, ids, 1)
+    return Stream(tokens, counts, ids)
 
 
 def stream_lines(lines: Iterable[Iterable[str | int]]) -> Stream:

@@ -96,6 +96,9 @@ class Tokenizer:
     def split(self, line: str) -> list[str]:
         return self.prepare(line).split()
 
+    def split_all(self, lines: Sequence[str]) -> list[list[str]]:
+        return list(map(self.split, lines))
+
     def split_prefix(self, text: str) -> list[str]:
         """Split the start of a line, such as a prompt."""
         return self.split(text)

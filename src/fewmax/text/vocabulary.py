@@ -1,13 +1,15 @@
 """Tokens and their ids."""
 
 from collections.abc import Iterable, Sequence
-from itertools import repeat
+from itertools import chain, repeat
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fewmax._errors import InputError, option
+from fewmax.text.subwords import Subwords
 from fewmax.text.tokenizers import BRACKETS, UNKNOWN, Tokenizer, make_tokenizer
+from fewmax.text.user_dict import UserDict
 
 Ids = NDArray[np.int32]
 
@@ -26,10 +28,12 @@ class Vocabulary:
     """Tokens in the order of their ids, with their counts in the training text.
 
     It always has END_OF_LINE and UNKNOWN. Without `marks`, its text was split as if marks such as
-    `<s>` and `[noise]` were ordinary text.
+    `<s>` and `[noise]` were ordinary text. `user_dict` and `subwords` are for its tokenizer.
     """
 
     marks = False  # for pickles of the first release
+    user_dict: UserDict = ()
+    subwords: Subwords | None = None
 
     def __init__(self, tokens: Sequence[str], counts: Sequence[int], marks: bool = True) -> None:
         self.marks = marks
@@ -41,11 +45,20 @@ class Vocabulary:
 
     @classmethod
     def from_counts(
-        cls, counts: dict[str, int], min_count: int, max_size: int | None = None, marks: bool = True
+        cls,
+        counts: dict[str, int],
+        min_count: float,
+        max_size: int | None = None,
+        marks: bool = True,
+        always: Iterable[str] = (),
     ) -> "Vocabulary":
-        """Ids by falling count, then by spelling. Tokens left out count towards UNKNOWN."""
-        special = (END_OF_LINE, UNKNOWN)
-        words = [word for word, n in counts.items() if n >= min_count and word not in special]
+        """Ids by falling count, then by spelling. Tokens left out count towards UNKNOWN.
+
+        The words in `always` need not reach `min_count`, or have a count.
+        """
+        special, frequent = (END_OF_LINE, UNKNOWN), (w for w, n in counts.items() if n >= min_count)
+        words = [word for word in dict.fromkeys(chain(always, frequent)) if word not in special]
+        counts = dict.fromkeys(words, 0) | counts
         if max_size is not None:
             words = sorted(words, key=lambda word: (-counts[word], word))[: max_size - len(special)]
         kept = {word: counts[word] for word in words} | {END_OF_LINE: counts.get(END_OF_LINE, 0)}
@@ -58,8 +71,10 @@ class Vocabulary:
 
     def tokenizer(self, name: str) -> Tokenizer:
         """The tokenizer for new text. If an older model learned marks as text, they stay text."""
+        if self.subwords:
+            return self.subwords
         if self.marks:
-            return make_tokenizer(name)
+            return make_tokenizer(name, user_dict=self.user_dict)
 
         def count(*tokens: str) -> int:
             return min(self.counts[self._ids[each]] if each in self._ids else 0 for each in tokens)
@@ -69,6 +84,7 @@ class Vocabulary:
             name,
             whole_marks=not any(count(*pair) for pair in BRACKETS),
             drops_sentence_marks=4 * marked_lines < count(END_OF_LINE),
+            user_dict=self.user_dict,
         )
 
     def encode(self, tokens: Iterable[str]) -> Ids:

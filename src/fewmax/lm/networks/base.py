@@ -27,6 +27,7 @@ class Network(nn.Module, ABC):
     """
 
     log_z_mean: Tensor  # measured on validation text
+    warms_up = False  # whether the learning rate must start low
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
         super().__init__()
@@ -61,6 +62,10 @@ class Network(nn.Module, ABC):
     @abstractmethod
     def forward(self, ids: Tensor, state: State | None = None) -> tuple[Tensor, State]:
         """Returns the hidden vectors, and the new state, detached."""
+
+    def rate_factors(self) -> list[tuple[float, list[nn.Parameter]]]:
+        """The parameters in groups, each with its factor on the learning rate."""
+        return [(1, list(self.parameters()))]
 
     @property
     def device(self) -> torch.device:

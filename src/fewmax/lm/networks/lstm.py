@@ -26,6 +26,10 @@ class Lstm(Network):
         is_float32 = vectors.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
         if vectors.requires_grad and is_float32 and is_plain_array(vectors):
             return self._through_kernels(vectors, state)
+        if vectors.is_cpu and torch.is_autocast_enabled("cpu"):
+            # Given float32, torch picks oneDNN's LSTM even on a CPU where that lacks bfloat16.
+            vectors = vectors.to(torch.get_autocast_dtype("cpu"))
+            state = state and tuple(part.to(vectors.dtype) for part in state)
         hidden, (output, cell) = self.lstm(vectors, state)
         return self._drop(hidden), (output.detach(), cell.detach())
 

@@ -1,7 +1,7 @@
 """A small Transformer, with a sliding window and linear biases for distance (Press et al. 2022)."""
 
 import math
-from collections.abc import Callable
+from itertools import filterfalse
 
 import torch
 from torch import Tensor, nn
@@ -11,15 +11,26 @@ from fewmax.lm.networks.base import Network, State
 from fewmax.lm.settings import Settings
 
 MAX_HEADS = 4
+LAYERS_RATE_FACTOR = 1 / 3  # the rate that suits the tables is too high for attention
 STEPS_AT_ONCE = 128  # attention is quadratic in this
-INITIAL_GAIN = 0.2  # scores then start near the bias, as NCE needs
+# Scores must start near the bias, as NCE needs. A tied table has larger rows, and the hidden
+# vector starts as one of them.
+INITIAL_GAIN, TIED_INITIAL_GAIN = 0.6, 0.2
 
 
 class Transformer(Network):
     """Each layer attends to the last `context` tokens, the present one included.
 
-    The state is a mask of the cached positions, and each layer's key-value cache.
+    The state is a mask of the cached positions, and each layer's key-value cache. Dropout applies
+    to the embeddings and the output, as in the LSTM: inside the layers it only slowed learning.
     """
+
+    warms_up = True
+
+    def rate_factors(self) -> list[tuple[float, list[nn.Parameter]]]:
+        inner = list(self.layers.parameters())
+        is_inner = set(inner).__contains__
+        return [(1, list(filterfalse(is_inner, self.parameters()))), (LAYERS_RATE_FACTOR, inner)]
 
     @staticmethod
     def inner_size(settings: Settings) -> int:
@@ -29,7 +40,7 @@ class Transformer(Network):
         self.reach, self.heads = settings._context_size, math.gcd(settings.dim, MAX_HEADS)
         self.layers = nn.ModuleList(_Layer(settings.dim) for _ in range(settings.layers))
         self.norm = nn.LayerNorm(settings.dim)
-        nn.init.constant_(self.norm.weight, INITIAL_GAIN)
+        nn.init.constant_(self.norm.weight, TIED_INITIAL_GAIN if settings.tied else INITIAL_GAIN)
 
     def forward(self, ids: Tensor, state: State | None = None) -> tuple[Tensor, State]:
         vectors, outputs = self._drop(self.embedding(ids)), []
@@ -40,7 +51,7 @@ class Transformer(Network):
             parts = [torch.cat([state[0], torch.ones_like(part[..., :1])])]
             bias = self._bias(len(part), parts[0])
             for layer, memory in zip(self.layers, state[1:], strict=True):
-                part, memory = layer(part, memory, bias, self._drop)
+                part, memory = layer(part, memory, bias)
                 parts.append(memory.detach())
             state = tuple(each[max(0, len(each) + 1 - self.reach) :] for each in parts)
             outputs.append(part)
@@ -65,15 +76,20 @@ class _Layer(nn.Module):
             nn.init.zeros_(last.weight)
             nn.init.zeros_(last.bias)
 
-    def forward(
-        self, inputs: Tensor, memory: Tensor, bias: Tensor, drop: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, Tensor]:
+    def forward(self, inputs: Tensor, memory: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
         queries, keys_and_values = self.project(inputs).tensor_split([inputs.shape[2]], 2)
         memory = torch.cat([memory, keys_and_values])
         queries, keys, values = (
             each.unflatten(2, (bias.shape[1], -1)).permute(1, 2, 0, 3)
             for each in (queries, *memory.chunk(2, 2))
         )
-        attended = F.scaled_dot_product_attention(queries, keys, values, attn_mask=bias)
-        inputs = inputs + drop(self.merge(attended.permute(2, 0, 1, 3).flatten(2)))
-        return inputs + drop(self.feed(inputs)), memory
+        attended = _attend(queries, keys, values, bias)
+        inputs = inputs + self.merge(attended.permute(2, 0, 1, 3).flatten(2))
+        return inputs + self.feed(inputs), memory
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, bias: Tensor) -> Tensor:
+    if not (bias.is_cpu and torch.is_autocast_enabled("cpu")):
+        return F.scaled_dot_product_attention(queries, keys, values, attn_mask=bias)
+    with torch.autocast("cpu", enabled=False):  # its backward pass takes 4× as long in bfloat16
+        return _attend(queries.float(), keys.float(), values.float(), bias)

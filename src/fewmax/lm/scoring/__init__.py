@@ -1,1 +1,1 @@
-"""Scores of text under a trained model. Only `inference` imports torch."""
+"""Scores of text under a trained model. Only `inference` and `decoding` import torch."""

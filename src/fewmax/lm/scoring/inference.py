@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fewmax.lm.job import Job
 from fewmax.lm.networks import Network
-from fewmax.lm.results import Evaluation
+from fewmax.lm.results import Evaluation, perplexity
 from fewmax.lm.scoring.lines import line_bounds
 from fewmax.text.vocabulary import Ids
 
@@ -19,10 +19,6 @@ LINES_AT_ONCE = 256
 
 # A part of a stream: its ids, their scores, and log Z at each.
 Scored = tuple[Ids, Tensor, Tensor]
-
-
-def perplexity(mean_nll: float) -> float:
-    return math.inf if mean_nll > 700 else math.exp(mean_nll)
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,25 +21,16 @@ PSEUDOCOUNT = 0.1
 class TextScorer:
     def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
-        self._unknown_words = UnknownWords(vocabulary)
+        self.unknown_words = UnknownWords(vocabulary)
 
     def score(self, lines: Iterable[str], score_ids: IdScorer) -> list[LineScore]:
         is_text, lines = isinstance(lines, str), list(lines)
         if is_text or not all(isinstance(line, str) for line in lines):
             raise TypeError("score takes a list of lines, each a string: use score([line])")
-        split = [self._tokenizer.split(line) for line in lines]
+        split = self._tokenizer.split_all(lines)
         if not split:
             return []
-        tokens = [END_OF_LINE]
-        for line in split:
-            tokens += line
-            tokens.append(END_OF_LINE)
-        ids = self._vocabulary.encode(tokens)
-        scores = score_ids(ids).astype(np.float64)
-        bounds = line_bounds(ids, self._vocabulary.end_id)
-        is_unknown = ids[1:] == self._vocabulary.unknown_id
-        if words := [tokens[place + 1] for place in np.flatnonzero(is_unknown).tolist()]:
-            scores[is_unknown] += self._unknown_words.log_shares(words)
+        scores, bounds, is_unknown = self._score_tokens(split, score_ids)
         totals = np.add.reduceat(scores, bounds[:-1]).tolist()
         unknown = np.add.reduceat(is_unknown, bounds[:-1], dtype=int).tolist()
         each = scores.tolist()
@@ -54,6 +45,32 @@ class TextScorer:
                 totals, split, bounds.tolist(), unknown, strict=False
             )
         ]
+
+    def totals(self, lines: list[str], score_ids: IdScorer) -> tuple[NDArray[np.float64], float]:
+        """The score of each line, and the share of their tokens that are unknown."""
+        split = self._tokenizer.split_all(lines)
+        scores, bounds, is_unknown = self._score_tokens(split, score_ids)
+        share = np.count_nonzero(is_unknown) / max(1, len(scores) - len(lines))
+        return np.add.reduceat(scores, bounds[:-1]), share
+
+    def encode(self, tokens: Sequence[str]) -> tuple[Ids, NDArray[np.float64]]:
+        """The ids, and what each token adds to its id's score: 0, unless it is unknown."""
+        ids = self._vocabulary.encode(tokens)
+        unknown, shares = np.flatnonzero(ids == self._vocabulary.unknown_id), np.zeros(len(ids))
+        shares[unknown] = self.unknown_words.log_shares([tokens[i] for i in unknown.tolist()])
+        return ids, shares
+
+    def _score_tokens(
+        self, split: list[list[str]], score_ids: IdScorer
+    ) -> tuple[NDArray[np.float64], NDArray[np.intp], NDArray[np.bool_]]:
+        """Each token's score, `line_bounds`, and which tokens are unknown."""
+        tokens = [END_OF_LINE]
+        for line in split:
+            tokens += line
+            tokens.append(END_OF_LINE)
+        ids, shares = self.encode(tokens)
+        bounds = line_bounds(ids, self._vocabulary.end_id)
+        return score_ids(ids) + shares[1:], bounds, ids[1:] == self._vocabulary.unknown_id
 
 
 def line_bounds(ids: Ids, end_id: int) -> NDArray[np.intp]:
@@ -73,7 +90,9 @@ class UnknownWords:
 
     def log_shares(self, words: list[str]) -> NDArray[np.float64]:
         """`<unk>` itself has no spelling, and gets the largest share."""
-        pairs = _byte_pairs(words)
+        if not words:
+            return np.empty(0)
+        pairs = _byte_pairs(word.replace(END_OF_LINE, " ") for word in words)
         starts = np.flatnonzero(pairs >> 8 == ord(END_OF_LINE))
         spelled = np.add.reduceat(self._log_probs[pairs], starts)
         spelled[[word == UNKNOWN for word in words]] = 0

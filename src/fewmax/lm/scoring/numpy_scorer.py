@@ -3,7 +3,7 @@
 Measured: `lm score` with the LSTM takes half of torch's time on WikiText-2's validation text.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fewmax.lm.results import LineScore
 from fewmax.lm.scoring.lines import TextScorer, line_bounds
+from fewmax.lm.scoring.prefixes import Rows, score_prefixes
 from fewmax.lm.settings import Settings
 from fewmax.lm.storage import folder as model_files
 from fewmax.text.vocabulary import Ids
@@ -47,6 +48,14 @@ class NumpyScorer:
     def score(self, lines: Iterable[str]) -> list[LineScore]:
         """As `LanguageModel.score`."""
         return self._scorer.score(lines, self._score_ids)
+
+    def score_prefixes(self, ids: Ids) -> Floats:
+        """A `lines.IdScorer` for lines that begin alike."""
+        end_id = self._vocabulary.end_id
+        if isinstance(self._model, _LogBilinear):  # it has no state that would be worth sharing
+            return self._score_ids(ids)
+        stepper = _LstmStepper(self._model, self._inputs, self._outputs, end_id)
+        return score_prefixes(stepper, end_id, ids) + self._offsets[ids[1:]]
 
     def _score_ids(self, ids: Ids) -> Floats:
         products = self._model.products(self._inputs, self._outputs, ids, self._vocabulary.end_id)
@@ -93,22 +102,28 @@ class _Lstm:
         bounds, scores = line_bounds(ids, end_id), np.empty(len(ids) - 1, np.float32)
         longest_first = np.argsort(-np.diff(bounds), kind="stable")
         starts, lengths = bounds[longest_first], np.diff(bounds)[longest_first]
-        # The first layer's input projection is computed once for each distinct word.
-        words, rows = np.unique(ids, return_inverse=True)
-        input_gates = inputs[words] @ self._layers[0][0]
-        input_gates += self._layers[0][2]
+        input_gates, rows = self.input_gates(inputs, ids)
         for first in range(0, len(starts), LINES_AT_ONCE):
             group = slice(first, first + LINES_AT_ONCE)
-            state = np.zeros(
-                (len(self._layers), 2, len(starts[group]), inputs.shape[1]), np.float32
-            )
+            state = self.zeros(len(starts[group]))
             for time in range(lengths[first]):
                 places = starts[group][lengths[group] > time] + time
-                hidden = self._step(input_gates.take(rows[places], 0), state[:, :, : len(places)])
+                gates = input_gates.take(rows[ids[places]], 0)
+                hidden = self.step(gates, state[:, :, : len(places)])
                 scores[places] = np.einsum("ij,ij->i", hidden, outputs.take(ids[places + 1], 0))
         return scores
 
-    def _step(self, gates: Floats, state: Floats) -> Floats:
+    def input_gates(self, inputs: Floats, ids: Ids) -> tuple[Floats, Rows]:
+        """The first layer's input projection, once for each distinct id, and each id's row."""
+        is_used = np.bincount(ids) > 0
+        gates = inputs[np.flatnonzero(is_used)] @ self._layers[0][0]
+        gates += self._layers[0][2]
+        return gates, is_used.cumsum() - 1
+
+    def zeros(self, lines: int) -> Floats:
+        return np.zeros((len(self._layers), 2, lines, len(self._layers[0][0])), np.float32)
+
+    def step(self, gates: Floats, state: Floats) -> Floats:
         """Advance each layer's state by one token, in place, and return the last layer's output."""
         for layer, (input_weight, output_weight, bias) in enumerate(self._layers):
             hidden, cell = state[layer]
@@ -123,6 +138,39 @@ class _Lstm:
             hidden *= 1 + o
             hidden *= 0.5
         return hidden
+
+
+class _LstmStepper:
+    """A `prefixes.Stepper`, without the output bias."""
+
+    lines_at_once = 1 << 14
+
+    def __init__(self, lstm: _Lstm, inputs: Floats, outputs: Floats, end_id: int) -> None:
+        self._lstm, self._inputs, self._outputs, self._end_id = lstm, inputs, outputs, end_id
+
+    def start(self, ids: Ids) -> Floats:
+        self._gates, self._gate_rows = self._lstm.input_gates(self._inputs, ids)
+        return self.advance(self._lstm.zeros(1), np.array([0]), np.array([self._end_id]))
+
+    def score(self, states: Floats, rows: Rows, tokens: Rows) -> Floats:
+        scores = np.empty(len(rows), np.float32)
+        for part in _parts(len(rows)):
+            hidden, following = (
+                states[-1, 0].take(rows[part], 0),
+                self._outputs.take(tokens[part], 0),
+            )
+            scores[part] = np.einsum("ij,ij->i", hidden, following)
+        return scores
+
+    def advance(self, states: Floats, rows: Rows, tokens: Rows) -> Floats:
+        after = states.take(rows, 2)
+        for part in _parts(len(rows)):
+            self._lstm.step(self._gates.take(self._gate_rows[tokens[part]], 0), after[:, :, part])
+        return after
+
+
+def _parts(count: int) -> Iterator[slice]:
+    return (slice(first, first + LINES_AT_ONCE) for first in range(0, count, LINES_AT_ONCE))
 
 
 _MODELS: dict[str, type[_LogBilinear | _Lstm]] = {"log-bilinear": _LogBilinear, "lstm": _Lstm}

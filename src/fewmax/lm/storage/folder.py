@@ -1,6 +1,7 @@
 """The model folder's files, read and written without torch."""
 
 import dataclasses
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,20 +11,26 @@ from fewmax._app.arrays import Arrays
 from fewmax._app.files import committing, discard, first_bytes, refuse_foreign_files, saving
 from fewmax._errors import InputError, newer_format, occupied, option
 from fewmax.lm.results import Evaluation
-from fewmax.lm.settings import Settings
+from fewmax.lm.settings import STORED_TOKENIZERS, Settings
 from fewmax.lm.storage.interrupted import committed, finish_commit
 from fewmax.lm.storage.tensors import damaged, read_arrays, write_arrays
-from fewmax.text.tokenizers import TOKENIZERS, UNKNOWN
+from fewmax.text.subwords import SUBWORDS, Subwords
+from fewmax.text.tokenizers import UNKNOWN
+from fewmax.text.user_dict import user_dict_from_json
 from fewmax.text.vocabulary import END_OF_LINE, Vocabulary
 
 FORMAT, FORMAT_VERSION = "fewmax-lm", 5
 WEIGHTS, VOCABULARY, SETTINGS = "model.safetensors", "vocabulary.json", "settings.json"
 FILES = (WEIGHTS, VOCABULARY, SETTINGS)
 CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.jsonl"
-EVERY_FILE = (*FILES, CHECKPOINT, METRICS)
+SUBWORD_FILES = tuple(sorted({kind.file_name for kind in SUBWORDS.values()}))
+EVERY_FILE = (*FILES, CHECKPOINT, METRICS, *SUBWORD_FILES)
 # A subfolder for the checkpoints of a run that replaces a model, until its first validation.
 NEXT = ".fewmax-next"
-_SETTINGS_SINCE = {2: ("model", "context", "tied", "patience", "max_vocab"), 5: ("hard_negatives",)}
+_SETTINGS_SINCE = {
+    2: ("model", "context", "tied", "patience", "max_vocab"),
+    5: ("hard_negatives", "bfloat16"),
+}
 _RENAMED_IN_VERSION_3 = {"window": "sequence_length"}
 
 
@@ -70,11 +77,26 @@ def check_replaceable(
         raise occupied(f"{folder} already holds {present[0]}", argument)
 
 
+def check_subwords_replaceable(folder: Path, vocabulary: Vocabulary, argument: str = "out") -> None:
+    if vocabulary.subwords and vocabulary.subwords.file_name != _own_subwords(folder):
+        refuse_foreign_files([folder / vocabulary.subwords.file_name], argument)
+
+
+def _own_subwords(folder: Path) -> str | None:
+    """The name of the tokenizer's file, if the folder's model has one."""
+    opening = first_bytes(committed(folder, SETTINGS))
+    kinds = (
+        kind for name, kind in SUBWORDS.items() if f'"tokenizer": "{name}"'.encode() in opening
+    )
+    return next((kind.file_name for kind in kinds), None)
+
+
 def write(
     folder: Path, description: Description, weights: Arrays | None, checkpoint: Arrays | None
 ) -> None:
     """Save atomically. Without `weights`, the old ones stay. An old checkpoint is removed."""
     vocabulary, record = description.vocabulary, description.record
+    subwords = vocabulary.subwords
     documents: dict[str, Any] = {
         SETTINGS: {
             "format": FORMAT,
@@ -88,10 +110,15 @@ def write(
             "tokens": vocabulary.tokens,
             "counts": vocabulary.counts,
             "marks": vocabulary.marks,
+            "user_dict": vocabulary.user_dict,
+            "subwords_sha256": subwords and hashlib.sha256(subwords.content).hexdigest(),
         }
     with saving(f"the model in {folder}"):
         finish_commit(folder)
+        old_subwords = _own_subwords(folder)
         with committing(folder) as place:
+            if subwords and weights is not None:
+                (place / subwords.file_name).write_bytes(subwords.content)
             for name, document in documents.items():
                 text = json.dumps(document, indent=1, ensure_ascii=False)
                 (place / name).write_text(text + "\n", "utf-8", "backslashreplace")
@@ -100,6 +127,8 @@ def write(
                     write_arrays(arrays, place / name)
         if checkpoint is None:
             (folder / CHECKPOINT).unlink(missing_ok=True)
+        if old_subwords and old_subwords != (subwords and subwords.file_name):
+            (folder / old_subwords).unlink(missing_ok=True)
         discard(folder / NEXT)
 
 
@@ -116,11 +145,9 @@ def read_description(folder: Path) -> Description:
         raise damaged(path, f"its format version is {version!r}")
     if version > FORMAT_VERSION:
         raise newer_format(folder, version, FORMAT_VERSION)
-    return Description(
-        _read_settings(document.get("settings"), version, path),
-        _read_vocabulary(committed(folder, VOCABULARY)),
-        _read_record(document.get("training"), path),
-    )
+    settings = _read_settings(document.get("settings"), version, path)
+    vocabulary = _read_vocabulary(folder, settings.tokenizer)
+    return Description(settings, vocabulary, _read_record(document.get("training"), path))
 
 
 def read_tensors(folder: Path, name: str) -> Arrays:
@@ -158,7 +185,7 @@ def _read_settings(fields: object, version: int, path: Path) -> Settings:
         settings = Settings(**fields)
     except InputError as error:
         raise damaged(path, error) from None
-    if settings.tokenizer not in TOKENIZERS:
+    if settings.tokenizer not in STORED_TOKENIZERS:
         raise damaged(path, "it names no tokenizer")
     return settings
 
@@ -184,8 +211,8 @@ def _read_record(fields: object, path: Path) -> Record | None:
     raise damaged(path, "its record of the training cannot be read")
 
 
-def _read_vocabulary(path: Path) -> Vocabulary:
-    document = _read_json(path)
+def _read_vocabulary(folder: Path, tokenizer: str) -> Vocabulary:
+    document = _read_json(path := committed(folder, VOCABULARY))
     tokens, counts = document.get("tokens"), document.get("counts")
     if not (isinstance(tokens, list) and isinstance(counts, list) and len(tokens) == len(counts)):
         raise damaged(path, "it needs lists of tokens and counts, of one length")
@@ -195,4 +222,22 @@ def _read_vocabulary(path: Path) -> Vocabulary:
         raise damaged(path, "its counts must be whole numbers, and not all 0")
     if END_OF_LINE not in tokens or UNKNOWN not in tokens or len(tokens) < 3:
         raise damaged(path, f"it needs the end token, {UNKNOWN} and at least one word")
-    return Vocabulary(tokens, counts, marks=document.get("marks") is True)
+    vocabulary = Vocabulary(tokens, counts, marks=document.get("marks") is True)
+    try:
+        vocabulary.user_dict = user_dict_from_json(document.get("user_dict", []))
+    except ValueError as error:
+        raise damaged(path, error) from None
+    digest = document.get("subwords_sha256")
+    if bool(digest) != (tokenizer in SUBWORDS) or (vocabulary.user_dict and tokenizer != "jieba"):
+        raise damaged(path, f"it is not for the tokenizer that {SETTINGS} names")
+    if digest:
+        vocabulary.subwords = _read_subwords(folder, SUBWORDS[tokenizer], digest)
+    return vocabulary
+
+
+def _read_subwords(folder: Path, kind: type[Subwords], digest: object) -> Subwords:
+    if not (path := committed(folder, kind.file_name)).is_file():
+        raise damaged(path, "there is no such file")
+    if hashlib.sha256(content := path.read_bytes()).hexdigest() != digest:
+        raise damaged(path, "its checksum is wrong")
+    return kind(content=content)

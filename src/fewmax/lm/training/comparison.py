@@ -17,6 +17,7 @@ from fewmax._app.files import first_bytes, locked, paths_in, refuse_foreign_file
 from fewmax._errors import InputError, either, occupied, option
 from fewmax.lm.corpus import Corpus, read_corpus
 from fewmax.lm.job import Job
+from fewmax.lm.lexicon import Lexicon
 from fewmax.lm.networks import Network
 from fewmax.lm.results import Outcome, Progress, Start
 from fewmax.lm.scoring.inference import score_stream, summarize
@@ -37,7 +38,7 @@ DEFAULT_SECONDS = 60.0
 CURVE_POINTS = (0.02, 0.04, 0.07, 0.1, 0.14, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 1.0)
 PASSAGES, PASSAGE_TOKENS = 16, 512
 PERCENTILES = (5, 25, 50, 75, 95)
-NOT_SHARED = ("loss", "samples", "hard_negatives", "patience")
+NOT_SHARED = ("loss", "samples", "hard_negatives", "bfloat16", "patience")
 
 
 def compare(
@@ -46,6 +47,8 @@ def compare(
     *,
     valid: Source | None = None,
     settings: Settings | None = None,
+    vocab: Source | None = None,
+    user_dict: Source | None = None,
     losses: Sequence[str] = COMPARED_LOSSES,
     samples: Sequence[int] = COMPARED_SAMPLES,
     seconds: float | None = None,
@@ -68,8 +71,9 @@ def compare(
     The other arguments are those of `train`.
     """
     settings, where = settings or Settings(), resolve_device(device)
-    if settings.hard_negatives:
-        raise InputError(f"a comparison takes no {option('hard_negatives', True)}; train with it")
+    for name in ("hard_negatives", "bfloat16"):
+        if getattr(settings, name):
+            raise InputError(f"a comparison takes no {option(name, True)}; train with it")
     seconds = _budget(settings, seconds)
     if not losses or not samples:
         raise InputError(f"give at least one loss and one value of {option('samples')}")
@@ -79,7 +83,8 @@ def compare(
     folder, report = None if out is None else Path(out), report or (lambda event: None)
     with locked(folder) if folder else nullcontext():
         is_replacing = folder is not None and _holds_comparison(folder, overwrite)
-        corpus = read_corpus(text, valid, settings, encoding, field, paths_in(folder, FILES))
+        lexicon, outputs = Lexicon.read(vocab, user_dict, encoding), paths_in(folder, FILES)
+        corpus = read_corpus(text, valid, settings, encoding, field, outputs, lexicon)
         settings, size = fit_to_corpus(settings, corpus), len(corpus.vocabulary)
         runs = [
             dataclasses.replace(run, samples=k)

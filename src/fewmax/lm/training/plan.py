@@ -16,6 +16,7 @@ from fewmax.lm.settings import Settings
 # A small text gets narrower batches and more epochs, or it would see too few steps to learn.
 MIN_BATCH_SIZE, MAX_BATCH_SIZE, STEPS_IN_AN_EPOCH = 4, 64, 200
 MIN_EPOCHS, MAX_EPOCHS, STEPS_IN_A_RUN = 4, 60, 1200
+MIN_ADAPTING_EPOCHS, STEPS_IN_AN_ADAPTATION = 1, 120
 MIN_PATIENCE = 3
 
 
@@ -31,7 +32,10 @@ def fit_to_corpus(settings: Settings, corpus: Corpus, ranks: int = 1) -> Setting
             f"raise {option('batch_size')}, or use fewer"
         )
     steps = -(-(tokens // batch_size) // settings.sequence_length)
-    epochs = settings.epochs or max(MIN_EPOCHS, min(math.ceil(STEPS_IN_A_RUN / steps), MAX_EPOCHS))
+    least, wanted = MIN_EPOCHS, STEPS_IN_A_RUN
+    if corpus.adapts:
+        least, wanted = MIN_ADAPTING_EPOCHS, STEPS_IN_AN_ADAPTATION
+    epochs = settings.epochs or max(least, min(math.ceil(wanted / steps), MAX_EPOCHS))
     patience = 0 if settings.epochs else max(MIN_PATIENCE, epochs // 5)
     return dataclasses.replace(
         settings,

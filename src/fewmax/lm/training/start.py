@@ -4,15 +4,17 @@ import dataclasses
 import math
 from collections.abc import Iterable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from fewmax._app.arrays import Arrays
 from fewmax._app.devices import resolve_device
-from fewmax._app.files import locked, paths_in, refuse_foreign_files
+from fewmax._app.files import locked, paths_in, refuse_foreign_files, refuse_inputs
 from fewmax._app.settings import differences
 from fewmax._errors import InputError, option, other_run
 from fewmax.lm.corpus import Corpus, fingerprint, read_corpus
 from fewmax.lm.job import Job
+from fewmax.lm.lexicon import Lexicon
 from fewmax.lm.model import LanguageModel
 from fewmax.lm.networks.base import ModelMismatch
 from fewmax.lm.settings import Settings
@@ -20,6 +22,7 @@ from fewmax.lm.storage import folder as model_files
 from fewmax.lm.storage import metrics
 from fewmax.lm.storage.folder import CHECKPOINT, NEXT, WEIGHTS, Description, Record
 from fewmax.lm.storage.interrupted import committed, finish_commit
+from fewmax.lm.training import adaptation
 from fewmax.lm.training.plan import check_fits_in_memory, fit_to_corpus
 from fewmax.lm.training.run import Report, Run
 from fewmax.lm.training.trainer import Trainer, seeded
@@ -32,6 +35,9 @@ def train(
     *,
     valid: Source | None = None,
     settings: Settings | None = None,
+    init: Source | None = None,
+    vocab: Source | None = None,
+    user_dict: Source | None = None,
     encoding: str = "utf-8",
     field: str | None = None,
     device: str = "auto",
@@ -50,6 +56,10 @@ def train(
         out: the model folder. It gets the best model so far, a checkpoint, and the metrics.
         valid: validation text. Without it, 5% of `text` is held out, up to 100,000 tokens.
         settings: the model and its training. The defaults need no tuning.
+        init: the folder of a model to train on from, which is left alone. It gives the network,
+            the tokenizer and its words, and the new words of `text` are added.
+        vocab: a file with the model's words: Kaldi's `words.txt`, or one on each line.
+        user_dict: a file of words for the jieba tokenizer.
         encoding: that of the text files.
         field: read JSON Lines or a JSON array, and take the text from this field.
         device: "auto" takes a GPU if there is one.
@@ -71,27 +81,37 @@ def train(
         )
     if resume and folder is None:
         raise InputError(f"resuming needs {option('out')}, where the checkpoint lies")
+    earlier = None if init is None else Path(init)
+    if earlier and folder and earlier.resolve() in (folder.resolve(), folder.resolve() / NEXT):
+        raise InputError(f"{option('init')} is left alone, so choose another {option('out')}")
     with ExitStack() as stack:
         if distributed:
             from fewmax.lm.training.torchrun import join_job
         job = stack.enter_context(join_job(device)) if distributed else Job(resolve_device(device))
-        given = settings or Settings()
+        chosen = settings or Settings()
 
         def prepare() -> tuple[Corpus, Settings, Record, Path | None, bool]:
-            runs, place = {}, folder
+            runs, place, given = {}, folder, chosen
             if folder:
                 stack.enter_context(locked(folder))
                 runs = _open_folder(folder, resume, overwrite)
-            marks = next((saved.vocabulary.marks for saved in runs.values()), True)
             outputs = paths_in(folder, model_files.EVERY_FILE)
-            corpus = read_corpus(text, valid, given, encoding, field, outputs, marks)
+            refuse_inputs(outputs, filter(None, (vocab, user_dict)))
+            lexicon = Lexicon.read(vocab, user_dict, encoding)
+            if earlier:
+                given = adaptation.inherit_settings(earlier, given)
+                lexicon = adaptation.inherit_lexicon(earlier, lexicon)
+            else:
+                lexicon = _as_saved(lexicon, list(runs.values()), given)
+            corpus = read_corpus(text, valid, given, encoding, field, outputs, lexicon)
             record = Record(fingerprint(corpus.train, corpus.vocabulary), fingerprint(corpus.valid))
             if runs:
                 fitted, record, place = _choose_run(runs, given, corpus, record, job.size)
             else:
                 fitted = fit_to_corpus(given, corpus, job.size)
-                if folder and model_files.holds_model(folder):
-                    place = folder / NEXT
+                if folder:
+                    model_files.check_subwords_replaceable(folder, corpus.vocabulary)
+                    place = folder / NEXT if model_files.holds_model(folder) else folder
             check_fits_in_memory(corpus, fitted, job)
             return corpus, fitted, record, place, bool(runs)
 
@@ -99,6 +119,9 @@ def train(
         report = report if report and job.is_first else lambda event: None
         with seeded(settings.seed, job.device):
             trainer = Trainer(corpus, settings, job)
+            if earlier and not is_resumed:
+                inherit = partial(adaptation.inherited_weights, earlier, corpus.vocabulary)
+                adaptation.start_from(trainer.network, job.once(inherit))
             best = _restore(trainer, record, place) if place and is_resumed else None
             start = trainer.describe(record)
             report(start)
@@ -126,6 +149,21 @@ def _open_folder(folder: Path, resume: bool, overwrite: bool) -> dict[Path, Desc
     # If both are unfinished, `overwrite` may have been typed in place of `resume`.
     prefers_older = not overwrite and committed(folder, CHECKPOINT).exists()
     return dict(reversed(runs.items())) if prefers_older else runs
+
+
+def _as_saved(lexicon: Lexicon, runs: list[Description], given: Settings) -> Lexicon:
+    """A resumed run splits its text as it did, whatever its tokenizer's library would learn now."""
+    stored = {
+        saved.vocabulary.subwords
+        for saved in runs
+        if (saved.settings.tokenizer, saved.settings.max_vocab)
+        == (given.tokenizer, given.max_vocab)
+    }
+    return dataclasses.replace(
+        lexicon,
+        marks=all(saved.vocabulary.marks for saved in runs[:1]),
+        tokenizer=stored.pop() if len(stored) == 1 else None,
+    )
 
 
 def _choose_run(

@@ -15,8 +15,7 @@ from fewmax.lm.corpus import Corpus
 from fewmax.lm.job import Job
 from fewmax.lm.networks import NETWORKS, State
 from fewmax.lm.networks.base import ModelMismatch
-from fewmax.lm.results import Epoch, Start
-from fewmax.lm.scoring.inference import perplexity
+from fewmax.lm.results import Epoch, Start, perplexity
 from fewmax.lm.settings import Settings
 from fewmax.lm.storage.folder import Record
 from fewmax.lm.training.plan import window_bounds
@@ -24,6 +23,7 @@ from fewmax.optim.state import has_idle_rows
 from fewmax.samplers.table import is_obsolete
 
 MAX_GRADIENT_NORM = 1.0
+WARM_UP_STEPS, WARM_UP_SHARE = 200, 0.05  # of a run, whichever ends first
 
 
 @contextmanager
@@ -70,8 +70,9 @@ class Trainer:
         self.epochs, self.steps_in_an_epoch = settings.epochs, len(self._bounds) - 1
         self.step, self.steps = 0, self.epochs * self.steps_in_an_epoch
         self.fraction_done = budget or (lambda: self.step / self.steps)
+        self._factors, groups = zip(*self.network.rate_factors(), strict=True)
         self._optimizer = optim.AdamW(
-            self.network.parameters(), self.settings.learning_rate, weight_decay=0.0
+            [{"params": group} for group in groups], settings.learning_rate, weight_decay=0.0
         )
         self._offset = 0  # the text is circular, and each epoch starts at a random offset
         self._state: State | None = None
@@ -126,18 +127,33 @@ class Trainer:
                 carried = ids[0] != network.end_id
                 state = tuple(part * carried.view(-1, *[1] * (part.dim() - 2)) for part in state)
             network.train()
-            hidden, self._state = self._forward(ids[:-1], state)
+            hidden, self._state = self._run_network(ids[:-1], state)
             loss = network.head(hidden, ids[1:])
             loss.backward()
             optim.clip_grad_norm_(network.parameters(), MAX_GRADIENT_NORM)
-            self._optimizer.param_groups[0]["lr"] = self.learning_rate()
+            rate = self.learning_rate()
+            for group, factor in zip(self._optimizer.param_groups, self._factors, strict=True):
+                group["lr"] = factor * rate
             self._optimizer.step()
             self._optimizer.zero_grad()
             self.step += 1
             yield loss.detach(), ids[1:].numel()
 
+    def _run_network(self, ids: Tensor, state: State | None) -> tuple[Tensor, State]:
+        if not self.settings.bfloat16:
+            return self._forward(ids, state)
+        with torch.autocast(self.network.device.type, torch.bfloat16):
+            hidden, after = self._forward(ids, state)
+        return hidden.float(), tuple(
+            part.float() if part.is_floating_point() else part for part in after
+        )
+
     def learning_rate(self) -> float:
-        return self.settings.learning_rate * min(1.0, max(0.0, 2 * (1 - self.fraction_done())))
+        done = self.fraction_done()
+        share = min(1.0, max(0.0, 2 * (1 - done)))
+        if self.network.warms_up or self.corpus.adapts:
+            share = min(share, max((self.step + 1) / WARM_UP_STEPS, done / WARM_UP_SHARE))
+        return self.settings.learning_rate * share
 
     def _window(self, index: int) -> Tensor:
         """(times + 1, streams) ids."""

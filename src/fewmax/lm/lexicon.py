@@ -1,0 +1,134 @@
+"""Choose a language model's tokens: from its text, a list, a tokenizer or an earlier model."""
+
+import math
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+
+from fewmax._errors import InputError, option
+from fewmax.lm.settings import Settings
+from fewmax.text.reader import Source
+from fewmax.text.stream import Stream, stream_text
+from fewmax.text.subwords import SUBWORDS, Bpe, Subwords, learn_bpe, read_subwords
+from fewmax.text.tokenizers import UNKNOWN, Tokenizer
+from fewmax.text.user_dict import UserDict, read_user_dict
+from fewmax.text.vocabulary import END_OF_LINE, Vocabulary, too_few_words
+from fewmax.text.word_list import read_word_list
+
+BPE_TOKENS = 8000
+SPECIAL = (END_OF_LINE, UNKNOWN)
+MAX_COUNT_TOTAL = 2**40
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lexicon:
+    """What is settled about the tokens before the text is read.
+
+    Attributes:
+        marks: a resumed run passes its vocabulary's, to get the same ids again.
+        tokenizer: stands in for the one that the settings name.
+        words: a fixed list.
+        earlier: the vocabulary of a model that is trained on.
+    """
+
+    marks: bool = True
+    user_dict: UserDict = ()
+    tokenizer: Tokenizer | None = None
+    words: list[str] | None = None
+    earlier: Vocabulary | None = None
+
+    @classmethod
+    def read(cls, vocab: Source | None, user_dict: Source | None, encoding: str) -> "Lexicon":
+        return cls(
+            words=None if vocab is None else read_word_list(vocab, encoding),
+            user_dict=() if user_dict is None else read_user_dict(user_dict, encoding),
+        )
+
+    def split(self, blocks: Iterator[str], settings: Settings) -> tuple[Stream, Tokenizer]:
+        self._check(settings)
+        tokenizer: Tokenizer | str = self.tokenizer or settings.tokenizer
+        if tokenizer == Bpe.name:
+            tokenizer, blocks = learn_bpe(blocks, (settings.max_vocab or BPE_TOKENS) - len(SPECIAL))
+        elif tokenizer in SUBWORDS:
+            raise InputError(f"give {option('tokenizer')} the path of the {tokenizer} file")
+        elif isinstance(tokenizer, str) and settings._has_subwords:
+            tokenizer = read_subwords(tokenizer)
+        return stream_text(blocks, tokenizer, marks=self.marks, user_dict=self.user_dict)
+
+    def _check(self, settings: Settings) -> None:
+        if not settings._has_subwords and self.words is None:
+            return
+        fixed = (
+            option("tokenizer", settings.tokenizer) if settings._has_subwords else option("vocab")
+        )
+        is_unwanted = {
+            "min_count": (settings.min_count or 1) > 1,
+            "max_vocab": settings.max_vocab and (self.earlier or settings.tokenizer != Bpe.name),
+            "vocab": settings._has_subwords and self.words,
+            "user_dict": settings._has_subwords and self.user_dict,
+        }
+        for name in filter(is_unwanted.get, is_unwanted):
+            raise InputError(f"{fixed} settles the vocabulary, so leave out {option(name)}")
+
+    def vocabulary(
+        self, counts: dict[str, int], tokenizer: Tokenizer, settings: Settings, names: str
+    ) -> tuple[Vocabulary, int]:
+        """The vocabulary for a text with these counts, and the `min_count` that was applied."""
+        min_count, max_size = settings.min_count, settings.max_vocab
+        if isinstance(tokenizer, Subwords):
+            words, min_count, max_size = tokenizer.pieces, 1, None
+        elif self.words is not None:
+            words, min_count = self.words, 1
+            _check_list(words, counts, tokenizer, names)
+        else:
+            if min_count is None:  # words seen once train UNKNOWN, unless the text already has it
+                min_count = 1 if counts.get(UNKNOWN) else 2
+            words = [word for word, count in counts.items() if count >= min_count]
+            words += self.earlier.tokens if self.earlier else []
+        if self.earlier:
+            counts = _blend(self.earlier, counts)
+        vocabulary = Vocabulary.from_counts(counts, math.inf, max_size, self.marks, words)
+        if len(vocabulary) == len(SPECIAL):
+            raise too_few_words(names, min_count)
+        vocabulary.user_dict = getattr(tokenizer, "user_dict", ())
+        vocabulary.subwords = tokenizer if isinstance(tokenizer, Subwords) else None
+        return vocabulary, min_count
+
+
+def _blend(earlier: Vocabulary, counts: dict[str, int]) -> dict[str, int]:
+    """The counts of both texts, with the smaller scaled up to the larger.
+
+    They give the noise. It has to cover the new text's words, and also those that the model
+    already finds likely, or nothing would keep its scores normalised.
+    """
+    texts = (dict(zip(earlier.tokens, earlier.counts, strict=True)), counts)
+    totals = [sum(text.values()) for text in texts]
+    blended: dict[str, int] = {}
+    for text, total in zip(texts, totals, strict=True):
+        scale = min(max(totals), MAX_COUNT_TOTAL) / total
+        for token, count in text.items():
+            blended[token] = blended.get(token, 0) + round(count * scale)
+    return blended
+
+
+def _check_list(words: list[str], counts: dict[str, int], tokenizer: Tokenizer, names: str) -> None:
+    """Point out a list that was made for another letter case or another tokenizer."""
+    total = sum(counts.values()) - counts.get(END_OF_LINE, 0)
+    known = sum(counts.get(word, 0) for word in words)
+    if 2 * known < total:
+        folded = set(map(str.lower, words))
+        is_case = 2 * sum(n for word, n in counts.items() if word.lower() in folded) >= total
+        problem = f"only {known / total:.0%} of the words in {names} are in {option('vocab')}"
+        problem += ": their letter case differs" * is_case
+        if not known:
+            raise InputError(problem)
+        warnings.warn(problem, stacklevel=2)
+    unseen = (word for word in words if word not in counts)
+    if split := list(islice((word for word in unseen if tokenizer.split(word) != [word]), 3)):
+        warnings.warn(
+            f"the tokenizer {tokenizer.name} splits some words in "
+            f"{option('vocab')}, such as {', '.join(map(repr, split)):.100}; "
+            f"{option('tokenizer', 'whitespace')} keeps them whole",
+            stacklevel=2,
+        )

@@ -1,0 +1,262 @@
+"""Read n-best lists, an utterance at a time. A score is a log-probability: higher is better."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby, islice, zip_longest
+from operator import itemgetter
+from pathlib import Path
+from typing import NamedTuple
+
+from fewmax._errors import InputError, option
+from fewmax.text.reader import MAX_LINE_CHARACTERS, STANDARD_INPUT, Source, name_of, read_lines
+
+ACOUSTIC_SCALE = 0.1
+UTTERANCES_TO_CHECK = 100
+# The names in Kaldi's rescoring scripts, and those after nbest-to-linear's arguments.
+KALDI_FILES = (("words_text", "text"), ("acwt", "ac_cost"), ("lmwt.withlm", "lm_cost"))
+FORMS = (
+    "an n-best list has lines of `utterance, rank, score, text` with tabs between, or Moses's "
+    "`number ||| text ||| features ||| score`; or it is the folder that Kaldi or ESPnet wrote"
+)
+_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
+_TABLE_LINE = re.compile(rf"[^\t]+\t *[0-9]+ *\t *{_NUMBER} *(\t|$)")
+_MOSES_LINE = re.compile(r"\s*[0-9]+ +\|\|\|.*\|\|\|")
+_KALDI_KEY = re.compile(r"(\S+)-([0-9]{1,9})")
+_PHRASE_SPAN = re.compile(r"(?<!\S)\|[0-9]+-[0-9]+\|(?!\S)")  # from Moses's -report-segmentation
+_TENSOR = re.compile(r"tensor\(([^,)]*).*\)")  # ESPnet prints its score with `str`
+
+
+class Utterance(NamedTuple):
+    """Its hypotheses, in the order of their ranks."""
+
+    name: str
+    texts: list[str]
+    scores: list[float]
+
+
+class _Line(NamedTuple):
+    file: str
+    number: int
+    text: str
+
+    def error(self, problem: str) -> InputError:
+        return InputError(f"{self.file}, line {self.number:,}: {problem}; got {self.text!r:.80}")
+
+    def parse(self, field: str, what: str) -> float:
+        try:
+            if math.isfinite(value := float(field)):
+                return value
+        except ValueError:
+            pass
+        raise self.error(f"the {what} {field.strip()!r:.30} is not a finite number")
+
+    def key_and_rest(self) -> tuple[str, str]:
+        key, *rest = self.text.split(maxsplit=1)
+        return key, "".join(rest)
+
+
+_Hypothesis = tuple[str, int, float, str, _Line]  # utterance, rank, score, text
+
+
+def read_nbest(source: Source, encoding: str, acoustic_scale: float | None) -> Iterator[Utterance]:
+    path = Path(source)
+    folder = path.parent if path.name in KALDI_FILES[0] and path.is_file() else path
+    if source != STANDARD_INPUT and (archives := _kaldi_folders(folder)):
+        scale = ACOUSTIC_SCALE if acoustic_scale is None else acoustic_scale
+        return _group(chain.from_iterable(_kaldi(each, encoding, scale) for each in archives))
+    if acoustic_scale is not None:
+        raise InputError(f"{option('acoustic_scale')} is for Kaldi's lists, and {source} is none")
+    if source == STANDARD_INPUT or not path.is_dir():
+        return _read_file(source, encoding)
+    if jobs := _espnet_folders(path):
+        return chain.from_iterable(_espnet(job, encoding) for job in jobs)
+    wanted = ", ".join(" or ".join(names) for names in KALDI_FILES)
+    raise InputError(
+        f"{source} has neither ESPnet's 1best_recog folder nor Kaldi's files: {wanted}"
+    )
+
+
+def is_nbest_folder(path: Path) -> bool:
+    return bool(_kaldi_folders(path) or _espnet_folders(path))
+
+
+def is_nbest_text(lines: list[str], has_ids: bool) -> bool:
+    """Whether these first lines of a file have fields that are not words."""
+    lines = [line for line in lines[:UTTERANCES_TO_CHECK] if line.strip()]
+    listed = sum(bool(_TABLE_LINE.match(line) or _MOSES_LINE.match(line)) for line in lines)
+    keys = [_KALDI_KEY.fullmatch(line.split()[0]) for line in lines]
+    is_kaldi = not has_ids and len(keys) > 1 and all(keys) and any(k and k[2] == "1" for k in keys)
+    return 2 * listed > len(lines) or is_kaldi
+
+
+def _lines(source: Source, encoding: str) -> Iterator[_Line]:
+    name, numbered = name_of(source), enumerate(read_lines(source, encoding), 1)
+    return (_Line(name, number, text) for number, text in numbered if text.strip())
+
+
+def _read_file(source: Source, encoding: str) -> Iterator[Utterance]:
+    lines = _lines(source, encoding)
+    if (first := next(lines, None)) is None:
+        raise InputError(f"{name_of(source)} is empty")
+    if _MOSES_LINE.match(first.text):
+        return _group(_moses(chain([first], lines)))
+    if first.text.lstrip().startswith("{"):
+        return _espnet_json(chain([first], lines), first.file)
+    if "\t" not in first.text and _KALDI_KEY.fullmatch(first.key_and_rest()[0]):
+        raise first.error(
+            "these hypotheses have no scores. Give the folder that has Kaldi's "
+            f"{', '.join(names[0] for names in KALDI_FILES)}, or ESPnet's 1best_recog"
+        )
+    fields = first.text.split("\t")
+    if len(fields) == 4 and not re.search("[0-9]", fields[1] + fields[2]):  # the columns' titles
+        if "score" not in fields[2].lower():
+            raise first.error("the columns must be utterance, rank, score and text, in that order")
+    else:
+        lines = chain([first], lines)
+    return _refusing_costs(_group(map(_table, lines)), first.file)
+
+
+def _table(line: _Line) -> _Hypothesis:
+    name, *fields = line.text.split("\t", 3)
+    if len(fields) < 2 or not name.strip():
+        raise line.error(FORMS)
+    if not (rank := fields[0].strip()).isdecimal() or len(rank) > 9:
+        raise line.error(f"the rank {rank!r:.30} is not a whole number")
+    text = fields[2] if len(fields) > 2 else ""
+    if "\t" in text.strip():
+        raise line.error("there are more than the four fields utterance, rank, score and text")
+    return name.strip(), int(rank), line.parse(fields[1], "score"), text, line
+
+
+def _refusing_costs(utterances: Iterator[Utterance], name: str) -> Iterator[Utterance]:
+    opening = list(islice(utterances, UTTERANCES_TO_CHECK))
+    never_fall = all(each.scores == sorted(each.scores) for each in opening)
+    if never_fall and any(each.scores[0] < each.scores[-1] for each in opening):
+        raise InputError(
+            f"in {name} the numbers rise with the rank, as costs do; "
+            "a higher score must be better, so change their signs"
+        )
+    return chain(opening, utterances)
+
+
+def _moses(lines: Iterable[_Line]) -> Iterator[_Hypothesis]:
+    """Alignments may follow the fourth field, which is the weighted sum of the features."""
+    last, rank = -1, 0
+    for line in lines:
+        fields = line.text.split("|||")
+        if len(fields) < 4 or not (name := fields[0].strip()).isdecimal() or len(name) > 18:
+            raise line.error("expected `number ||| text ||| features ||| score`")
+        if int(name) < last:
+            raise line.error(f"the sentences must be in order, and this follows number {last}")
+        last, rank = int(name), rank + 1 if int(name) == last else 1
+        yield name, rank, line.parse(fields[3], "score"), _PHRASE_SPAN.sub("", fields[1]), line
+
+
+def _group(hypotheses: Iterable[_Hypothesis]) -> Iterator[Utterance]:
+    """Ranks show a list whose lines are scattered, so no names need to be remembered."""
+    for name, group in groupby(hypotheses, itemgetter(0)):
+        _, ranks, scores, texts, lines = zip(*sorted(group, key=itemgetter(1)), strict=True)
+        if ranks[0] > 1:
+            raise lines[0].error(
+                f"{name!r:.60} has no rank 1 here; an utterance's lines must follow one another"
+            )
+        if len(set(ranks)) < len(ranks):
+            again = next(i for i in range(1, len(ranks)) if ranks[i] == ranks[i - 1])
+            raise lines[again].error(f"{name!r:.60} has rank {ranks[again]} twice")
+        yield Utterance(name, list(texts), list(scores))
+
+
+def _by_number(folders: Iterable[Path]) -> list[Path]:
+    return sorted(folders, key=lambda folder: (len(folder.name), folder.name))
+
+
+def _kaldi_files(folder: Path) -> list[Path]:
+    found = (
+        [folder / name for name in names if (folder / name).is_file()] for names in KALDI_FILES
+    )
+    return [paths[0] for paths in found if paths]
+
+
+def _kaldi_folders(folder: Path) -> list[Path]:
+    """The folder itself, or one for each of its jobs."""
+    jobs = _by_number(filter(Path.is_dir, folder.glob("archives.[0-9]*")))
+    if not jobs or len(_kaldi_files(folder)) == len(KALDI_FILES):
+        return [folder] if len(_kaldi_files(folder)) == len(KALDI_FILES) else []
+    for job in jobs:
+        if len(_kaldi_files(job)) < len(KALDI_FILES):
+            raise InputError(f"{job} lacks one of {', '.join(names[0] for names in KALDI_FILES)}")
+    return jobs
+
+
+def _kaldi(folder: Path, encoding: str, acoustic_scale: float) -> Iterator[_Hypothesis]:
+    """nbest-to-linear's archives. A key is `utterance-rank`, and both numbers are costs."""
+    paths = _kaldi_files(folder)
+    for lines in zip_longest(*(_lines(path, encoding) for path in paths)):
+        if None in lines:
+            present = next(line for line in lines if line)
+            raise present.error(f"{paths[lines.index(None)]} ends before this line")
+        key, text = lines[0].key_and_rest()
+        if not (found := _KALDI_KEY.fullmatch(key)):
+            raise lines[0].error("expected `utterance-rank words`")
+        costs = []
+        for line in lines[1:]:
+            other, cost = line.key_and_rest()
+            if other != key:
+                raise line.error(f"expected {key!r:.60}, as in {paths[0].name}")
+            costs.append(line.parse(cost, "cost"))
+        yield found[1], int(found[2]), -(acoustic_scale * costs[0] + costs[1]), text, lines[0]
+
+
+def _espnet_folders(folder: Path) -> list[Path]:
+    """The folders that have `1best_recog`: this one, or one for each of its jobs."""
+    for pattern in ("", "output.*/", "logdir/output.*/"):
+        if found := [path.parent for path in folder.glob(f"{pattern}1best_recog")]:
+            return _by_number(found)
+    return []
+
+
+def _espnet(folder: Path, encoding: str) -> Iterator[Utterance]:
+    """`Nbest_recog` has the Nth hypothesis of each utterance that has as many."""
+    names = (re.fullmatch("([0-9]+)best_recog", path.name) for path in folder.iterdir())
+    ranks = sorted(int(name[1]) for name in names if name)
+    best, *others = (_espnet_rank(folder / f"{rank}best_recog", encoding) for rank in ranks)
+    waiting = [next(other, None) for other in others]
+    for name, score, text, _ in best:
+        utterance = Utterance(name, [text], [score])
+        for index, entry in enumerate(waiting):
+            if entry and entry[0] == name:
+                utterance.scores.append(entry[1])
+                utterance.texts.append(entry[2])
+                waiting[index] = next(others[index], None)
+        yield utterance
+    for *_, line in filter(None, waiting):
+        raise line.error("1best_recog lacks this utterance, or has another order")
+
+
+def _espnet_rank(folder: Path, encoding: str) -> Iterator[tuple[str, float, str, _Line]]:
+    for line, other in zip_longest(*(_lines(folder / n, encoding) for n in ("text", "score"))):
+        if not (line and other) or line.key_and_rest()[0] != other.key_and_rest()[0]:
+            raise (line or other).error("the files text and score must list the same utterances")
+        (name, text), (_, score) = line.key_and_rest(), other.key_and_rest()
+        yield name, other.parse(_TENSOR.sub(r"\1", score), "score"), text, line
+
+
+def _espnet_json(lines: Iterable[_Line], name: str) -> Iterator[Utterance]:
+    """ESPnet 1's `data.json`, which is held whole."""
+    parts, length = [], 0
+    for line in lines:
+        parts += ["\n"] * (line.number > 1) + [line.text]
+        if (length := length + len(line.text)) > MAX_LINE_CHARACTERS:
+            raise InputError(f"{name} is JSON of more than {MAX_LINE_CHARACTERS:,} characters")
+    try:
+        for key, entry in json.loads("".join(parts))["utts"].items():
+            texts = [each["rec_text"].removesuffix("<eos>") for each in entry["output"]]
+            scores = [float(each["score"]) for each in entry["output"]]
+            if not (scores and all(map(math.isfinite, scores))):
+                raise ValueError(f"{key!r:.60} has no finite scores")
+            yield Utterance(key, [text.replace("▁", " ") for text in texts], scores)
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(f"{name} is JSON, but not ESPnet's results: {cause!s:.100}") from None

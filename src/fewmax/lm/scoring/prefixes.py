@@ -1,0 +1,46 @@
+"""Score lines that begin alike, such as an n-best list's, with each distinct prefix run once."""
+
+from typing import Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewmax.lm.scoring.lines import line_bounds
+from fewmax.text.vocabulary import Ids
+
+Rows = NDArray[np.intp]
+States = TypeVar("States")
+
+
+class Stepper(Protocol[States]):
+    """A model that takes one token at a time. `rows` are places in `states`, in rising order."""
+
+    lines_at_once: int
+
+    def start(self, ids: Ids) -> States:
+        """One state, at the start of a line. `ids` has every token that is to come."""
+
+    def score(self, states: States, rows: Rows, tokens: Rows) -> NDArray[np.float32]:
+        """The log-probability of each token after the state in its row."""
+
+    def advance(self, states: States, rows: Rows, tokens: Rows) -> States:
+        """The state after each of those tokens."""
+
+
+def score_prefixes(stepper: Stepper[States], end_id: int, ids: Ids) -> NDArray[np.float32]:
+    """A `lines.IdScorer`. It walks the lines' prefix tree, a level at a time."""
+    starts, size = line_bounds(ids, end_id)[:-1], int(ids.max()) + 1
+    scores, root = np.empty(len(ids) - 1, np.float32), stepper.start(ids)
+    for first in range(0, len(starts), stepper.lines_at_once):
+        places = starts[first : first + stepper.lines_at_once]
+        states, nodes = root, np.zeros(len(places), np.intp)
+        while True:
+            edges, edge_of_line = np.unique(nodes * size + ids[places + 1], return_inverse=True)
+            rows, tokens = np.divmod(edges, size)
+            scores[places] = stepper.score(states, rows, tokens)[edge_of_line]
+            if not (goes_on := tokens != end_id).any():
+                break
+            states = stepper.advance(states, rows[goes_on], tokens[goes_on])
+            is_open = goes_on[edge_of_line]
+            nodes, places = (goes_on.cumsum() - 1)[edge_of_line[is_open]], places[is_open] + 1
+    return scores

@@ -1,0 +1,185 @@
+"""Subword units, by Hugging Face's `tokenizers` or by SentencePiece."""
+
+import functools
+import importlib
+import json
+import re
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from types import ModuleType
+from typing import Any, ClassVar
+
+from fewmax._app.files import saving
+from fewmax._errors import InputError, option
+from fewmax.text.reader import Source, open_bytes, split_lines
+from fewmax.text.tokenizers import UNKNOWN, Tokenizer
+
+MAX_FILE_BYTES = 1 << 28
+# The libraries take hundreds of bytes for each character of a line, so a long one goes in parts.
+MAX_PART_CHARACTERS = 1 << 14
+_PART = re.compile(rf".{{1,{MAX_PART_CHARACTERS}}}(?= |$)|.{{1,{MAX_PART_CHARACTERS}}}")
+_NEVER_IN_A_LINE = ("\n", "</s>")
+
+
+@dataclass(frozen=True)
+class Subwords(Tokenizer):
+    """`content` is the library's own file. A token is one of its pieces, as the file spells it."""
+
+    file_name: ClassVar[str]
+    content: bytes = field(default=b"", repr=False)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: each for name, each in vars(self).items() if name not in ("_model", "pieces")}
+
+    @functools.cached_property
+    def pieces(self) -> list[str]:
+        """The token for each of the library's ids."""
+        return [
+            UNKNOWN if piece is None or piece in _NEVER_IN_A_LINE else piece
+            for piece in self._list_pieces()
+        ]
+
+    def parts(self, line: str) -> list[str]:
+        """A line as the library gets it: with single spaces, and without surrogates."""
+        line = " ".join(self.prepare(line).split()).encode("utf-8", "replace").decode()
+        return _PART.findall(line) if len(line) > MAX_PART_CHARACTERS else [line]
+
+    def encode(self, lines: Sequence[str]) -> list[list[int]]:
+        """The library's ids."""
+        parts = list(map(self.parts, lines))
+        encoded = iter(self._encode(list(chain.from_iterable(parts))))
+        return [list(chain.from_iterable(islice(encoded, len(each)))) for each in parts]
+
+    def split(self, line: str) -> list[str]:
+        return self.split_all([line])[0]
+
+    def split_all(self, lines: Sequence[str]) -> list[list[str]]:
+        return [list(map(self.pieces.__getitem__, ids)) for ids in self.encode(lines)]
+
+    def _list_pieces(self) -> list[str | None]:
+        """None for the unknown piece, and for an id without a piece."""
+        raise NotImplementedError
+
+    def _encode(self, parts: list[str]) -> list[list[int]]:
+        raise NotImplementedError
+
+
+class HuggingFace(Subwords):
+    name, file_name = "huggingface", "subwords.json"
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        model = _library("tokenizers").Tokenizer.from_buffer(self.content)
+        model.no_padding()
+        model.no_truncation()
+        if getattr(model.model, "dropout", None):  # it would split a line anew each time
+            model.model.dropout = None
+        return model
+
+    def join(self, tokens: Sequence[str]) -> str:
+        ids = [index for index in map(self._model.token_to_id, tokens) if index is not None]
+        return self._model.decode(ids).strip(" ")
+
+    def _list_pieces(self) -> list[str | None]:
+        pieces = {index: piece for piece, index in self._model.get_vocab().items()}
+        if max(pieces) > len(self.content):
+            raise ValueError("its ids are too large")
+        described = json.loads(self._model.to_str())["model"]
+        pieces.pop(described.get("unk_id"), None)
+        unknown = described.get("unk_token")
+        pieces = {index: piece for index, piece in pieces.items() if piece != unknown}
+        return [pieces.get(index) for index in range(max(self._model.get_vocab().values()) + 1)]
+
+    def _encode(self, parts: list[str]) -> list[list[int]]:
+        try:
+            encodings = self._model.encode_batch_fast(parts, add_special_tokens=False)
+        except Exception as error:  # the library has no class of its own
+            raise InputError(f"the tokenizer cannot split this text: {error!s:.200}") from None
+        return [each.ids for each in encodings]
+
+
+class Bpe(HuggingFace):
+    """Byte-level BPE from `learn_bpe`. Every byte is a piece, so no text is unknown."""
+
+    name = "bpe"
+
+
+class SentencePiece(Subwords):
+    name, file_name = "sentencepiece", "subwords.model"
+
+    @functools.cached_property
+    def _model(self) -> Any:
+        return _library("sentencepiece").SentencePieceProcessor(model_proto=self.content)
+
+    def join(self, tokens: Sequence[str]) -> str:
+        return self._model.decode_pieces(list(tokens))
+
+    def _list_pieces(self) -> list[str | None]:
+        model = self._model
+        ids = range(model.get_piece_size())
+        return [None if model.is_unknown(index) else model.id_to_piece(index) for index in ids]
+
+    def _encode(self, parts: list[str]) -> list[list[int]]:
+        return self._model.encode(parts) if parts else []
+
+
+SUBWORDS = {each.name: each for each in (Bpe, HuggingFace, SentencePiece)}
+
+
+def _library(name: str) -> ModuleType:
+    try:
+        return importlib.import_module(name)
+    except ImportError:
+        raise InputError(f"this tokenizer needs the {name} package: pip install {name}") from None
+
+
+def read_subwords(source: Source) -> Subwords:
+    """A `tokenizer.json` or a SentencePiece model, told apart by content."""
+    with open_bytes(source) as file:
+        content = file.read(MAX_FILE_BYTES + 1).removeprefix(b"\xef\xbb\xbf")
+    is_json = re.match(rb'\s*\{\s*"', content)
+    try:
+        if not 0 < len(content) <= MAX_FILE_BYTES:
+            raise ValueError(f"it is empty, or has more than {MAX_FILE_BYTES:,} bytes")
+        tokenizer = (HuggingFace if is_json else SentencePiece)(content=content)
+        if not set(tokenizer.pieces) - {UNKNOWN}:
+            raise ValueError("it has no pieces")
+    except InputError:
+        raise
+    except Exception as error:
+        raise InputError(
+            f"{source} is neither a tokenizer.json nor a SentencePiece model ({error!s:.100}). "
+            f"For a list of words, use {option('vocab')}"
+        ) from None
+    return tokenizer
+
+
+def learn_bpe(blocks: Iterable[str], size: int) -> tuple[Bpe, Iterator[str]]:
+    """At most `size` pieces, and the text again: a pipe can be read only once."""
+    library, plain = _library("tokenizers"), Bpe()
+    with saving(f"a copy of the text in {tempfile.gettempdir()}"):
+        copy = tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="\n")  # noqa: SIM115
+        copy.writelines(blocks)
+
+    def read_copy() -> Iterator[str]:
+        copy.seek(0)
+        return iter(functools.partial(copy.read, 1 << 20), "")
+
+    def read_and_close() -> Iterator[str]:
+        with copy:
+            yield from read_copy()
+
+    model, byte_level = library.Tokenizer(library.models.BPE()), library.pre_tokenizers.ByteLevel
+    model.pre_tokenizer = byte_level(add_prefix_space=True)
+    model.decoder = library.decoders.ByteLevel()
+    trainer = library.trainers.BpeTrainer(
+        vocab_size=size,
+        min_frequency=2,
+        initial_alphabet=byte_level.alphabet(),
+        show_progress=False,
+    )
+    lines = chain.from_iterable(split_lines(read_copy(), "the text"))
+    model.train_from_iterator(map(plain.parts, lines), trainer)
+    return Bpe(content=model.to_str().encode()), read_and_close()

@@ -1,0 +1,255 @@
+"""`fewmax lm rescore`: the lists of each tool, word errors, tuning, and what it points out."""
+
+import json
+import random
+import re
+
+import numpy as np
+import pytest
+import toy_language
+from hypothesis import given
+from hypothesis import strategies as st
+
+from fewmax import lm
+from fewmax.lm.rescoring import rescorer
+from fewmax.lm.rescoring.choice import Hypotheses, tune
+from fewmax.lm.rescoring.lists import read_nbest
+from fewmax.lm.rescoring.word_error import gain_interval, word_errors
+
+# The first pass is right only in the second utterance. The third has an empty hypothesis.
+LISTS = {
+    "0": [(-1.0, "the noun1 verb2 like3"), (-1.5, "the noun1 verb2 like1"), (-4.0, "the noun1")],
+    "1": [(-0.5, "the noun2 verb0 like2")],
+    "2": [(-2.0, ""), (-2.25, "the noun5 verb1 like5")],
+}
+TRUTH = {"0": "the noun1 verb2 like1", "1": "the noun2 verb0 like2", "2": "the noun5 verb1 like5"}
+BEST = "".join(f"{name}\t{text}\n" for name, text in TRUTH.items())
+WEIGHTS = ("--weight", 1, "--word-penalty", -1)
+
+
+def rows(lists=LISTS):
+    return [(name, n, *each) for name in lists for n, each in enumerate(lists[name], 1)]
+
+
+def write(path, lines):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text("".join(f"{line}\n" for line in lines), "utf-8")
+    return path
+
+
+def table(folder, lists=LISTS):
+    return write(folder / "list.tsv", ("\t".join(map(str, row)) for row in rows(lists)))
+
+
+def spreadsheet(folder):
+    lines = ["utterance\trank\tscore\ttext", *table(folder).read_text().splitlines(), ""]
+    (folder / "list.tsv").write_text("\r\n".join(map(str.strip, lines)), "utf-16", newline="")
+    return folder / "list.tsv"
+
+
+def moses(folder):
+    line = "{0} ||| {3} |0-1|  ||| LM0= -36.1 WordPenalty0= -7 ||| {2} ||| 0-0 1-1"
+    return write(folder / "nbest", (line.format(*row) for row in rows()))
+
+
+def kaldi(folder):
+    for name, rank, score, text in rows():
+        job = folder / f"archives.{9 + (name == '2')}"
+        job.mkdir(exist_ok=True)
+        fields = {"words_text": text, "acwt": -10 * score - 70 * rank, "lmwt.withlm": 7 * rank}
+        for file, value in fields.items():
+            with (job / file).open("a") as archive:
+                archive.write(f"{name}-{rank} {value} \n")
+    return folder
+
+
+def espnet(folder):
+    for name, rank, score, text in rows():
+        job = folder / "logdir" / f"output.{9 + (name == '2')}" / f"{rank}best_recog"
+        job.mkdir(parents=True, exist_ok=True)
+        tensor = [f"tensor({score})", f"tensor({score}, device='cuda:0')", score][int(name)]
+        for file, value in {"text": text, "score": tensor}.items():
+            with (job / file).open("a") as archive:
+                archive.write(f"{name} {value}\n")
+    return folder
+
+
+def espnet_1(folder):
+    def output(score, text):
+        return {"rec_text": "▁" + text.replace(" ", "▁") + "<eos>", "score": score}
+
+    results = {name: {"output": [output(*each) for each in LISTS[name]]} for name in LISTS}
+    return write(folder / "data.json", [json.dumps({"utts": results}, indent=4)])
+
+
+@pytest.mark.parametrize("form", [table, spreadsheet, moses, kaldi, espnet, espnet_1])
+def test_each_tools_list_gives_the_same(toy_model, tmp_path, fewmax, form):
+    source = form(tmp_path)
+    for name, texts, scores in read_nbest(source, "utf-8", None):
+        assert [" ".join(text.split()) for text in texts] == [text for _, text in LISTS[name]]
+        assert scores == pytest.approx([score for score, _ in LISTS[name]])
+    assert fewmax("lm", "rescore", toy_model, source, *WEIGHTS) == (BEST, "")
+
+
+def test_kaldis_acoustic_scale_and_its_text_file_as_the_list(tmp_path):
+    first, _ = read_nbest(kaldi(tmp_path) / "archives.9" / "words_text", "utf-8", 1.0)
+    assert first.scores == [-(10 - 70 + 7), -(15 - 140 + 14), -(40 - 210 + 21)]
+
+
+@pytest.mark.parametrize("options", [[], ["--exact"]])
+def test_the_choice_follows_the_formula(toy_model, tmp_path, fewmax, monkeypatch, options):
+    chance, model = random.Random(0), lm.load(toy_model)
+    words = ["the", "noun1", "verb2", "like1", "zebra"]
+    lists = {
+        f"u{n}": [
+            (-rank - chance.random(), " ".join(chance.choices(words, k=chance.randrange(5))))
+            for rank in range(6)
+        ]
+        for n in range(30)
+    }
+
+    def total(hypothesis):
+        score, text = hypothesis
+        return (
+            score + 0.4 * model.score([text], exact=bool(options))[0].score + 3 * len(text.split())
+        )
+
+    monkeypatch.setattr(rescorer, "CHARACTERS_AT_ONCE", 900)
+    weights = ["--weight", 0.4, "--word-penalty", -3]
+    output = fewmax("lm", "rescore", toy_model, table(tmp_path, lists), *weights, *options).out
+    assert output == "".join(f"{name}\t{max(lists[name], key=total)[1]}\n" for name in lists)
+
+
+def test_it_answers_before_the_list_has_ended(toy_model, tmp_path, fewmax, monkeypatch):
+    monkeypatch.setattr(rescorer, "CHARACTERS_AT_ONCE", 500)
+    lines = [f"u{n}\t1\t-1\tthe noun1" for n in range(300)]
+    result = fewmax("lm", "rescore", toy_model, "-", stdin="\n".join([*lines, "x"]), status=1)
+    assert len(result.out.splitlines()) > 250
+    assert "standard input, line 301" in result.err
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_references_give_the_rates_and_tune(toy_model, tmp_path, fewmax, monkeypatch, plain):
+    monkeypatch.setattr(rescorer, "CHARACTERS_AT_ONCE", 1)
+    truth = TRUTH | {"1": "the noun2 verb3 like2 too"}
+    lines = truth.values() if plain else [f"{name} {text}" for name, text in truth.items()][::-1]
+    command = ["lm", "rescore", toy_model, moses(tmp_path)]
+    references = ["--references", write(tmp_path / "text", lines)]
+    output, log = fewmax(*command, *references)
+    assert output == BEST
+    assert re.findall(r"(?m)^(\w+) +([\d.]+)%", log) == [
+        ("before", f"{700 / 13:.2f}"),
+        ("after", f"{200 / 13:.2f}"),
+        ("oracle", f"{200 / 13:.2f}"),
+    ]
+    assert fewmax(*command, *log.split()[-4:]).out == BEST
+    log = fewmax(*command, *references, "--weight", 0, "--word-penalty", 0).err
+    assert f"after    {700 / 13:.2f}%" in log
+    assert "tuned" not in log
+
+
+def test_tuning_finds_a_planted_weight_at_any_scale():
+    generator = np.random.default_rng(0)
+    first, model, words = generator.normal(size=(3, 5000))
+    for scale in (0.1, 1, 20):
+        hypotheses = Hypotheses(scale * first, model, words, np.arange(0, 5000, 10))
+        errors = np.ones(5000)
+        errors[hypotheses.best(0.5 * scale, -scale)] = 0
+        planted = pytest.approx((0.5 * scale, -scale), rel=0.05)
+        assert tune(hypotheses, errors, None, None) == planted
+        assert tune(hypotheses, errors, 0.5 * scale, None) == planted
+        assert tune(hypotheses, errors, None, -scale) == planted
+
+
+@given(*[st.lists(st.sampled_from("abc"), max_size=80)] * 2)
+def test_word_errors_are_levenshteins(reference, hypothesis):
+    row = list(range(len(reference) + 1))
+    for word in hypothesis:
+        above, row = row, [row[0] + 1]
+        for place, truth in enumerate(reference):
+            row.append(min(above[place] + (word != truth), above[place + 1] + 1, row[-1] + 1))
+    assert word_errors(reference, [hypothesis]) == [row[-1]]
+
+
+def test_the_interval_is_that_of_a_mean():
+    gains = np.random.default_rng(1).normal(0.5, 2, 4000)
+    half = 1.96 * gains.std() / 4000**0.5
+    expected = (gains.mean() - half) / 10, (gains.mean() + half) / 10
+    assert gain_interval(gains, np.full(4000, 10.0)) == pytest.approx(expected, abs=half / 50)
+
+
+@pytest.mark.parametrize(
+    ("lines", "message"),
+    [
+        ([], "is empty"),
+        (["the cat sat"], "line 1: an n-best list has"),
+        (["a\t1\t-1\tthe", "", "a\t2\tnan\tthe"], "line 3: the score 'nan' is not a finite"),
+        (["a\t1\t-1,5\tthe"], "line 1: the score '-1,5'"),
+        (["a\t-1.5\t1\tthe"], "line 1: the rank '-1.5'"),
+        (["a\t1\t-1\t-2\tthe"], "line 1: there are more than the four fields"),
+        (["id\tscore\trank\ttext"], "line 1: the columns must be"),
+        (["id\trank\tscore\ttext"], "has no hypotheses"),
+        (["a\t1\t-1\tthe", "b\t1\t-1\tthe", "a\t2\t-2\tthe"], "line 3: 'a' has no rank 1"),
+        (["a\t1\t-1\tthe", "a\t1\t-2\tthe"], "line 2: 'a' has rank 1 twice"),
+        (["a\t1\t1.5\tthe", "a\t2\t2.5\tthe"], "as costs do"),
+        (["0 ||| the ||| -1"], "line 1: expected `number |||"),
+        (["1 ||| a ||| f= 1 ||| -1", "0 ||| a ||| f= 1 ||| -1"], "line 2: the sentences must"),
+        (["a-1 the", "a-2 the"], "have no scores"),
+        (['{"text": "the"}'], "not ESPnet's results: it lacks 'utts'"),
+    ],
+)
+def test_a_malformed_list_is_named(toy_model, tmp_path, fewmax, lines, message):
+    source = write(tmp_path / "list", lines)
+    assert message in fewmax("lm", "rescore", toy_model, source, status=1).err
+
+
+@pytest.mark.parametrize(
+    ("form", "file", "lines", "message"),
+    [
+        (kaldi, "archives.9/acwt", ["0-1 3", "0-3 4"], "acwt, line 2: expected '0-2'"),
+        (kaldi, "archives.9/acwt", ["0-1 3"], "acwt ends before this line"),
+        (espnet, "logdir/output.9/2best_recog/score", ["1 -3"], "must list the same utterances"),
+        (espnet, "logdir/output.9/2best_recog/score", ["0 tensor(nan)"], "score, line 1: the sc"),
+    ],
+)
+def test_files_that_disagree_are_named(toy_model, tmp_path, fewmax, form, file, lines, message):
+    write(form(tmp_path) / file, lines)
+    assert message in fewmax("lm", "rescore", toy_model, tmp_path, status=1).err
+
+
+def test_references_that_do_not_match_are_named(toy_model, tmp_path, fewmax):
+    command = ["lm", "rescore", toy_model, table(tmp_path), "--references", tmp_path / "text"]
+    for lines, status, message in [
+        (["0 the", "1 the"], 1, "no line that starts with the id '2'"),
+        (["0 the", "0 the"], 1, "line 2: '0' comes twice"),
+        (["0", "1", "2"], 1, "has no words"),
+        (["0 the", "1 the", "2 the", "3 the"], 0, "1 utterances of"),
+        (["0 THE", "1 THE", "2 THE"], 0, "in lower case, and the references in upper case"),
+    ]:
+        write(tmp_path / "text", lines)
+        assert message in fewmax(*command, status=status).err
+
+
+def test_letter_case_is_pointed_out_and_can_be_folded(toy_text, toy_model, tmp_path, fewmax):
+    source = table(tmp_path, {n: [(s, text.upper()) for s, text in LISTS[n]] for n in LISTS})
+    settings = lm.Settings(tokenizer="bpe", dim=4, epochs=1)
+    lm.train(toy_text / "valid.txt", tmp_path / "bpe", settings=settings)
+    for folder in (toy_model, tmp_path / "bpe"):
+        log = fewmax("lm", "rescore", folder, source, *WEIGHTS).err
+        assert "in upper case, and the model's words in lower case; pass --fold-case" in log
+    assert fewmax("lm", "rescore", toy_model, source, *WEIGHTS, "--fold-case") == (BEST.upper(), "")
+    ids = table(tmp_path, {"a": [(-1, "17 203 5")]})
+    assert "does not know 100%" in fewmax("lm", "rescore", toy_model, ids).err
+
+
+def test_a_hypothesis_stays_text_in_a_terminal(toy_model, fewmax):
+    output = fewmax("lm", "rescore", toy_model, "-", stdin="a\x1b[0m\t1\t0\tthe \x1b[2J").out
+    assert output == "a\\x1b[0m\tthe \\x1b[2J\n"
+
+
+def test_score_says_when_it_is_given_a_list(toy_model, tmp_path, fewmax):
+    words = kaldi(tmp_path) / "archives.9" / "words_text"
+    for source in (table(tmp_path), moses(tmp_path), words, espnet(tmp_path / "espnet")):
+        assert "fewmax lm rescore" in fewmax("lm", "score", toy_model, source).err
+    assert not fewmax("lm", "score", toy_model, words, "--ids").err
+    assert not fewmax("lm", "score", toy_model, stdin=toy_language.text(9, seed=0)).err

@@ -129,8 +129,9 @@ def _take_step(sampler: HardNegatives, table: Table, backend: Backend, examples:
             "HardNegatives moves its clusters as it draws, so a checkpointed function cannot "
             "repeat its draw; call the head outside of the function"
         )
-    progress = sampler._tree_for(table.weight).progress
-    count = min(MOST_REFRESHED, math.ceil(table.num_classes / FEWEST_STEPS_A_SWEEP))
+    tree = sampler._tree_for(table.weight)
+    progress = tree.progress
+    count = min(MOST_REFRESHED // tree.thrift, math.ceil(table.num_classes / FEWEST_STEPS_A_SWEEP))
     if not can_read(progress):
         _refresh(sampler, table, backend, progress // count, count)
         progress += count

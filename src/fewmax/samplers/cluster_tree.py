@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fewmax._checks import can_read
+from fewmax._kernels.cpu import memory
 from fewmax._kernels.problem import Factors
 from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import unit_length
@@ -20,7 +21,7 @@ NONE = -1  # no item, node or slot
 CLUSTER_SIZE, BRANCHING, MOST_AT_TOP = 16, 16, 1024
 CENTROID_FLOATS = 5  # for each class, at most: wide rows get larger clusters
 SPARE_ROOM, SLOT_MULTIPLE = 1.5, 8  # the kernels score eight slots at a time
-BEAM, CHOICES = 8, 4
+BEAM, CHOICES, SHALLOW = 8, 4, 3
 RECENTRINGS = 2  # of each node in a sweep, which then does the work of two
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
@@ -41,7 +42,7 @@ class Level:
 
     def __init__(self, slots: Tensor, centroids: Tensor, size: int) -> None:
         """Any `slots` will do: one that is out of range or taken twice becomes NONE."""
-        self.centroids, self.size = centroids, size
+        self.centroids, self.size = memory.empty_like(centroids).copy_(centroids), size
         self.capacity = SLOT_MULTIPLE * math.ceil(SPARE_ROOM * size / SLOT_MULTIPLE)
         limit = len(centroids) * self.capacity
         slots = F.pad(slots.int(), (0, 1), value=NONE)
@@ -118,6 +119,8 @@ class ClusterTree:
 
     def __init__(self, levels: list[Level], progress: Tensor) -> None:
         self.levels, self.progress = levels, progress
+        # A deep tree outgrows the cache, so it is searched and refreshed with half the effort.
+        self.thrift = 1 if len(levels) <= SHALLOW else 2
 
     @classmethod
     def empty(cls, num_classes: int, dim: int, device: torch.device) -> "ClusterTree":
@@ -135,15 +138,15 @@ class ClusterTree:
 
         The result is padded with NONE, which is all that a query gets unless it is `wanted`.
         """
-        top, centroids = len(self.levels) - 1, self.levels[-1].centroids
+        top, centroids, beam = len(self.levels) - 1, self.levels[-1].centroids, BEAM // self.thrift
         nodes = backend.best_rows(
-            queries, centroids, min(count if top == level else BEAM, len(centroids))
+            queries, centroids, min(count if top == level else beam, len(centroids))
         )
         nodes = nodes.where(wanted[:, None], NONE)
         for index in range(top - 1, level - 1, -1):
             above, factors = self.levels[index + 1], Factors(queries, self.levels[index].centroids)
             scores = backend.member_scores(factors, above.members, nodes)
-            places = backend.best_places(scores, count if index == level else BEAM)
+            places = backend.best_places(scores, count if index == level else beam)
             nodes = above.member_at(nodes, places)
         return nodes
 

@@ -44,7 +44,7 @@ FAULTS = {
         "mathematics",
     ),
     "definition: Q lacks its factor k": Fault(
-        "samplers/table.py", " + math.log(self.num_samples / num_strata)", "", "samplers"
+        "samplers/strata.py", " + math.log(k / len(masses))", "", "samplers"
     ),
     "definition: an example is its own in-batch negative": Fault(
         "samplers/in_batch.py", "(is_class.sum() - 1)", "is_class.sum()", "learning_samplers"
@@ -58,8 +58,41 @@ FAULTS = {
     "definition: Adam's v does not decay when idle": Fault(
         "_kernels/reference/updates.py", "gap * betas.log_beta2", "0 * gap", "optim"
     ),
+    "definition: a rare row keeps its momentum": Fault(
+        "_kernels/reference/updates.py", "first * ~is_rare", "first", "optim"
+    ),
+    "definition: the cap comes before the scale": Fault(
+        "_kernels/reference/scores.py",
+        "tanh(products / self.softcap)",
+        "tanh(products / self.softcap / self.scale)",
+        "score_options",
+    ),
+    "definition: the angular margin helps the target": Fault(
+        "_kernels/reference/scores.py",
+        "- sine * math.sin(angle)",
+        "+ sine * math.sin(angle)",
+        "score_options",
+    ),
+    "resizing: new rows owe all past weight decay": Fault(
+        "optim/growth.py", 'starts["last_decay"] = decay_mark(state)', "pass", "resizing"
+    ),
     "definition: NumPy's LSTM swaps two gates": Fault(
         "lm/scoring/numpy_scorer.py", "i, f, g, o =", "f, i, g, o =", "lm_models"
+    ),
+    "hard negatives: the base draw also stands for the pool": Fault(
+        "_core/hard_negatives.py", "with_removed(drawn, is_covered)", "drawn", "hard_negatives"
+    ),
+    "hard negatives: Q lacks its factor m": Fault(
+        "_core/hard_negatives.py",
+        "sampler.num_hard * shares.gather(1, picks)",
+        "shares.gather(1, picks)",
+        "hard_negatives",
+    ),
+    "hard negatives: the target replaces none of them": Fault(
+        "_core/own_candidates.py",
+        "noise = without_replaced(noise, own.replaces)",
+        "pass",
+        "hard_negatives",
     ),
     "numba: the sign of log Q": Fault(
         "_kernels/cpu/batch_loss.py",

@@ -96,7 +96,7 @@ def new_optimizer(model: nn.Module, variant: str) -> torch.optim.Optimizer:
     return torch.optim.AdamW(model.parameters(), LEARNING_RATE, weight_decay=0, fused=True)
 
 
-def train(model: nn.Module, variant: str, examples: Batch, size: int, optim: str) -> None:
+def train(model: nn.Module, variant: str, examples: Batch, size: int) -> None:
     prepare(model, variant)
     optimizer = new_optimizer(model, variant) if variant == "patched-sparse" else None
     rows = [{name: each[0] for name, each in row.items()} for row in split(examples, 1)]
@@ -106,7 +106,6 @@ def train(model: nn.Module, variant: str, examples: Batch, size: int, optim: str
             per_device_train_batch_size=size,
             num_train_epochs=1,
             learning_rate=LEARNING_RATE,
-            optim=optim,
             save_strategy="no",
             use_cpu=True,
             disable_tqdm=True,
@@ -122,7 +121,7 @@ def train(model: nn.Module, variant: str, examples: Batch, size: int, optim: str
 
 
 def time_steps(model: nn.Module, batches: list[Batch]) -> None:
-    """What `Trainer` does in a step. The optimizers are timed last, to fit in 5 GB."""
+    """What `Trainer` does in a step. The optimizers are timed last, one at a time, to save memory."""
     passes: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
     for batch in batches:
         for variant in VARIANTS:
@@ -165,7 +164,6 @@ def main() -> None:
     parser.add_argument("train", type=Path)
     parser.add_argument("valid", type=Path)
     parser.add_argument("variant", choices=[*VARIANTS, "untrained", "steps"])
-    parser.add_argument("--optim", default="adamw_torch_fused", help="Trainer's, for dense tables")
     options = parser.parse_args()
     print(describe_machine())
     name, kind, size, steps = TASKS[options.task]
@@ -175,7 +173,7 @@ def main() -> None:
         time_steps(model, split(examples, size)[:3])
         return
     if options.variant != "untrained":
-        train(model, options.variant, examples, size, options.optim)
+        train(model, options.variant, examples, size)
     loss = exact_loss(model, options.task, read_examples(options.valid, options.task, 48))
     print(f"exact loss {loss:.4f}, perplexity {math.exp(loss):.2f}; {time.process_time():.0f} s")
 

@@ -49,7 +49,7 @@ def _with_margin(curve: Curve, product: f32) -> tuple[f32, f32]:
         cosine += curve.cosine - 1
     else:
         squared = 1 - cosine * cosine
-        sine = np.sqrt(max(squared, MIN_SQUARED_SINE))
+        sine = np.sqrt(np.maximum(squared, MIN_SQUARED_SINE))
         derivative = curve.cosine + (squared > MIN_SQUARED_SINE) * curve.sine * cosine / sine
         cosine = cosine * curve.cosine - sine * curve.sine
     return f32(curve.scale * (cosine - curve.margin)), f32(derivative)

@@ -29,7 +29,7 @@ import fewmax.optim
 LENGTH, LEARNING_RATE = 128, 1e-4
 TASKS = {  # the model, its class, sequences in a batch, and steps
     "causal": ("HuggingFaceTB/SmolLM2-135M-Instruct", transformers.AutoModelForCausalLM, 2, 40),
-    "masked": ("FacebookAI/xlm-roberta-base", transformers.AutoModelForMaskedLM, 4, 12),
+    "masked": ("FacebookAI/xlm-roberta-base", transformers.AutoModelForMaskedLM, 4, 16),
 }
 VARIANTS = ("unpatched", "masked-positions", "patched", "patched-sparse")
 

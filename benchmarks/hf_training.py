@@ -121,7 +121,7 @@ def train(model: nn.Module, variant: str, examples: Batch, size: int) -> None:
 
 
 def time_steps(model: nn.Module, batches: list[Batch]) -> None:
-    """What `Trainer` does in a step. The optimizers are timed last, one at a time, to save memory."""
+    """What `Trainer` does in a step. The optimizers are timed last, to save memory."""
     passes: dict[str, list[float]] = {variant: [] for variant in VARIANTS}
     for batch in batches:
         for variant in VARIANTS:

@@ -1,13 +1,13 @@
 """`head.index()` on a trained table of every item, beside the exact `topk`, one query at a time.
 
-    OMP_NUM_THREADS=1 python benchmarks/index.py related.txt.xz [--keep trained.pt]
+    OMP_NUM_THREADS=1 python benchmarks/index.py related.txt.xz FOLDER
 
+The folder keeps the table and the indexes, which a second run uses again.
 Times are of the CPU, so use one thread. No measured query is one that the index was tuned on.
 """
 
 import argparse
 import statistics
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,7 @@ from torch import Tensor
 import fewmax
 from fewmax import samplers
 
-TUNING, QUERIES, ROUNDS, EXACT_A_ROUND = 1000, 2000, 10, 3
+TUNING, QUERIES, ROUNDS, EXACT_A_ROUND = 1000, 1000, 10, 3
 ALL_ITEMS = 689_517
 
 
@@ -56,14 +56,14 @@ def measure(head: fewmax.Head, index: fewmax.Index, hidden: Tensor, contexts: An
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    parser.add_argument("--keep", type=Path, help="a file for the trained table, to use again")
+    parser.add_argument("folder", type=Path)
     given = parser.parse_args()
     torch.manual_seed(0)
     torch.set_flush_denormal(True)
-    is_kept = given.keep is not None and given.keep.exists()
-    saved = torch.load(given.keep) if is_kept else trained(given.data)
-    if given.keep is not None and not is_kept:
-        torch.save(saved, given.keep)
+    given.folder.mkdir(exist_ok=True)
+    if not (file := given.folder / "trained.pt").exists():
+        torch.save(trained(given.data), file)
+    saved = torch.load(file)
     size = len(saved["head"]["weight"])
     head = fewmax.Head(related.DIM, size, loss=fewmax.losses.Softmax(), ignore_index=0)
     head.load_state_dict(saved["head"])
@@ -71,13 +71,12 @@ if __name__ == "__main__":
     print(f"{describe_machine()}\nV = {size:,}\n")
 
     rows = []
-    for name, queries in (("real queries", tuning), ("stand-ins", None)):
-        began = time.process_time()
-        index = head.index(queries)
-        seconds = time.process_time() - began
-        with tempfile.TemporaryDirectory() as folder:
-            index.save(file := Path(folder, "index"))
-            print(f"{index}: built in {seconds:.0f} s; {file.stat().st_size / 1e6:.0f} MB\n")
+    for name, queries in (("stand-ins", None), ("queries", tuning)):
+        if not (file := given.folder / f"{name}.index").exists():
+            began = time.process_time()
+            head.index(queries).save(file)
+            print(f"built in {time.process_time() - began:.0f} s")
+        print(f"{(index := fewmax.Index.load(file, head))}, {file.stat().st_size / 1e6:.0f} MB\n")
         for excluded, contexts in (("none", None), ("the context", saved["contexts"][TUNING:])):
             rows.append([name, excluded, *measure(head, index, hidden, contexts)])
     print_table(["tuned on", "excluded", "recall@10", "exact, ms", "index, ms", "speed-up"], rows)

@@ -45,7 +45,7 @@ def recommend(data: related.Data, run: str) -> list[str]:
     """A grown run takes the first half of its steps without the new items, and then all data."""
     first_new = round(data.num_classes * (1 - NEW_SHARE))  # ids are in random order
     steps, counts = EPOCHS * (len(data.train) // BATCH), data.counts()
-    old = data.train[(data.train < first_new).all(1)]
+    old = without_new_items(data.train, first_new)
     first_counts = old[:, -1].bincount(minlength=first_new) if "grown" in run else counts
     model = related.Model(len(first_counts), sampler=samplers.Unigram(first_counts, SAMPLES))
     optimizers = Optimizers(model, model.head, run, RATE)
@@ -60,6 +60,14 @@ def recommend(data: related.Data, run: str) -> list[str]:
     parts = (data.held_out, data.held_out[is_new])
     (perplexity, ndcg), (_, new_ndcg) = (related.evaluate(model, part) for part in parts)
     return [run, f"{perplexity:.1f}", f"{ndcg:.4f}", f"{new_ndcg:.4f}"]
+
+
+def without_new_items(examples: Tensor, first_new: int) -> Tensor:
+    """The examples as they were before those items came: contexts close up behind padding."""
+    rows = examples[examples[:, -1] < first_new]
+    rows = rows.where(rows < first_new, related.PADDING)
+    rows = rows.gather(1, (rows != related.PADDING).byte().argsort(stable=True))
+    return rows[rows[:, -2] != related.PADDING]
 
 
 def train_at_a_rate(

@@ -1,5 +1,6 @@
 """The heads and optimizers of `samples/torch-*.pt`, which have a pickle and a state of each."""
 
+import torch
 from torch import nn
 
 from fewmax import Head, TwoTowerHead, losses, optim, samplers
@@ -31,8 +32,21 @@ HEADS = {
         DIM, CLASSES, nn.Embedding(CLASSES, DIM, sparse=True), sampler=samplers.Uniform(CLASSES, 4)
     ),
 }
+# From `torch-3.pt` on. The stored ones have these classes retired.
+RETIRED = [1, 12]
+LATER_HEADS = {
+    "fixed-bias": _head(losses.NegativeSampling(), lambda: samplers.Unigram(COUNTS, 5), bias=False),
+    "options": _head(
+        None, lambda: None, cosine=True, scale=4.0, softcap=9.0, margin=0.1, label_smoothing=0.1
+    ),
+    "bfloat16": _head(None, lambda: samplers.Online(CLASSES, 4, memory=40), dtype=torch.bfloat16),
+    "tied": lambda: Head.from_embedding(nn.Embedding(CLASSES, DIM, sparse=True), bias=True),
+    "hard": _head(None, lambda: samplers.HardNegatives(samplers.Uniform(CLASSES, 4))),
+}
 
 
 def optimizer_for(name, head):
+    if name in ("fixed-bias", "bfloat16"):
+        return optim.RowAdam(head.parameters(), lr=0.02, weight_decay=0.3)
     kind = optim.RowAdagrad if name in ("uniform", "online") else optim.AdamW
     return kind(head.parameters(), lr=0.02, weight_decay=0.3)

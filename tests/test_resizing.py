@@ -9,6 +9,7 @@ from torch import nn
 
 import fewmax
 from fewmax import Candidates, Head, losses, optim
+from fewmax.optim.growth import SECOND_MOMENTS
 from fewmax.samplers import (
     HardNegatives,
     InBatch,
@@ -145,15 +146,30 @@ def test_training_goes_on_as_if_the_new_rows_had_been_there_and_idle(name):
         for _, optimizer in pairs:
             optimizer.step()
             optimizer.zero_grad()
-        if step == 3:  # but for the weight decay that the new rows have not lived through
+        if step == 3:  # but for their second moments, and the decay that they have not been through
             for ours, theirs in zip(small.parameters(), large.parameters(), strict=True):
-                theirs.data[V:] = ours.data[V:]
-                if "last_decay" in (state := pairs[1][1].state[theirs]) and "dense" not in name:
+                theirs.data[V:], state = ours.data[V:], pairs[1][1].state[theirs]
+                for key in state.keys() & SECOND_MOMENTS:
+                    state[key][V:] = pairs[0][1].state[ours][key][V:]
+                if "last_decay" in state and "dense" not in name:
                     marks = pairs[0][1].state[ours]["last_decay"]
                     assert (marks[V:] > 0).all()
                     state["last_decay"][V:] = marks[V:]
     for ours, theirs in zip(small.parameters(), large.parameters(), strict=True):
         assert_near(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", [optim.AdamW, optim.RowAdam, torch.optim.Adam])
+def test_late_in_a_run_a_new_row_takes_about_the_step_of_an_old_one(kind):
+    head = Head(D, V, bias=False)
+    optimizer = kind(head.parameters(), 0.001, weight_decay=0)
+    for number in range(300):
+        if number == 299:
+            head.resize_(MORE, optimizer=optimizer)
+        before, head.weight.grad = head.weight.detach().clone(), torch.ones_like(head.weight)
+        optimizer.step()
+    moves = before - head.weight
+    assert 0 < moves[V:].min() <= moves[V:].max() < 1.5 * moves[:V].min()
 
 
 def by_state(model, optimizer, large, its_optimizer, folder):

@@ -54,23 +54,32 @@ def test_a_heads_and_an_optimizers_state_dict(name):
     assert_near(head.weight[rows], saved["next_weight"][rows])
 
 
-@pytest.mark.parametrize("name", stored_heads.HEADS)
+@pytest.mark.parametrize(
+    ("name", "version"),
+    [(name, version) for name in stored_heads.HEADS for version in (1, 2)]
+    + [(name, 3) for name in stored_heads.LATER_HEADS],
+)
 @pytest.mark.parametrize("stored_as", ["pickle", "state_dict"])
-@pytest.mark.parametrize("version", [1, 2])
 def test_a_head_and_its_optimizer_open_and_train_on(name, stored_as, version):
     saved = torch.load(SAMPLES / f"torch-{version}.pt", weights_only=False)[name]
     head, optimizer, hidden, target = map(saved.get, ["head", "optimizer", "hidden", "target"])
     if stored_as == "state_dict":
-        head = stored_heads.HEADS[name]()
+        head = (stored_heads.HEADS | stored_heads.LATER_HEADS)[name]()
         optimizer = stored_heads.optimizer_for(name, head)
         head.load_state_dict(saved["head_state"])
         optimizer.load_state_dict(saved["optimizer_state"])
+    if version == 3:
+        assert head.retired.nonzero()[:, 0].tolist() == stored_heads.RETIRED
+        assert_near(head.log_prob(hidden).exp(), saved["probabilities"])
+        torch.testing.assert_close(head.state_dict(), saved["head_state"])
+        torch.testing.assert_close(optimizer.state_dict(), saved["optimizer_state"])
     if "log_prob" in saved:
         assert_near(head.log_prob(hidden), saved["log_prob"])
     if "log_q" in saved:
         assert_near(head.sampler.log_q(torch.arange(head.num_classes)), saved["log_q"])
     torch.manual_seed(1)
-    assert_near(torch.stack([head(hidden, target) for _ in range(3)]), saved["next_losses"])
+    if name != "hard":  # its search is free to improve
+        assert_near(torch.stack([head(hidden, target) for _ in range(3)]), saved["next_losses"])
     before = sum(head(hidden, target).item() for _ in range(20))
     for _ in range(30):
         head(hidden, target).backward()

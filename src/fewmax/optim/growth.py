@@ -13,6 +13,10 @@ from fewmax._kernels.reference.updates import decay_mark
 from fewmax.optim.state import ALWAYS_DENSE, Group, has_idle_rows
 
 NOT_BY_ROW = ("col_var",)  # Adafactor's
+# From a second moment of 0, and with the bias correction over, Adam's first steps are up to 30
+# times its later ones. New rows would overshoot, and crowd old ones out of every ranking.
+SECOND_MOMENTS = ("exp_avg_sq", "max_exp_avg_sq", "row_avg_sq", "square_avg")
+SHARE_OF_MEDIAN, SAMPLE_ROWS = 0.5, 1 << 12
 
 
 def by_row(state: dict[str, Any]) -> dict[str, Tensor]:
@@ -33,7 +37,7 @@ def fits_fewer_rows(state: dict[str, Any], table: Tensor) -> bool:
 
 
 def resized_state(state: dict[str, Any], table: Tensor, group: Group) -> dict[str, Tensor]:
-    """New tensors for the resized `table`, whose new rows have had no gradient until now."""
+    """New tensors for the resized `table`, whose new rows start without momentum."""
     starts: dict[str, Any] = {
         "sum": group.get("initial_accumulator_value", 0),
         "step_size": group.get("lr"),  # Rprop's
@@ -44,6 +48,8 @@ def resized_state(state: dict[str, Any], table: Tensor, group: Group) -> dict[st
     resized = {}
     for name, old in by_row(state).items():
         start = table[len(old) :] if name == "ax" else starts.get(name, 0)  # ASGD's average
+        if name in SECOND_MOMENTS and len(old) and len(old) < len(table):
+            start = SHARE_OF_MEDIAN * old[:: len(old) // SAMPLE_ROWS + 1].median(0).values
         resized[name] = padded(old, len(table), start)
     return resized
 

@@ -146,10 +146,10 @@ def test_training_goes_on_as_if_the_new_rows_had_been_there_and_idle(name):
         for _, optimizer in pairs:
             optimizer.step()
             optimizer.zero_grad()
-        if step == 3:  # but for their second moments, and the decay that they have not been through
+        if step == 3:  # but for their second moments, and the decay that they have missed
             for ours, theirs in zip(small.parameters(), large.parameters(), strict=True):
                 theirs.data[V:], state = ours.data[V:], pairs[1][1].state[theirs]
-                for key in state.keys() & SECOND_MOMENTS:
+                for key in state.keys() & {*SECOND_MOMENTS, "last_step"}:
                     state[key][V:] = pairs[0][1].state[ours][key][V:]
                 if "last_decay" in state and "dense" not in name:
                     marks = pairs[0][1].state[ours]["last_decay"]

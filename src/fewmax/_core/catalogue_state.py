@@ -114,7 +114,7 @@ class CatalogueState(TableHead):
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
         retired, is_fixed = (state.pop(prefix + key, None) for key in (RETIRED, FIXED_BIAS))
-        saved = state.get(prefix + "weight", state.get(prefix + "bias"))
+        saved: Any = state.get(prefix + "weight", state.get(prefix + "bias"))
         shape = (self.num_classes, *self.weight.shape[1:] * (prefix + "weight" in state))
         size = len(saved) if growth.is_smaller(saved, shape) else self.num_classes
         is_whole = getattr(saved, "shape", None) == (size, *shape[1:])  # or PyTorch will say so

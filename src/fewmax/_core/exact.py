@@ -1,7 +1,9 @@
 """The methods of a head that visit every class, or stand for a sum over them."""
 
 import math
+from collections.abc import Callable
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -266,7 +268,7 @@ class ExactMethods(TableHead):
             if torch.is_grad_enabled():  # the sampler may learn before the backward pass
                 bias = self._class_offsets(table)
             else:
-                correction = partial(self._missing_log_q, table)
+                correction = cast(Callable[[Tensor], Tensor], partial(self._missing_log_q, table))
         backend = backends.select(table.weight, self.backend)
         by_class = (correction, self._retired, table.shard_classes())
         return Scorer(bias, *by_class, table.transform, self.loss.link, backend)

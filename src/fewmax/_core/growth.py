@@ -38,8 +38,9 @@ def with_rows(old: Tensor, rows: int, out: Tensor | None = None) -> Tensor:
 
 def is_smaller(saved: object, shape: tuple[int, ...]) -> bool:
     """Whether it is a table of this `shape` but for having fewer rows."""
-    sizes = saved.shape if isinstance(saved, Tensor) else ()
-    return bool(sizes) and sizes[1:] == shape[1:] and 0 < sizes[0] < shape[0]
+    if not isinstance(saved, Tensor) or not saved.dim():
+        return False
+    return saved.shape[1:] == shape[1:] and 0 < len(saved) < shape[0]
 
 
 def loaded_into(own: Tensor, saved: Tensor, metadata: dict[str, Any]) -> Tensor:

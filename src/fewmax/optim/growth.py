@@ -74,7 +74,7 @@ def states_of(
     """A head's weight and bias, each with its state and group in each optimizer that has one."""
     if optimizers is None:
         return []
-    states, held = [], set()
+    states, held = [], set[Tensor]()
     for optimizer in optimizers if isinstance(optimizers, Iterable) else [optimizers]:
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be an optimizer, or several; got {optimizer!r:.80}")

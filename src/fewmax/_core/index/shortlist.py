@@ -13,7 +13,8 @@ from fewmax._kernels.cpu.memory import is_float32_array
 from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.reference.scores import paired_scores, without_autocast
 
-Ids, Scores = NDArray[np.int64], NDArray[np.floating[Any]]
+Ids = NDArray[np.int64]
+Scores = NDArray[Any]  # float32, or float64 for such a head
 MAX_COMPARED = 1 << 16
 
 

@@ -51,7 +51,7 @@ def topk() -> None:
 
             tasks = {"plain": plain, "own": lambda: head.topk(hidden, k)}  # noqa: B023
             times = least_milliseconds(tasks, 1 if count > 16 else 7)
-            figures = (f"{times[name]:,.0f}" for name in tasks)
+            figures = (f"{times[name]:,.1f}" for name in tasks)
             rows.append([dtype, count, k, *figures, f"{times['plain'] / times['own']:.2f}×"])
     print_table(["table", "queries", "k", "product and topk, ms", "head.topk, ms", "speed"], rows)
 

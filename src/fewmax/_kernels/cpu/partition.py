@@ -7,32 +7,34 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fewmax._kernels.cpu.jit import Floats, Ints, helper
+from fewmax._kernels.cpu.jit import Floats, Ints, helper, inlined
 from fewmax._kernels.cpu.threads import array, parallel, thread_count
-from fewmax._kernels.cpu.vector import (
-    exp_nonpositive,
-    f32,
-    largest,
-    prefetch_row,
-    use_widest_vectors,
-)
+from fewmax._kernels.cpu.vector import exp_nonpositive, f32, largest, use_widest_vectors
 
 GROUP = 64  # scores that one vectorised comparison passes over
-PREFETCH_BYTES = 4096
+
+
+@inlined
+def _number(rows: NDArray[Any], shift: int, row: int, column: int) -> f32:
+    """`rows` are the bits of float32 or bfloat16, which is the upper half of one."""
+    return np.uint32(np.uint32(rows[row, column]) << shift).view(f32)
 
 
 @parallel
 def _products(thread: int, threads: int, out: Floats, hidden: Floats, rows: NDArray[Any]) -> None:
-    """`rows` are the bits of float32 or bfloat16, which is the upper half of one."""
+    """A row from each quarter at once: one core reads four streams faster than it reads one."""
     use_widest_vectors()
-    shift, ahead = 32 - 8 * rows.itemsize, 1 + PREFETCH_BYTES // rows.strides[0]
-    for w in range(thread * len(rows) // threads, (thread + 1) * len(rows) // threads):
-        prefetch_row(rows, w + ahead)
+    shift, quarter, last = 32 - 8 * rows.itemsize, (len(rows) + 3) // 4, len(rows) - 1
+    for w in range(thread * quarter // threads, (thread + 1) * quarter // threads):
+        x, y, z = min(w + quarter, last), min(w + 2 * quarter, last), min(w + 3 * quarter, last)
         for n in range(len(hidden)):
-            total = f32(0)
+            first = second = third = fourth = f32(0)
             for i in range(rows.shape[1]):
-                total += hidden[n, i] * np.uint32(np.uint32(rows[w, i]) << shift).view(f32)
-            out[n, w] = total
+                first += hidden[n, i] * _number(rows, shift, w, i)
+                second += hidden[n, i] * _number(rows, shift, x, i)
+                third += hidden[n, i] * _number(rows, shift, y, i)
+                fourth += hidden[n, i] * _number(rows, shift, z, i)
+            out[n, w], out[n, x], out[n, y], out[n, z] = first, second, third, fourth
 
 
 def products(hidden: Tensor, rows: Tensor) -> Tensor:

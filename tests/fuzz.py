@@ -1,6 +1,6 @@
 """Feed damaged files to the parsers. Each must give a result or an `InputError`, and soon.
 
-    python tests/fuzz.py text|vectors|model SECONDS [SEED]
+    python tests/fuzz.py text|vectors|fasttext|model SECONDS [SEED]
 
 The tests run a few cases of each. This runs many, under limits on time and memory.
 """
@@ -17,6 +17,7 @@ import random
 import re
 import resource
 import shutil
+import struct
 import sys
 import tempfile
 import time
@@ -36,6 +37,7 @@ from fewmax.text import reader
 from fewmax.text.sources import read_text
 from fewmax.text.stream import stream_files
 from fewmax.text.tokenizers import TOKENIZERS
+from fewmax.vectors import fasttext
 
 SAMPLES = Path(__file__).parent / "samples"
 TEXT = "The cafe\u0301's <unk> ran.\r\n我们喜欢北京。\t한글 हिन्दी\u00a0[/red]\x1b[31m 😀\n\n3.5 x\n"
@@ -145,6 +147,27 @@ def vectors_case(folder, chance):
     model.evaluate(path)
 
 
+def fasttext_case(folder, chance):
+    """Most damage is to the header's numbers. What opens must serve words, and be saved again."""
+    names = ["skipgram.bin", "cbow.bin", "words.bin"] * 3 + ["supervised.bin", "supervised.ftz"]
+    content = bytearray((SAMPLES / "fasttext" / chance.choice(names)).read_bytes())
+    for _ in range(chance.choice([0, 0, 1, 1, 2, 3])):
+        place = chance.choice([4 * chance.randrange(1, 23), chance.randrange(len(content) - 4)])
+        (old,) = struct.unpack_from("<i", content, place)
+        new = chance.choice([*ODD_NUMBERS[:6], 64, 2**16, 2**31 - 1, -(2**31), old - 1, old + 1])
+        struct.pack_into("<I", content, place, new % 2**32)
+    path, limit = folder / "model", chance.choice([None, None, 2])
+    path.write_bytes(mutate_and_pack(content, chance) if chance.random() < 0.6 else content)
+    options = {"encoding": chance.choice(ENCODINGS), "mmap": chance.random() < 0.3}
+    model = vectors.load(path, limit=limit, **options)
+    assert np.isfinite(model.matrix).all()
+    model.most_similar(model.words[0])
+    assert np.isfinite(model.get_mean_vector(["", "unseen", "\ud800", "马"])).all()
+    (folder / "copy").write_bytes(b"".join(fasttext.encode(model)))
+    again = vectors.load(folder / "copy", encoding=options["encoding"] if model.ngrams else "utf-8")
+    assert (again.matrix == model.matrix).all()
+
+
 def mutate_json(value, chance):
     if not isinstance(value, dict | list) or not value or chance.random() < 0.05:
         return chance.choice(ODD_VALUES)
@@ -191,7 +214,7 @@ def model_case(folder, chance):
     lm.train(SAMPLES / "lm-format-2/text.txt", folder, settings=settings, resume=True, device="cpu")
 
 
-CASES = {"text": text_case, "vectors": vectors_case, "model": model_case}
+CASES = {"text": text_case, "vectors": vectors_case, "fasttext": fasttext_case, "model": model_case}
 
 
 def run_case(name, folder, seed):

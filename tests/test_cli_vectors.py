@@ -49,6 +49,7 @@ def test_every_setting_has_its_flag(fewmax, monkeypatch):
     model = vectors.Vectors("a", [[1]])
     monkeypatch.setattr(vectors, "train", lambda *_, **options: given.append(options) or model)
     chosen = {"model": "cbow", "loss": "nce", "tokenizer": "chars", "subsample": 0.5, "power": 1}
+    chosen["ngrams"] = "2-5"
     settings = {name: chosen.get(name, 20 + n) for n, name in enumerate(vars(vectors.Settings()))}
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     fewmax("vectors", "train", "text", "--out", "out", "--threads", 3, *flags)
@@ -105,3 +106,51 @@ def test_eval_shows_coverage(fewmax, file, tmp_path):
     scores = json.loads(fewmax("vectors", "eval", file, pairs, questions, "--json").out)
     assert scores[str(pairs)] == {"spearman": pytest.approx(1), "covered": 2, "total": 3}
     assert scores[str(questions)]["sections"]["zoo"]["accuracy"] is None
+
+
+def test_subwords_are_trained_served_and_trained_on(fewmax, topic_text, tmp_path):
+    train = ["vectors", "train", topic_text, "--subsample", 0, "--epochs", 1, "--out"]
+    first = [*train, tmp_path / "a", "--dim", 8, "--ngrams", "3-6", "--buckets", 9999]
+    assert "skipgram with ngrams 3-6" in fewmax(*first, "--format", "fasttext").err
+    again = fewmax(*first, "--format", "fasttext", "--resume")
+    assert ("already finished" in again.err, again.out[:8]) == (True, "found 48")
+    more = fewmax(*train, tmp_path / "b.bin", "-", "--init", tmp_path / "a", stdin="t1w1 new " * 9)
+    assert "starting from 48 vectors of 8 numbers, and adding 1 word" in more.err
+    assert "\tt3w" in fewmax("vectors", "near", tmp_path / "b.bin", "t3w9", "--top=1", "--mmap").out
+
+
+def test_near_adds_and_subtracts_words(fewmax, file):
+    near = ["vectors", "near", file, "--top", 1]
+    assert fewmax(*near, "king", "woman", "--negative", "man").out.startswith("0.9586\t\\x1b")
+    assert fewmax(*near, "man", "--restrict-vocab", 2).out == "0.0000\twoman\n"
+    assert fewmax(*near, "--by-vector", stdin="0 2 0\n[1, 0, 1]").out == (
+        "1\t1.0000\twoman\n2\t1.0000\tking\n"
+    )
+    assert "expected 3 finite" in fewmax(*near, "--by-vector", stdin="1 nan 0", status=1).err
+    assert "both" in fewmax("vectors", "near", "-", stdin="a 1", status=1).err
+
+
+@pytest.mark.parametrize(
+    ("command", "lines", "expected"),
+    [
+        ("near", ["man", "king  -woman"], "man\t0.7071\tking\nking -woman\t0.5000\tman\n"),
+        ("analogy", ["king man king"] * 2, "king man king\t0.0000\twoman\n" * 2),
+        ("similarity", ["man king", "man\twoman"], "0.7071\n\n\n0.0000\n"),
+        ("odd-one-out", ["man woman king", "woman woman man"], "woman\n\n\nman\n"),
+        ("lookup", ["king", "man woman"], "king 1 0 1\n\n\nman 1 0 0\nwoman 0 1 0\n"),
+    ],
+)
+def test_queries_come_from_standard_input(fewmax, file, command, lines, expected):
+    arguments = ["vectors", command, file, *["--top=1"] * (command in ("near", "analogy"))]
+    stdin = f"{lines[0]}\r\n\nman {HOSTILE}x king\n{lines[1]}"
+    output = fewmax(*arguments, stdin=stdin, status=1)
+    assert output.out == expected
+    assert re.fullmatch(r"fewmax: line 3: '\\x1b.* is not among the 4 words\n", output.err)
+    assert fewmax(*arguments, *lines[0].split()).out in expected
+
+
+def test_embed_gives_a_vector_for_every_line(fewmax, file):
+    output = fewmax("vectors", "embed", file, stdin="man zebra woman\n\nman, woman\nzebra\n")
+    assert output.out == "0.5 0.5 0\n0 0 0\n0 1 0\n0 0 0\n"
+    assert "which get zeros: 1" in output.err
+    assert fewmax("vectors", "embed", file, "man, woman", "--tokenizer=words").out == "0.5 0.5 0\n"

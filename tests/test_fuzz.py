@@ -4,7 +4,9 @@ import fuzz
 import pytest
 
 
-@pytest.mark.parametrize(("name", "count"), [("text", 200), ("vectors", 300), ("model", 60)])
+@pytest.mark.parametrize(
+    ("name", "count"), [("text", 200), ("vectors", 300), ("fasttext", 300), ("model", 60)]
+)
 def test_damaged_files_are_read_or_refused(name, count, tmp_path):
     assert {fuzz.run_case(name, tmp_path, seed) for seed in range(count)} == {"read", "refused"}
 

@@ -47,6 +47,8 @@ def test_what_counts_as_a_break(new, fits):
 
 def test_every_pinned_name_flag_and_call_still_works():
     present = dict(map(split, surface.lines()))
+    # An argument of a command may become optional.
+    present |= {name.removesuffix("=None"): {} for name in present if " argument " in name}
     broken = [
         name
         for name, old in map(split, PINNED)

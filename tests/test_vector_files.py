@@ -19,6 +19,7 @@ from hypothesis import strategies as st
 from fewmax import InputError, vectors
 from fewmax.text import reader
 from fewmax.vectors import Vectors, reading
+from fewmax.vectors import rows as parsers
 
 WORDS = ["the", "1990", "café", "мир", "#", '"']
 MATRIX = np.random.default_rng(0).normal(size=(6, 4)).round(5).astype(np.float32)
@@ -299,3 +300,53 @@ def test_saving_loses_nothing(tmp_path):
     vectors.save(Vectors(WORDS, MATRIX), tmp_path / "link", overwrite=True)
     assert vectors.load(path).words == WORDS
     assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize("end", [b"", b"\n"])
+@pytest.mark.parametrize("mmap", [False, True])
+def test_a_long_binary_file_is_read_in_bulk_around_its_odd_words(load, monkeypatch, end, mmap):
+    monkeypatch.setattr(reading, "SAMPLE_BYTES", 500)
+    monkeypatch.setattr(reader, "CHUNK_BYTES", 1500)
+    words = [f"wörd{n}" for n in range(600)]
+    words[50::100] = ["new york", " ", "a b c", "", "wörd1", "big cats"]
+    matrix = np.random.default_rng(0).normal(size=(600, 16)).astype("<f4")
+    rows = (w.encode() + b" " + row.tobytes() + end for w, row in zip(words, matrix, strict=True))
+    bulk, usual = [], parsers._regular_rows
+    monkeypatch.setattr(parsers, "_regular_rows", lambda *a: bulk.append(usual(*a)) or bulk[-1])
+    with pytest.warns(UserWarning, match="repeat a word"):
+        model = load(b"600 16\n" + b"".join(rows), mmap=mmap)
+    assert sum(len(each[0]) for each in bulk if each) > 300
+    assert model.words == words[:450] + words[451:]
+    assert model.near(matrix[599], top=1) == [("wörd599", pytest.approx(1))]
+    assert ("matrix" in vars(model)) != mmap
+    assert (model.matrix == np.delete(matrix, 450, 0)).all()
+
+
+def test_a_mapped_file_is_cut_to_a_limit_and_outlives_its_replacement(tmp_path):
+    (path := tmp_path / "words.bin").write_bytes(binary())
+    model = vectors.load(path, mmap=True, limit=3)
+    vectors.save(model, path, overwrite=True)
+    assert (model[WORDS[:3]] == MATRIX[:3]).all()
+    assert (vectors.load(path).matrix == MATRIX[:3]).all()
+
+
+@pytest.mark.parametrize(("form", "cause"), [("GloVe", "text"), ("gzip of binary", "compressed")])
+def test_what_cannot_be_mapped_is_named(load, form, cause):
+    with pytest.raises(InputError, match=f"cannot map .*: it is {cause}.*`mmap=True`"):
+        load(FORMS[form], mmap=True)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_the_compiled_parser_reads_every_form(load, monkeypatch, form):
+    monkeypatch.setattr(parsers, "NUMBERS_BEFORE_COMPILING", 0)
+    model = load(FORMS[form])
+    assert (model.words, model.matrix.tolist()) == (WORDS, MATRIX.tolist())
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(st.from_regex(r"[-+]?[0-9]{0,12}\.?[0-9]{0,12}([eE][-+]?[0-9]{0,2})?x?", fullmatch=True))
+def test_the_compiled_parser_agrees_with_float_or_declines(number):
+    if batch := parsers._parse_compiled([f"é {number} -1.5e-3 "], 2):
+        assert batch.words == ["é"]
+        assert batch.matrix.tobytes() == np.array([float(number), -0.0015], "<f4").tobytes()
+    assert parsers._parse_compiled(["a 0.25 -3E+2"], 2).matrix.tolist() == [[0.25, -300]]

@@ -1,12 +1,14 @@
 """Look-up, neighbours, analogies and evaluation, against gensim and worked examples."""
 
 import re
+from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.stats import spearmanr
 
 from fewmax import InputError, vectors
-from fewmax.vectors import Vectors, evaluation
+from fewmax.vectors import Vectors, search
 
 ROYALS = Vectors(
     ["man", "woman", "king", "queen", "café", "Paris", "nothing", "7"],
@@ -82,6 +84,12 @@ def test_an_unknown_word_gets_close_spellings(word, message):
         (lambda: ROYALS.near(["man", "king", "queen"]), "give one word"),
         (lambda: ROYALS.near("man", top=2.5), "`top`"),
         (lambda: ROYALS.near("man", top=0), "`top`"),
+        (lambda: ROYALS.most_similar(), "at least one word"),
+        (lambda: ROYALS.most_similar("man", restrict_vocab=0), "`restrict_vocab`"),
+        (lambda: ROYALS.most_similar_batch("man"), "not one word"),
+        (lambda: ROYALS.most_similar_batch(["man"], []), "1 queries, and `negative` 0"),
+        (lambda: ROYALS.doesnt_match("man woman king"), "a list of two or more"),
+        (lambda: ROYALS.get_mean_vector(["man"], [1, 2]), "for each of 1 words"),
     ],
 )
 def test_mistakes_are_named(mistake, message):
@@ -89,18 +97,65 @@ def test_mistakes_are_named(mistake, message):
         mistake()
 
 
-def test_answers_are_gensims(twins):
-    model, peer = twins
+@pytest.mark.parametrize("rows_at_once", [3, 1000])
+def test_answers_are_gensims(twins, monkeypatch, rows_at_once):
+    monkeypatch.setattr(search, "ROWS_AT_ONCE", rows_at_once)
+    (model, peer), vector, first = twins, np.array([1, 2, 0, -1.0]), {"restrict_vocab": 7}
+    terms = ["w1", ("w2", 3), vector], ["w3", "w4"]
     for ours, theirs in [
         (model.near("w3"), peer.most_similar("w3")),
+        (model.most_similar(*terms, 99), peer.most_similar(*terms, 99)),
+        (model.most_similar("W20", **first), peer.most_similar("W20", **first)),
+        (model.similar_by_vector(vector, 3), peer.similar_by_vector(vector, 3)),
+        (model.most_similar(negative=vector), peer.most_similar(negative=[vector])),
         (model.analogy("w1", "w2", "w3"), peer.most_similar(["w2", "w3"], ["w1"])),
     ]:
         assert ours == [(word, pytest.approx(cosine, abs=1e-6)) for word, cosine in theirs]
 
 
+def test_means_and_the_odd_one_out_are_gensims(twins):
+    (model, peer), words = twins, ["w1", "zebra", "w2", "W13", "w1"]
+    for options in [{}, {"pre_normalize": False}, {"weights": np.array([1, 5, -2, 3, 1.0])}]:
+        for whole in (options, {**options, "post_normalize": True}):
+            expected = peer.get_mean_vector(words, **whole)
+            assert model.get_mean_vector(words, **whole) == pytest.approx(expected, abs=1e-6)
+    with pytest.raises(KeyError):
+        model.get_mean_vector(words, ignore_missing=False)
+    groups = [model.words[start : start + 4] for start in range(30)]
+    assert list(map(model.doesnt_match, groups)) == list(map(peer.doesnt_match, groups))
+
+
+def test_a_batch_gives_the_answers_of_a_loop(twins, monkeypatch):
+    monkeypatch.setattr(search, "QUERIES_AT_ONCE", 2)
+    model, _ = twins
+    positive, negative = ["w1", ["w2", "w3"], model["w4"], None], [None, "w5", [], "w6"]
+    for found, *terms in zip(
+        model.most_similar_batch(positive, negative), positive, negative, strict=True
+    ):
+        assert found == [(w, pytest.approx(c, abs=1e-6)) for w, c in model.most_similar(*terms)]
+    assert [word for [(word, _)] in model.most_similar_batch(model.matrix, topn=1)] == model.words
+    assert model.most_similar_batch([]) == []
+
+
+def test_equal_cosines_come_in_the_order_of_the_file(monkeypatch):
+    monkeypatch.setattr(search, "ROWS_AT_ONCE", 4)
+    model = Vectors(map(str, range(20)), np.eye(2)[np.arange(20) % 2])
+    assert [word for word, _ in model.most_similar([2, 4], topn=5)] == ["0", "6", "8", "10", "12"]
+
+
+def test_subwords_cover_every_rated_pair(tmp_path):
+    model = vectors.load(Path(__file__).parent / "samples" / "fasttext" / "fewmax.bin")
+    (path := tmp_path / "set").write_text("cat cats 3\ncat catsup 2\nthe banana 1\n")
+    cosines = [model.similarity(*line.split()[:2]) for line in path.read_text().splitlines()]
+    assert model.evaluate(path).spearman == pytest.approx(spearmanr(cosines, [3, 2, 1])[0])
+    assert model.evaluate(path, subwords=False).covered == 2
+    assert model.evaluate(path, subwords=False, restrict_vocab=1).covered == 0
+
+
 def test_scores_are_gensims(twins, evaluate, tmp_path, monkeypatch):
     (model, peer), random = twins, np.random.default_rng(1)
-    monkeypatch.setattr(evaluation, "COSINES_AT_ONCE", 1000)
+    monkeypatch.setattr(search, "ROWS_AT_ONCE", 5)
+    monkeypatch.setattr(search, "QUERIES_AT_ONCE", 70)
     rows = [random.choice(28, 4, replace=False) for _ in range(600)]
     score = evaluate("".join(f"w{a}\tW{b}\t{c % 9}\n" for a, b, c, _ in rows), model)
     _, (spearman, _), unknown_percent = peer.evaluate_word_pairs(tmp_path / "set")

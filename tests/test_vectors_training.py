@@ -263,12 +263,13 @@ def test_a_failed_save_keeps_the_last_checkpoint(topic_text, tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("description", "tensors", "message"),
     [
-        ({"format_version": 4}, {}, "format version 4.*upgrade fewmax"),
+        ({"format_version": 5}, {}, "format version 5.*upgrade fewmax"),
         ({"format_version": "x"}, {}, "damaged"),
         ({"epoch": 9}, {}, "its epoch is 9"),
         ({"settings": {"dim": -1}}, {}, "damaged.*`dim`"),
         ({"settings": [1]}, {}, "damaged"),
         ({}, {"outputs": np.zeros((3, 16), np.float32)}, "do not match"),
+        ({}, {"counts": np.ones(3, np.int64)}, "counts do not match"),
         ({}, {"inputs": np.zeros(3, np.float32)}, "damaged"),
         ({}, {"inputs": np.full((48, 16), np.nan, np.float32)}, "NaN"),
         (None, {}, "damaged"),
@@ -286,13 +287,15 @@ def test_a_damaged_checkpoint_is_named(topic_text, tmp_path, description, tensor
         vectors.train(topic_text, tmp_path / "out", settings=SMALL, resume=True)
 
 
-@pytest.mark.parametrize("version", [1, 2, 3])
+@pytest.mark.parametrize("version", [1, 2, 3, 4])
 def test_each_format_version_opens_and_resumes(tmp_path, version):
     sample = SAMPLES / f"vectors-checkpoint-format-{version}"
     shutil.copytree(sample, tmp_path, dirs_exist_ok=True)
     expected = json.loads((sample / "expected.json").read_text("utf-8"))
     model = vectors.load(tmp_path / "words.vec.checkpoint")
-    assert (model.words, model.matrix.tolist()) == (expected["words"], expected["matrix"])
+    assert model.words == expected["words"]
+    error = 1e-6 if model.ngrams else 0  # a mean is rounded
+    assert model.matrix == pytest.approx(np.array(expected["matrix"]), rel=0, abs=error)
     options = {"out": tmp_path / "words.vec", "settings": Settings(**expected["settings"])}
     [start], _, _ = events_of(tmp_path / "text.txt", resume=True, **options)
     assert start.epoch == 2

@@ -26,6 +26,7 @@ from fewmax._kernels.gpu import (
     merge,
     pairs,
     partition,
+    subwords,
     updates,
     word2vec,
 )
@@ -140,6 +141,13 @@ def word2vec_step(dim, is_cbow, has_offsets):
     word2vec.train_tiles(model, word2vec.Text(ids, ids, ids), plan, numbers.double(), is_cbow, 132)
 
 
+def subwords_step(dim):
+    table, numbers, ids = torch.empty(10**7, dim), torch.empty(999), torch.empty(999).long()
+    model = subwords.Model(table, table, table, ids, ids.int(), numbers, numbers)
+    subwords.compose(model)
+    subwords.spread(model, ids, numbers, numbers, 64)
+
+
 def usual_steps():
     """The common losses at the benchmarks' size."""
     for loss in (losses.SampledSoftmax(), losses.SampledSoftmax(remove_hits=True), losses.NCE()):
@@ -174,6 +182,8 @@ def every_kernel():
     partition_step()
     word2vec_step(112, is_cbow=False, has_offsets=False)
     word2vec_step(304, is_cbow=True, has_offsets=True)
+    subwords_step(112)
+    subwords_step(1040)
 
 
 if __name__ == "__main__":

@@ -6,14 +6,16 @@ import numpy as np
 import pytest
 import torch
 import toy_topics
-from reference_vectors import gradients
+from reference_vectors import gradients, swept
 from scipy.special import expit
 
 from fewmax import InputError, vectors
 from fewmax.vectors import Epoch, Settings, Start, gpu
 from fewmax.vectors.corpus import load_corpus
 from fewmax.vectors.cpu import padded
+from fewmax.vectors.ngrams import Ngrams
 from fewmax.vectors.schedule import Schedule
+from fewmax.vectors.sharing import Sharing
 
 SIZE, NOISE_WORD = 12, 3
 SMALL = Settings(dim=16, epochs=2, subsample=0, learning_rate=0.05)
@@ -110,6 +112,38 @@ def test_training_learns_and_a_cpu_resumes_it(name, tmp_path, options):
     assert [event.device for event in events if isinstance(event, Start)] == [name]
     assert toy_topics.knows_the_topics(vectors.load(f"{out}.checkpoint"))
     assert toy_topics.knows_the_topics(vectors.train(lines, out, settings=settings, resume=True))
+
+
+def test_a_sweep_of_subwords_follows_its_formula(device):
+    from fewmax._kernels.gpu import subwords
+
+    words = ["a", "banana", "bandana", "play", "plays", "abcdefghijklmnopqrstuvwxyz", "defghijk"]
+    random, sharing = np.random.default_rng(0), Sharing.of(words, Ngrams(1, 6, 60))
+    table, changes = (random.normal(size=(n, 304)).astype("f") for n in (len(sharing.members), 7))
+    order, overlaps = random.permutation(7), random.random((7, 2), "f")
+    changes[3], direction = 0, np.full(304, 304**-0.5, np.float32)
+    parts = table, changes, changes, sharing.starts, sharing.rows, sharing.shares, sharing.steps
+    model = subwords.Model(*(torch.tensor(part, device=device) for part in parts))
+    subwords.compose(model)
+    model.vectors.add_(torch.tensor(changes, device=device))
+    given = (torch.tensor(part, device=device) for part in (order, overlaps, direction))
+    subwords.spread(model, *given, programs=1)
+    subwords.compose(model)
+    expected = swept(sharing, table, changes, order, overlaps, direction)
+    assert model.table.cpu().numpy() == pytest.approx(expected[0], abs=1e-4)
+    assert model.vectors.cpu().numpy() == pytest.approx(expected[1], abs=1e-4)
+
+
+@pytest.mark.parametrize("model", ["skipgram", "cbow"])
+def test_subwords_learn_and_miss_no_example(name, model, monkeypatch):
+    monkeypatch.setattr("fewmax.vectors.sweeps.MIN_SWEEPS", 4)
+    settings, events = dataclasses.replace(SMALL, model=model, window=1, ngrams="3-4"), []
+    lines = [[f"{stem}{n % 2}", f"{stem}{n % 3}"] for n in range(150) for stem in ("cat", "dog")]
+    trained = vectors.train(lines, settings=settings, device=name, report=events.append)
+    first, last = (event for event in events if isinstance(event, Epoch))
+    assert (first.examples, last.examples) == (600, 600)
+    assert last.loss < 0.8 * first.loss
+    assert {word for word, _ in trained.near("cats", top=3)} == {"cat0", "cat1", "cat2"}
 
 
 def test_a_kernel_with_wrong_answers_is_never_trained_with(name, monkeypatch):

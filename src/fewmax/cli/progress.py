@@ -195,7 +195,7 @@ class ComparisonDisplay(_Display):
 class VectorsDisplay(_Display):
     """The `report` of `vectors.train`."""
 
-    _epochs, _has_progress = 0, False
+    _epochs, _has_progress, had_finished = 0, False, False
 
     def __call__(self, event: vectors.Start | vectors.Progress | vectors.Epoch) -> None:
         match event:
@@ -212,7 +212,12 @@ class VectorsDisplay(_Display):
 
     def _show_start(self, start: vectors.Start) -> None:
         settings, self._epochs = start.settings, start.settings.epochs
+        if start.threads == 0:
+            self.had_finished = True
+            note("this run has already finished; to train its vectors further, pass them to --init")
+            return
         self._show_tokenizer(settings.tokenizer)
+        subwords = f" with ngrams {settings.ngrams}" if settings.ngrams else ""
         where = _count(start.threads, "thread") if start.device == "cpu" else start.device
         rare = start.rare_tokens / start.train_tokens
         cap = "" if settings.max_vocab is None else f" with max-vocab {settings.max_vocab:,}"
@@ -220,9 +225,14 @@ class VectorsDisplay(_Display):
             f"{start.train_tokens:,} tokens; vocabulary {start.vocabulary_size:,} "
             f"(tokenizer {settings.tokenizer}); min-count {settings.min_count}{cap} leaves out "
             f"{start.rare_words:,} words, {rare:.1%} of the text\n"
-            f"{settings.model}, loss {settings.loss}, k = {settings.samples:,}; "
+            f"{settings.model}{subwords}, loss {settings.loss}, k = {settings.samples:,}; "
             f"{_count(settings.epochs, 'epoch')}, on {where}"
         )
+        if start.old_words:
+            note(
+                f"starting from {start.old_words:,} vectors of {settings.dim} numbers, "
+                f"and adding {_count(start.new_words, 'word')}"
+            )
         if start.epoch:
             self._resumes_from = "the last whole epoch"
             note(f"resuming after epoch {start.epoch}")

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
@@ -21,16 +22,21 @@ from fewmax._app.arrays import all_finite
 from fewmax._app.files import clear, saving, staging
 from fewmax._app.settings import differences
 from fewmax._errors import InputError, newer_format, option, other_run
-from fewmax.vectors.model import Floats
+from fewmax.text.user_dict import UserDict, user_dict_from_json
+from fewmax.vectors.history import History
+from fewmax.vectors.model import Vectors
+from fewmax.vectors.ngrams import Floats
 from fewmax.vectors.settings import Settings
+from fewmax.vectors.sharing import Sharing, ngrams_of
 
-FORMAT, FORMAT_VERSION = "fewmax-vectors-checkpoint", 3
+FORMAT, FORMAT_VERSION = "fewmax-vectors-checkpoint", 4
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     """The state after `epoch`. Columns past `settings.dim` are padding.
 
+    With subwords, `inputs` has the rows of `Sharing`.
     `replaces` is the `stamp` of the output when the run began. Early checkpoints have None.
     """
 
@@ -42,13 +48,44 @@ class Checkpoint:
     outputs: Floats
     replaces: str | None = None
     marks: bool = True  # as in `Vocabulary`
+    counts: NDArray[np.int64] | None = None
+    user_dict: UserDict = ()
+    init_digest: str = ""
 
-    def check_continues(self, settings: Settings, text_digest: str, path: Path) -> None:
-        changes = list(differences(self.settings, settings).values())
-        if not changes and text_digest != self.text_digest:
+    def check_continues(self, now: "Checkpoint", path: Path) -> None:
+        changes = list(differences(self.settings, now.settings).values())
+        if self.init_digest != now.init_digest:
+            changes.append(f"{'another' if self.init_digest else 'no'} {option('init')}")
+        if self.user_dict != now.user_dict:
+            changes.append(f"{'another' if self.user_dict else 'no'} {option('user_dict')}")
+        if not changes and now.text_digest != self.text_digest:
             changes = ["another text"]
         if changes:
             raise other_run(path, changes)
+
+    def vectors(self, limit: int | None = None, sharing: Sharing | None = None) -> Vectors:
+        """The first `limit` words. The model's outputs are a view of these."""
+        settings, words = self.settings, self.words[:limit]
+        inputs = np.ascontiguousarray(self.inputs[:, : settings.dim])
+        counts = np.ones(len(words), np.int64) if self.counts is None else self.counts
+        history = History(
+            counts=counts[:limit],
+            outputs=self.outputs[:limit, : settings.dim],
+            tokens=int(counts.sum()),
+            model=settings.model,
+            window=settings.window,
+            epochs=min(settings.epochs, 2**31 - 1),
+            min_count=min(settings.min_count, 2**31 - 1),
+            samples=settings.samples,
+            subsample=settings.subsample or 0.999,  # fastText's 0 would drop every word
+        )
+        if ngrams := ngrams_of(settings):
+            sharing = sharing or Sharing.of(self.words, ngrams)
+            model = Vectors._of(words, sharing.subwords(words, inputs), history)
+        else:
+            model = Vectors._of(words, inputs[:limit], history)
+        model._user_dict = self.user_dict
+        return model
 
 
 def beside(out: Path) -> Path:
@@ -77,11 +114,15 @@ def write(checkpoint: Checkpoint, path: Path) -> Callable[[], None]:
         "epoch": checkpoint.epoch,
         "marks": checkpoint.marks,
         "replaces": checkpoint.replaces,
+        "init_digest": checkpoint.init_digest,
     }
     tensors: dict[str, Any] = {
         "inputs": checkpoint.inputs,
         "outputs": checkpoint.outputs,
         "words": np.frombuffer("\n".join(checkpoint.words).encode(), np.uint8),
+        "counts": checkpoint.counts,
+        # Not in the metadata, whose first bytes must show what the file is.
+        "user_dict": np.frombuffer(json.dumps(checkpoint.user_dict).encode(), np.uint8),
     }
     with ExitStack() as stack:
         stack.enter_context(saving(f"a checkpoint in {path}"))
@@ -118,6 +159,11 @@ def read(path: Path) -> Checkpoint:
                 tables = [
                     file.get_tensor(name)[:, : settings.dim] for name in ("inputs", "outputs")
                 ]
+                counts, user_dict, init_digest = None, b"[]", description.get("init_digest", "")
+                if version >= 4:
+                    counts = file.get_tensor("counts")
+                    user_dict = file.get_tensor("user_dict").tobytes()
+                entries = user_dict_from_json(json.loads(user_dict))
     except KeyError as error:
         raise damaged(f"it has no {error}") from None
     except (OSError, SafetensorError, ValueError, TypeError, IndexError, RecursionError) as error:
@@ -126,10 +172,19 @@ def read(path: Path) -> Checkpoint:
         raise newer_format(path, version, FORMAT_VERSION)
     if type(epoch) is not int or not 1 <= epoch <= settings.epochs:
         raise damaged(f"its epoch is {epoch!r:.40}")
-    for table in tables:
-        if table.shape != (len(words), settings.dim) or table.dtype != np.float32:
+    if len(set(words)) < len(words):
+        raise damaged("it repeats a word")
+    if counts is not None and not (
+        counts.shape == (len(words),) and counts.dtype == np.int64 and counts.min() > 0
+    ):
+        raise damaged("its counts do not match its words")
+    ngrams = ngrams_of(settings)
+    sizes = len(Sharing.of(words, ngrams).members) if ngrams else len(words), len(words)
+    for table, size in zip(tables, sizes, strict=True):
+        if table.shape != (size, settings.dim) or table.dtype != np.float32:
             raise damaged("its tables do not match its words and settings")
         if not all_finite(table):
             raise damaged("it holds NaN or infinity")
     replaces, marks = description.get("replaces"), description.get("marks") is True
-    return Checkpoint(settings, digest, epoch, words, tables[0], tables[1], replaces, marks)
+    rest = replaces, marks, counts, entries, init_digest
+    return Checkpoint(settings, digest, epoch, words, tables[0], tables[1], *rest)

@@ -3,7 +3,8 @@
 import functools
 import hashlib
 import os
-from collections.abc import Iterable
+import warnings
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -17,8 +18,10 @@ from fewmax._kernels.cpu.windows import LINE_END
 from fewmax.text.reader import Source
 from fewmax.text.sources import names_of
 from fewmax.text.stream import BLOCK_IDS, END_ID, LEFT_OUT, stream_files, stream_lines
+from fewmax.text.user_dict import UserDict
 from fewmax.text.vocabulary import Ids, too_few_words
-from fewmax.vectors.model import Floats, Word
+from fewmax.vectors.model import Word
+from fewmax.vectors.ngrams import Floats
 from fewmax.vectors.settings import Settings
 
 Text = Source | Iterable[Source] | Iterable[Iterable[Word]]
@@ -54,6 +57,15 @@ class Corpus:
 
     def kept_counts(self, settings: Settings) -> Probabilities:
         return self.counts * self.keep_probabilities(settings)
+
+    def warn_of_subsampling(self, settings: Settings) -> None:
+        if (kept := self.kept_counts(settings).sum() / self.counts.sum()) < 0.5:
+            warnings.warn(
+                f"{option('subsample', settings.subsample)} drops {min(1 - kept, 0.99):.0%} of the "
+                f"text, which has {len(self.words):,} distinct words. For item ids or a small "
+                f"vocabulary, pass {option('subsample', 0)}",
+                stacklevel=3,
+            )
 
     def context_size(self, window: int) -> float:
         """An upper estimate of the number of context words around a centre."""
@@ -117,9 +129,14 @@ def load_corpus(
     threads: int = 1,
     field: str | None = None,
     marks: bool = True,
+    user_dict: UserDict = (),
+    old_words: Collection[str] = (),
 ) -> Corpus:
+    """Any of the `old_words` is kept, however rare, and all of them count towards `max_vocab`."""
     if files:
-        stream, tokenizer = stream_files(files, settings.tokenizer, encoding, threads, field, marks)
+        stream, tokenizer = stream_files(
+            files, settings.tokenizer, encoding, threads, field, marks, user_dict=user_dict
+        )
         names, tokenizer_name = names_of(files), tokenizer.name
     else:
         stream, names, tokenizer_name = stream_lines(lines), "the text", settings.tokenizer
@@ -129,12 +146,18 @@ def load_corpus(
         counts[stream.tokens.index(" ")] = 0
     if not counts.any():
         raise InputError(f"there are no words in {names}")
-    if counts.max() < settings.min_count:
+    is_old = np.zeros(len(counts), bool)
+    if old_words:
+        is_old = np.array([token in old_words for token in stream.tokens]) & (counts > 0)
+    if counts.max() < settings.min_count and not is_old.any():
         raise too_few_words(names, settings.min_count)
     # By falling count and then by spelling, so that ids never depend on the order of reading.
-    frequent = np.flatnonzero(counts >= settings.min_count).tolist()
+    frequent = np.flatnonzero((counts >= settings.min_count) | is_old).tolist()
     kept = np.array(sorted(frequent, key=stream.tokens.__getitem__))
-    kept = kept[np.argsort(-counts[kept], kind="stable")][: settings.max_vocab]
+    kept = kept[np.argsort(-counts[kept], kind="stable")]
+    if settings.max_vocab is not None:
+        room = settings.max_vocab - len(old_words)
+        kept = kept[is_old[kept] | ((~is_old[kept]).cumsum() <= room)]
     new_ids = np.full(len(counts), LEFT_OUT, np.int32)
     new_ids[kept], new_ids[END_ID] = np.arange(len(kept)), LINE_END
     ids = stream.renumber(new_ids)

@@ -2,7 +2,8 @@
 
 import threading
 from collections.abc import Generator, Iterator
-from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, Executor, ThreadPoolExecutor, wait
+from itertools import pairwise
 
 import numpy as np
 
@@ -11,9 +12,12 @@ from fewmax._kernels.cpu.aligned import aligned_zeros, padded
 from fewmax._kernels.cpu.lanes import ROW_LANES
 from fewmax._kernels.cpu.windows import Text
 from fewmax.vectors.corpus import Corpus
-from fewmax.vectors.model import Floats
+from fewmax.vectors.cpu_sweeps import CpuSweeper
+from fewmax.vectors.ngrams import Floats
 from fewmax.vectors.schedule import Schedule, Totals, even_stride
 from fewmax.vectors.settings import Settings
+from fewmax.vectors.sharing import Sharing
+from fewmax.vectors.sweeps import Sweeps
 
 # A job is short enough to end within a second or so of Ctrl-C. Work is counted in multiplications.
 JOB_IDS, JOB_WORK = 1 << 16, 1 << 32
@@ -28,17 +32,19 @@ SECONDS_BETWEEN_REPORTS = 0.1
 
 
 class CpuTrainer:
-    def __init__(self, corpus: Corpus, settings: Settings, threads: int) -> None:
+    def __init__(
+        self, corpus: Corpus, settings: Settings, threads: int, sharing: Sharing | None = None
+    ) -> None:
         self._ids, self._window, self._size = corpus.ids, settings.window, len(corpus.words)
         work = corpus.context_size(settings.window) * (1 + settings.samples) * padded(settings.dim)
         job_ids = max(1, min(JOB_IDS, int(JOB_WORK / work)))
         self._chunk = min(max(MIN_CHUNK_IDS, len(corpus.ids) // CHUNKS_WANTED), job_ids)
         self._chunks = -(-len(corpus.ids) // self._chunk)
-        self._jobs = range(0, self._chunks, job_ids // self._chunk)
+        self._job_chunks = job_ids // self._chunk
         self._keep = (np.append(corpus.keep_probabilities(settings), 1) * (2**32 - 1)).astype(
             np.uint32
         )
-        threads = min(threads, len(self._jobs))
+        threads = min(threads, -(-self._chunks // self._job_chunks))
         self.device, self.threads = "cpu", threads
 
         uses = corpus.kept_counts(settings)[: MAX_OWN_ROWS if threads > 1 else 0]
@@ -61,33 +67,61 @@ class CpuTrainer:
             word2vec.new_worker(self._model, self._chunk, reach, own, self._size + thread * own)
             for thread in range(threads)
         ]
+        self._sweeps = sharing and Sweeps(sharing, corpus, settings)
+        self._sweeper = sharing and CpuSweeper(sharing, self._model.inputs[: self._size])
         self._lock = threading.Lock()
         self._totals = Totals(0, 0, 0)
 
     def tables(self) -> tuple[Floats, Floats]:
         """The input and output tables, with padded rows. Fill them before `prepare`."""
-        return self._model.inputs[: self._size], self._model.outputs[: self._size]
+        inputs = self._sweeper.table if self._sweeper else self._model.inputs[: self._size]
+        return inputs, self._model.outputs[: self._size]
 
     def prepare(self) -> None:
         """Compile the kernel, or load it, so that no epoch's time includes that."""
         self._run(range(0), Schedule(0, 0, 0), self._workers[0])
+        if self._sweeper:
+            with ThreadPoolExecutor(self.threads) as pool:
+                self._sweeper.compose(pool)
+                self._sweep(pool, Schedule(0, 0, 0), 0)
 
     def epoch(self, schedule: Schedule) -> Generator[Totals, None, None]:
-        jobs, stop, self._totals = iter(self._jobs), threading.Event(), Totals(0, 0, 0)
-        with ThreadPoolExecutor(len(self._workers)) as pool:
+        stop, self._totals = threading.Event(), Totals(0, 0, 0)
+        with ThreadPoolExecutor(self.threads) as pool:
             try:
-                running = {pool.submit(self._work, jobs, schedule, w, stop) for w in self._workers}
-                while running:
-                    ended, running = wait(running, SECONDS_BETWEEN_REPORTS, FIRST_EXCEPTION)
-                    for thread in ended:
-                        thread.result()
-                    yield self._totals
+                for number, jobs in enumerate(self._periods()):
+                    running = {
+                        pool.submit(self._work, jobs, schedule, w, stop) for w in self._workers
+                    }
+                    while running:
+                        ended, running = wait(running, SECONDS_BETWEEN_REPORTS, FIRST_EXCEPTION)
+                        for thread in ended:
+                            thread.result()
+                        yield self._totals
+                    self._sweep(pool, schedule, number)
             finally:
                 stop.set()
 
+    def _periods(self) -> Iterator[Iterator[range]]:
+        """The jobs between one sweep and the next. Without subwords, those of the whole epoch."""
+        if not self._sweeps:
+            yield _cut([*range(0, self._chunks, self._job_chunks), self._chunks])
+            return
+        for period in _cut(_evenly(range(self._chunks), self._sweeps.count)):
+            rounds = -(-len(period) // (self._job_chunks * self.threads))
+            yield _cut(_evenly(period, rounds * self.threads))  # so that no thread waits long
+
+    def _sweep(self, pool: Executor, schedule: Schedule, number: int) -> None:
+        if (sweeps := self._sweeps) and self._sweeper:
+            rate = schedule.rate((number + 0.5) / sweeps.count)
+            overlaps = sweeps.overlaps(self._model.outputs[sweeps.sample], rate)
+            threads = min(self.threads, sweeps.concurrency)
+            self._sweeper.spread(pool, sweeps.order(schedule.key, number), *overlaps, threads)
+            self._sweeper.compose(pool)
+
     def _work(
         self,
-        jobs: Iterator[int],
+        jobs: Iterator[range],
         schedule: Schedule,
         worker: word2vec.Worker,
         stop: threading.Event,
@@ -97,11 +131,10 @@ class CpuTrainer:
         own = [table[worker.own_shift :][: worker.own_rows] for table in tables]
         while not stop.is_set():
             with self._lock:
-                if (first := next(jobs, None)) is None:
+                if (turns := next(jobs, None)) is None:
                     return
                 before = np.stack(shared)
             own[0][:], own[1][:] = before
-            turns = range(first, min(first + self._jobs.step, self._chunks))
             loss, examples = self._run(turns, schedule, worker)
             with np.errstate(all="ignore"), self._lock:  # divergence is reported from the loss
                 for rows, new, old in zip(shared, own, before, strict=True):
@@ -120,3 +153,11 @@ class CpuTrainer:
         return word2vec.train_chunks(
             text, places * self._chunk, self._chunk, rates, first_draw, self._model, worker
         )
+
+
+def _evenly(whole: range, parts: int) -> list[int]:
+    return [whole.start + len(whole) * part // parts for part in range(parts + 1)]
+
+
+def _cut(bounds: list[int]) -> Iterator[range]:
+    return (range(start, stop) for start, stop in pairwise(bounds) if start < stop)

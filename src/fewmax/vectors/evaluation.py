@@ -2,34 +2,47 @@
 
 import unicodedata
 from collections.abc import Sequence
+from itertools import compress
 from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fewmax.text.reader import Source
+from fewmax.vectors import search
 from fewmax.vectors.question_sets import Analogies, Pairs, read_questions
 from fewmax.vectors.results import AnalogyEvaluation, PairEvaluation
 
 if TYPE_CHECKING:
     from fewmax.vectors.model import Vectors
 
-COSINES_AT_ONCE = 1 << 24
 
-
-def evaluate(model: "Vectors", file: Source, encoding: str) -> PairEvaluation | AnalogyEvaluation:
+def evaluate(
+    model: "Vectors", file: Source, encoding: str, count: int, subwords: bool
+) -> PairEvaluation | AnalogyEvaluation:
+    """The known words are the first `count`."""
     questions = read_questions(file, encoding)
+    asked = [[fold(word) for word in row] for row in questions.words]
     # Of words that differ only in case, the first in the file stands for all.
-    first_ids: dict[str, int] = {}
-    firsts = np.array([first_ids.setdefault(fold(word), i) for i, word in enumerate(model.words)])
-    ids = np.array([[first_ids.get(fold(word), -1) for word in row] for row in questions.words])
-    is_covered = ids.min(axis=1) >= 0
+    cases: dict[str, list[int]] = {word: [] for row in asked for word in row}
+    for index, word in enumerate(map(fold, model.words[:count])):
+        if word in cases:
+            cases[word].append(index)
+    is_covered = np.array([all(cases[word] for word in row) for row in asked])
     if isinstance(questions, Pairs):
-        ones, others = map(model._unit_vectors, ids[is_covered].T)
-        spearman = _spearman((ones * others).sum(axis=1), np.array(questions.ratings)[is_covered])
-        return PairEvaluation(spearman=spearman, covered=int(is_covered.sum()), total=len(ids))
-    is_right = np.zeros(len(ids), bool)
-    is_right[is_covered] = _answers(model, ids[is_covered, :3], firsts) == ids[is_covered, 3]
+        is_covered |= subwords and bool(model.ngrams)
+        words = [
+            model.words[cases[word][0]] if cases[word] else word
+            for row in compress(asked, is_covered)
+            for word in row
+        ]
+        units = search.unit(model[words])
+        cosines = (units[::2] * units[1::2]).sum(axis=1)
+        spearman = _spearman(cosines, np.array(questions.ratings)[is_covered])
+        return PairEvaluation(spearman=spearman, covered=int(is_covered.sum()), total=len(asked))
+    is_right = np.zeros(len(asked), bool)
+    covered = [[cases[word] for word in row] for row in compress(asked, is_covered)]
+    is_right[is_covered] = _are_right(model, covered, count)
     return _accuracies(questions, is_right, is_covered)
 
 
@@ -47,23 +60,16 @@ def _spearman(*samples: NDArray[np.floating]) -> float | None:
     return float(np.corrcoef(ranks)[0, 1])
 
 
-def _answers(
-    model: "Vectors", questions: NDArray[np.intp], firsts: NDArray[np.intp]
-) -> NDArray[np.intp]:
-    """The best word for each row of a, b and c that is none of them in any case, or −1."""
-    answers = np.full(len(questions), -1)
-    batch = max(1, COSINES_AT_ONCE // len(model))
-    for start in range(0, len(questions), batch):
-        given = questions[start : start + batch]
-        a, b, c = map(model._unit_vectors, given.T)
-        for index, (cosines, own) in enumerate(zip(model._cosines(b - a + c), given, strict=True)):
-            cosines[own] = -np.inf
-            while cosines[best := cosines.argmax()] > -np.inf:
-                if firsts[best] not in own:
-                    answers[start + index] = firsts[best]
-                    break
-                cosines[best] = -np.inf
-    return answers
+def _are_right(model: "Vectors", questions: list[list[list[int]]], count: int) -> list[bool]:
+    """Each of a question's four words is given as its rows, in every case."""
+    given = np.array([[rows[0] for rows in each[:3]] for each in questions], np.intp)
+    ids, places = np.unique(given, return_inverse=True)
+    units, (a, b, c) = search.unit(model._rows(ids)), places.reshape(-1, 3).T
+    left_out = [[row for rows in each[:3] for row in rows] for each in questions]
+    found = model._nearest(units[b] - units[a] + units[c], left_out, 1, count)
+    return [
+        bool(best) and best[0][0] in each[3] for best, each in zip(found, questions, strict=True)
+    ]
 
 
 def _accuracies(

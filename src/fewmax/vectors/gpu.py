@@ -20,9 +20,11 @@ from fewmax._kernels.cpu.aligned import padded
 from fewmax._kernels.cpu.windows import LINE_END
 from fewmax._kernels.gpu import self_check
 from fewmax.vectors.corpus import Corpus
-from fewmax.vectors.model import Floats
+from fewmax.vectors.ngrams import Floats
 from fewmax.vectors.schedule import Schedule, Totals, even_stride
 from fewmax.vectors.settings import Settings
+from fewmax.vectors.sharing import Sharing
+from fewmax.vectors.sweeps import Sweeps
 
 SEGMENT_IDS = 1 << 24
 # A small text gets fewer programs, since it needs many sequential updates.
@@ -59,17 +61,27 @@ def _working_gpu(name: DeviceName, settings: Settings) -> torch.device:
     with explaining_out_of_memory(*MEMORY_SETTINGS):
         if fault := self_check.find_fault("word2vec", device, *kind):
             raise unusable(device, fault)
+        if settings.ngrams and (fault := self_check.find_fault("subwords", device, kind[0])):
+            raise unusable(device, fault)
     return device
 
 
 class GpuTrainer:
-    def __init__(self, corpus: Corpus, settings: Settings, device: torch.device) -> None:
+    def __init__(
+        self,
+        corpus: Corpus,
+        settings: Settings,
+        device: torch.device,
+        sharing: Sharing | None = None,
+    ) -> None:
         from fewmax._kernels.gpu import word2vec
 
         self.device, self.threads = str(device), 1
         self._device, self._corpus, self._settings = device, corpus, settings
         shape = (len(corpus.words), padded(settings.dim))
-        self._tables = (np.zeros(shape, np.float32), np.zeros(shape, np.float32))
+        rows = len(sharing.members) if sharing else shape[0]
+        self._tables = (np.zeros((rows, shape[1]), np.float32), np.zeros(shape, np.float32))
+        self._sharing, self._sweeps = sharing, sharing and Sweeps(sharing, corpus, settings)
         self._resident: torch.Tensor | None = None
         segments = -(-len(corpus.ids) // SEGMENT_IDS)
         self._bounds = [len(corpus.ids) * i // segments for i in range(segments + 1)]
@@ -77,7 +89,7 @@ class GpuTrainer:
         if device.type == "cuda":
             cores = torch.cuda.get_device_properties(device).multi_processor_count
         turns = int(corpus.kept_counts(settings).sum()) // (word2vec.TILE * MIN_SEQUENTIAL_TILES)
-        self.programs = max(1, min(cores, turns))
+        self.programs, self._cores = max(1, min(cores, turns)), cores
 
     def tables(self) -> tuple[Floats, Floats]:
         """Copies on the host, as they were after the last whole epoch."""
@@ -96,7 +108,7 @@ class GpuTrainer:
         with explaining_out_of_memory(*MEMORY_SETTINGS):
             self._keep = self._upload(np.append(corpus.keep_probabilities(settings), 0))
             self._model = word2vec.Model(
-                inputs=self._upload(self._tables[0]),
+                inputs=self._upload(self._tables[0][: len(corpus.words)]),
                 outputs=self._upload(self._tables[1]),
                 input_crowds=self._upload(concurrency * shares * (1 + settings.samples)),
                 output_crowds=self._upload(concurrency * (shares + settings.samples * noise)),
@@ -105,6 +117,22 @@ class GpuTrainer:
                     corpus.alias_table(settings).astype(np.int64), device=self._device
                 ),
             )
+            self._trained = self._model.inputs, self._model.outputs
+            if self._sharing:
+                self._prepare_subwords(self._sharing)
+
+    def _prepare_subwords(self, sharing: Sharing) -> None:
+        from fewmax._kernels.gpu import subwords
+
+        entries = sharing.starts, sharing.rows, sharing.shares, sharing.steps
+        self._subwords = subwords.Model(
+            self._upload(self._tables[0]),
+            self._model.inputs,
+            torch.empty_like(self._model.inputs),
+            *(torch.tensor(each, device=self._device) for each in entries),
+        )
+        self._trained = self._subwords.table, self._model.outputs
+        subwords.compose(self._subwords)
 
     def epoch(self, schedule: Schedule) -> Generator[Totals, None, None]:
         segments, self._draws = len(self._bounds) - 1, schedule.key
@@ -116,7 +144,7 @@ class GpuTrainer:
                 self._train(ids, Schedule(schedule.key + turn, *rates), running_totals)
                 loss, examples = running_totals.tolist()
                 yield Totals((turn + 1) / segments, loss, round(examples))
-        for copy, table in zip(self._tables, self._model[:2], strict=True):
+        for copy, table in zip(self._tables, self._trained, strict=True):
             torch.from_numpy(copy).copy_(table)
 
     def _upload(self, values: np.ndarray) -> torch.Tensor:
@@ -160,6 +188,21 @@ class GpuTrainer:
         )
         self._draws += plan.tiles * plan.rounds
         text = word2vec.Text(ids[kept], lines, reaches)
-        word2vec.train_tiles(
-            self._model, text, plan, running_totals, settings.model == "cbow", self.programs
-        )
+        is_cbow = settings.model == "cbow"
+        parts = math.ceil(self._sweeps.count / (len(self._bounds) - 1)) if self._sweeps else 1
+        for part in range(parts):
+            first, last = tiles * part // parts, tiles * (part + 1) // parts
+            plan = plan._replace(first_turn=first, last_turn=last)
+            word2vec.train_tiles(self._model, text, plan, running_totals, is_cbow, self.programs)
+            if self._sweeps and first < last:
+                self._sweep(self._sweeps, schedule.rate((part + 0.5) / parts), schedule.key, part)
+
+    def _sweep(self, sweeps: Sweeps, rate: float, key: int, number: int) -> None:
+        from fewmax._kernels.gpu import subwords
+
+        outputs = self._model.outputs[torch.tensor(sweeps.sample, device=self._device)]
+        overlaps, direction = map(self._upload, sweeps.overlaps(outputs.cpu().numpy(), rate))
+        order = torch.tensor(sweeps.order(key, number), device=self._device)
+        programs = min(self._cores, sweeps.concurrency)
+        subwords.spread(self._subwords, order, overlaps, direction, programs)
+        subwords.compose(self._subwords)

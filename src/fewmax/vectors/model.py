@@ -4,20 +4,27 @@ import difflib
 import functools
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
+from fewmax._app.arrays import all_finite
 from fewmax._app.settings import check_count
 from fewmax._errors import InputError
 from fewmax.text.reader import Source
+from fewmax.text.tokenizers import Tokenizer, make_tokenizer
+from fewmax.text.user_dict import UserDict
+from fewmax.vectors import search
 from fewmax.vectors.evaluation import evaluate, fold
+from fewmax.vectors.history import History
+from fewmax.vectors.ngrams import Floats, Subwords
 from fewmax.vectors.results import AnalogyEvaluation, PairEvaluation
 
-Floats = NDArray[np.float32]
 Word = str | int
+Terms = Word | ArrayLike | Iterable[Word | ArrayLike]
 
 SUGGESTIONS = 5
 MAX_WORDS_TO_COMPARE = 200_000  # files put frequent words first
@@ -30,27 +37,64 @@ class UnknownWordError(InputError, KeyError):
 class Vectors:
     """Word vectors, with queries by cosine similarity. `matrix[i]` is the vector of `words[i]`.
 
-    A whole number stands for the word that `str` makes of it. An unknown word raises an error
+    A whole number stands for the word that `str` makes of it. A model with subwords makes a vector
+    for any other word, though that word is not `in` it. Otherwise an unknown word raises an error
     that suggests close spellings, and is both an `InputError` and a `KeyError`.
     """
 
+    _table: search.Table | None = None  # makes the rows of a mapped or subword model
+    _history: History | None = None
+    _user_dict: UserDict = ()
+    _searched: tuple[search.Table, Floats] | None = None
+
     def __init__(self, words: Iterable[str], matrix: ArrayLike) -> None:
         self.words = [str(word) for word in words]
-        self.matrix: Floats = np.asarray(matrix, np.float32).view()
+        self.matrix = np.asarray(matrix, np.float32).view()
         self.matrix.flags.writeable = False  # the rows' lengths are cached
         if self.matrix.ndim != 2 or len(self.matrix) != len(self.words) or not self.matrix.size:
             raise InputError(
                 f"the matrix needs a row for each of {len(self.words)} words, and cannot be "
                 f"empty; its shape is {self.matrix.shape}"
             )
-        self._ids = {word: index for index, word in enumerate(self.words)}
+        self._ids = ids_of(self.words)
         if len(self._ids) < len(self.words):
             raise InputError(f"the word {Counter(self.words).most_common(1)[0][0]!r} is repeated")
+
+    @classmethod
+    def _of(
+        cls,
+        words: list[str],
+        table: search.Table,
+        history: History | None = None,
+        ids: dict[str, int] | None = None,
+    ) -> Self:
+        """Without the checks: the words are distinct, and the table has a row for each."""
+        model = cls.__new__(cls)
+        model.words, model._ids, model._history = words, ids or ids_of(words), history
+        if isinstance(table, np.ndarray):
+            model.matrix = table.view()
+            model.matrix.flags.writeable = False
+        else:
+            model._table = table
+        return model
+
+    @functools.cached_property
+    def matrix(self) -> Floats:
+        """All vectors, read-only. A mapped or subword model makes them when first asked."""
+        matrix = self._first_rows(len(self))
+        matrix.flags.writeable = False
+        return matrix
 
     @property
     def dim(self) -> int:
         """The size of a vector."""
-        return self.matrix.shape[1]
+        return (self._table or self.matrix).shape[1]
+
+    @property
+    def ngrams(self) -> tuple[int, int] | None:
+        """The least and the most characters of a subword, or None without subwords."""
+        subwords = self._subwords
+        return (subwords.ngrams.shortest, subwords.ngrams.longest) if subwords else None
 
     def __len__(self) -> int:
         return len(self.words)
@@ -64,11 +108,12 @@ class Vectors:
     def __getitem__(self, words: Word | Iterable[Word]) -> Floats:
         """A word's vector, or a row for each of several words."""
         if isinstance(words, Iterable) and not isinstance(words, str):
-            return self.matrix[[self.index(word) for word in words]]
-        return self.matrix[self.index(words)].copy()
+            return self._look_up(list(words))
+        return self._look_up([words])[0]
 
     def __repr__(self) -> str:
-        return f"<Vectors: {len(self):,} words, dim {self.dim}>"
+        ngrams = ", ngrams {}-{}".format(*self.ngrams) if self.ngrams else ""
+        return f"<Vectors: {len(self):,} words, dim {self.dim}{ngrams}>"
 
     def index(self, word: Word) -> int:
         """The row of `word` in `matrix`."""
@@ -82,37 +127,134 @@ class Vectors:
 
     def similarity(self, first: Word, second: Word) -> float:
         """The cosine similarity of two words."""
-        one, other = self._unit_vectors([self.index(first), self.index(second)])
+        one, other = search.unit(self._look_up([first, second]))
         return float(one @ other)
 
     def near(self, word: Word | ArrayLike, *, top: int = 10) -> list[tuple[str, float]]:
         """The words closest to another word, or to a vector, with their cosines."""
-        if isinstance(word, str | int | np.integer):
-            index = self.index(str(word))
-            return self._closest(self.matrix[index], [index], top)
-        vector = np.asarray(word)
-        is_vector = vector.shape == (self.dim,) and vector.dtype.kind in "iuf"
-        if not is_vector or not np.isfinite(vector).all():
-            raise InputError(
-                f"give one word, or a vector of {self.dim} finite numbers, such as "
-                f"`model[words].mean(0)`; got {word!r:.60}"
-            )
-        return self._closest(vector.astype(np.float32), [], top)
+        check_count("top", top)
+        return self.most_similar([word], topn=top)
 
     def analogy(self, a: Word, b: Word, c: Word, *, top: int = 10) -> list[tuple[str, float]]:
         """Answers to "a is to b as c is to ?": the words closest to b − a + c, as unit vectors."""
-        given = [self.index(word) for word in (a, b, c)]
-        first, second, third = self._unit_vectors(given)
-        return self._closest(second - first + third, given, top)
+        check_count("top", top)
+        return self.most_similar([b, c], [a], topn=top)
+
+    def most_similar(
+        self,
+        positive: Terms | None = None,
+        negative: Terms | None = None,
+        topn: int = 10,
+        *,
+        restrict_vocab: int | None = None,
+    ) -> list[tuple[str, float]]:
+        """The words closest to the sum of `positive` less that of `negative`, with their cosines.
+
+        Args:
+            positive: a word, a vector, or a list of them. A word counts as its unit vector, and
+                is left out of the answer. A pair `(word, weight)` scales it.
+            negative: the same.
+            topn: how many words.
+            restrict_vocab: answer from this many first words, which are the most frequent.
+        """
+        options: dict[str, Any] = {"topn": topn, "restrict_vocab": restrict_vocab}
+        return self.most_similar_batch([positive], [negative], **options)[0]
+
+    def most_similar_batch(
+        self,
+        positive: Iterable[Terms | None],
+        negative: Iterable[Terms | None] | None = None,
+        *,
+        topn: int = 10,
+        restrict_vocab: int | None = None,
+    ) -> list[list[tuple[str, float]]]:
+        """`most_similar` for each item of `positive` and `negative`, many times as fast as a loop.
+
+        `positive` may be a list of words, or a matrix with a query in each row.
+        """
+        check_count("topn", topn)
+        if isinstance(positive, str) or isinstance(negative, str):
+            raise InputError("give a list with an item for each query, and not one word")
+        added = list(positive)
+        taken = [None] * len(added) if negative is None else list(negative)
+        if len(added) != len(taken):
+            raise InputError(f"`positive` has {len(added)} queries, and `negative` {len(taken)}")
+        queries = np.empty((len(added), self.dim), np.float32)
+        left_out = list(map(self._sum_terms, added, taken, queries))
+        found = self._nearest(queries, left_out, int(topn), restrict_vocab)
+        return [[(self.words[index], cosine) for index, cosine in best] for best in found]
+
+    def similar_by_vector(
+        self, vector: ArrayLike, topn: int = 10, *, restrict_vocab: int | None = None
+    ) -> list[tuple[str, float]]:
+        """The words closest to a vector, with their cosines."""
+        return self.most_similar([self._checked(vector)], topn=topn, restrict_vocab=restrict_vocab)
+
+    def doesnt_match(self, words: Iterable[Word]) -> str:
+        """The odd one out: the word that is furthest from the mean of their unit vectors."""
+        if isinstance(words, str) or len(given := list(words)) < 2:
+            raise InputError("give a list of two or more words")
+        units = search.unit(self._look_up(given))
+        return str(given[int((units @ units.mean(0)).argmin())])
+
+    def get_mean_vector(
+        self,
+        keys: str | Iterable[Word],
+        weights: ArrayLike | None = None,
+        *,
+        pre_normalize: bool = True,
+        post_normalize: bool = False,
+        ignore_missing: bool = True,
+    ) -> Floats:
+        """A sentence's mean vector. It is zeros if none of its words has a vector.
+
+        Args:
+            keys: its words. A string is split at whitespace, or segmented if the model was
+                trained with a `user_dict`.
+            weights: a number for each word.
+            pre_normalize: take the mean of unit vectors, as fastText does.
+            post_normalize: scale the mean to length 1.
+            ignore_missing: leave out unknown words, which otherwise raise an error.
+        """
+        words: list[Word] = [*(self._tokenizer.split(keys) if isinstance(keys, str) else keys)]
+        factors = np.ones(len(words)) if weights is None else np.asarray(weights, float)
+        if factors.shape != (len(words),) or not np.isfinite(factors).all():
+            raise InputError(f"`weights` needs a finite number for each of {len(words)} words")
+        kept = [i for i, word in enumerate(words) if self._serves(word) or not ignore_missing]
+        rows, factors = self._look_up([words[i] for i in kept]), factors[kept]
+        if pre_normalize:
+            rows, factors = search.unit(rows), factors * rows.any(axis=1)
+        mean = (factors @ rows / (abs(factors).sum() or 1)).astype(np.float32)
+        return search.unit(mean[None])[0] if post_normalize else mean
 
     def evaluate(
-        self, file: Source, *, encoding: str = "utf-8"
+        self,
+        file: Source,
+        *,
+        encoding: str = "utf-8",
+        restrict_vocab: int | None = None,
+        subwords: bool = True,
     ) -> PairEvaluation | AnalogyEvaluation:
         """Score the vectors on a file of `word word rating` lines, or of `a b c answer` lines.
 
         Case is ignored. A line with an unknown word is left out, and is not counted as covered.
+        Words past the first `restrict_vocab` are unknown. A model with subwords covers every rated
+        pair, unless `subwords` is false.
         """
-        return evaluate(self, file, encoding)
+        return evaluate(self, file, encoding, self._count(restrict_vocab), subwords)
+
+    @property
+    def _subwords(self) -> Subwords | None:
+        return self._table if isinstance(self._table, Subwords) else None
+
+    @functools.cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return (
+            make_tokenizer("jieba", user_dict=self._user_dict) if self._user_dict else Tokenizer()
+        )
+
+    def _serves(self, word: object) -> bool:
+        return word in self or bool(self._subwords and isinstance(word, str | Integral))
 
     def _find(self, word: object) -> int | None:
         if not isinstance(word, str | Integral):
@@ -138,30 +280,92 @@ class Vectors:
         close = difflib.get_close_matches(folded[:100], candidates, SUGGESTIONS, cutoff=0.65)
         return list(dict.fromkeys(other_cases + close))[:SUGGESTIONS]
 
-    @functools.cached_property
-    def _inverse_lengths(self) -> Floats:
-        return _inverse_lengths(self.matrix)
+    def _rows(self, ids: Any) -> Floats:
+        if self._table is None or "matrix" in vars(self):
+            return self.matrix[ids]
+        return _finite(self._table[ids])
 
-    def _unit_vectors(self, ids: ArrayLike) -> Floats:
-        rows = np.asarray(ids, np.intp)
-        return self.matrix[rows] * self._inverse_lengths[rows, None]
+    def _first_rows(self, count: int) -> Floats:
+        rows = np.empty((count, self.dim), np.float32)
+        for block in search.blocks(count):
+            rows[block] = self._rows(block)
+        return rows
 
-    def _cosines(self, queries: Floats) -> Floats:
-        """(queries, words)."""
-        cosines = (queries * _inverse_lengths(queries)[:, None]) @ self.matrix.T
-        cosines *= self._inverse_lengths
-        return cosines
+    def _look_up(self, words: Sequence[Word]) -> Floats:
+        found = [self._find(word) if self._serves(word) else self.index(word) for word in words]
+        ids = np.array([index for index in found if index is not None], np.intp)
+        if not self._subwords or len(ids) == len(words):
+            return self._rows(ids)
+        is_known = np.array([index is not None for index in found])
+        rows = np.empty((len(words), self.dim), np.float32)
+        rows[is_known] = self._rows(ids)
+        unseen = [str(word) for word, known in zip(words, is_known, strict=True) if not known]
+        rows[~is_known] = _finite(self._subwords.unseen(unseen))
+        return rows
 
-    def _closest(self, query: Floats, left_out: list[int], top: int) -> list[tuple[str, float]]:
-        check_count("top", top)
-        cosines = self._cosines(query[None])[0]
-        enough = min(top + len(left_out), len(self))
-        best = np.flatnonzero(cosines >= np.partition(cosines, -enough)[-enough])
-        best = best[np.argsort(-cosines[best], kind="stable")][:enough]
-        return [(self.words[i], float(cosines[i])) for i in best if i not in left_out][:top]
+    def _checked(self, given: Any) -> Floats:
+        vector = np.asarray(given)
+        if vector.shape == (self.dim,) and vector.dtype.kind in "iuf":
+            with np.errstate(over="ignore"):
+                if all_finite(vector := vector.astype(np.float32)):
+                    return vector
+        raise InputError(
+            f"give one word, or a vector of {self.dim} finite numbers, such as "
+            f"`model[words].mean(0)`; got {given!r:.60}"
+        )
+
+    def _sum_terms(self, positive: Terms | None, negative: Terms | None, out: Floats) -> list[int]:
+        """Write a query's vector to `out`. Returns the rows of its words."""
+        terms = [(sign, t) for sign, side in ((1, positive), (-1, negative)) for t in _listed(side)]
+        if not terms:
+            raise InputError("give at least one word or vector")
+        total, given = np.zeros(self.dim), []
+        for sign, term in terms:
+            is_weighted = isinstance(term, tuple) and len(term) == 2 and isinstance(term[0], str)
+            key, weight = term if is_weighted else (term, 1)
+            if isinstance(key, str | Integral):
+                given.append(self._find(key))
+                key = search.unit(self._look_up([str(key)]))[0]
+            total += self._checked(key) * np.float64(sign * weight)
+        out[:] = self._checked(total)
+        return [index for index in given if index is not None]
+
+    def _count(self, restrict_vocab: int | None) -> int:
+        if restrict_vocab is not None:
+            check_count("restrict_vocab", restrict_vocab)
+        return min(len(self), int(restrict_vocab or len(self)))
+
+    def _nearest(
+        self, queries: Floats, left_out: list[list[int]], top: int, restrict_vocab: int | None
+    ) -> list[list[tuple[int, float]]]:
+        count, searched = self._count(restrict_vocab), self._searched
+        if searched is None or len(searched[1]) < count:
+            table = self._table or self.matrix
+            if self._subwords:  # making the vectors anew for each search would take too long
+                table = self.matrix if count == len(self) else self._first_rows(count)
+            blocks = (_finite(table[b]) if self._table else table[b] for b in search.blocks(count))
+            scales = list(map(search.inverse_lengths, blocks))
+            searched = self._searched = table, np.concatenate(scales)
+        return search.nearest(searched[0], searched[1][:count], queries, left_out, top)
 
 
-def _inverse_lengths(rows: Floats) -> Floats:
-    """0 for a row of zeros, so that its cosines are 0."""
-    lengths = np.sqrt(np.einsum("ij,ij->i", rows, rows, dtype=np.float64))
-    return (1 / np.where(lengths > 1e-30, lengths, np.inf)).astype(np.float32)
+def ids_of(words: list[str]) -> dict[str, int]:
+    return dict(zip(words, range(len(words)), strict=True))
+
+
+def _listed(terms: Any) -> list[Any]:
+    """Whole numbers are words, so only fractions make a flat list one vector."""
+    if terms is None:
+        return []
+    if isinstance(terms, str) or not isinstance(terms, Iterable):
+        return [terms]
+    if isinstance(terms, np.ndarray) and terms.ndim == 1 and terms.dtype.kind == "f":
+        return [terms]
+    items = list(terms)
+    return [terms] if any(isinstance(item, float | np.floating) for item in items) else items
+
+
+def _finite(rows: Floats) -> Floats:
+    if not all_finite(rows):
+        raise InputError("the vectors hold NaN or infinity, so their file is damaged")
+    return rows

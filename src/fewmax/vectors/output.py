@@ -10,7 +10,7 @@ from fewmax._app.files import first_bytes, refuse_foreign_files, refuse_inputs
 from fewmax._errors import InputError, option
 from fewmax.text.reader import Source, open_bytes
 from fewmax.text.sources import list_files
-from fewmax.vectors import checkpoint, reading, writing
+from fewmax.vectors import checkpoint, fasttext, reading, segmenter_file, writing
 from fewmax.vectors.checkpoint import Checkpoint
 from fewmax.vectors.model import Vectors
 
@@ -25,9 +25,12 @@ class Output:
         if not self._is_unfinished:
             refuse_foreign_files([self.checkpoint])
 
-    def inputs_among(self, sources: list[Source]) -> list[Source]:
+    def inputs_among(self, sources: list[Source], not_text: list[Path]) -> list[Source]:
         """The input files, without an earlier run's outputs. Raises if the output is text."""
-        files = list_files(sources, without=[self.checkpoint])
+        beside = [
+            path for path in [segmenter_file.beside(self._path)] if segmenter_file.is_ours(path)
+        ]
+        files = list_files(sources, without=[self.checkpoint, *beside, *not_text])
         try:
             refuse_inputs([self._path], files)
         except InputError:
@@ -36,6 +39,15 @@ class Output:
             files = list_files(files, without=[self._path])
         refuse_inputs([self._path, self.checkpoint], files)
         return files
+
+    def finished_vectors(self) -> Vectors | None:
+        """For `resume`: what a run left that has finished, unless it is to be trained again."""
+        if self._is_unfinished or self._overwrite or not self._stamp:
+            return None
+        try:
+            return reading.load(self._path)
+        except InputError:
+            return None
 
     def open_checkpoint(self, resume: bool) -> Checkpoint | None:
         """The checkpoint to resume from. Raises if the output may not be replaced."""
@@ -48,26 +60,20 @@ class Output:
                 f"{self.checkpoint} holds an unfinished run; pass {option('resume', True)} "
                 f"to go on with it, or {option('overwrite', True)} to start afresh"
             )
-        if resume and self._stamp and not self._overwrite:
-            raise InputError(
-                f"{self._path} already exists and has no checkpoint, so its run has finished; "
-                f"choose another {option('out')}, "
-                f"or pass {option('overwrite', True)} to train again"
-            )
         writing.check_replaceable(self._path, self._overwrite)
         return None
 
     def write_checkpoint(self, state: Checkpoint) -> Callable[[], None]:
         return checkpoint.write(dataclasses.replace(state, replaces=self._stamp), self.checkpoint)
 
-    def save(self, model: Vectors, threads: int, last_state: Callable[[], Checkpoint]) -> None:
+    def save(self, model: Vectors, format: str, threads: int, last_state: Checkpoint) -> None:
         if not self._overwrite and checkpoint.stamp(self._path) not in ("", self._stamp):
-            self.write_checkpoint(last_state())()
+            self.write_checkpoint(last_state)()
             raise InputError(
                 f"something else wrote {self._path} during the run, so the vectors are in "
                 f"{self.checkpoint}. Move the former away, and pass {option('resume', True)}"
             )
-        writing.write(model, self._path, threads)
+        writing.write(model, self._path, format, threads)
         checkpoint.remove(self.checkpoint)
 
     def _was_replacing(self, saved: Checkpoint) -> bool:
@@ -80,7 +86,9 @@ def _holds_vectors(path: Path) -> bool:
     """All of it is read, since a text of numbers can begin as a vector file does."""
     try:
         with open_bytes(path) as stream, warnings.catch_warnings(action="ignore"):
-            header = re.match(rb"(\d+) (\d+)\n", stream.read(64))
+            if (start := stream.read(64)).startswith(fasttext.MAGIC):
+                return True
+            header = re.match(rb"(\d+) (\d+)\n", start)
             shape = header and tuple(map(int, header.groups()))
             return bool(shape) and reading.load(path).matrix.shape == shape
     except InputError:

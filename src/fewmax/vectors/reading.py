@@ -1,28 +1,30 @@
-"""Read word2vec text and binary, GloVe and fastText's `.vec`, telling them apart by content.
+"""Read word2vec text and binary, GloVe and fastText's files, telling them apart by content.
 
-Memory is allocated as rows arrive, and never from a header's counts.
+Memory is never allocated from a header's counts, unless the file's size bears them out.
 """
 
 import functools
 import io
 import os
 import re
-import stat
 import warnings
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import IO
 
 import numpy as np
+from numpy.typing import NDArray
 
+from fewmax._app.arrays import all_finite
 from fewmax._app.settings import check_count
 from fewmax._errors import InputError, option
 from fewmax.text import reader, signatures
 from fewmax.text.reader import Source
-from fewmax.vectors import checkpoint
-from fewmax.vectors.model import Vectors
-from fewmax.vectors.rows import Rows, binary_rows, text_rows
+from fewmax.vectors import checkpoint, fasttext, search, segmenter_file
+from fewmax.vectors.cursor import Cursor, cannot_map, file_size, map_file
+from fewmax.vectors.model import Vectors, ids_of
+from fewmax.vectors.ngrams import Floats
+from fewmax.vectors.rows import Batch, Rows, ScatteredRows, binary_rows, text_rows
 
 SAMPLE_BYTES = 1 << 16
 _HEADER = r"\s*([0-9]{1,19})[ \t]+([0-9]{1,19})[ \t]*"
@@ -34,57 +36,115 @@ _DECIMAL = re.compile(r"[-+]?\d*\.\d+(e[-+]?\d+)?", re.IGNORECASE)
 _JSON = re.compile(rb'\s*(\{\s*"[^"\n]*"\s*:|\[\s*(\{\s*"|\[\s*["\d-][^\n]*,))')
 _EXPORT = "load any vectors in it with its own library, and `vectors.save` them as `Vectors`"
 _REMEDIES = {
-    "a fastText model": "give the .vec file that fastText wrote beside it",
+    "a fastText model": "it is of the format that fastText itself gave up in 2017, so give the "
+    ".vec file that was written beside it",
     "a pickle": "if gensim's `save` wrote it, export it with `save_word2vec_format`",
     "a NumPy array": "it has no words",
 }
 
 
-def load(file: Source, *, limit: int | None = None, encoding: str = "utf-8") -> Vectors:
-    """Read a vector file, which may be compressed, or a checkpoint of `train`.
+def load(
+    file: Source, *, limit: int | None = None, encoding: str = "utf-8", mmap: bool = False
+) -> Vectors:
+    """Read a vector file or a fastText model, which may be compressed, or a checkpoint of `train`.
 
     Args:
-        file: word2vec text or binary, GloVe, or fastText's `.vec`.
-        limit: read only this many rows. Files put frequent words first.
+        file: word2vec text or binary, GloVe, or fastText's `.vec` or `.bin`.
+        limit: read only this many words. Files put frequent words first.
         encoding: that of the words.
+        mmap: leave the vectors on disk, where processes share them. It needs an uncompressed
+            binary file, which must not be changed in place while the model is in use.
 
     Raises:
         InputError: the file is cut short, damaged or of another kind.
     """
+    return _read(file, limit, encoding, mmap, must_map=mmap)
+
+
+def read_mapped(file: Source) -> Vectors:
+    """Mapped if it can be. Not on Windows, where the file could then not be replaced."""
+    return _read(file, None, "utf-8", os.name != "nt", must_map=False)
+
+
+def _read(file: Source, limit: int | None, encoding: str, maps: bool, must_map: bool) -> Vectors:
     name = reader.name_of(file)
     reader.check_encoding(encoding)
     if limit is not None:
         check_count("limit", limit)
     with reader.open_only_file(file, _not_vectors) as (_, stream):
+        if file_size(stream) is None:
+            if must_map:
+                raise cannot_map(name, "it is compressed, or a pipe")
+            maps = False
         sample = stream.read(SAMPLE_BYTES)
         if checkpoint.is_checkpoint(sample):
-            saved = checkpoint.read(Path(file))
-            return Vectors(saved.words[:limit], saved.inputs[:limit])
-        if kind := signatures.identify(sample):
-            raise _not_vectors(name, kind)
-        if _JSON.match(sample):
-            raise InputError(f"{name} is not a vector file: it is JSON; {_EXPORT}")
-        encoding = reader.marked_encoding(sample) or encoding
-        rest = iter(functools.partial(stream.read, reader.CHUNK_BYTES), b"")
-        rows = _open_rows(sample, rest, name, encoding)
-        _check_size(rows, limit, stream, name)
-        words, values = _collect(rows, limit, name)
-    matrix = np.frombuffer(values, "<f4").reshape(len(words), -1)
+            return checkpoint.read(Path(file)).vectors(limit)
+        if sample.startswith(fasttext.MAGIC):
+            model = fasttext.read(Cursor(stream, sample, name, maps), limit, encoding)
+        else:
+            if kind := signatures.identify(sample):
+                raise _not_vectors(name, kind)
+            if _JSON.match(sample):
+                raise InputError(f"{name} is not a vector file: it is JSON; {_EXPORT}")
+            encoding = reader.marked_encoding(sample) or encoding
+            rest = iter(functools.partial(stream.read, reader.CHUNK_BYTES), b"")
+            rows = _open_rows(sample, rest, name, encoding)
+            if must_map and sample and rows.binary_start is None:
+                raise cannot_map(name, "it is text")
+            content = None
+            if maps and rows.binary_start is not None:
+                content = map_file(stream)[stream.tell() - len(sample) + rows.binary_start :]
+            model = _read_rows(rows, stream, content, limit, name, encoding)
+    if file != reader.STANDARD_INPUT:
+        model._user_dict = segmenter_file.read(segmenter_file.beside(file))
+    return model
+
+
+def _read_rows(
+    rows: Rows,
+    stream: io.BufferedReader,
+    content: NDArray[np.uint8] | None,
+    limit: int | None,
+    name: str,
+    encoding: str,
+) -> Vectors:
+    """`content` is the file's rows, if it is to be mapped."""
+    words: list[str] = []
+    expected, values, offsets = _checked_count(rows, limit, stream, name), bytearray(), []
+    matrix: Floats | None = None
+    for more, part, places in _batches(rows, limit, name):
+        if content is not None and places is not None:
+            offsets.append(places)
+        elif expected:  # several times as fast as growing
+            matrix = np.empty((expected, part.shape[1]), "<f4") if matrix is None else matrix
+            matrix[len(words) : len(words) + len(more)] = part
+        else:
+            values += part.tobytes()
+        words += more
     if rows.declared is None and len(words) > 1:
         if all(map(_DECIMAL.fullmatch, words)):
             raise InputError(f"{name} is not a vector file: its lines have numbers, and no words")
         if all(len(word) > 2 and word[0] == word[-1] == '"' for word in words):  # as R writes
             words = [re.sub(r'["\\]"', '"', word[1:-1]) for word in words]
-    words = _repair_spellings(words, name, encoding)
-    first_rows: dict[str, int] = {}
-    if repeats := [word for i, word in enumerate(words) if first_rows.setdefault(word, i) != i]:
+    count, words = len(words), _repair_spellings(words, name, encoding)
+    kept: slice | list[int] = slice(None)
+    if len(ids := ids_of(words)) < count:
+        first_rows: dict[str, int] = {}
+        repeats = [word for i, word in enumerate(words) if first_rows.setdefault(word, i) != i]
         warnings.warn(
             f"{name} has {len(repeats):,} rows that repeat a word, such as {repeats[0]!r}; "
             "each word keeps its first",
-            stacklevel=2,
+            stacklevel=4,
         )
-        matrix = matrix[list(first_rows.values())]
-    return Vectors(first_rows, matrix)
+        words, kept = list(first_rows), list(first_rows.values())
+        ids = ids_of(words)
+    table: search.Table
+    if content is not None:
+        table = ScatteredRows(content, np.concatenate(offsets)[kept], part.shape[1])
+    else:
+        matrix = np.frombuffer(values, "<f4").reshape(count, -1) if matrix is None else matrix
+        table = matrix[kept]
+    return Vectors._of(words, table, ids=ids)
 
 
 def _not_vectors(name: str, kind: signatures.Kind) -> InputError:
@@ -96,7 +156,8 @@ def _open_rows(sample: bytes, rest: Iterator[bytes], name: str, encoding: str) -
     header = re.match(_HEADER.encode() + rb"\r?\n", sample)
     if header and not _looks_like_text(body := sample[header.end() :]):
         count, dim = _header_shape(header[1], header[2], name)
-        return Rows(binary_rows(chain([body], rest), name, encoding, dim), count, 4 * dim + 1)
+        batches = binary_rows(chain([body], rest), name, encoding, dim)
+        return Rows(batches, count, 4 * dim + 1, header.end())
     blocks = reader.decode(chain([sample], rest), name, encoding, errors="surrogateescape")
     opening = ""
     while "\n" not in opening.lstrip() and len(opening) < 100 and (block := next(blocks, "")):
@@ -120,54 +181,53 @@ def _header_shape(count: str | bytes, dim: str | bytes, name: str) -> tuple[int,
     return int(count), int(dim)
 
 
-def _check_size(rows: Rows, limit: int | None, stream: IO[bytes], name: str) -> None:
-    """A file too small for its header's counts is refused before it is read."""
-    if rows.declared is None or not isinstance(getattr(stream, "raw", None), io.FileIO):
-        return
-    status = os.fstat(stream.fileno())
-    needed = min(rows.declared, limit or rows.declared) * rows.least_bytes
-    if stat.S_ISREG(status.st_mode) and status.st_size < needed:
+def _checked_count(rows: Rows, limit: int | None, stream: io.BufferedReader, name: str) -> int:
+    """The rows to expect, or 0 if nothing bears a header out. A file too small is refused."""
+    if rows.declared is None or (size := file_size(stream)) is None:
+        return 0
+    count = min(rows.declared, limit or rows.declared)
+    if size < count * rows.least_bytes:
         raise InputError(
             f"{name} is cut short, or its header is wrong: it promises {rows.declared:,} words, "
-            f"which take at least {needed:,} bytes, and the file has {status.st_size:,}"
+            f"which take at least {count * rows.least_bytes:,} bytes, and the file has {size:,}"
         )
+    return count
 
 
-def _collect(rows: Rows, limit: int | None, name: str) -> tuple[list[str], bytearray]:
-    words: list[str] = []
-    values = bytearray()
-    for more, matrix in rows.batches:
-        wanted = slice(None if limit is None else limit - len(words))
-        more, matrix = more[wanted], matrix[wanted]
-        if not (is_finite := np.isfinite(matrix).all(axis=1)).all():
-            row = int(is_finite.argmin())
+def _batches(rows: Rows, limit: int | None, name: str) -> Iterator[Batch]:
+    count = 0
+    for words, matrix, offsets in rows.batches:
+        wanted = slice(None if limit is None else limit - count)
+        words, matrix = words[wanted], matrix[wanted]
+        if not all_finite(matrix):
+            row = int(np.isfinite(matrix).all(axis=1).argmin())
             raise InputError(
-                f"{name}, row {len(words) + row + 1:,}: the vector of {more[row]!r:.60} holds NaN "
+                f"{name}, row {count + row + 1:,}: the vector of {words[row]!r:.60} holds NaN "
                 "or infinity, so the file is damaged, or its training diverged"
             )
-        words += more
-        values += matrix.tobytes()
-        if rows.declared is not None and len(words) > rows.declared:
+        count += len(words)
+        if rows.declared is not None and count > rows.declared:
             raise InputError(
                 f"{name} has more rows than the {rows.declared:,} of its header; correct the header"
             )
-        if len(words) == limit:
-            return words, values
-    if rows.declared is not None and len(words) < rows.declared:
+        yield Batch(words, matrix, None if offsets is None else offsets[wanted])
+        if count == limit:
+            return
+    if rows.declared is not None and count < rows.declared:
         raise InputError(
             f"{name} is cut short, or its header is wrong: it promises {rows.declared:,} words, "
-            f"and has {len(words):,}"
+            f"and has {count:,}"
         )
-    if not words:
+    if not count:
         raise InputError(f"{name} is empty")
-    return words, values
 
 
 def _repair_spellings(words: list[str], name: str, encoding: str) -> list[str]:
     """word2vec cuts a long word at a count of bytes, which can be inside a character."""
-    foreign = {row: word for row, word in enumerate(words) if not word.isascii()}
-    if not (broken := [row for row, word in foreign.items() if _BAD_BYTES.search(word)]):
+    if not _BAD_BYTES.search("".join(words)):
         return words
+    foreign = {row: word for row, word in enumerate(words) if not word.isascii()}
+    broken = [row for row, word in foreign.items() if _BAD_BYTES.search(word)]
     place = f"{name}, row {broken[0] + 1:,}: the word is not valid {encoding}"
     remedy = (
         f"If the words are in another encoding, pass {option('encoding')}, "
@@ -178,7 +238,7 @@ def _repair_spellings(words: list[str], name: str, encoding: str) -> list[str]:
     if len(broken) - only_cut > len(foreign) - len(broken):
         raise InputError(f"{place}. {remedy}")
     count = f"{len(broken):,} words"
-    warnings.warn(f"{place}. Bad bytes are read as \ufffd, in {count}. {remedy}", stacklevel=3)
+    warnings.warn(f"{place}. Bad bytes are read as \ufffd, in {count}. {remedy}", stacklevel=5)
     for row in broken:
         words[row] = _BAD_BYTES.sub("\ufffd", words[row])
     return words

@@ -10,7 +10,8 @@ class Start:
     """The event before training begins. A resumed run has finished `epoch` epochs.
 
     `train_tokens` counts the whole text. Of them, `rare_tokens` are left out: the uses of
-    `rare_words` words that occur fewer than `settings.min_count` times.
+    `rare_words` words that occur fewer than `settings.min_count` times. A run from `init` has its
+    `old_words`, and adds `new_words`. A run that had already finished uses no `threads`.
     """
 
     settings: Settings
@@ -21,6 +22,8 @@ class Start:
     epoch: int
     device: str
     threads: int
+    old_words: int = 0
+    new_words: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,28 +1,49 @@
 """Parse the rows of a vector file, a batch at a time. Bad bytes in a word become surrogates."""
 
+import codecs
 import re
 import warnings
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fewmax._errors import InputError, option
 from fewmax.text.reader import split_lines
 from fewmax.text.tokenizers import MAX_TOKEN_BYTES
-from fewmax.vectors.model import Floats
-
-Batch = tuple[list[str], Floats]
+from fewmax.vectors.ngrams import Floats
 
 MIN_NUMBERS_TO_COMPARE = 16
 MAX_PHRASE_BYTES = 100  # of a binary file's word, after its first space
 ORDINARY_SIZES = 1e-12, 1e6
+# Loading the compiled parser takes as long as NumPy takes over this many numbers.
+NUMBERS_BEFORE_COMPILING = 1 << 22
 _PHRASE_END = re.compile(rb"[^\0-\x1f]{0,%d} " % (MAX_PHRASE_BYTES - 1))
 # Only these separate fields. Any other space, such as a no-break one, belongs to a word.
 _GAP = re.compile("[ \t]+")
 _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.I | re.A)
+
+
+class Batch(NamedTuple):
+    """`offsets` are where a binary file's floats start, counted from its first row."""
+
+    words: list[str]
+    matrix: Floats
+    offsets: NDArray[np.int64] | None = None
+
+
+class ScatteredRows:
+    """The rows of floats that start at any `offsets` of `content`."""
+
+    def __init__(self, content: NDArray[np.uint8], offsets: NDArray[np.int64], dim: int) -> None:
+        self._content, self._offsets, self.shape = content, offsets, (len(offsets), dim)
+
+    def __getitem__(self, ids: slice | NDArray[np.intp]) -> Floats:
+        windows = np.lib.stride_tricks.sliding_window_view(self._content, 4 * self.shape[1])
+        return windows[self._offsets[ids]].view("<f4")
 
 
 class Rows(NamedTuple):
@@ -31,16 +52,22 @@ class Rows(NamedTuple):
     batches: Iterator[Batch]
     declared: int | None
     least_bytes: int
+    binary_start: int | None = None
 
 
 def binary_rows(chunks: Iterable[bytes], name: str, encoding: str, dim: int) -> Iterator[Batch]:
     """A word, a space and little-endian floats. Some writers put a newline after each row."""
     unread, rows_read, searched = bytearray(), 0, 0
-    has_newlines = False
+    has_newlines, passed = False, 0
     for chunk in chain(filter(None, chunks), [b""]):
         unread += chunk
+        if rows_read > 1 and (regular := _regular_rows(unread, encoding, dim, has_newlines)):
+            end = int(regular[2][-1]) + 4 * dim
+            yield Batch(regular[0], regular[1], regular[2] + passed)
+            del unread[:end]
+            rows_read, passed, searched = rows_read + len(regular[0]), passed + end, 0
         words: list[str] = []
-        values, start = bytearray(), 0
+        values, start, offsets = bytearray(), 0, []
         needed = 4 * dim + (MAX_PHRASE_BYTES + 1 if chunk else 0)
         while 0 <= (space := unread.find(b" ", max(start, searched))) < len(unread) - needed:
             if rows_read + len(words) == 1:
@@ -57,8 +84,10 @@ def binary_rows(chunks: Iterable[bytes], name: str, encoding: str, dim: int) -> 
                 ) from None
             start = space + 1 + 4 * dim
             values += unread[space + 1 : start]
+            offsets.append(passed + space + 1)
         searched = (space if space >= 0 else len(unread)) - start
         del unread[:start]
+        passed += start
         if searched > MAX_TOKEN_BYTES + 2:  # a line end may come before the word
             raise InputError(
                 f"{name}, row {rows_read + len(words) + 1:,}: the word is longer than "
@@ -66,11 +95,44 @@ def binary_rows(chunks: Iterable[bytes], name: str, encoding: str, dim: int) -> 
             )
         if words:
             rows_read += len(words)
-            yield words, np.frombuffer(values, "<f4").reshape(-1, dim)
+            yield Batch(words, np.frombuffer(values, "<f4").reshape(-1, dim), np.array(offsets))
     if unread.strip():
         raise InputError(
             f"{name} is cut short, or its header is wrong: it ends inside row {rows_read + 1:,}"
         )
+
+
+def _regular_rows(
+    unread: bytearray, encoding: str, dim: int, has_newlines: bool
+) -> tuple[list[str], Floats, NDArray[np.int64]] | None:
+    """The rows of a chunk all at once, or None if a word may hold a space. Some bytes stay over."""
+    end = len(unread) - MAX_PHRASE_BYTES - 1
+    if end <= 4 * dim or codecs.lookup(encoding).name != "utf-8":
+        return None
+    # The last match is what is left after the whole rows.
+    spellings = re.compile(rb"([^ ]*+) .{%d}(?=.)|.+" % (4 * dim), re.S).findall(unread, 0, end)[
+        :-1
+    ]
+    lengths = np.fromiter(map(len, spellings), np.int64, len(spellings))
+    if not len(lengths) or lengths.min() <= has_newlines or lengths.max() > MAX_TOKEN_BYTES:
+        return None
+    offsets = (lengths + 1 + 4 * dim).cumsum() - 4 * dim
+    content = np.frombuffer(unread, np.uint8)
+    matrix = ScatteredRows(content, offsets, dim)[:]
+    text = b" ".join(spellings).decode("utf-8", "surrogateescape")
+    if has_newlines:
+        is_regular = (content[offsets + 4 * dim] == ord("\n")).all() and text[0] == "\n"
+        text = text[1:].replace(" \n", " ")
+    else:  # the rest of a word would have been read as a row's first floats
+        is_regular = _is_ordinary(matrix[:, : MAX_PHRASE_BYTES // 4 + 1])
+    if not is_regular or "\n" in text or "\r" in text:
+        return None
+    return text.split(" "), matrix, offsets
+
+
+def _is_ordinary(floats: Floats) -> bool:
+    sizes = np.abs(floats)
+    return bool((((sizes == 0) | (sizes > ORDINARY_SIZES[0])) & (sizes < ORDINARY_SIZES[1])).all())
 
 
 def _end_of_word(unread: bytearray, start: int, first: int, dim: int, has_newlines: bool) -> int:
@@ -85,12 +147,11 @@ def _end_of_word(unread: bytearray, start: int, first: int, dim: int, has_newlin
         spaces = [*spaces[1:], first]
     for space in spaces:
         end = space + 1 + 4 * dim
-        sizes = np.abs(np.frombuffer(unread[space + 1 : end], "<f4"))
-        is_ordinary = ((sizes == 0) | (sizes > ORDINARY_SIZES[0])) & (sizes < ORDINARY_SIZES[1])
+        is_ordinary = _is_ordinary(np.frombuffer(unread[space + 1 : end], "<f4"))
         if unread[end : end + 1] == b"\n":
-            if space == first or has_newlines or is_ordinary.all():
+            if space == first or has_newlines or is_ordinary:
                 return space
-        elif is_ordinary.all() and (not has_newlines or end == len(unread)):
+        elif is_ordinary and (not has_newlines or end == len(unread)):
             return space
     return first
 
@@ -112,7 +173,10 @@ def text_rows(blocks: Iterable[str], name: str, dim: int | None) -> Iterator[Bat
         recent.extend(rows.values())
         if is_last and lines_read in rows:
             _check_last_line(recent, dim, name, lines_read)
-        yield _parse_regular(rows.values(), dim) or _parse_each(rows, name, dim)
+        batch = None
+        if lines_read * dim > NUMBERS_BEFORE_COMPILING:
+            batch = _parse_compiled(rows.values(), dim)
+        yield batch or _parse_regular(rows.values(), dim) or _parse_each(rows, name, dim)
 
 
 def _fields(line: str) -> list[str]:
@@ -149,6 +213,19 @@ def _check_last_line(last_lines: Sequence[str], dim: int, name: str, number: int
         )
 
 
+def _parse_compiled(lines: Collection[str], dim: int) -> Batch | None:
+    """None if a line is irregular."""
+    from fewmax._kernels.cpu.decimals import read_lines
+
+    text = np.frombuffer("\n".join([*lines, ""]).encode("utf-8", "surrogatepass"), np.uint8)
+    if len(text) < 2 * dim * len(lines):
+        return None
+    words, matrix = np.empty_like(text), np.empty((len(lines), dim), np.float32)
+    if (length := read_lines(text, words, matrix)) < 0:
+        return None
+    return Batch(words[: length - 1].tobytes().decode("utf-8", "surrogatepass").split("\n"), matrix)
+
+
 def _parse_regular(lines: Iterable[str], dim: int) -> Batch | None:
     """Parse with NumPy, or return None if a line is irregular."""
     parts = [_GAP.split(line, maxsplit=1) for line in lines]
@@ -158,7 +235,7 @@ def _parse_regular(lines: Iterable[str], dim: int) -> Batch | None:
         matrix = np.loadtxt([numbers for _, numbers in parts], "<f4", comments=None, ndmin=2)
     except ValueError:
         return None
-    return ([word for word, _ in parts], matrix) if matrix.shape == (len(parts), dim) else None
+    return Batch([word for word, _ in parts], matrix) if matrix.shape == (len(parts), dim) else None
 
 
 def _parse_each(rows: dict[int, str], name: str, dim: int) -> Batch:
@@ -185,4 +262,4 @@ def _parse_each(rows: dict[int, str], name: str, dim: int) -> Batch:
         words.append(" ".join(word))
         values.append(list(map(float, numbers)))
     with np.errstate(over="ignore"):
-        return words, np.array(values, "<f4")
+        return Batch(words, np.array(values, "<f4"))

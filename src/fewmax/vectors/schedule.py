@@ -27,11 +27,11 @@ class Schedule:
 
     @classmethod
     def of_epoch(cls, epoch: int, settings: Settings) -> Self:
-        """The learning rate decays linearly over the run."""
+        """The learning rate decays linearly over the run. Epoch 0 is a warm-up."""
         key = np.random.SeedSequence([settings.seed, epoch]).generate_state(1, np.uint64)[0]
         rate = min(settings.learning_rate, 1e30)  # float32 holds it, and it diverges all the same
         fall = (rate - min(LAST_RATE, rate / 10)) / settings.epochs
-        return cls(int(key) >> 2, rate - fall * (epoch - 1), rate - fall * epoch)
+        return cls(int(key) >> 2, rate - fall * max(0, epoch - 1), rate - fall * epoch)
 
     def rate(self, done: Any) -> Any:
         return self.first_rate + (self.last_rate - self.first_rate) * done

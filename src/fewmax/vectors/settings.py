@@ -1,5 +1,6 @@
 """The settings of word vectors and their training."""
 
+import re
 from dataclasses import dataclass
 
 from fewmax._app.settings import CheckedSettings
@@ -7,7 +8,8 @@ from fewmax.text.tokenizers import TOKENIZERS
 
 MODELS = ("skipgram", "cbow")
 LOSSES = ("negative-sampling", "nce")
-MAX_WINDOW, MAX_SAMPLES = 10**9, 10**6
+FORMATS = ("word2vec", "fasttext")
+MAX_WINDOW, MAX_SAMPLES, MAX_NGRAM, MAX_BUCKETS = 10**9, 10**6, 64, 2**30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,7 +17,8 @@ class Settings(CheckedSettings):
     """The settings of word vectors and their training.
 
     Each field is the `fewmax vectors train` flag of the same name.
-    The defaults are gensim's, but for `model`.
+    The defaults are gensim's, but for `model`. `ngrams` is off, or the lengths of subwords in
+    characters, such as fastText's "3-6".
     """
 
     model: str = "skipgram"
@@ -31,6 +34,8 @@ class Settings(CheckedSettings):
     learning_rate: float = 0.025
     tokenizer: str = "auto"
     seed: int = 1
+    ngrams: str | None = None
+    buckets: int = 2_000_000
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -44,3 +49,12 @@ class Settings(CheckedSettings):
         self._require_range("samples", 1, MAX_SAMPLES)
         self._require_number("subsample", lambda share: 0 <= share < 1, "from 0 to below 1")
         self._require_number("power", lambda power: abs(power) <= 2, "from -2 to 2")
+        self._require_range("buckets", 1, MAX_BUCKETS)
+        if self.ngrams is not None:
+            given: object = self.ngrams
+            spelt = "-".join(map(str, given)) if isinstance(given, tuple | list) else str(given)
+            found = re.fullmatch(r"([0-9]{1,3})(?:-([0-9]{1,3}))?", spelt)
+            lengths = (int(found[1]), int(found[2] or found[1])) if found else (0, 0)
+            expected = f"the least and the most characters, as in 3-6, from 1 to {MAX_NGRAM}"
+            self._require("ngrams", 1 <= lengths[0] <= lengths[1] <= MAX_NGRAM, expected)
+            vars(self)["ngrams"] = "{}-{}".format(*lengths)

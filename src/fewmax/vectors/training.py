@@ -1,42 +1,35 @@
-"""`train`: the epoch loop of word vectors, with checkpoints and a check for divergence."""
+"""`train`: check what was asked for, read the text, run the epochs, and save."""
 
 import dataclasses
-import math
-import time
-from collections.abc import Callable
-from contextlib import closing, nullcontext
+import os
+from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from fewmax._app.arrays import all_finite
+from fewmax._app.files import refuse_inputs
 from fewmax._app.settings import check_count
 from fewmax._app.system import check_memory, usable_cores
-from fewmax._errors import InputError, either, option
+from fewmax._errors import InputError, either, option, other_run
 from fewmax._kernels.cpu.aligned import padded
 from fewmax.text.reader import Source
 from fewmax.text.sources import list_files
-from fewmax.vectors import writing
+from fewmax.text.user_dict import UserDict, read_user_dict
+from fewmax.vectors import fasttext, reading, segmenter_file, writing
 from fewmax.vectors.checkpoint import Checkpoint
 from fewmax.vectors.corpus import Corpus, Text, files_or_lines, load_corpus
 from fewmax.vectors.cpu import CpuTrainer
-from fewmax.vectors.model import Floats, Vectors
+from fewmax.vectors.epochs import Report, Run
+from fewmax.vectors.further import Further, adopt_settings
+from fewmax.vectors.model import Vectors
 from fewmax.vectors.output import Output
-from fewmax.vectors.results import Epoch, Progress, Start
-from fewmax.vectors.schedule import Schedule, Totals
+from fewmax.vectors.results import Start
 from fewmax.vectors.settings import Settings
+from fewmax.vectors.sharing import Sharing, ngrams_of
 
 if TYPE_CHECKING:
+    import torch
+
     from fewmax.vectors.gpu import GpuTrainer
-
-Report = Callable[[Start | Progress | Epoch], object]
-
-# The norm of an initial input vector. Outputs start at zero.
-INITIAL_NORM = 0.45
-INITIAL_ROWS_AT_ONCE = 1024
-# Even a rate that is far too high to be useful stays below this multiple of the untrained loss.
-DIVERGED_LOSS_RATIO = 10
 
 
 def train(
@@ -44,6 +37,9 @@ def train(
     out: Source | None = None,
     *,
     settings: Settings | None = None,
+    format: str | None = None,
+    init: Source | Vectors | None = None,
+    user_dict: Source | None = None,
     threads: int | None = None,
     encoding: str = "utf-8",
     field: str | None = None,
@@ -59,11 +55,16 @@ def train(
             is a string or a whole number, and no window crosses the end of a line or list.
         out: where to save the vectors, as `save` does. A checkpoint is kept beside it until then.
         settings: the model and its training.
+        format: "word2vec" or "fasttext", as for `save`.
+        init: a model or its file, to train on from. The result has all its words, and then the
+            new ones. Its `dim`, and any `ngrams` and `buckets`, hold for the run.
+        user_dict: a file of words for the jieba tokenizer. By default, that of `init`.
         threads: all cores by default. With one, the same seed gives the same bytes.
         encoding: that of the files.
         field: read JSON Lines or a JSON array, and take the text from this field.
         device: "cpu", or a GPU such as "cuda". "auto" takes a GPU if there is one.
-        resume: go on from the checkpoint of `out`, or from the start if there is none.
+        resume: go on from the checkpoint of `out`, or from the start if there is none. If the
+            run has finished, its vectors are read and returned.
         overwrite: replace a file at `out`, and without `resume` its checkpoint too.
         report: called with a `Start`, then with each `Progress` and `Epoch`.
 
@@ -75,148 +76,155 @@ def train(
     threads, (files, lines) = int(threads), files_or_lines(text)
     if resume and out is None:
         raise InputError(f"resuming needs {option('out')}, beside which the checkpoint lies")
+    if format is not None and out is None:
+        raise InputError(f"{option('format')} needs {option('out')}")
+    report = report or (lambda event: None)
     with nullcontext() if out is None else writing.locked_output(Path(out)):
         output = None if out is None else Output(Path(out), overwrite)
-        files = output.inputs_among(files) if output else list_files(files)
-        saved = output.open_checkpoint(resume) if output else None
+        not_text = [Path(each) for each in (init, user_dict) if isinstance(each, str | os.PathLike)]
+        not_text += filter(segmenter_file.is_ours, list(map(segmenter_file.beside, not_text)))
+        files = output.inputs_among(files, not_text) if output else list_files(files, not_text)
+        finished = output.finished_vectors() if output and resume else None
+        saved = output.open_checkpoint(resume) if output and not finished else None
+        old = init if init is None or isinstance(init, Vectors) else reading.read_mapped(init)
+        entries = _user_dict(user_dict, encoding, settings, files, old)
+        settings = adopt_settings(settings, old) if old else settings
+        if out is not None:
+            format = writing.choose_format(format, Path(out), bool(settings.ngrams))
+            refuse_inputs([Path(out)], [user_dict] if user_dict else [])
+            if entries:
+                writing.check_segmenter_file(Path(out))
         gpu = None
-        if device != "cpu":
-            from fewmax.vectors.gpu import GpuTrainer, choose_gpu  # imports torch
+        if device != "cpu" and not finished:
+            from fewmax.vectors.gpu import choose_gpu  # imports torch
 
             gpu = choose_gpu(device, settings)
         marks = saved.marks if saved else True
-        corpus = load_corpus(files, lines, settings, encoding, threads, field, marks)
-        settings = dataclasses.replace(settings, tokenizer=corpus.tokenizer)
-        if output:
-            writing.check_words(corpus.words)
-            if saved:
-                saved.check_continues(settings, corpus.digest, output.checkpoint)
-        smaller = f"lower {either('dim', 'max_vocab')}"
-        check_memory(8 * len(corpus.words) * padded(settings.dim), smaller)
-
-        trainer = (
-            GpuTrainer(corpus, settings, gpu) if gpu else CpuTrainer(corpus, settings, threads)
+        corpus = load_corpus(
+            files, lines, settings, encoding, threads, field, marks, entries, old or ()
         )
-        run = _Run(trainer, corpus, settings, output, report)
-        run.begin(saved)
-        del saved
-        model = Vectors(corpus.words, run.finish())
+        settings = dataclasses.replace(settings, tokenizer=corpus.tokenizer)
+        if finished:
+            _check_finished(finished, corpus, settings, old, entries, out)
+            report(_start(corpus, settings, settings.epochs, device, 0, None))
+            return finished
         if output:
-            output.save(model, threads, lambda: run.state(settings.epochs))
+            _check_writable((old.words if old else []) + corpus.words, settings, format)
+        corpus.warn_of_subsampling(settings)
+
+        ngrams = old._subwords.ngrams if old and old._subwords else ngrams_of(settings)
+        sharing = Sharing.of(corpus.words, ngrams) if ngrams else None
+        further = Further(old, corpus, settings, sharing) if old else None
+        trainer = _new_trainer(corpus, settings, sharing, threads, gpu)
+        state = Checkpoint(
+            settings,
+            corpus.digest if output else "",
+            0,
+            corpus.words,
+            *trainer.tables(),
+            marks=marks,
+            counts=corpus.counts,
+            user_dict=entries,
+            init_digest=further.digest if further else "",
+        )
+        if output and saved:
+            saved.check_continues(state, output.checkpoint)
+        epoch = saved.epoch if saved else 0
+        report(_start(corpus, settings, epoch, trainer.device, trainer.threads, further))
+        run = Run(trainer, state, corpus.tokens, output, report)
+        if saved:
+            run.resume(saved)
+        else:
+            run.begin(further)
+        del saved
+        state = run.finish()
+        del run, trainer
+        model = state.vectors(sharing=sharing)
+        model = further.merge(model) if further else model
+        if output and format:
+            output.save(model, format, threads, state)
     return model
 
 
-class _Run:
-    def __init__(
-        self,
-        trainer: "CpuTrainer | GpuTrainer",
-        corpus: Corpus,
-        settings: Settings,
-        out: Output | None,
-        report: Report | None,
-    ) -> None:
-        self._trainer, self._corpus, self._settings, self._out = trainer, corpus, settings, out
-        self._report: Report = report or (lambda event: None)
-        self._first_epoch, self._saved_epoch = 1, 0
-        self._ended: tuple[Epoch, Callable[[], None] | None] | None = None
+def _user_dict(
+    file: Source | None, encoding: str, settings: Settings, files: list[Source], old: Vectors | None
+) -> UserDict:
+    if file is None:
+        is_segmented = files and settings.tokenizer in ("auto", "jieba")
+        return old._user_dict if old and is_segmented else ()
+    if not files:
+        raise InputError(f"{option('user_dict')} is for files; lists of tokens are split already")
+    return read_user_dict(file, encoding)
 
-    def begin(self, saved: Checkpoint | None) -> None:
-        corpus, dim = self._corpus, self._settings.dim
-        inputs, outputs = self._trainer.tables()
-        if saved:
-            inputs[:, :dim], outputs[:, :dim] = saved.inputs, saved.outputs
-            self._first_epoch, self._saved_epoch = saved.epoch + 1, saved.epoch
-        else:
-            random = np.random.default_rng(self._settings.seed)
-            for start in range(0, len(inputs), INITIAL_ROWS_AT_ONCE):
-                rows = inputs[start : start + INITIAL_ROWS_AT_ONCE, :dim]
-                rows[:] = (random.random(rows.shape, np.float32) - 0.5) * (
-                    INITIAL_NORM * math.sqrt(12 / dim)
-                )
-        self._report(
-            Start(
-                settings=self._settings,
-                vocabulary_size=len(corpus.words),
-                train_tokens=corpus.tokens,
-                rare_words=corpus.rare_words,
-                rare_tokens=corpus.tokens - int(corpus.counts.sum()),
-                epoch=self._saved_epoch,
-                device=self._trainer.device,
-                threads=self._trainer.threads,
-            )
-        )
-        self._trainer.prepare()
 
-    def finish(self) -> Floats:
-        """Run the remaining epochs, and return the input vectors."""
-        settings, began, examples = self._settings, time.perf_counter(), 0
-        try:
-            for epoch in range(self._first_epoch, settings.epochs + 1):
-                totals, speed = self._epoch(epoch, began)
-                examples += totals.examples
-                if not all(map(all_finite, self._trainer.tables())):
-                    raise self._diverged(epoch, "the vectors hold NaN or infinity")
-                loss = totals.loss / totals.examples if totals.examples else None
-                commit = None
-                if self._out and epoch < settings.epochs and (examples or self._saved_epoch):
-                    commit = self._out.write_checkpoint(self.state(epoch))
-                event = Epoch(
-                    epoch=epoch, loss=loss, examples=totals.examples, tokens_per_second=speed
-                )
-                self._ended = event, commit
-        finally:
-            self._close_last_epoch()
-        if not examples and self._first_epoch == 1:
-            raise InputError(
-                "subsampling left no two words of a line, so nothing was learned; "
-                f"give more text, or pass {option('subsample', 0)}"
-            )
-        return np.ascontiguousarray(self._trainer.tables()[0][:, : settings.dim])
+def _check_writable(words: list[str], settings: Settings, format: str | None) -> None:
+    writing.check_words(words)
+    if format == "fasttext":
+        fasttext.check_writable(len(words), settings.dim, settings.buckets * bool(settings.ngrams))
 
-    def state(self, epoch: int) -> Checkpoint:
-        corpus, tables = self._corpus, self._trainer.tables()
-        return Checkpoint(
-            self._settings, corpus.digest, epoch, corpus.words, *tables, marks=corpus.marks
-        )
 
-    def _epoch(self, epoch: int, run_began: float) -> tuple[Totals, float]:
-        settings, began = self._settings, time.perf_counter()
-        limit = DIVERGED_LOSS_RATIO * (1 + settings.samples) * math.log(2)
-        with closing(self._trainer.epoch(Schedule.of_epoch(epoch, settings))) as running_totals:
-            for totals in running_totals:
-                self._close_last_epoch()
-                if not totals.loss <= limit * totals.examples:
-                    raise self._diverged(
-                        epoch, f"the loss is {totals.loss / max(1, totals.examples):.3g}"
-                    )
-                now, done = time.perf_counter(), epoch - 1 + min(1, totals.done)
-                speed = totals.done * self._corpus.tokens / (now - began)
-                if totals.done:
-                    pace = (now - run_began) / (done + 1 - self._first_epoch)
-                    self._report(
-                        Progress(
-                            epoch=epoch,
-                            done=done / settings.epochs,
-                            tokens_per_second=speed,
-                            seconds_left=pace * (settings.epochs - done),
-                        )
-                    )
-        return totals, speed
+def _check_finished(
+    model: Vectors,
+    corpus: Corpus,
+    settings: Settings,
+    old: Vectors | None,
+    user_dict: UserDict,
+    out: Source | None,
+) -> None:
+    """As far as the file tells how it was trained. A fastText model tells the most."""
+    found: dict[str, object] = {"dim": model.dim}
+    if history := model._history:
+        names = ("model", "window", "samples", "epochs", "min_count")
+        found |= {name: getattr(history, name) for name in names}
+        found["ngrams"] = model.ngrams and "{}-{}".format(*model.ngrams)
+    changes = [
+        f"{option(name)} {value or 'off'}, not {getattr(settings, name) or 'off'}"
+        for name, value in found.items()
+        if value != getattr(settings, name)
+    ]
+    words = old.words + [word for word in corpus.words if word not in old] if old else corpus.words
+    if model._user_dict != user_dict:
+        changes.append(f"{'another' if model._user_dict else 'no'} {option('user_dict')}")
+    if not changes and model.words != words:
+        changes = ["another text or vocabulary"]
+    if changes:
+        raise other_run(os.fspath(out or ""), changes)
 
-    def _close_last_epoch(self) -> None:
-        """Commit the last epoch's checkpoint and report it, while the next epoch runs."""
-        if self._ended:
-            (event, commit), self._ended = self._ended, None
-            if commit:
-                commit()
-                self._saved_epoch = event.epoch
-            self._report(event)
 
-    def _diverged(self, epoch: int, symptom: str) -> InputError:
-        kept = ""
-        if self._out and self._saved_epoch:
-            kept = f" Epoch {self._saved_epoch} is still in {self._out.checkpoint}."
-        return InputError(
-            f"training diverged in epoch {epoch}: {symptom}. "
-            f"Use a {option('learning_rate')} below {self._settings.learning_rate:g}.{kept}"
-        )
+def _new_trainer(
+    corpus: Corpus,
+    settings: Settings,
+    sharing: Sharing | None,
+    threads: int,
+    gpu: "torch.device | None",
+) -> "CpuTrainer | GpuTrainer":
+    rows = 2 * len(corpus.words) + (len(corpus.words) + len(sharing.members) if sharing else 0)
+    check_memory(4 * rows * padded(settings.dim), f"lower {either('dim', 'max_vocab')}")
+    if not gpu:
+        return CpuTrainer(corpus, settings, threads, sharing)
+    from fewmax.vectors.gpu import GpuTrainer
+
+    return GpuTrainer(corpus, settings, gpu, sharing)
+
+
+def _start(
+    corpus: Corpus,
+    settings: Settings,
+    epoch: int,
+    device: str,
+    threads: int,
+    further: Further | None,
+) -> Start:
+    old_words, new_words = further.sizes if further else (0, 0)
+    return Start(
+        settings=settings,
+        vocabulary_size=len(corpus.words),
+        train_tokens=corpus.tokens,
+        rare_words=corpus.rare_words,
+        rare_tokens=corpus.tokens - int(corpus.counts.sum()),
+        epoch=epoch,
+        device=device,
+        threads=threads,
+        old_words=old_words,
+        new_words=new_words,
+    )

@@ -1,10 +1,11 @@
-"""Write word2vec's text and binary formats."""
+"""Write word2vec's text and binary formats, or a fastText model."""
 
 import bz2
 import gzip
 import lzma
 import os
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack
@@ -13,11 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from fewmax._app.arrays import all_finite
-from fewmax._app.files import locked, saving, staging
+from fewmax._app.files import locked, refuse_foreign_files, saving, staging
 from fewmax._errors import InputError, occupied, option
 from fewmax.text.reader import STANDARD_INPUT, Source
-from fewmax.vectors.model import Floats, Vectors
+from fewmax.vectors import fasttext, segmenter_file
+from fewmax.vectors.model import Vectors
+from fewmax.vectors.ngrams import Floats
+from fewmax.vectors.settings import FORMATS
 
 NUMBERS_AT_ONCE = 1 << 16
 _UNWRITABLE = re.compile("[ \t\r\n\0\ud800-\udfff]")
@@ -28,17 +31,42 @@ _COMPRESSORS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def save(model: Vectors, file: Source, *, overwrite: bool = False) -> None:
+def save(
+    model: Vectors, file: Source, *, overwrite: bool = False, format: str | None = None
+) -> None:
     """Write word2vec binary to a name that ends in `.bin`, and word2vec text to any other.
 
     A further `.gz`, `.bz2` or `.xz` compresses the file. Both formats keep every bit of a vector.
+
+    `format="fasttext"` writes a fastText model, which alone keeps subwords, counts and output
+    vectors. It is the default for a model with subwords and a name that ends in `.bin`.
     """
     with locked_output(path := Path(file), "file"):
         check_replaceable(path, overwrite, "file")
         check_words(model.words)
-        if not all_finite(model.matrix):
-            raise InputError("the vectors hold NaN or infinity, so they are not saved")
-        write(model, path, threads=1)
+        write(model, path, choose_format(format, path, bool(model.ngrams)), threads=1)
+
+
+def choose_format(wanted: str | None, path: Path, has_subwords: bool) -> str:
+    if wanted not in (None, *FORMATS):
+        raise InputError(f"{option('format')} must be one of {', '.join(FORMATS)}; got {wanted!r}")
+    if wanted is None and has_subwords and not _is_named_binary(path):
+        warnings.warn(
+            f"{path} gets word2vec text, which has no vectors for unseen words. To keep the "
+            f"subwords, end its name in .bin, or pass {option('format', 'fasttext')}",
+            stacklevel=3,
+        )
+    return wanted or ("fasttext" if has_subwords and _is_named_binary(path) else "word2vec")
+
+
+def _is_named_binary(path: Path) -> bool:
+    name = path.stem if path.suffix.lower() in _COMPRESSORS else path.name
+    return name.lower().endswith(".bin")
+
+
+def check_segmenter_file(path: Path, argument: str = "out") -> None:
+    if not segmenter_file.is_ours(beside := segmenter_file.beside(path)):
+        refuse_foreign_files([beside], argument)
 
 
 def locked_output(path: Path, argument: str = "out") -> AbstractContextManager[None]:
@@ -63,16 +91,24 @@ def check_words(words: list[str]) -> None:
         )
 
 
-def write(model: Vectors, path: Path, threads: int) -> None:
+def write(model: Vectors, path: Path, format: str, threads: int) -> None:
     compress = _COMPRESSORS.get(path.suffix.lower())
-    is_binary = (path.stem if compress else path.name).lower().endswith(".bin")
-    home = Path(os.path.realpath(path))
+    home, beside = Path(os.path.realpath(path)), segmenter_file.beside(path)
+    if model._user_dict:
+        check_segmenter_file(path, "file")
     with saving(f"the vectors in {path}"), ExitStack() as files:
         folder = files.enter_context(staging(home.parent, home.name))
+        if model._user_dict:
+            segmenter_file.write(model._user_dict, folder / beside.name)
         file = files.enter_context((folder / home.name).open("wb"))
         file = files.enter_context(compress(file)) if compress else file
-        file.write(f"{len(model)} {model.dim}\n".encode())
-        file.writelines(_blocks(model, _binary if is_binary else _text, threads))
+        if format == "fasttext":
+            file.writelines(fasttext.encode(model))
+        else:
+            file.write(f"{len(model)} {model.dim}\n".encode())
+            file.writelines(_blocks(model, _binary if _is_named_binary(path) else _text, threads))
+    if not model._user_dict and segmenter_file.is_ours(beside):  # of the vectors just replaced
+        beside.unlink()
 
 
 def _blocks(
@@ -83,7 +119,7 @@ def _blocks(
 
     def block(start: int) -> bytes:
         part = slice(start, start + rows)
-        return encode(model.words[part], np.array(model.matrix[part], "<f4", order="C"))
+        return encode(model.words[part], fasttext.checked_rows(model._rows(part)))
 
     with ThreadPoolExecutor(threads) as pool:
         for first in range(0, len(starts), turn):  # in batches, to bound the memory in use

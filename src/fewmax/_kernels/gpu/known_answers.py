@@ -13,6 +13,7 @@ from torch.nn import functional as F
 
 from fewmax._compat import row_sparse
 from fewmax._kernels.gpu import autograd
+from fewmax._kernels.gpu import subwords as sweeps
 from fewmax._kernels.gpu import word2vec as tiles
 from fewmax._kernels.gpu.arguments import Arguments, Wanted
 from fewmax._kernels.gpu.draw import draw as draw_candidates
@@ -270,3 +271,26 @@ def word2vec(device: torch.device, dim: int, is_cbow: bool, has_offsets: bool) -
     _compare(tallies, torch.tensor([losses.sum().item(), len(words)]))
     for table, after, gradient in zip(tables, moved, gradients, strict=True):
         _compare(table - after.cpu(), rate * gradient)
+
+
+def subwords(device: torch.device, dim: int) -> None:
+    """Two words. Each has its own row, and they share all the others."""
+    new, shared = _Inputs(), sweeps.MAX_ENTRIES + 3
+    table, changes = new.floats(2 + shared, dim), new.floats(2, dim)
+    direction, overlaps = F.normalize(new.floats(dim), dim=0), torch.tensor([[0.75, 0.25]] * 2)
+    rows = torch.tensor([[word, *range(2, 2 + shared)] for word in (0, 1)])
+    shares, steps = new.floats(*rows.shape, scale=0.2), new.floats(*rows.shape, scale=0.2)
+    before = (shares[:, :, None] * table[rows]).sum(1)
+    entries = torch.tensor([0, 1, 2]) * (1 + shared), rows.int(), shares, steps
+    parts = (table, torch.zeros(2, dim), torch.zeros(2, dim), *(each.flatten() for each in entries))
+    model = sweeps.Model(*(part.to(device, copy=True) for part in parts))
+    sweeps.compose(model)
+    _compare(model.before, before)
+    model.vectors.add_(changes.to(device))
+    order = torch.tensor([1, 0], device=device)
+    sweeps.spread(model, order, overlaps.to(device), direction.to(device), programs=1)
+    for word in (1, 0):
+        shift = shares[word] @ table[rows[word]] - before[word]
+        change = 1.25 * changes[word] - 0.25 * shift - 0.5 * (shift @ direction) * direction
+        table[rows[word]] += steps[word, :, None] * change
+    _compare(model.table, table)

@@ -47,7 +47,8 @@ class Text(NamedTuple):
 class Plan(NamedTuple):
     """Turn i takes the `centres` words of tile (first_tile + i·stride) mod tiles.
 
-    Their windows lie within `margin` words. A tile meets `rounds` sets of noise.
+    Their windows lie within `margin` words. A tile meets `rounds` sets of noise. A launch takes
+    the turns from `first_turn` to `last_turn`, or to the end.
     """
 
     tiles: int
@@ -60,6 +61,8 @@ class Plan(NamedTuple):
     samples: float
     first_rate: float
     last_rate: float
+    first_turn: int = 0
+    last_turn: int = 2**31 - 1
 
 
 @triton.jit
@@ -229,6 +232,8 @@ def _train_tiles(
     samples: tl.tensor,
     first_rate: tl.tensor,
     last_rate: tl.tensor,
+    first_turn: tl.tensor,
+    last_turn: tl.tensor,
     IS_CBOW: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
@@ -236,7 +241,8 @@ def _train_tiles(
     slots = tl.arange(0, 2 * _TILE)
     noise_weights = tl.where(slots < _TILE, 0, samples / (_TILE * rounds))
     losses, examples = tl.zeros((_TILE,), tl.float64), tl.zeros((_TILE,), tl.float64)
-    for turn in range(tl.program_id(0), tiles, tl.num_programs(0)):
+    end = tl.minimum(tiles, last_turn)
+    for turn in range(first_turn + tl.program_id(0), end, tl.num_programs(0)):
         number = tl.cast(turn, tl.int64)
         start = ((first_tile + number * stride) % tiles * centres).to(tl.int32)
         count = tl.minimum(centres, length - start)

@@ -1,0 +1,210 @@
+"""Train on from earlier vectors: the first tables, and the merging of the result with the old.
+
+SGD on new text forgets the old, and moves the words that it meets away from those that it does not.
+So the result is first mapped back onto the old space, by the rotation, scale and shift that fit the
+words they share. Then each of those words keeps a part of its old vector.
+"""
+
+import dataclasses
+import functools
+import hashlib
+from concurrent.futures import ThreadPoolExecutor
+from typing import cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewmax._errors import InputError, option
+from fewmax.vectors import search
+from fewmax.vectors.corpus import Corpus
+from fewmax.vectors.cpu_sweeps import CpuSweeper
+from fewmax.vectors.history import History
+from fewmax.vectors.model import Vectors
+from fewmax.vectors.ngrams import Floats, Subwords
+from fewmax.vectors.settings import Settings
+from fewmax.vectors.sharing import Sharing
+
+OLD_SHARE = 0.25
+# Word2vec's own vectors have about these lengths, which its learning rates suit.
+USUAL_LENGTHS = 2.0, 4.0
+# A rotation is fitted only to this many shared words for each dimension, or more.
+MIN_WORDS_PER_DIMENSION = 4
+FITTING_SWEEPS = 4
+
+
+def adopt_settings(settings: Settings, old: Vectors) -> Settings:
+    """The shape is the old model's. A setting that was changed from its default must agree."""
+    fixed: dict[str, object] = {"dim": old.dim}
+    if subwords := old._subwords:
+        ngrams = subwords.ngrams
+        fixed |= {"ngrams": f"{ngrams.shortest}-{ngrams.longest}", "buckets": ngrams.buckets}
+    for name, value in fixed.items():
+        if getattr(settings, name) not in (value, getattr(Settings, name)):
+            raise InputError(
+                f"the model of {option('init')} has {option(name, value)}, and not "
+                f"{getattr(settings, name)}; leave that setting out"
+            )
+    return dataclasses.replace(settings, **fixed)  # type: ignore[arg-type]
+
+
+class Further:
+    """A run that starts from `old`. The text's words `known` are the old model's `old_ids`."""
+
+    def __init__(
+        self, old: Vectors, corpus: Corpus, settings: Settings, sharing: Sharing | None
+    ) -> None:
+        self._old, self._corpus, self._sharing = old, corpus, sharing
+        found = np.array([-1 if (i := old._find(word)) is None else i for word in corpus.words])
+        # Two spellings can find one old word. The later of them is then new.
+        old_ids, firsts = np.unique(found, return_index=True)
+        self._old_ids, self.known = old_ids[old_ids >= 0], firsts[old_ids >= 0]
+        self._new = np.setdiff1d(np.arange(len(found)), self.known)
+        self._vectors = old._rows(self._old_ids)
+        if not len(self.known) and not old.ngrams:
+            raise InputError(
+                f"the text has none of the words of {option('init')}, so nothing would tie the "
+                f"two together; check its case and {option('tokenizer')}"
+            )
+        history = old._history
+        self._outputs = None
+        if history and (history.loss, history.model) == ("ns", settings.model):
+            outputs = history.outputs[self._old_ids]
+            self._outputs = outputs if outputs.any() else None
+        self._weights = np.sqrt(corpus.kept_counts(settings)[self.known])
+        self._scale = 1.0
+        if self.lacks_outputs and self._vectors.any():
+            lengths = np.linalg.norm(self._vectors.astype(float), axis=1)
+            length = np.average(lengths, weights=self._weights)
+            self._scale = float(np.clip(length, *USUAL_LENGTHS) / length)
+
+    @property
+    def lacks_outputs(self) -> bool:
+        return self._outputs is None
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        """The numbers of old words, and of new ones."""
+        return len(self._old), len(self._new)
+
+    @functools.cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256("\n".join(self._old.words).encode("utf-8", "surrogatepass"))
+        digest.update(self._vectors.astype("<f4").round(3).tobytes())
+        return digest.hexdigest()
+
+    def fill(self, inputs: Floats, outputs: Floats) -> None:
+        """Put what the old model knows over the tables of a fresh run."""
+        dim = self._old.dim
+        if self._outputs is not None:
+            outputs[self.known, :dim] = self._outputs
+        if not self._sharing:
+            inputs[self.known, :dim] = self._vectors * self._scale
+        elif self._old._subwords:
+            inputs[:, :dim] = self._old_rows(self._old._subwords, self._sharing) * self._scale
+        else:
+            self._fit_rows(self._sharing, inputs)
+
+    def _old_rows(self, old: Subwords, sharing: Sharing) -> Floats:
+        """The mean of each row's members."""
+        totals = np.zeros((len(sharing.members), old.shape[1]), np.float32)
+        totals[self.known] = old.own[self._old_ids]
+        for block in search.blocks(len(sharing.buckets)):
+            np.add.at(totals, sharing.bucket_rows[block], old.bucket_rows(sharing.buckets[block]))
+        totals /= sharing.members[:, None].astype(np.float32)
+        return totals
+
+    def _fit_rows(self, sharing: Sharing, table: Floats) -> None:
+        """Give whole words subwords, by Kaczmarz's method: each word in turn is made to fit."""
+        vectors = np.zeros((len(self._corpus.words), table.shape[1]), np.float32)
+        sweeper, random = CpuSweeper(sharing, vectors), np.random.default_rng(0)
+        whole, wanted = np.ones((len(vectors), 2), np.float32), self._vectors * self._scale
+        with ThreadPoolExecutor(1) as pool:
+            for _ in range(FITTING_SWEEPS):
+                vectors[self.known, : self._old.dim] = wanted
+                sweeper.spread(pool, random.permutation(len(vectors)), whole, 0 * vectors[0], 1)
+                sweeper.compose(pool)
+        table[:] = sweeper.table
+        errors = wanted - vectors[self.known, : self._old.dim]
+        table[self.known, : self._old.dim] += (
+            errors / sharing.shares[sharing.starts[self.known], None]
+        )
+
+    def merge(self, trained: Vectors) -> Vectors:
+        """The old words in their order, and then the new. An absent word keeps its vector."""
+        model = self._merge(trained, cast(History, trained._history))
+        model._user_dict = trained._user_dict or self._old._user_dict
+        return model
+
+    def _merge(self, trained: Vectors, history: History) -> Vectors:
+        old, new = self._old, self._new
+        words = old.words + [trained.words[i] for i in new]
+        rotation, scale, shift = self._alignment(trained._rows(self.known))
+
+        def aligned(rows: Floats) -> Floats:
+            return rows @ (rotation * scale) + shift
+
+        matrix = np.empty((len(words), old.dim), np.float32)
+        for block in search.blocks(len(old)):
+            matrix[block] = old._rows(block)
+        places = np.empty(len(trained), np.intp)
+        places[self.known], places[new] = self._old_ids, np.arange(len(old), len(words))
+        matrix[places] = aligned(trained.matrix)
+        matrix[self._old_ids] += OLD_SHARE * (self._vectors - matrix[self._old_ids])
+
+        counts, outputs = np.zeros(len(words), np.int64), np.zeros_like(matrix)
+        if old._history:
+            counts[: len(old)] = np.minimum(old._history.counts, 2**62)
+            if not self.lacks_outputs:
+                outputs[: len(old)] = old._history.outputs
+        counts[places] += history.counts
+        outputs[places] = history.outputs @ (rotation / scale)
+        tokens = history.tokens + (min(old._history.tokens, 2**62) if old._history else 0)
+        history = dataclasses.replace(
+            history, counts=np.maximum(1, counts), outputs=outputs, tokens=tokens
+        )
+        if not (self._sharing and trained._subwords):
+            return Vectors._of(words, matrix, history)
+        table = self._merge_buckets(self._sharing, aligned(trained._subwords.shared))
+        subwords = Subwords(self._sharing.ngrams, words, matrix, *table)
+        for block in search.blocks(len(words)):  # each own row makes up the rest of its vector
+            sums = np.zeros_like(own := matrix[block])
+            own[:] = own * (subwords.add_ngrams(words[block], sums) + 1) - sums
+        return Vectors._of(words, subwords, history)
+
+    def _merge_buckets(
+        self, sharing: Sharing, rows: Floats
+    ) -> tuple[Floats, NDArray[np.int32] | None]:
+        """Each bucket in use gets the change of its row. Returns `shared` and `places`."""
+        if not (old := self._old._subwords):
+            return rows, sharing.subwords(self._corpus.words, rows).places
+        changes, places = rows - self._old_rows(old, sharing), old.places
+        homes = sharing.buckets
+        if places is not None:
+            homes = len(old.shared) + np.arange(len(homes), dtype=np.int32)
+            places = places.copy()
+            places[sharing.buckets] = homes
+        shared = np.empty(
+            (max(len(old.shared), homes.max(initial=0) + 1), rows.shape[1]), np.float32
+        )
+        shared[: len(old.shared)] = old.shared
+        for block in search.blocks(len(homes)):
+            before = old.bucket_rows(sharing.buckets[block])
+            shared[homes[block]] = before + changes[sharing.bucket_rows[block]]
+        return shared, places
+
+    def _alignment(self, new: Floats) -> tuple[Floats, np.float32, Floats]:
+        """Procrustes: the rotation, scale and shift that take the known words nearest the old."""
+        dim = self._old.dim
+        rotation, scale, shift = np.eye(dim), 1 / self._scale, np.zeros(dim)
+        if len(new) >= MIN_WORDS_PER_DIMENSION * dim:
+            weights = self._weights / self._weights.sum()
+            means = [weights @ rows for rows in (new, self._vectors)]
+            ours, theirs = (
+                (rows - mean.astype(np.float32)) * np.sqrt(weights, dtype=np.float32)[:, None]
+                for rows, mean in zip((new, self._vectors), means, strict=True)
+            )
+            if ours.any() and theirs.any():
+                left, _, right = np.linalg.svd(ours.T @ theirs)
+                rotation, scale = left @ right, float(np.linalg.norm(theirs) / np.linalg.norm(ours))
+                shift = means[1] - means[0] @ rotation * scale
+        return rotation.astype(np.float32), np.float32(scale), shift.astype(np.float32)

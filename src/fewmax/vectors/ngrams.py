@@ -1,0 +1,99 @@
+"""fastText's subwords: a word's vector is the mean of its own row and its n-grams' rows."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float32]
+Ids = NDArray[np.int32]
+Starts = NDArray[np.int64]
+
+END_OF_SENTENCE = "</s>"  # fastText gives it no n-grams
+BYTES_AT_ONCE = 1 << 17
+
+
+@dataclass(frozen=True)
+class Ngrams:
+    """The lengths of n-grams, in characters, and the number of buckets that they hash into.
+
+    `misspelt` has the bytes of any word that is not valid in `encoding`.
+    """
+
+    shortest: int
+    longest: int
+    buckets: int
+    encoding: str = "utf-8"
+    misspelt: dict[str, bytes] = dataclasses.field(default_factory=dict)
+
+    def spell(self, word: str) -> bytes:
+        return self.misspelt.get(word) or word.encode(self.encoding, "backslashreplace")
+
+    def hash(self, words: Sequence[str]) -> Iterator[tuple[slice, Starts, Ids]]:
+        """For each part of `words`: its word i has the buckets `found[starts[i]:starts[i + 1]]`."""
+        from fewmax._kernels.cpu.ngrams import hash_ngrams
+
+        spelt = [b"" if word == END_OF_SENTENCE else b"<%b>" % self.spell(word) for word in words]
+        bounds = np.append(0, np.fromiter(map(len, spelt), np.int64, len(spelt)).cumsum())
+        text, first = np.frombuffer(b"".join(spelt), np.int8), 0
+        while first < len(words):
+            last = max(first + 1, int(bounds.searchsorted(bounds[first] + BYTES_AT_ONCE)) - 1)
+            starts = np.zeros(last - first + 1, np.int64)
+            most = (bounds[last] - bounds[first]) * (self.longest - self.shortest + 1)
+            found, lengths = np.empty(most, np.int32), (self.shortest, self.longest)
+            hash_ngrams(text, bounds[first : last + 1], lengths, self.buckets, starts, found)
+            yield slice(first, last), starts, found[: starts[-1]]
+            first = last
+
+
+@dataclass(frozen=True)
+class Subwords:
+    """The vectors of `words`, which it gives as an array would, and of any other word.
+
+    Bucket b has the row `shared[places[b]]`, or zeros at place −1. Without `places` it is row b.
+    """
+
+    ngrams: Ngrams
+    words: list[str]
+    own: Floats
+    shared: Floats
+    places: Ids | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.own.shape
+
+    def __getitem__(self, ids: slice | NDArray[np.intp]) -> Floats:
+        words = self.words[ids] if isinstance(ids, slice) else [self.words[i] for i in ids]
+        vectors = np.array(self.own[ids], order="C")
+        vectors /= self.add_ngrams(words, vectors) + 1
+        return vectors
+
+    def unseen(self, words: Sequence[str]) -> Floats:
+        """The means of the n-grams alone. As in fastText, a word too short for any gets zeros."""
+        vectors = np.zeros((len(words), self.shape[1]), np.float32)
+        vectors /= np.maximum(1, self.add_ngrams(words, vectors))
+        return vectors
+
+    def add_ngrams(self, words: Sequence[str], totals: Floats) -> Floats:
+        """Add each word's n-grams to its row of `totals`. Returns their numbers, as a column."""
+        from fewmax._kernels.cpu.ngrams import add_rows
+
+        counts, table = np.empty((len(words), 1), np.float32), self.shared.view()
+        table.flags.writeable = False  # as a mapped one is, so that one kernel serves both
+        for part, starts, found in self.ngrams.hash(words):
+            rows = found if self.places is None else self.places[found]
+            add_rows(table, starts, rows, totals[part])
+            counts[part, 0] = np.diff(starts)
+        return counts
+
+    def bucket_rows(self, buckets: Any) -> Floats:
+        if self.places is None:
+            return self.shared[buckets]
+        places = self.places[buckets]
+        rows = np.zeros((len(places), self.shape[1]), np.float32)
+        rows[places >= 0] = self.shared[places[places >= 0]]
+        return rows

@@ -1,0 +1,93 @@
+"""The input rows that subword training keeps, and which words share each.
+
+Buckets that occur in exactly the same words always get the same update. They are trained as one
+row, which holds their mean. The n-grams that only one word has join its own row in the same way,
+and a bucket that no word has takes no memory.
+"""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fewmax.vectors.ngrams import Floats, Ids, Ngrams, Starts, Subwords
+from fewmax.vectors.settings import Settings
+
+# fastText gives all of a word's rows the same update. Here a row's part grows with the number of
+# words that have it, and a word's own row gets less. That stands in for the noise that fastText's
+# busy rows pick up, to which it owes its analogies of word forms.
+SHARED_POWER, OWN_PACE = 0.22, 0.3
+
+
+def ngrams_of(settings: Settings) -> Ngrams | None:
+    if settings.ngrams is None:
+        return None
+    shortest, longest = map(int, str(settings.ngrams).split("-"))
+    return Ngrams(shortest, longest, settings.buckets)
+
+
+@dataclass(frozen=True)
+class Sharing:
+    """Word w has the entries from `starts[w]` to `starts[w + 1]`: Σ share·row is its vector.
+
+    Adding step·x to each of its rows adds x to that. Row w is its own. `buckets` are those in use,
+    `bucket_rows` their rows, and `members` the number of fastText's rows in each row.
+    """
+
+    ngrams: Ngrams
+    starts: Starts
+    rows: Ids
+    shares: Floats
+    steps: Floats
+    buckets: Ids
+    bucket_rows: Ids
+    members: NDArray[np.intp]
+
+    @classmethod
+    def of(cls, words: list[str], ngrams: Ngrams) -> Self:
+        parts = [(np.diff(starts), found.copy()) for _, starts, found in ngrams.hash(words)]
+        counts, found = map(np.concatenate, zip(*parts, strict=True))
+        own = np.arange(len(words))
+        owners = np.repeat(own, counts)
+        buckets, uses = np.unique(found, return_inverse=True)
+        # The sum of its words' random numbers tells a bucket's words, but for a chance of 2⁻⁶⁴.
+        marks = np.random.default_rng(0).integers(2**64, size=len(words), dtype=np.uint64)
+        sums = np.zeros(len(buckets), np.uint64)
+        np.add.at(sums, uses, marks[owners])
+        _, firsts, kinds = np.unique(np.append(marks, sums), return_index=True, return_inverse=True)
+        row_of = firsts.argsort().argsort()[kinds]  # by first member, whatever the random numbers
+        bucket_rows, members = row_of[len(words) :], np.bincount(row_of)
+        # One member stands for each row. It is there as often as the word repeats the n-gram.
+        is_first = np.zeros(len(row_of), bool)
+        is_first[firsts] = True
+        kept = is_first[len(words) :][uses]
+        owners, rows = np.append(own, owners[kept]), np.append(own, bucket_rows[uses[kept]])
+        entries, repeats = np.unique(owners * len(members) + rows, return_counts=True)
+        owners, rows = np.divmod(entries, len(members))
+        shares = repeats * members[rows] / (counts + 1)[owners]
+        paces = np.bincount(rows) ** SHARED_POWER
+        paces[: len(words)] = OWN_PACE
+        steps = repeats * paces[rows]
+        steps /= np.bincount(owners, shares * steps)[owners]
+        return cls(
+            ngrams=ngrams,
+            starts=np.append(0, np.bincount(owners).cumsum()),
+            rows=rows.astype(np.int32),
+            shares=shares.astype(np.float32),
+            steps=steps.astype(np.float32),
+            buckets=buckets,
+            bucket_rows=bucket_rows.astype(np.int32),
+            members=members,
+        )
+
+    def largest_overlap(self) -> float:
+        """The most that a word's vector gets of a random word's change, on average."""
+        steps = np.bincount(self.rows, self.steps) / (len(self.starts) - 1)
+        return float(np.add.reduceat(self.shares * steps[self.rows], self.starts[:-1]).max())
+
+    def subwords(self, words: list[str], table: Floats) -> Subwords:
+        """The model in which every member of a row equals it."""
+        places = np.full(self.ngrams.buckets, -1, np.int32)
+        places[self.buckets] = self.bucket_rows
+        return Subwords(self.ngrams, words, table[: len(words)], table, places)

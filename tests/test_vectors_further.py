@@ -1,0 +1,171 @@
+"""Training on from earlier vectors, a user's dictionary, and a run that has finished."""
+
+import dataclasses
+import random
+import shutil
+
+import numpy as np
+import pytest
+import toy_topics
+from test_vectors_training import SAMPLES, SMALL, changed, events_of, interrupt
+
+from fewmax import InputError, vectors
+from fewmax.vectors import Settings, Vectors
+from fewmax.vectors.search import unit
+
+SUBWORDS = {"ngrams": "3-6", "buckets": 20_000}
+NAMES = ["".join(random.Random(n).choices("abcdefghijklmnop", k=6)) for n in range(120)]
+TOPICS = [NAMES[start::12] for start in range(12)]
+CHINESE = "我们喜欢深度学习框架。\n他们也用深度学习框架。\n" * 9
+
+
+def text(topics, words, seed):
+    chance = random.Random(seed)
+    return [chance.choices(topic[words], k=8) for topic in chance.choices(topics, k=3000)]
+
+
+# The second text lacks two topics and each topic's first words, and has new last words.
+FIRST, SECOND = text(TOPICS, slice(0, 8), 0), text(TOPICS[2:], slice(2, 10), 1)
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "name", "scale"),
+    [
+        ({}, {}, None, 1),
+        ({}, {}, "old.vec", 1),
+        ({}, {"model": "cbow"}, "old.bin.gz", 1000),
+        ({}, SUBWORDS, "old.bin", 0.001),
+        (SUBWORDS, {}, None, 1),
+        (SUBWORDS, {}, "old.bin", 1),
+    ],
+    ids=str,
+)
+def test_new_words_join_the_old_space(tmp_path, before, after, name, scale):
+    init = old = vectors.train(FIRST, settings=changed(**before), threads=1)
+    if name:
+        old = old if scale == 1 else Vectors(old.words, old.matrix * scale)
+        vectors.save(old, init := tmp_path / name)
+    events, settings = [], Settings(epochs=3, subsample=0, **after)
+    model = vectors.train(SECOND, settings=settings, init=init, threads=1, report=events.append)
+    assert (model.words[:96], len(model), model.dim) == (old.words, 116, 12)
+    assert (events[0].old_words, events[0].new_words) == (96, 20)
+    absent = TOPICS[0][:8] + [topic[0] for topic in TOPICS]
+    assert model[absent] == pytest.approx(old[absent], abs=1e-5 * scale)
+    assert (unit(model[old.words]) * unit(old.matrix)).sum(1).min() > 0.95
+    for topic in TOPICS[2:]:
+        assert {word for word, _ in model.near(topic[9], top=9)} == set(topic[:9])
+        assert old.near(model[topic[9]], top=1)[0][0] in topic
+        if model.ngrams:
+            assert model.near(topic[3] + "s", top=1)[0][0] in topic
+    vectors.save(model, tmp_path / "new.bin")
+    assert (vectors.load(tmp_path / "new.bin").matrix == model.matrix).all()
+
+
+def test_old_words_learn_from_the_new_text():
+    old, (mover, *_), home = vectors.train(FIRST, settings=SMALL), TOPICS[0], TOPICS[1]
+    moved = [[*line, mover] if line[0] in home else line for line in FIRST if mover not in line]
+    assert vectors.train(moved, settings=SMALL, init=old).near(mover, top=1)[0][0] in home
+
+
+@pytest.mark.filterwarnings("ignore:.*not valid utf-8")
+@pytest.mark.parametrize("name", ["skipgram.bin", "cbow.bin"])
+def test_a_fasttext_model_is_trained_on_in_place(tmp_path, name):
+    path = shutil.copy(SAMPLES / "fasttext" / name, tmp_path)
+    old, settings = vectors.load(path), Settings(subsample=0)
+    lines = [["cat", "kitten"] * 5, ["the", "rare"]]
+    vectors.train(lines, path, settings=settings, init=path, overwrite=True)
+    new = vectors.load(path)
+    assert (new.words, new.ngrams) == ([*old.words, "kitten"], old.ngrams)
+    assert new[["мир", "caf\\xe9"]] == pytest.approx(old[["мир", "caf\\xe9"]], abs=1e-5)
+    assert new._history.counts[new.index("the")] == old._history.counts[old.index("the")] + 1
+
+
+def test_old_vectors_in_the_texts_folder_are_not_text(tmp_path):
+    vectors.train(FIRST, tmp_path / "old.vec", settings=SMALL)
+    (tmp_path / "text").write_text("".join(" ".join(line) + "\n" for line in SECOND))
+    [start], _, _ = events_of(tmp_path, settings=SMALL, init=tmp_path / "old.vec")
+    assert start.train_tokens == 24_000
+
+
+def test_max_vocab_limits_only_the_new_words():
+    old = vectors.train(FIRST, settings=SMALL)
+    sizes = [len(vectors.train(SECOND, settings=changed(max_vocab=n), init=old)) for n in (5, 99)]
+    assert sizes == [96, 99]
+
+
+def test_a_start_that_does_not_fit_is_refused():
+    old = vectors.train(FIRST, settings=changed(**SUBWORDS))
+    for init, options, message in [
+        (old, {"dim": 5}, "has `dim=12`, and not 5"),
+        (old, {"ngrams": "2-3"}, "has `ngrams='3-6'`, and not 2-3"),
+        (Vectors("xy", np.ones((2, 12))), {}, "none of the words of `init`"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            vectors.train(SECOND, settings=changed(**options), init=init)
+
+
+@pytest.mark.parametrize("options", [{}, SUBWORDS], ids=str)
+def test_training_on_resumes_to_the_same_bytes(tmp_path, options):
+    old, out, settings = tmp_path / "old", tmp_path / "out.bin", changed(**options)
+    other = vectors.train(FIRST, old, settings=SMALL)
+    vectors.train(SECOND, tmp_path / "whole.bin", settings=settings, init=old, threads=1)
+    interrupt(SECOND, out, 1, settings, init=old)
+    for init in (None, Vectors(other.words, -other.matrix)):
+        with pytest.raises(InputError, match="trained with another `init`"):
+            vectors.train(SECOND, out, settings=settings, init=init, resume=True)
+    for _ in range(2):
+        vectors.train(SECOND, out, settings=settings, init=old, threads=1, resume=True)
+        assert out.read_bytes() == (tmp_path / "whole.bin").read_bytes()
+
+
+@pytest.mark.parametrize("options", [{}, SUBWORDS], ids=str)
+def test_resuming_a_finished_run_does_nothing(topic_text, tmp_path, options):
+    out, settings = tmp_path / "out.bin", changed(**options)
+    model, written = vectors.train(topic_text, out, settings=settings), out.stat().st_mtime_ns
+    [start], progress, _ = events_of(topic_text, out=out, settings=settings, resume=True)
+    assert (start.epoch, progress) == (3, [])
+    again = vectors.train(topic_text, out, settings=settings, resume=True)
+    assert (again.matrix == model.matrix).all()
+    cases = [(topic_text, {"dim": 5}, "`dim` 12, not 5"), (FIRST, {}, "another text")]
+    cases += [(topic_text, {"epochs": 9}, "`epochs` 3, not 9")] * bool(options)
+    for lines, other, message in cases:
+        with pytest.raises(InputError, match=f"cannot resume.*{message}"):
+            vectors.train(lines, out, settings=dataclasses.replace(settings, **other), resume=True)
+    assert (list(tmp_path.iterdir()), out.stat().st_mtime_ns) == ([out], written)
+
+
+def test_a_user_dictionary_stays_with_its_vectors(tmp_path):
+    pytest.importorskip("rjieba")
+    (source := tmp_path / "text").write_text(CHINESE, "utf-8")
+    (words := tmp_path / "dict").write_text("深度学习框架 100 n\n", "utf-8")
+    out, stored = tmp_path / "out", tmp_path / "out.tokenizer.json"
+    stored.write_text("precious")
+    with pytest.raises(InputError, match=r"already holds out\.tokenizer\.json"):
+        vectors.train(source, out, settings=SMALL, user_dict=words)
+    stored.unlink()
+    interrupt(source, out, user_dict=words)
+    with pytest.raises(InputError, match="another `user_dict`"):
+        vectors.train(source, out, settings=changed(tokenizer="jieba"), resume=True)
+    vectors.train(source, out, settings=SMALL, user_dict=words, resume=True)
+    words.unlink()
+    model = vectors.load(out)
+    expected = model.get_mean_vector(["喜欢", "深度学习框架"])
+    assert (model.get_mean_vector("喜欢深度学习框架") == expected).all()
+    assert vectors.train(source, settings=SMALL, init=out).words == model.words
+    assert "深度学习框架" in model
+    vectors.train(source, out, settings=changed(tokenizer="jieba"), overwrite=True)
+    assert "深度学习框架" not in vectors.load(out)
+    assert not stored.exists()
+
+
+def test_the_first_stored_dictionary_opens():
+    pytest.importorskip("rjieba")
+    model = vectors.load(SAMPLES / "vectors-tokenizer-format-1" / "words.vec")
+    assert model.get_mean_vector("深度学习框架", pre_normalize=False).tolist() == [3, 4]
+
+
+def test_subsampling_that_drops_most_of_the_text_is_named(recwarn):
+    vectors.train(toy_topics.lines(300), settings=changed(subsample=0.01))
+    assert not recwarn
+    with pytest.warns(UserWarning, match="drops 73% of the text, which has 48 .*`subsample=0`"):
+        vectors.train(toy_topics.lines(300), settings=changed(subsample=0.001))

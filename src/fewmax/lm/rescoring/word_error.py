@@ -22,7 +22,7 @@ class References:
         lines = list(read_lines(source, encoding))
         numbered = ((n, [*line.split(maxsplit=1), ""]) for n, line in enumerate(lines, 1))
         keyed = [(number, fields[0], fields[1]) for number, fields in numbered if fields[0]]
-        if first_utterance.isdecimal() and not all(key.isdecimal() for _, key, _ in keyed):
+        if first_utterance.isdecimal() and 2 * sum(x[1].isdecimal() for x in keyed) <= len(keyed):
             if first_utterance != "0":
                 raise InputError(f"the list does not start at 0, so {self.name} needs its ids")
             keyed = [(index + 1, str(index), line) for index, line in enumerate(lines)]

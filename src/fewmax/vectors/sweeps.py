@@ -70,7 +70,7 @@ class Sweeps:
 
 def _top_eigenpair(rows: Floats) -> tuple[float, Floats]:
     """Of the rows' second moment. BLAS is avoided, since its threads would spin beside ours."""
-    vector: Floats = np.random.default_rng(0).standard_normal(rows.shape[1], dtype=np.float32)
+    vector: Floats = np.random.default_rng(0).standard_normal(len(rows[0]), dtype=np.float32)
     for _ in range(POWER_ITERATIONS):
         vector = np.einsum("i,ij->j", np.einsum("ij,j->i", rows, vector), rows) / len(rows)
         value = math.hypot(*vector.tolist())

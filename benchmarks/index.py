@@ -21,12 +21,10 @@ import fewmax
 from fewmax import samplers
 
 TUNING, QUERIES, ROUNDS, EXACT_A_ROUND = 1000, 1000, 10, 3
-ALL_ITEMS = 689_517
 
 
 def trained(path: Path) -> dict[str, Any]:
     data = related.load(path, min_count=0)
-    data.num_classes = max(data.num_classes, ALL_ITEMS + 1)  # some are in no example; 0 is padding
     model = related.Model(data.num_classes, sampler=samplers.Unigram(data.counts(), 1024))
     related.train(model, data.train)
     contexts = data.held_out[: TUNING + QUERIES, :-1]

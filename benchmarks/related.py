@@ -54,7 +54,8 @@ def load(path: Path, min_count: int = 5) -> Data:
     is_last = np.diff(line_of, append=-1) != 0
     train = rows[~is_last & (rows[:, -2] != PADDING)]
     held_out = random.permutation(rows[is_last])[:HELD_OUT]
-    return Data(torch.from_numpy(train), torch.from_numpy(held_out), len(known) + 1)
+    size = len(known) if min_count else len(links)  # with no limit, even items in no example
+    return Data(torch.from_numpy(train), torch.from_numpy(held_out), size + 1)
 
 
 class Model(nn.Module):

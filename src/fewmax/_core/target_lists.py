@@ -15,7 +15,7 @@ from fewmax._checks import check_range
 from fewmax._core.class_lists import NO_CLASS, find_excluded, with_removed
 from fewmax._core.own_candidates import own_terms, single_loss, without_replaced
 from fewmax._kernels.padding import Batch
-from fewmax._kernels.problem import Problem
+from fewmax._kernels.problem import OwnCandidates, Problem
 from fewmax._kernels.reference.backend import Backend
 from fewmax.candidates import Candidates
 
@@ -156,7 +156,10 @@ def _pair_by_pair(backend: Backend, problem: Problem, lists: TargetLists) -> Ten
 
     drawn, own = problem.candidates, problem.own
     pairs = problem._replace(
-        own=own and own._make([*map(repeat, own[:3]), own.replaces.flatten()]),
+        own=own
+        and OwnCandidates(
+            repeat(own.ids), repeat(own.log_q), repeat(own.removed), own.replaces.flatten()
+        ),
         hidden=repeat(problem.hidden),
         log_z=None if problem.log_z is None else repeat(problem.log_z),
         target=lists.ids.masked_fill(~lists.present, NO_CLASS).flatten(),

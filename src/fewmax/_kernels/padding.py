@@ -31,7 +31,7 @@ class Batch:
             ids, log_q = per_example(drawn.ids), per_example(drawn.log_q)
             drawn = Candidates(ids, log_q, self.select(drawn.target_log_q), *masks)
             hidden, own = self.select(problem.hidden), problem.own
-            own = None if own is None else own._make(map(self.select, own))
+            own = None if own is None else type(own)(*map(self.select, own))
             problem = problem._replace(
                 hidden=hidden, log_z=log_z, target=self.target, candidates=drawn, own=own
             )

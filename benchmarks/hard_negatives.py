@@ -3,8 +3,8 @@
     python benchmarks/hard_negatives.py quality related.txt.xz 1024 16384 hard-1024 [--picture PNG]
     python benchmarks/hard_negatives.py step
 
-A draw is k, or hard-k for `HardNegatives` around it, with nce- in front for that loss. Name a draw
-again for another seed. The runs take turns, so that a machine's drift slows them all alike.
+A draw is k, or hard-k for `HardNegatives` around it, with nce- or nce-learned- in front for that
+loss. Name a draw again for another seed. The runs take turns, so that drift slows them all alike.
 """
 
 import argparse
@@ -34,7 +34,7 @@ def new_model(data: related.Data, draw: str) -> related.Model:
     return related.Model(
         data.num_classes,
         sampler=samplers.HardNegatives(sampler) if "hard" in words else sampler,
-        loss=losses.NCE() if "nce" in words else None,
+        loss=losses.NCE("learned" if "learned" in words else 0.0) if "nce" in words else None,
     )
 
 

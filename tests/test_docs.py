@@ -93,7 +93,7 @@ def test_every_command_parses():
     found = re.findall(r"(?:^|[= ])(fewmax (?:demo|(?:lm|vectors) \w+))(.*)", text, re.M)
     assert len(found) > 20
     for name, rest in found:
-        commands[name].make_context(name, shlex.split(rest, comments=True))
+        commands[name].make_context(name, shlex.split(rest.partition(" > ")[0], comments=True))
 
 
 def test_every_link_leads_somewhere():

@@ -48,6 +48,8 @@ SLOW = [
     r"test_an_install_with_nowhere_to_cache",
     r"test_a_forked_worker",
     r"test_more_classes_than_float32",
+    r"test_every_kernel_compiles_for_sm_90",
+    r"test_a_head_that_grows_keeps_its_clusters",
     r"test_it_learns_what_a_small_shared_draw_misses",
     r"test_exact_methods_(compile_to_one_graph|run_in_onnx_runtime)",
     r"test_a_recipe_resumes|test_the_fsdp_recipe",

@@ -27,7 +27,7 @@ def test_weighted_targets_give_the_weighted_mean_of_their_own_losses(backend, lo
     drawn = head.sampler(target, hidden=hidden)
     head.backend = backend
     found = head(hidden, target, candidates=drawn, target_weights=weights)
-    head.double()
+    head.double().backend = "torch"
     columns = zip(target.T, drawn.target_log_q.T, drawn.replaces.T, strict=True)
     own = [
         head(hidden.double(), ids, candidates=Candidates(drawn.ids, drawn.log_q, *fields))

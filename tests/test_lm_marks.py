@@ -93,8 +93,10 @@ def test_a_run_that_began_without_marks_resumes_without(tmp_path, monkeypatch, p
     training = import_module(package.train.__module__)
     read = getattr(training, reader)
     with monkeypatch.context() as patch:
-        without = {"lexicon": Lexicon(marks=False)} if package is lm else {"marks": False}
-        patch.setattr(training, reader, lambda *arguments: read(*arguments[:-1], **without))
+        if package is lm:
+            patch.setattr(training, reader, lambda *given: read(*given[:-1], Lexicon(marks=False)))
+        else:
+            patch.setattr(training, reader, lambda *given, **_: read(*given, marks=False))
         with pytest.raises(KeyboardInterrupt):
             train(report=interrupt)
     train(report=events.append)

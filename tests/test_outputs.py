@@ -131,7 +131,7 @@ def test_replaced_files_keep_their_mode(writers, name, tmp_path):
 @pytest.mark.parametrize(
     ("name", "own"),
     [
-        *[("lm.train", own) for own in model_files.EVERY_FILE],
+        *[("lm.train", own) for own in model_files.EVERY_FILE if "subwords" not in own],
         ("lm.save", "settings.json"),
         ("lm.compare", "results.json"),
         ("lm.compare", "log-z.png"),
@@ -144,6 +144,14 @@ def test_overwrite_does_not_cover_a_users_file_of_the_same_name(writers, name, o
     with pytest.raises(InputError, match=own):
         writers[name](tmp_path)
     assert contents(tmp_path) == {Path(own): b'{"mine": 1}'}
+
+
+@pytest.mark.parametrize("own", model_files.SUBWORD_FILES)
+def test_a_model_of_words_leaves_a_users_subwords_alone(writers, own, tmp_path):
+    (tmp_path / own).write_text('{"mine": 1}')
+    for _ in range(2):
+        writers["lm.train"](tmp_path)
+    assert (tmp_path / own).read_text() == '{"mine": 1}'
 
 
 def test_a_lock_holds_after_its_file_was_removed_under_a_waiting_writer(tmp_path, monkeypatch):

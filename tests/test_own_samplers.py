@@ -109,9 +109,10 @@ def test_the_table_is_shown_detached_before_each_training_draw():
 
 
 def test_a_sampler_that_does_not_look_is_shown_nothing(monkeypatch):
+    heads = [Head(2, V, sampler=s) for s in (Running(V, 2), Mixed(Uniform(V, 2), Running(V, 2)))]
     monkeypatch.setattr("fewmax._core.tables.Table.shard_classes", None)
-    for sampler in (Running(V, 2), Mixed(Uniform(V, 2), Running(V, 2))):
-        assert Head(2, V, sampler=sampler)(torch.ones(V, 2), CLASSES).isfinite()
+    for head in heads:
+        assert head(torch.ones(V, 2), CLASSES).isfinite()
 
 
 INDEPENDENT = {"draw": "independent", "per_example": True}

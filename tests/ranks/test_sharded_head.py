@@ -176,8 +176,8 @@ def test_mistakes_are_named():
             head(hidden, torch.tensor([CLASSES]))
     with pytest.raises(TypeError, match="embed"):
         ShardedHead.from_linear(torch.nn.Linear(2, 9))
-    with pytest.raises(RuntimeError, match=r"shape \(9, 6\); expected \(53, 6\)"):
-        head.load_state_dict({"weight": torch.zeros(9, DIM)}, strict=False)
+    with pytest.raises(RuntimeError, match=r"shape \(99, 6\); expected \(53, 6\)"):
+        head.load_state_dict({"weight": torch.zeros(99, DIM)}, strict=False)
     even = ShardedHead(DIM, 8 * SIZE, sparse=False, device=DEVICE)
     with pytest.raises(RuntimeError, match=r"use fewmax\.distributed\.DataParallel"):
         DistributedDataParallel(even)(hidden, random_ids(1) * 0)

@@ -22,8 +22,18 @@ class Evaluation:
     log_z_mean: float
     log_z_std: float
 
+    def __eq__(self, other: object) -> bool:
+        """By these five, so that a run's validation equals `evaluate` on the same text."""
+        return isinstance(other, Evaluation) and self._figures() == other._figures()
 
-@dataclass(frozen=True, kw_only=True)
+    def __hash__(self) -> int:
+        return hash(self._figures())
+
+    def _figures(self) -> tuple[float, ...]:
+        return self.perplexity, self.tokens, self.unknown, self.log_z_mean, self.log_z_std
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
 class TextEvaluation(Evaluation):
     """An `Evaluation` with figures that can be compared across tokenizers and vocabularies.
 

@@ -18,6 +18,7 @@ from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import unit_length
 
 NONE = -1  # no item, node or slot
+# A saved state is read by the layout that the next three lines give.
 CLUSTER_SIZE, BRANCHING, MOST_AT_TOP = 16, 16, 1024
 CENTROID_FLOATS = 5  # for each class, at most: wide rows get larger clusters
 SPARE_ROOM, SLOT_MULTIPLE = 1.5, 8  # the kernels score eight slots at a time
@@ -119,8 +120,11 @@ class ClusterTree:
 
     def __init__(self, levels: list[Level], progress: Tensor) -> None:
         self.levels, self.progress = levels, progress
-        # A deep tree outgrows the cache, so it is searched and refreshed with half the effort.
-        self.thrift = 1 if len(levels) <= SHALLOW else 2
+
+    @property
+    def thrift(self) -> int:
+        """A deep tree outgrows the cache, so it is searched and refreshed with half the effort."""
+        return 1 if len(self.levels) <= SHALLOW else 2
 
     @classmethod
     def empty(cls, num_classes: int, dim: int, device: torch.device) -> "ClusterTree":

@@ -101,7 +101,15 @@ def train(
             gpu = choose_gpu(device, settings)
         marks = saved.marks if saved else True
         corpus = load_corpus(
-            files, lines, settings, encoding, threads, field, marks, entries, old or ()
+            files,
+            lines,
+            settings,
+            encoding,
+            threads,
+            field,
+            marks=marks,
+            user_dict=entries,
+            old_words=old or (),
         )
         settings = dataclasses.replace(settings, tokenizer=corpus.tokenizer)
         if finished:

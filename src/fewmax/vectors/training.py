@@ -130,7 +130,7 @@ def train(
             0,
             corpus.words,
             *trainer.tables(),
-            marks=marks,
+            marks=corpus.marks,
             counts=corpus.counts,
             user_dict=entries,
             init_digest=further.digest if further else "",

@@ -178,3 +178,17 @@ def test_a_long_run_with_rare_classes_learns_what_dense_adamw_does():
     dense = final_loss(torch.optim.AdamW, sparse=False)
     assert dense < 0.6 * math.log(classes)
     assert final_loss(AdamW, sparse=True) == pytest.approx(dense, abs=math.log(1.02))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])  # the kernel, and the definition
+def test_a_rare_rows_momentum_is_spent_once(dtype):
+    lazy, dense = (torch.zeros(2, 3, dtype=dtype, requires_grad=True) for _ in range(2))
+    options = {"lr": 0.01, "betas": (0.8, 0.95), "weight_decay": 0}
+    optimizers = AdamW([lazy], **options), torch.optim.AdamW([dense], **options)
+    for step in range(1, 400):
+        dense.grad = torch.ones_like(dense)
+        dense.grad[1] = step in (200, 260, 320)
+        lazy.grad = dense.grad.to_sparse(1)
+        for optimizer in optimizers:
+            optimizer.step()
+    torch.testing.assert_close(lazy, dense, rtol=1e-3, atol=0)

@@ -59,7 +59,7 @@ FAULTS = {
         "_kernels/reference/updates.py", "gap * betas.log_beta2", "0 * gap", "optim"
     ),
     "definition: a rare row keeps its momentum": Fault(
-        "_kernels/reference/updates.py", "first * ~is_rare", "first", "optim"
+        "_kernels/reference/updates.py", "first * ~is_rare", "first", "idle_rows"
     ),
     "definition: the cap comes before the scale": Fault(
         "_kernels/reference/scores.py",

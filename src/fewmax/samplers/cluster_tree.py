@@ -160,7 +160,7 @@ class ClusterTree:
             vectors = self._centroids(index - 1) if index else rows
             items = in_turn(turn, count, len(level.slots) - 1)
             queries = vectors(items)
-            share = min(len(items), math.ceil(RECENTRINGS * len(items) / level.size))
+            share = math.ceil(RECENTRINGS * len(items) / level.size)
             nodes = in_turn(turn, share, len(level.centroids))
             level.recentre(nodes, vectors, queries)
             belongs = queries.any(1)

@@ -14,8 +14,9 @@ import typer
 from fewmax import __version__
 from fewmax._app.system import launched_rank
 from fewmax._errors import InputError, naming_flags
-from fewmax.cli import demo, lm, vectors
+from fewmax.cli import demo, lm, status, vectors
 from fewmax.cli.output import note, printable
+from fewmax.cli.progress import announcing_compilation
 
 SECONDS_FOR_THE_FIRST_RANK = 10
 
@@ -40,12 +41,16 @@ def _show_version(asked: bool) -> None:
 
 @app.callback()
 def _options(
+    invocation: typer.Context,
     version: Annotated[
         bool,
         typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
     ] = False,
 ) -> None:
-    pass
+    if not launched_rank():
+        invocation.with_resource(status.showing())
+        if status.is_on_a_terminal():
+            invocation.with_resource(announcing_compilation())
 
 
 def _skip_last_collection() -> None:

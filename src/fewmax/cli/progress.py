@@ -1,18 +1,16 @@
-"""Show training as it goes: a bar on a terminal, and plain lines in a log."""
+"""Turn the events of training into notes, and into the status that `status.py` shows."""
 
-import sys
-import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from datetime import timedelta
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 from fewmax import lm, vectors
+from fewmax._app.activity import doing
+from fewmax.cli import status
 from fewmax.cli.output import describe_log_z, note, paragraph, printable
 
-if TYPE_CHECKING:
-    from rich.progress import Progress
-
-SECONDS_BETWEEN_LOG_LINES = 15
 NO_CHECKPOINT = "there is no checkpoint to resume from, so this starts at the beginning"
 REASONS = {
     "jieba": "there is a --user-dict",
@@ -22,40 +20,25 @@ REASONS = {
 }
 
 
-def _new_bar() -> "Progress | None":
-    """None unless standard error is a terminal. Only then is rich imported."""
-    if not sys.stderr.isatty():
-        return None
-    from rich import progress
-    from rich.console import Console
-
-    if not (console := Console(stderr=True)).is_interactive:
-        return None
-    bar = progress.Progress(
-        progress.BarColumn(),
-        progress.TextColumn("{task.description}", markup=False),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=2,
-    )
-    bar.add_task("reading the text", total=None)
-    return bar
-
-
-def _announce_compilation(record: object) -> bool:
-    """A logging filter that prints one line, for the first kernel that is compiled."""
-    _watch_compilation(False)
-    note("compiling the kernels, which later runs find on disk")
-    return False
-
-
-def _watch_compilation(enabled: bool) -> None:
+@contextmanager
+def announcing_compilation() -> Iterator[None]:
+    """Prints one line, for the first kernel that is compiled."""
     import logging  # here, to keep `--help` fast
 
     log = logging.getLogger("fewmax")
-    log.setLevel(logging.INFO if enabled else logging.NOTSET)
-    (log.addFilter if enabled else log.removeFilter)(_announce_compilation)
+
+    def announce(record: object) -> bool:
+        log.setLevel(logging.NOTSET)
+        note("compiling the kernels, which later runs find on disk")
+        return False
+
+    log.setLevel(logging.INFO)
+    log.addFilter(announce)
+    try:
+        yield
+    finally:
+        log.setLevel(logging.NOTSET)
+        log.removeFilter(announce)
 
 
 class _Display:
@@ -64,30 +47,33 @@ class _Display:
     def __init__(self, tokenizer: str, resume: bool = False) -> None:
         self._is_automatic, self._resume = tokenizer == "auto", resume
         self._resumes_from = ""  # once there is something to resume
-        self._bar, self._last_line = _new_bar(), time.monotonic()
 
     def __enter__(self) -> Self:
-        if self._bar:
-            self._bar.start()
+        self._contexts = ExitStack()
+        self._activity = self._contexts.enter_context(doing(""))
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _watch_compilation(False)
-        if self._bar:
-            self._bar.stop()
+        self._contexts.close()
         if exception[0] in (KeyboardInterrupt, SystemExit) and self._resumes_from:
             note(f"stopped; the same command with --resume goes on from {self._resumes_from}")
 
     def _show_status(
         self, place: str, progress: lm.Progress | vectors.Progress, *, force: bool
     ) -> None:
-        done, left = progress.done, timedelta(seconds=round(min(progress.seconds_left, 1e12)))
-        status = f"{place}  {done:.0%}  {progress.tokens_per_second:,.0f} tokens/s  {left} left"
-        if self._bar:
-            self._bar.update(self._bar.task_ids[0], total=1, completed=done, description=status)
-        elif force or time.monotonic() - self._last_line > SECONDS_BETWEEN_LOG_LINES:
-            self._last_line = time.monotonic()
-            note(status)
+        left = timedelta(seconds=round(min(progress.seconds_left, 1e12)))
+        self._activity.what, self._activity.fraction = place, lambda: progress.done
+        self._activity.detail = f"{progress.tokens_per_second:,.0f} tokens/s  {left} left"
+        if force:
+            status.show_now()
+
+    def _show_stage(self, what: str) -> None:
+        self._activity.what, self._activity.fraction, self._activity.detail = what, lambda: None, ""
+
+    def _show_starting(self) -> None:
+        self._show_stage("starting to train")
+        if not status.is_on_a_terminal():  # there, every command announces it
+            self._contexts.enter_context(announcing_compilation())
 
     def _show_tokenizer(self, chosen: str) -> None:
         if self._is_automatic:
@@ -102,11 +88,6 @@ class _Display:
             f"vocabulary {start.vocabulary_size:,} "
             f"(tokenizer {settings.tokenizer}, min-count {settings.min_count})"
         )
-
-    def _show_preparing(self) -> None:
-        _watch_compilation(True)
-        if self._bar:
-            self._bar.update(self._bar.task_ids[0], total=1, description="preparing the kernels")
 
 
 def _count(number: int, noun: str) -> str:
@@ -159,7 +140,7 @@ class LanguageModelDisplay(_Display):
             note(f"resuming after step {start.step:,}")
         elif self._resume:
             note(NO_CHECKPOINT)
-        self._show_preparing()
+        self._show_starting()
 
     def _show_epoch(self, epoch: lm.Epoch) -> None:
         if epoch.is_best:
@@ -184,12 +165,14 @@ class ComparisonDisplay(_Display):
             case lm.Start():
                 if not self._run:
                     self._show_text(event)
-                self._run = _describe_loss(event)
+                self._run = _describe_loss(event).removeprefix("loss ")
+                self._show_stage(self._run)
             case lm.Progress():
                 self._show_status(self._run, event, force=False)
             case lm.Outcome(corrected=True, validation=validation):
                 result = f"perplexity {validation.perplexity:,.2f}" if validation else "diverged"
                 note(f"{self._run}: {result}")
+                self._show_stage("")
 
 
 class VectorsDisplay(_Display):
@@ -238,4 +221,4 @@ class VectorsDisplay(_Display):
             note(f"resuming after epoch {start.epoch}")
         elif self._resume:
             note(NO_CHECKPOINT)
-        self._show_preparing()
+        self._show_starting()

@@ -1,0 +1,63 @@
+"""What the process is busy with. Long work says so here, and the command line shows it."""
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field
+from typing import IO, Any, TypeVar
+
+Item = TypeVar("Item")
+
+
+@dataclass(eq=False)
+class Activity:
+    """Another thread reads it, and calls `fraction` for the share that is done.
+
+    One that `may_wait` reads from a person or a pipe, so an idle process is no news.
+    """
+
+    what: str
+    fraction: Callable[[], float | None] = lambda: None
+    may_wait: bool = False
+    detail: str = ""
+    began: float = field(default_factory=time.monotonic)
+
+
+_open: list[Activity] = []
+
+
+def current() -> list[Activity]:
+    """The oldest first."""
+    return _open.copy()
+
+
+@contextmanager
+def doing(
+    what: str, fraction: Callable[[], float | None] = lambda: None, may_wait: bool = False
+) -> Iterator[Activity]:
+    _open.append(activity := Activity(what, fraction, may_wait))
+    try:
+        yield activity
+    finally:
+        _open.remove(activity)  # generators do not end in order
+
+
+def tracked(what: str, items: Sequence[Item]) -> Iterator[Item]:
+    done = 0
+    with doing(what, lambda: done / max(1, len(items))):
+        for item in items:
+            yield item
+            done += 1
+
+
+def reading(name: str, file: IO[Any]) -> AbstractContextManager[Activity]:
+    """By the descriptor's position, which costs the reader nothing, and suits compressed files."""
+
+    def fraction() -> float | None:
+        try:
+            return os.lseek(file.fileno(), 0, os.SEEK_CUR) / os.fstat(file.fileno()).st_size
+        except (OSError, ValueError, ZeroDivisionError):  # a pipe, or closed by now
+            return None
+
+    return doing(f"reading {name}", fraction, may_wait=fraction() is None)

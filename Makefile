@@ -1,13 +1,17 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-PIP := $(BIN)/python -m pip install --quiet --constraint constraints.txt $(PIP_FLAGS)
+PIP := $(BIN)/python -m pip install --constraint constraints.txt $(PIP_FLAGS)
 PACKAGE ?= --editable .
 
-.PHONY: demo test test-slow test-all floors mutations gpu lint format docs install
+.PHONY: demo lesson test test-slow test-all floors mutations gpu lint format docs install
 
 demo: install
-	$(BIN)/fewmax demo
+	$(BIN)/fewmax demo --out build/demo --overwrite
+	@printf '  # see how it works, in five pictures (docs/lesson.md)\n  make lesson\n'
+
+lesson: $(VENV)/.plots
+	$(BIN)/python docs/lesson/run.py build/lesson
 
 # Two workers share the cores, so a waiting thread must not spin.
 test: MARKS := not slow
@@ -44,7 +48,8 @@ docs: $(VENV)/.dev
 install: $(VENV)/.installed
 
 $(VENV)/.dev: EXTRAS := [dev]
-$(VENV)/.installed $(VENV)/.dev: pyproject.toml constraints.txt
+$(VENV)/.plots: EXTRAS := [plots]
+$(VENV)/.installed $(VENV)/.plots $(VENV)/.dev: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"fewmax needs Python 3.11 or later: run make with PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

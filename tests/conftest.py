@@ -38,6 +38,7 @@ SLOW = [
     r"test_without_a_shared_disk",
     r"test_a_long_run_with_rare_classes",
     r"test_the_demo_beats",
+    r"test_the_lesson_shows",
     r"test_kernels_load_from_disk",
     r"test_ten_steps_match_one_process\[(?!nce|sampled softmax|full logistic).*-True\]",
     r"test_two_steps_and_two_more_are_four\[(?!adamw)",

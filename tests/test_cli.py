@@ -3,6 +3,7 @@
 import json
 import re
 import select
+import shlex
 import shutil
 import subprocess
 import sys
@@ -167,13 +168,18 @@ def test_help_does_not_import_torch():
     assert not re.search(r"\| +(torch|numba)$", result.stderr, re.MULTILINE)
 
 
-def test_the_demo_beats_the_unigram_model(fewmax):
-    output = fewmax("demo", "--characters", 150_000).out
+def test_the_demo_beats_the_unigram_model(fewmax, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    output = fewmax("demo", "--characters", 150_000, "--out", "a demo").out
     model, unigram = re.search(
         r"perplexity +([\d.]+) \(the unigram model: ([\d.]+)", output
     ).groups()
     assert float(model) < 0.8 * float(unigram)
     assert all(label in output for label in ("log Z", "× the full softmax", "def __init__ ("))
+    assert max(map(len, output.splitlines())) <= 80
+    suggested = [shlex.split(line) for line in re.findall(r"^  fewmax (.*)", output, re.M)]
+    assert [words[1] for words in suggested] == ["predict", "generate", "train", "compare"]
+    assert all(fewmax(*words).out for words in suggested[:2])
 
 
 def test_the_demo_suggests_only_flags_that_it_has(fewmax, tmp_path):

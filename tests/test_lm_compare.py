@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from fewmax import InputError, lm
+from fewmax.cli.recommendation import recommend
 from fewmax.lm.training import comparison, plots
 
 SMALL = lm.Settings(dim=16, epochs=1, learning_rate=0.02, dropout=0.0)
@@ -70,6 +71,8 @@ def test_the_table_the_figures_and_the_pictures(toy_text, tmp_path, fewmax):
     header, *rows = output.out.splitlines()
     printed = (output.out + output.err).splitlines()
     assert max(len(line) for line in printed if str(tmp_path) not in line) <= 80
+    assert "2 runs of 1 epoch" in output.err
+    assert "\nRecommendation: train with --loss negative-sampling --samples " in output.err
     assert header.split()[:3] == ["loss", "k", "perplexity"]
     assert ["without log Q" in row for row in rows] == [False, True, False, True]
     for row, outcome in zip(rows, results["outcomes"], strict=True):
@@ -83,8 +86,93 @@ def test_divergence_and_no_matplotlib(toy_text, tmp_path, fewmax, monkeypatch):
     options = ("--epochs", 2, "--dim", 4, "--samples", 4, "--learning-rate", 1e30)
     output = fewmax("lm", "compare", toy_text / "valid.txt", "--out", tmp_path, *options)
     assert output.out.count("diverged") == 5
-    assert "pip install matplotlib" in output.err
+    assert "pip install 'fewmax[plots]'" in output.err
+    assert output.err.endswith("lower --learning-rate, since every run diverged.\n")
     assert [path.name for path in tmp_path.iterdir()] == ["results.json"]
+
+
+def outcome(loss, k, perplexity, seconds=60, match=None, best=None, corrected=True, log_z=0.0):
+    """`best` is the perplexity halfway, and a `perplexity` of None a run that diverged."""
+    figures = {"tokens": 9, "unknown": 0, "log_z_mean": log_z, "log_z_std": abs(log_z)}
+    return lm.Outcome(
+        loss=loss,
+        samples=k,
+        corrected=corrected,
+        seconds=seconds,
+        tokens_per_second=seconds,
+        validation=perplexity and lm.Evaluation(perplexity=perplexity, **figures),
+        log_z_percentiles=(),
+        curve=((seconds / 2, best or 2 * perplexity), (seconds, perplexity)) if perplexity else (),
+        seconds_to_softmax=match,
+    )
+
+
+FULL = outcome("softmax", None, 100, match=60)
+CASES = {
+    "better in the same time": (
+        [FULL, outcome("nce", 64, 90, match=20), outcome("nce", 256, 80, match=20)],
+        ["--loss nce --samples 256 ", "80.0 against 100.0", "matches 3.0 times as fast"],
+    ),
+    "nearly as good, and sooner": (
+        [FULL, outcome("nce", 64, 130, 2), outcome("nce", 256, 102, 4)],
+        ["--loss nce --samples 256 ", "102.0 against 100.0", "gets there 15 times as fast"],
+    ),
+    "no better": (
+        [FULL, outcome("nce", 64, 99, match=54)],
+        ["--loss softmax Sampling does not pay", "99.0 against 100.0"],
+    ),
+    "worse in the same time": ([FULL, outcome("nce", 64, 120)], ["--loss softmax Sampling does"]),
+    "worse, but sooner": (
+        [FULL, outcome("nce", 64, 120, 6)],
+        ["--loss softmax The best", "120.0 against 100.0, though it is 10 times as fast"],
+    ),
+    "overfitted": (
+        [FULL, outcome("nce", 64, 300, match=6, best=90)],
+        ["overfitting", "--loss nce --samples 64 ", "90.0 against 100.0"],
+    ),
+    "no full softmax": (
+        [outcome("nce", 64, 120), outcome("sampled-softmax", 64, 110)],
+        ["--loss sampled-softmax --samples 64 ", "110.0 against 120.0", "Add softmax"],
+    ),
+    "a smaller k will do": (
+        [outcome("nce", 64, 101, 10), outcome("nce", 999, 100, 20)],
+        ["--samples 64 ", "close to the lowest, 101.0 against 100.0", "2.0 times as fast"],
+    ),
+    "negative sampling is NCE again, or no model of the text": (
+        [
+            outcome("negative-sampling", 64, 99.99),
+            outcome("negative-sampling", 8, 50, corrected=False),
+            outcome("nce", 64, 100),
+        ],
+        ["--loss nce --samples 64 ", "the only run"],
+    ),
+    "the full softmax diverged": (
+        [outcome("softmax", None, None), outcome("nce", 64, 100)],
+        ["--loss nce", "The full softmax diverged"],
+    ),
+    "only the full softmax": ([FULL, outcome("nce", 8, None)], ["--loss softmax No sampled run"]),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_recommendation_follows_from_the_figures(case):
+    outcomes, expected = CASES[case]
+    text = " ".join(recommend(outcomes))
+    assert [part for part in expected if part not in text] == [], text
+
+
+@pytest.mark.parametrize("size", [10.0**power - 0.01 for power in (1, 4, 5, 6, 7, 8, 30)])
+def test_figures_of_any_size_fit_80_columns(size, fewmax, monkeypatch):
+    outcomes = [
+        outcome(loss, int(size), size**3, size, size, corrected=corrected, log_z=-size)
+        for loss in lm.settings.LOSSES
+        for corrected in (True, False)
+    ]
+    outcomes += [outcome("softmax", None, size, size, size), outcome("nce", 1, size, 0.01)]
+    monkeypatch.setattr(lm, "compare", lambda *_, **__: outcomes)
+    output = fewmax("lm", "compare", "text", "--out", "out")
+    assert len(output.out.splitlines()) == 1 + len(outcomes)
+    assert max(map(len, (output.out + output.err).splitlines())) <= 80
 
 
 @pytest.mark.parametrize(

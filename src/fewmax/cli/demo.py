@@ -1,11 +1,15 @@
 """`fewmax demo`."""
 
+import shlex
+import shutil
+import sys
 import tempfile
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
+from fewmax._app.activity import doing
 from fewmax.cli.options import Device, Overwrite
 from fewmax.cli.output import describe_log_z, note, printable
 
@@ -17,6 +21,7 @@ def demo(
     overwrite: Overwrite = False,
 ) -> None:
     """Train a language model on Python's own source."""
+    note("Training an LSTM with noise contrastive estimation on Python's standard library.")
     from fewmax._app.devices import resolve_device
     from fewmax.cli.progress import LanguageModelDisplay
     from fewmax.lm.storage.folder import check_replaceable
@@ -25,7 +30,6 @@ def demo(
 
     if out:  # `train` would suggest --resume, which this command lacks
         check_replaceable(out, overwrite)
-    note("Training an LSTM with noise contrastive estimation on Python's standard library.")
     with tempfile.TemporaryDirectory() as scratch:
         text = Path(scratch, "standard-library.txt")
         write_standard_library(text, characters)
@@ -34,20 +38,49 @@ def demo(
                 text, out, settings=SETTINGS, device=device, overwrite=overwrite, report=display
             )
         note("Timing a few steps of the same model under the full softmax.")
-        sampled, full = training_speeds(text, model.settings, resolve_device(device))
+        with doing("timing"):
+            sampled, full = training_speeds(text, model.settings, resolve_device(device))
 
     validation, start = display.best.validation, display.start
     print(
-        f"exact perplexity  {validation.perplexity:,.1f} "
+        "\nWhat it learned\n"
+        f"  exact perplexity  {validation.perplexity:,.1f} "
         f"(the unigram model: {start.unigram_perplexity:,.1f}; {start.vocabulary_size:,} words)\n"
-        f"log Z             {describe_log_z(validation)} (0 for a model that normalises itself)\n"
-        f"speed-up          {sampled / full:.1f}× the full softmax "
+        f"  log Z             {describe_log_z(validation)} (0 for a model that normalises itself)\n"
+        f"  speed-up          {sampled / full:.1f}× the full softmax "
         f"({sampled:,.0f} against {full:,.0f} tokens/s)\n"
-        "predictions"
+        "\nWhat it expects after"
     )
     for prompt in PROMPTS:
         guesses = (
             f"{printable(token)} {probability:.0%}"
             for token, probability in model.predict(prompt, top=3)
         )
-        print(f"  {prompt:<16}{'   '.join(guesses)}")
+        print(f"  {prompt:<18}{'   '.join(guesses)}")
+    print("\nWhat to type next")
+    for arguments, purpose in _next_commands(out):
+        print(f"  # {purpose}\n  {_program()} {printable(arguments)}")
+
+
+def _next_commands(out: Path | None) -> list[tuple[str, str]]:
+    own = [
+        ("lm train corpus.txt --out model", "train on your own text, a sentence to a line"),
+        ("lm compare corpus.txt --out comparison", "see which loss suits that text"),
+    ]
+    if out is None:
+        return [("demo --out demo-model", "run this again, and keep the model to play with"), *own]
+    folder = shlex.quote(str(out))
+    return [
+        (f'lm predict {folder} "with open ("', "ask this model for the next word"),
+        (f'lm generate {folder} "def" --lines 5', "let it write"),
+        *own,
+    ]
+
+
+def _program() -> str:
+    """This command as the shell will find it: `make demo` activates no environment."""
+    called = Path(sys.argv[0])
+    if called.name == "__main__.py":
+        return f"{shlex.quote(sys.executable)} -m fewmax"
+    on_path = shutil.which("fewmax")
+    return "fewmax" if on_path and Path(on_path) == called else shlex.quote(str(called))

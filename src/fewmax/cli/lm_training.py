@@ -11,13 +11,13 @@ from fewmax._app.system import launched_rank
 from fewmax._errors import InputError
 from fewmax.cli import options
 from fewmax.cli.options import Device, Encoding, Field, Overwrite, Resume, settings_as_flags
-from fewmax.cli.output import describe_log_z, note, paragraph, print_table, printable
+from fewmax.cli.output import describe_log_z, figure, note, paragraph, print_table, printable
 from fewmax.cli.progress import ComparisonDisplay, LanguageModelDisplay
+from fewmax.cli.recommendation import recommend
 from fewmax.lm.settings import COMPARED_LOSSES, COMPARED_SAMPLES, LOSSES, MODELS
 from fewmax.lm.training import plots
 from fewmax.text.tokenizers import TOKENIZERS
 
-OVERFITTED = 1.03
 HEADER = ["loss", "k", "perplexity", "seconds", "tokens/s", "log Z", "match"]
 BY_SIZE = "Chosen by the size of the text if not given."
 Files = Annotated[
@@ -158,8 +158,9 @@ def compare(
     except ValueError:
         raise InputError(f"--samples must be whole numbers, such as 64,256; got {sizes}") from None
     if not plots.can_draw():
-        note("There will be no pictures, which need matplotlib: pip install matplotlib")
-    with ComparisonDisplay(settings.tokenizer) as display:
+        note("There will be no pictures, which need matplotlib: pip install 'fewmax[plots]'")
+    losses, samples = _listed(losses) or list(COMPARED_LOSSES), samples or list(COMPARED_SAMPLES)
+    with ComparisonDisplay(settings, losses, samples, seconds) as display:
         outcomes = lm.compare(
             files,
             out,
@@ -167,8 +168,8 @@ def compare(
             settings=settings,
             vocab=vocab,
             user_dict=user_dict,
-            losses=_listed(losses) or COMPARED_LOSSES,
-            samples=samples or COMPARED_SAMPLES,
+            losses=losses,
+            samples=samples,
             seconds=seconds,
             encoding=encoding,
             field=field,
@@ -184,13 +185,10 @@ def compare(
         + "'match' is the seconds to the full softmax's best perplexity. Scores are "
         "log-probabilities only where log Z is near 0."
     )
-    note(f"Saved in {printable(str(out))}.")
-    corrected = [each for each in outcomes if each.corrected and each.curve]
-    if any(each.curve[-1][1] > OVERFITTED * each._lowest for each in corrected):
-        paragraph(
-            "Some runs were better earlier, so the table shows overfitting more than the losses. "
-            "Lower --seconds or --epochs, or raise --dropout."
-        )
+    paragraph(f"Saved in {printable(str(out))}.")
+    note("")
+    for text in recommend(outcomes):
+        paragraph(text)
 
 
 def _listed(values: list[str] | None) -> list[str]:
@@ -204,17 +202,10 @@ def _row(outcome: lm.Outcome) -> list[str]:
         log_z = f"{validation.log_z_mean:+.1e} ± {validation.log_z_std:.0e}"
     return [
         outcome._label.replace("negative sampling", "NS"),
-        _figure(outcome.samples, 0, 9),
-        _figure(validation.perplexity, 1, 10) if validation else "diverged",
-        _figure(outcome.seconds, 1, 7),
-        _figure(outcome.tokens_per_second, 0, 9),
+        figure(outcome.samples, 0, 9),
+        figure(validation.perplexity, 1, 10) if validation else "diverged",
+        figure(outcome.seconds, 1, 7),
+        figure(outcome.tokens_per_second, 0, 9),
         log_z,
-        _figure(outcome.seconds_to_softmax, 1, 7),
+        figure(outcome.seconds_to_softmax, 1, 7),
     ]
-
-
-def _figure(value: float | None, decimals: int, width: int) -> str:
-    if value is None:
-        return "-"
-    spellings = (f"{value:,.{decimals}f}", f"{value:,.0f}")
-    return next((each for each in spellings if len(each) <= width), f"{value:.1e}")

@@ -9,7 +9,7 @@ from typing import Self
 from fewmax import lm, vectors
 from fewmax._app.activity import doing
 from fewmax.cli import status
-from fewmax.cli.output import describe_log_z, note, paragraph, printable
+from fewmax.cli.output import describe_log_z, figure, note, paragraph, printable
 
 NO_CHECKPOINT = "there is no checkpoint to resume from, so this starts at the beginning"
 REASONS = {
@@ -157,22 +157,39 @@ class LanguageModelDisplay(_Display):
 class ComparisonDisplay(_Display):
     """The `report` of `lm.compare`."""
 
-    _run = ""
     _note = staticmethod(paragraph)
+
+    def __init__(
+        self, settings: lm.Settings, losses: list[str], samples: list[int], seconds: float | None
+    ) -> None:
+        super().__init__(settings.tokenizer)
+        self._losses, self._samples, self._seconds = losses, samples, seconds
+        self._epochs, self._run, self._begun, self._runs = settings.epochs, "", 0, 0
 
     def __call__(self, event: lm.Start | lm.Progress | lm.Outcome) -> None:
         match event:
             case lm.Start():
-                if not self._run:
-                    self._show_text(event)
-                self._run = _describe_loss(event).removeprefix("loss ")
+                if not self._begun:
+                    self._show_plan(event)
+                self._begun += 1
+                loss = _describe_loss(event).removeprefix("loss ")
+                self._run = f"{self._begun}/{self._runs} {loss}"
                 self._show_stage(self._run)
             case lm.Progress():
                 self._show_status(self._run, event, force=False)
-            case lm.Outcome(corrected=True, validation=validation):
-                result = f"perplexity {validation.perplexity:,.2f}" if validation else "diverged"
-                note(f"{self._run}: {result}")
+            case lm.Outcome(corrected=True, validation=result):
+                outcome = f"perplexity {figure(result.perplexity, 1, 10)}" if result else "diverged"
+                note(f"{self._run}: {outcome}")
                 self._show_stage("")
+
+    def _show_plan(self, start: lm.Start) -> None:
+        from fewmax.lm.training.comparison import DEFAULT_SECONDS, plan_runs
+
+        self._show_text(start)
+        runs = plan_runs(start.settings, self._losses, self._samples, start.vocabulary_size)
+        self._runs, seconds = len(runs), self._seconds or DEFAULT_SECONDS
+        budget = _count(self._epochs, "epoch") if self._epochs else f"{seconds:g} s"
+        note(f"{_count(self._runs, 'run')} of {budget}, and the time to evaluate them")
 
 
 class VectorsDisplay(_Display):

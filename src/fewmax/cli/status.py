@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TextIO
 
 from fewmax._app import activity
-from fewmax.cli.output import printable
+from fewmax.cli.output import printable, wrapped
 
 if TYPE_CHECKING:
     from rich.progress import Progress
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 TICK, QUIET_ON_A_TERMINAL, QUIET_IN_A_LOG = 0.5, 1.0, 15.0  # seconds
 BRIEF = 1.0  # seconds; a shorter part of a longer activity would only flicker
 IDLE = 0.1  # of a core
-BAR_COLUMNS = 12
+BAR_COLUMNS = 10
 
 
 class _Status:
@@ -50,7 +50,7 @@ class _Status:
                 bar.update(bar.task_ids[0], completed=done or 0, description=text, refresh=True)
                 bar.start()
             else:
-                print(text, file=self.stream, flush=True)
+                print(wrapped(text), file=self.stream, flush=True)
                 self._last_output = time.monotonic()
 
     def clear(self) -> None:
@@ -66,12 +66,10 @@ class _Status:
         for each in shown:
             done = each.fraction()
             fractions += [] if done is None else [done]
-            words = (printable(each.what), "" if done is None else f"{done:.0%}", each.detail)
-            parts.append("  ".join(filter(None, words)))
-        text = ", ".join(parts) or "working"
-        if not any(each.detail for each in shown):
-            text += f"  ({timedelta(seconds=round(now - self._began))})"
-        return text, next(iter(fractions), None)
+            parts.append(printable(each.what) + ("" if done is None else f"  {done:.0%}"))
+        elapsed = f"({timedelta(seconds=round(now - self._began))})"
+        detail = (shown and shown[-1].detail) or elapsed
+        return f"{', '.join(parts) or 'working'}  {detail}", next(iter(fractions), None)
 
     def _new_bar(self) -> "Progress | None":
         """None unless this is a terminal that can redraw a line. Only then is rich imported."""

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from fewmax import losses as loss_objects
+from fewmax._app.activity import doing
 from fewmax._app.devices import resolve_device
 from fewmax._app.files import first_bytes, locked, paths_in, refuse_foreign_files, saving, staging
 from fewmax._errors import InputError, either, occupied, option
@@ -85,12 +86,8 @@ def compare(
         is_replacing = folder is not None and _holds_comparison(folder, overwrite)
         lexicon, outputs = Lexicon.read(vocab, user_dict, encoding), paths_in(folder, FILES)
         corpus = read_corpus(text, valid, settings, encoding, field, outputs, lexicon)
-        settings, size = fit_to_corpus(settings, corpus), len(corpus.vocabulary)
-        runs = [
-            dataclasses.replace(run, samples=k)
-            for run in (dataclasses.replace(settings, loss=loss) for loss in dict.fromkeys(losses))
-            for k in (sorted({min(k, size) for k in samples}) if run._is_sampled else [size])
-        ]
+        settings = fit_to_corpus(settings, corpus)
+        runs = plan_runs(settings, losses, samples, len(corpus.vocabulary))
         for run in runs:
             check_fits_in_memory(corpus, run, Job(where))
         outcomes: list[Outcome] = []
@@ -109,6 +106,17 @@ def compare(
                 )
             _write(folder, settings, seconds, outcomes)
     return outcomes
+
+
+def plan_runs(
+    settings: Settings, losses: Sequence[str], samples: Sequence[int], size: int
+) -> list[Settings]:
+    """Each loss once at each k, which `size`, the vocabulary's, bounds."""
+    return [
+        dataclasses.replace(run, samples=k)
+        for run in (dataclasses.replace(settings, loss=loss) for loss in dict.fromkeys(losses))
+        for k in (sorted({min(k, size) for k in samples}) if run._is_sampled else [size])
+    ]
 
 
 def _budget(settings: Settings, seconds: float | None) -> float | None:
@@ -134,7 +142,7 @@ def _holds_comparison(folder: Path, overwrite: bool) -> bool:
 def _run(
     corpus: Corpus, settings: Settings, device: torch.device, seconds: float | None, report: Report
 ) -> list[Outcome]:
-    with seeded(settings.seed, device):  # a warm-up step compiles the kernels
+    with doing("warming up"), seeded(settings.seed, device):  # a step compiles the kernels
         next(Trainer(corpus, settings, Job(device)).epoch())[0].item()
     with seeded(settings.seed, device):
         usage = _Usage()

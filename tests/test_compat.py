@@ -43,6 +43,14 @@ def test_numbas_options():
         assert word not in lean
 
 
+def test_a_link_only_function_has_no_machine_code_but_runs_inside_its_caller():
+    options = {"pipeline_class": _compat.link_only_compiler(), **_compat.NO_PYTHON_WRAPPER}
+    double = numba.njit(lambda x: 2 * x, **options, **_compat.NO_C_WRAPPER)
+    assert numba.njit(lambda x: double(x) + 1)(20) == 41
+    (compiled,) = double.overloads.values()
+    assert compiled.fndesc.mangled_name + ":" not in compiled.library.get_asm_str()
+
+
 def test_cpu_features_are_those_that_numba_is_told(monkeypatch):
     assert "+" in _compat.cpu_features()
     monkeypatch.setattr(numba.config, "CPU_FEATURES", "+avx2")

@@ -33,13 +33,17 @@ from fewmax.functional import sampled_loss
 )
 def test_series_are_accurate(function, truth, inputs, tolerance):
     inputs = inputs.astype(np.float32)
-    np.testing.assert_allclose(list(map(function, inputs)), truth(inputs.astype(float)), tolerance)
+    call = numba.njit(lambda x: function(x))  # Python cannot call a helper
+    np.testing.assert_allclose(list(map(call, inputs)), truth(inputs.astype(float)), tolerance)
+
+
+largest = numba.njit(lambda start, values: vector.largest(start, values))
 
 
 @given(st.lists(st.floats(width=32, allow_nan=False), min_size=1, max_size=70))
 def test_largest(values):
     values = np.array(values, np.float32)
-    assert vector.largest(values[0], values[1:]) == values.max()
+    assert largest(values[0], values[1:]) == values.max()
 
 
 @given(st.data(), st.sampled_from([1, 7, 2048, 2049, 2**22 + 1, 2**40]))
@@ -254,10 +258,15 @@ def test_a_forked_worker_can_train():
 
 def test_editing_a_helper_outdates_the_kernels_that_use_it(tmp_path):
     package = copy_of_the_package(tmp_path)
+    (package / "_kernels/cpu/probe.py").write_text(
+        "from fewmax._kernels.cpu import jit, vector\n"
+        "@jit.serial\n"
+        "def is_positive(x): return vector.exp_nonpositive(x) > 0\n"
+    )
     code = """
         import numpy as np
-        from fewmax._kernels.cpu.example_loss import _softplus_and_sigmoid
-        print(_softplus_and_sigmoid(np.float32(-30))[1] > 0)
+        from fewmax._kernels.cpu.probe import is_positive
+        print(is_positive(np.float32(-30)))
     """
     assert run_python(code, PYTHONPATH=str(tmp_path)) == "True\n"
     helper = package / "_kernels/cpu/vector.py"

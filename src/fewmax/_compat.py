@@ -70,6 +70,37 @@ def emit_call(context: Any, builder: Any, kernel: Any, signature: Any, arguments
     context.call_internal_no_propagate(builder, compiled.fndesc, signature, arguments)
 
 
+@functools.cache
+def link_only_compiler() -> type:
+    """Numba's compiler, for a function that becomes machine code only as a part of its callers.
+
+    Numba optimises and assembles each function by itself, and again in every caller up the chain.
+    To skip that takes a third off a first call's wait.
+    """
+    from numba.core.codegen import JITCodeLibrary
+    from numba.core.compiler import Compiler
+
+    class LinkOnlyLibrary(JITCodeLibrary):  # type: ignore[misc]
+        def _optimize_functions(self, module: Any) -> None:
+            module.data_layout = self._final_module.data_layout
+
+        def _optimize_final_module(self) -> None:
+            self._finalized = True
+            self._get_module_for_linking()  # keeps a copy, for the callers
+            self._finalized = False
+            for function in self._final_module.functions:
+                if not function.is_declaration:
+                    function.linkage = "available_externally"  # LLVM emits nothing for it
+
+    class LinkOnlyCompiler(Compiler):  # type: ignore[misc]
+        def define_pipelines(self) -> Any:
+            state = self.state
+            state.library = LinkOnlyLibrary(state.targetctx.codegen(), state.func_id.func_qualname)
+            return super().define_pipelines()
+
+    return LinkOnlyCompiler
+
+
 def is_recording() -> bool:
     """Whether a tracer or a dispatch mode is active, which would miss a write through NumPy."""
     import torch
@@ -197,14 +228,19 @@ def direct_apply(function: Any) -> Callable[..., "Tensor"]:
 
 
 def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """`torch.compiler.disable`, without its seconds of importing where nothing compiles."""
+    """`torch.compiler.disable`, without its import and its cost where nothing compiles."""
+    import torch
+
     disabled: list[Callable[Arguments, Result]] = []
+    is_compiling = torch.compiler.is_compiling
+    frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
         if not disabled and "torch._dynamo" in sys.modules:
-            disabled.append(sys.modules["torch"].compiler.disable(function))
-        return (disabled[0] if disabled else function)(*arguments, **options)
+            disabled.append(torch.compiler.disable(function))
+        is_watched = disabled and (is_compiling() or frame_hook())
+        return (disabled[0] if is_watched else function)(*arguments, **options)
 
     return call
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fewmax._checks import is_plain_array
 from fewmax._core.class_lists import NO_CLASS, without_excluded
-from fewmax._kernels.reference.backend import FEW_EXAMPLES, Backend
+from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import ScoreTransform, widen
 
 # Rows whose offsets are made at once. A sampler's `log_q` may cost V for any number of ids.
@@ -71,13 +71,10 @@ def score_type(hidden: Tensor, weight: Tensor) -> torch.dtype:
 
 
 def class_blocks(
-    hidden: Tensor, weight: Tensor, score: Scorer, width: int, mask: Tensor | None = None
+    weight: Tensor, score: Scorer, width: int, mask: Tensor | None = None
 ) -> Iterator[Block]:
-    """Blocks of `width` rows, each valid until the next. `mask` drops rows."""
-    span, dtype = width * max(1, SPAN // width), score_type(hidden, weight)
-    # One place for all blocks in the scores' type, since new memory costs page faults.
-    reuses = weight.dtype != dtype and is_plain_array(hidden) and len(hidden) > FEW_EXAMPLES
-    widened = torch.empty_like(weight[:width], dtype=dtype) if reuses else None
+    """Blocks of `width` rows. `mask` drops rows."""
+    span = width * max(1, SPAN // width)
     for start in range(0, len(weight), span):
         rows = slice(start, min(start + span, len(weight)))
         offsets, classes = _part(score.bias, rows), _part(score.classes, rows)
@@ -92,7 +89,6 @@ def class_blocks(
         for first in range(start, rows.stop, width):
             part = slice(first - start, first - start + width)
             block = weight[first : first + width]
-            block = block if widened is None else widened[: len(block)].copy_(block)
             yield Block(first, block, _part(offsets, part), _part(dropped, part))
 
 

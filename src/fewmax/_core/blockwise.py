@@ -45,7 +45,7 @@ class _LogPartition(torch.autograd.Function):
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, score: Scorer
     ) -> Tensor:
         log_z, (runs, width) = _lowest(hidden, weight), _layout(hidden, weight, score)
-        for block in class_blocks(hidden, weight, score, width):
+        for block in class_blocks(weight, score, width):
             for examples in runs:
                 score.backend.add_to_log_sums(log_z[examples], score(hidden[examples], block))
         inputs = [hidden, weight] if bias is None else [hidden, weight, bias]
@@ -63,7 +63,7 @@ class _LogPartition(torch.autograd.Function):
         wanted = [index for index in range(3) if ctx.needs_input_grad[index]]
         totals = {i: torch.zeros_like(inputs[i], dtype=log_z.dtype) for i in wanted}
         runs, width = _layout(hidden, weight, score)
-        for block in class_blocks(hidden, weight, score, width):
+        for block in class_blocks(weight, score, width):
             for examples in runs:
                 parts: list[Any] = [hidden[examples], block.weight, block.offsets]
                 parts = [None if part is None else part.detach() for part in parts]
@@ -91,7 +91,7 @@ def log_partition(hidden: Tensor, weight: Tensor, score: Scorer) -> Tensor:
         checkpoint(log_sums, hidden, block, use_reentrant=False)
         if recomputes
         else log_sums(hidden, block)
-        for block in class_blocks(hidden, weight, score, _layout(hidden, weight, score)[1])
+        for block in class_blocks(weight, score, _layout(hidden, weight, score)[1])
     ]
     return torch.stack(parts, 1).logsumexp(1)
 
@@ -129,7 +129,7 @@ def _filtered(
 ) -> Iterator[tuple[Block, int, Tensor]]:
     """Each block's scores for each run of examples, with −∞ for what is left out."""
     lists = [left_out.lists_of(examples) for examples in runs]
-    for block in class_blocks(hidden, weight, score, width, left_out.mask):
+    for block in class_blocks(weight, score, width, left_out.mask):
         for run, examples in enumerate(runs):
             yield block, run, lists[run].drop(score(hidden[examples], block), block.first)
 

@@ -28,6 +28,7 @@ from fewmax._kernels import backends
 from fewmax._kernels.reference.scores import PLAIN, paired_scores, widen, without_autocast
 
 MAX_REPEATED_LIST = 256  # a longer list that the batch shares becomes a mask
+TANH_ROUNDINGS = 16  # the error of the kernels' soft cap, at most
 
 
 class ExactMethods(TableHead):
@@ -251,7 +252,8 @@ class ExactMethods(TableHead):
         own = paired_scores(flat.to(precise), rows.to(precise), offsets, transform)
         uncapped = None if transform is None else transform._replace(softcap=None)
         sizes = paired_scores(flat.abs(), rows.abs(), None, uncapped).abs() + offsets.abs()
-        errors, lowest = sizes * (4 + math.sqrt(flat.shape[1])), torch.finfo(dtype).min
+        roundings = 4 + math.sqrt(flat.shape[1]) + TANH_ROUNDINGS * (uncapped != transform)
+        errors, lowest = sizes * roundings, torch.finfo(dtype).min
         levels = own - torch.finfo(precise).eps * errors.to(precise)
         is_finite = levels.isfinite() & ~padding
         margins = (torch.finfo(dtype).eps * errors).where(is_finite, 0)

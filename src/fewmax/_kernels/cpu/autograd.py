@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fewmax._checks import check_same_shapes, refuse_second_derivatives
 from fewmax._kernels.cpu import memory
-from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS, aligned_empty
+from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS, recycled
 from fewmax._kernels.cpu.batch_loss import (
     Classes,
     Examples,
@@ -19,10 +19,10 @@ from fewmax._kernels.cpu.batch_loss import (
     new_scratch,
     per_example_losses,
     shared_losses,
-    shared_tasks,
 )
 from fewmax._kernels.cpu.jit import Floats, Ints
 from fewmax._kernels.cpu.rows import Terms, table_grads
+from fewmax._kernels.cpu.shared_grads import shared_grads
 from fewmax._kernels.cpu.threads import array, thread_count
 from fewmax._kernels.cpu.tiles import HEIGHT, WIDTH, pack_rows
 from fewmax._kernels.formula import Curve
@@ -68,18 +68,15 @@ class SampledLoss(torch.autograd.Function):
             np.empty(count, np.float32),
             np.empty(count, np.float32),
             # One more cache line a row keeps the rows of a tile out of each other's cache sets.
-            aligned_empty(count + -count % HEIGHT, k + -k % WIDTH + CACHE_LINE_FLOATS),
-            aligned_empty(count, d),
+            recycled(count + -count % HEIGHT, k + -k % WIDTH + CACHE_LINE_FLOATS),
+            recycled(count, d),
         )
-        threads, ctx.k, ctx.column_sums = thread_count(), k, None
+        threads, ctx.k, ctx.is_shared = thread_count(), k, drawn.ids.dim() == 1
         scratch, extras = new_scratch(threads, k, d), _extras(problem, count, k)
         ctx.cosine = extras is not None and extras.cosine
-        if drawn.ids.dim() == 1:
-            ctx.column_sums = np.zeros((shared_tasks(count), k), np.float32)
+        if ctx.is_shared:
             panels = pack_rows(threads, classes.weight, drawn_ids, ctx.cosine)
-            shared_losses(
-                threads, formula, extras, batch, classes, panels, scratch, ctx.column_sums
-            )
+            shared_losses(threads, formula, extras, batch, classes, panels, scratch)
         else:
             per_example_losses(threads, formula, extras, batch, classes, k, scratch[0])
 
@@ -106,13 +103,16 @@ class SampledLoss(torch.autograd.Function):
         check_same_shapes((hidden, *ctx.tables), ctx.shapes)
         wanted, k, target_grads = ctx.needs_input_grad, ctx.k, ctx.target_grads
         scales, noise_grads = upstream.numpy().ravel() / ctx.divisor, padded.numpy()
-        terms = Terms(array(hidden), scales, target_grads[:, None], noise_grads, k)
-        noise_grads, is_shared = noise_grads[: len(target_grads), :k], ctx.column_sums is not None
+        vectors, is_shared = array(hidden), ctx.is_shared
+        is_summed = is_shared and (wanted[1] or wanted[2])
+        sums = shared_grads(vectors, scales, noise_grads, k) if is_summed else ()
+        terms = Terms(vectors, scales, target_grads[:, None], noise_grads, k, *sums)
+        noise_grads = noise_grads[: len(target_grads), :k]
         hidden_grad = log_z_grad = None
         if wanted[0]:
-            hidden_grad = torch.from_numpy(hidden_grads.numpy() * scales[:, None])
-        if is_shared and (wanted[1] or wanted[2]):
-            terms = Terms(*terms[:5], *_shared_sums(hidden, noise_grads, scales, ctx.column_sums))
+            hidden_grad = torch.from_numpy(
+                np.multiply(hidden_grads.numpy(), scales[:, None], recycled(*hidden.shape))
+            )
         is_curved, table = bool(extras) and len(extras[0]) > 0, (ctx.tables[0], ctx.sparse)
         tables_wanted = (wanted[1], wanted[2] and not is_curved)
         weight_grad, bias_grad = table_grads(ctx.row_ids, terms, *table, tables_wanted, ctx.cosine)
@@ -128,16 +128,18 @@ class SampledLoss(torch.autograd.Function):
 
 
 def _extras(problem: Problem, count: int, k: int) -> Extras | None:
-    if problem.transform is None and not problem.label_smoothing:
+    assert problem.formula is not None
+    needs_extras = problem.label_smoothing or problem.formula.blackout or problem.formula.z_penalty
+    if problem.transform is None and not needs_extras:
         return None
     transform, log_q = problem.transform or PLAIN, problem.candidates.log_q
     curve, shares = (
         transform.curve(),
         problem.smoothing_shares(log_q) if problem.label_smoothing else None,
     )
-    if not (transform.cosine or curve or problem.label_smoothing):  # a scale is in the queries
+    if not (transform.cosine or curve or needs_extras):  # a scale is in the queries
         return None
-    score_grads = aligned_empty(count if curve else 0, 1 + k)
+    score_grads = recycled(count if curve else 0, 1 + k)
     return Extras(transform.cosine, curve or Curve(), _floats(shares), score_grads)
 
 
@@ -148,24 +150,8 @@ def _bias_terms(terms: Terms, target_grads: Floats, noise_grads: Floats, is_shar
         return terms._replace(drawn=np.ascontiguousarray(noise_grads))
     upstream = torch.from_numpy(terms.upstream).expand(len(target_grads))
     sums = torch.mv(torch.from_numpy(noise_grads.T), upstream, out=memory.empty(terms.k))
-    return terms._replace(shared_bias=sums.numpy(), shared_factor=1.0)
+    return terms._replace(shared_bias=sums.numpy())
 
 
 def _floats(values: Tensor | None) -> Floats:
     return NO_FLOATS if values is None else values.float().numpy().ravel()
-
-
-def _shared_sums(
-    hidden: Tensor, noise_grads: Floats, scales: Floats, column_sums: Floats
-) -> tuple[Floats, Floats, float]:
-    """The candidates' gradients of the weight and the bias, and a factor still to apply to both."""
-    grads, k = torch.from_numpy(noise_grads.T), column_sums.shape[1]
-    if len(scales) == 1 or (len(scales) and (scales == scales[0]).all()):  # two sweeps are saved
-        factor, bias_sums = float(scales[0]), np.add.reduce(column_sums)
-    else:
-        upstream = torch.from_numpy(scales)
-        factor, hidden = 1.0, hidden * upstream[:, None]
-        bias_sums = torch.mv(grads, upstream, out=memory.empty(k)).numpy()
-    sums = aligned_empty(k, hidden.shape[1])
-    torch.mm(grads, hidden, out=torch.from_numpy(sums))  # `out` keeps autocast away
-    return sums, bias_sums, factor

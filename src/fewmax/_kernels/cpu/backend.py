@@ -9,6 +9,7 @@ from fewmax._compat import direct_apply, never_compiled
 from fewmax._kernels.cpu import memory, partition, rows, search, tiles, updates
 from fewmax._kernels.cpu.aligned import aligned_empty, padded
 from fewmax._kernels.cpu.autograd import SampledLoss
+from fewmax._kernels.cpu.block_scores import block_scores, few_products
 from fewmax._kernels.cpu.draw import draw
 from fewmax._kernels.cpu.jit import Ints
 from fewmax._kernels.cpu.lanes import LANES
@@ -17,7 +18,6 @@ from fewmax._kernels.cpu.threads import array, thread_count
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Factors, Problem
 from fewmax._kernels.reference.backend import (
-    FEW_EXAMPLES,
     AliasTables,
     Backend,
     common_obstacle,
@@ -28,6 +28,7 @@ from fewmax._kernels.reference.updates import Update
 from fewmax.candidates import Candidates
 
 TABLE_TYPES = (torch.float32, torch.bfloat16)
+FEW_EXAMPLES = 2  # whose scores take as long as it takes to read the rows
 MIN_SOFTMAX_SCORES = 1 << 22  # fewer stay in the cache, where more sweeps cost little
 _fused_loss = never_compiled(direct_apply(SampledLoss))
 
@@ -130,15 +131,12 @@ class NumbaBackend(Backend):
         self, hidden: Tensor, rows: Tensor, bias: Tensor | None, transform: ScoreTransform | None
     ) -> Tensor:
         own = transform or PLAIN
-        if (
-            is_plain_array(hidden)
-            and len(hidden) <= FEW_EXAMPLES
-            and hidden.dtype != torch.float64
-            and rows.dtype in (torch.float32, torch.bfloat16)
-            and not (own.cosine or torch.is_grad_enabled())
-        ):
-            return own.finish(partition.products(own.queries(hidden), rows), bias)
-        return super().block_scores(hidden, rows, bias, transform)
+        is_float32 = hidden.dtype != torch.float64 and rows.dtype in TABLE_TYPES
+        if torch.is_grad_enabled() or own.inner_bias or not (is_plain_array(hidden) and is_float32):
+            return super().block_scores(hidden, rows, bias, transform)
+        if len(hidden) <= FEW_EXAMPLES and not own.cosine:
+            return own.finish(few_products(own.queries(hidden), rows), bias)
+        return block_scores(own.queries(hidden), rows, bias, own.cosine, own.softcap)
 
     def add_to_log_sums(self, log_sums: Tensor, block: Tensor) -> None:
         if all(each.dtype == torch.float32 and is_plain_array(each) for each in (log_sums, block)):

@@ -1,7 +1,6 @@
 """A batch's losses, with each one's gradient by its scores and by its hidden vector.
 
-Gradients are for an upstream gradient of 1: the backward pass scales them. Tasks depend on the
-batch alone, so the thread count does not change the result.
+Gradients are for an upstream gradient of 1: the backward pass scales them.
 """
 
 from typing import NamedTuple
@@ -59,7 +58,8 @@ class Classes(NamedTuple):
 
 
 class Extras(NamedTuple):
-    """The score options and label smoothing. Kernels that get None are compiled without them."""
+    """Score options and label smoothing. With None, kernels are compiled without them, and
+    without BlackOut and the z penalty."""
 
     cosine: bool
     curve: Curve
@@ -105,7 +105,7 @@ def _finish_example(
     log_q, factor = _at(batch.target_log_q, n), _at(batch.target_weights, n, 1.0)
     replaces = batch.replaces[n] if len(batch.replaces) else -1
     loss, grad = example_loss(
-        formula, score, log_q, factor, target, replaces, noise, ids, room[SPARE][:k]
+        formula, extras, score, log_q, factor, target, replaces, noise, ids, room[SPARE][:k]
     )
     if extras is not None:
         if len(extras.shares):
@@ -114,11 +114,6 @@ def _finish_example(
             grad = through_curve(grad, noise, extras.score_grads[n])
     batch.losses[n], batch.target_grads[n] = loss + smoothing, grad
     set_scaled(batch.hidden_grads[n], grad * inverse, row)
-
-
-def shared_tasks(count: int) -> int:
-    """Blocks for `count` examples: a multiple of 8, to share out evenly among threads."""
-    return -(-count // (8 * BLOCK)) * 8
 
 
 def new_scratch(threads: int, k: int, d: int) -> tuple[Floats, Floats]:
@@ -137,22 +132,20 @@ def shared_losses(
     classes: Classes,
     panels: tuple[Floats, Floats],
     scratch: tuple[Floats, Floats],
-    column_sums: Floats,
 ) -> None:
     """For a shared draw: scores, loss and gradient of one block of examples after another.
 
     `panels` are the candidates' packed rows.
-    `column_sums`, (`shared_tasks(N)`, k) zeros, gets each block's sum of the noise's gradients.
     """
     use_widest_vectors()
     (count, d), (transposed, upright) = batch.hidden.shape, panels
     weight, ids, room = classes.weight, classes.ids, scratch[0][thread]
     for j in range(len(ids)):
         room[OFFSETS, j] = _at(classes.bias, ids[j]) - _at(classes.log_q, j)
-    tiles, tasks = -(-count // HEIGHT), len(column_sums)
+    tiles, tasks = -(-count // HEIGHT), -(-count // (threads * BLOCK)) * threads
     for task in range(thread, tasks, threads):
         first, end = task * tiles // tasks * HEIGHT, (task + 1) * tiles // tasks * HEIGHT
-        last = min(end, count)
+        last = end if end < count else count
         if first == end:
             continue
         block, scores = scratch[1][thread][: end - first], batch.noise_grads[first:end]
@@ -161,12 +154,22 @@ def shared_losses(
             set_scaled(block[n - first][:d], f32(1), batch.hidden[n])
         multiply(scores, block, transposed)
         for n in range(first, last):
-            prefetch_row(weight, batch.target[min(n + 1, count - 1)])
+            if n + 1 < count:
+                prefetch_row(weight, batch.target[n + 1])
+                prefetch_row(classes.bias, batch.target[n + 1])
             _finish_example(formula, extras, batch, n, classes, ids, room)
-            add_scaled(column_sums[task], f32(1), batch.noise_grads[n])
         multiply(block, scores, upright)
         for n in range(first, last):
             add_scaled(batch.hidden_grads[n], f32(1), block[n - first])
+
+
+@inlined
+def _fetch_ahead(classes: Classes, visit: int) -> None:
+    """Each row is visited twice, and fetching goes on at one pace through both visits."""
+    place = visit // 2 + PREFETCH_DISTANCE
+    if visit % 2 and place < len(classes.ids):
+        prefetch_row(classes.weight, classes.ids[place])
+        prefetch_row(classes.bias, classes.ids[place])
 
 
 @parallel
@@ -184,10 +187,11 @@ def per_example_losses(
     count, weight, room = len(batch.target), classes.weight, scratch[thread]
     for n in range(thread * count // threads, (thread + 1) * count // threads):
         prefetch_row(weight, batch.target[n])
+        prefetch_row(classes.bias, batch.target[n])
         hidden, noise, grad = batch.hidden[n], batch.noise_grads[n], batch.hidden_grads[n]
         ids = classes.ids[n * k : (n + 1) * k]
         for j in range(k):
-            prefetch_row(weight, classes.ids[min(n * k + j + PREFETCH_DISTANCE, count * k - 1)])
+            _fetch_ahead(classes, (2 * n + 1) * k + j)
             room[OFFSETS, j] = _at(classes.bias, ids[j]) - _at(classes.log_q, n * k + j)
             noise[j] = dot(hidden, weight[ids[j]])
             if extras is not None:
@@ -196,5 +200,6 @@ def per_example_losses(
         _finish_example(formula, extras, batch, n, classes, ids, room)
         # The rows are still in the cache. In the backward pass they would not be.
         for j in range(k):
+            _fetch_ahead(classes, (2 * n + 2) * k + j)
             factor = noise[j] if extras is None else noise[j] * room[INVERSE_LENGTHS, j]
             add_scaled(grad, factor, weight[ids[j]])

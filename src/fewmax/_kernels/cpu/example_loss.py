@@ -22,7 +22,7 @@ A removed candidate has x = −∞, which gives no loss and no gradient.
 
 import numpy as np
 
-from fewmax._kernels.cpu.jit import Floats, Ints, helper, serial
+from fewmax._kernels.cpu.jit import Floats, Ints, helper
 from fewmax._kernels.cpu.vector import (
     add_scaled,
     exp_nonpositive,
@@ -34,7 +34,7 @@ from fewmax._kernels.cpu.vector import (
 from fewmax._kernels.formula import Formula
 
 
-@serial
+@helper
 def _softplus_and_sigmoid(x: f32) -> tuple[f32, f32]:
     small = exp_nonpositive(-abs(x))
     softplus = (x if x > f32(0) else f32(0)) + log1p_unit(small)
@@ -129,6 +129,7 @@ def _without_hits(result: Floats, noise: Floats, ids: Ints, target: int) -> None
 @helper
 def example_loss(
     formula: Formula,
+    extras: object,
     target_score: f32,
     target_log_q: f32,
     target_weight: f32,
@@ -142,26 +143,30 @@ def example_loss(
 
     `noise` holds the candidates' scores less their log Q, and becomes their gradient.
     `replaces` is the position that the target stands in for, or −1.
+    Where `extras` is None, BlackOut and the z penalty are not compiled.
     """
-    if formula.z_penalty:
-        _without_hits(scratch, noise, ids, target)
+    if extras is not None:  # noqa: SIM102  Numba drops the branch only for a bare test
+        if formula.z_penalty:
+            _without_hits(scratch, noise, ids, target)
     if formula.removes_hits:
         _without_hits(noise, noise, ids, target)
     if replaces >= 0:
         noise[replaces] = -np.inf
     if not formula.softmax:
         return _logistic(target_score - target_log_q, target_weight, noise)
-    if formula.blackout and len(noise):
-        return _blackout(target_score - target_log_q, noise)
+    if extras is not None:  # noqa: SIM102
+        if formula.blackout and len(noise):
+            return _blackout(target_score - target_log_q, noise)
     loss, grad = _softmax(target_score - target_log_q, noise)
     if target_weight != 1:
         loss, grad = target_weight * loss, target_weight * grad
         for j in range(len(noise)):
             noise[j] *= target_weight
-    if formula.z_penalty:
-        excess, excess_grad = _softmax(target_score, scratch)
-        log_z = target_score + excess
-        pull = f32(2 * formula.z_penalty) * log_z
-        add_scaled(noise, pull, scratch)
-        return loss + f32(0.5) * pull * log_z, grad + pull * (f32(1) + excess_grad)
+    if extras is not None:  # noqa: SIM102
+        if formula.z_penalty:
+            excess, excess_grad = _softmax(target_score, scratch)
+            log_z = target_score + excess
+            pull = f32(2 * formula.z_penalty) * log_z
+            add_scaled(noise, pull, scratch)
+            return loss + f32(0.5) * pull * log_z, grad + pull * (f32(1) + excess_grad)
     return loss, grad

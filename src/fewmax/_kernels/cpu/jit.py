@@ -1,5 +1,6 @@
 """How kernels are compiled and cached."""
 
+import gc
 import hashlib
 import logging
 from collections.abc import Callable
@@ -11,7 +12,7 @@ import numpy as np
 from numba.core import event
 from numpy.typing import NDArray
 
-from fewmax._compat import NO_C_WRAPPER, NO_PYTHON_WRAPPER, NO_REFERENCE_COUNTS
+from fewmax._compat import NO_C_WRAPPER, NO_PYTHON_WRAPPER, NO_REFERENCE_COUNTS, link_only_compiler
 from fewmax._kernels import formula, idle
 
 Floats = NDArray[np.float32]
@@ -33,26 +34,35 @@ _SOURCES = [
 _SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:12]
 
 
-class _Notice(event.Listener):  # type: ignore[misc]
-    """Logs why a first call is slow."""
+class _WhileCompiling(event.Listener):  # type: ignore[misc]
+    """Logs why a first call is slow, and holds the garbage collector, which is a tenth of that."""
+
+    _holder: Any = None  # the outermost kernel. Numba compiles on one thread at a time
 
     def on_start(self, started: Any) -> None:
-        function = started.data["dispatcher"].py_func
-        if function.__qualname__.endswith(_SOURCE_DIGEST):
-            logging.getLogger("fewmax").info("compiling the kernel %s", function.__name__)
+        kernel = started.data["dispatcher"]
+        if kernel.py_func.__qualname__.endswith(_SOURCE_DIGEST):
+            logging.getLogger("fewmax").info("compiling the kernel %s", kernel.py_func.__name__)
+            if gc.isenabled():
+                gc.disable()
+                self._holder = kernel
 
     def on_end(self, ended: Any) -> None:
-        pass
+        if ended.data["dispatcher"] is self._holder:
+            self._holder = None
+            gc.enable()
 
 
-event.register("numba:compile", _Notice())
+event.register("numba:compile", _WhileCompiling())
 
 
 def compile_kernel(function: Callable[..., Any], is_internal: bool = False, **options: Any) -> Any:
     """Only other kernels may call one that `is_internal`."""
     function.__qualname__ += f"_{_SOURCE_DIGEST}"
     options.update(nogil=True, error_model="numpy", **NO_C_WRAPPER)
-    options |= NO_PYTHON_WRAPPER if is_internal else {}
+    if is_internal:
+        linked = {"pipeline_class": link_only_compiler(), **NO_PYTHON_WRAPPER}
+        return numba.njit(function, **linked, **options)
     try:
         return numba.njit(function, cache=True, **options)
     except RuntimeError:  # neither the package nor the user's cache folder is writable

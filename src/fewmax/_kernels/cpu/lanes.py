@@ -106,6 +106,18 @@ class Lanes:
             parts = [one._pick(two, low) + one._pick(two, high) for one, two in pairs]
         return parts[0]
 
+    @staticmethod
+    def transposed(rows: Sequence["Lanes"]) -> Sequence["Lanes"]:
+        """The columns of LANES rows. Each round swaps the corners of blocks twice as large."""
+        for size in (1, 2, 4):
+            low = [LANES + lane - size if lane & size else lane for lane in range(LANES)]
+            high = [lane + size for lane in low]
+            rows = [
+                rows[i & ~size]._pick(rows[i | size], high if i & size else low)
+                for i in range(LANES)
+            ]
+        return rows
+
     def _pick(self, other: "Lanes", lanes: list[int]) -> "Lanes":
         order = ir.VectorType(_INT, len(lanes))(lanes)
         return Lanes(self._builder, self._builder.shuffle_vector(self._value, other._value, order))

@@ -1,48 +1,13 @@
-"""A block of scores, made, summed and searched in one sweep each, where torch takes several."""
-
-from typing import Any
+"""A block of scores, summed and searched in one sweep each, where torch takes several."""
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from fewmax._kernels.cpu.jit import Floats, Ints, helper, inlined
+from fewmax._kernels.cpu.jit import Floats, Ints, helper
 from fewmax._kernels.cpu.threads import array, parallel, thread_count
 from fewmax._kernels.cpu.vector import exp_nonpositive, f32, largest, use_widest_vectors
 
 GROUP = 64  # scores that one vectorised comparison passes over
-
-
-@inlined
-def _number(rows: NDArray[Any], shift: int, row: int, column: int) -> f32:
-    """`rows` are the bits of float32 or bfloat16, which is the upper half of one."""
-    return np.uint32(np.uint32(rows[row, column]) << shift).view(f32)
-
-
-@parallel
-def _products(thread: int, threads: int, out: Floats, hidden: Floats, rows: NDArray[Any]) -> None:
-    """A row from each quarter at once: one core reads four streams faster than it reads one."""
-    use_widest_vectors()
-    shift, quarter, last = 32 - 8 * rows.itemsize, (len(rows) + 3) // 4, len(rows) - 1
-    for w in range(thread * quarter // threads, (thread + 1) * quarter // threads):
-        x, y, z = min(w + quarter, last), min(w + 2 * quarter, last), min(w + 3 * quarter, last)
-        for n in range(len(hidden)):
-            first = second = third = fourth = f32(0)
-            for i in range(rows.shape[1]):
-                first += hidden[n, i] * _number(rows, shift, w, i)
-                second += hidden[n, i] * _number(rows, shift, x, i)
-                third += hidden[n, i] * _number(rows, shift, y, i)
-                fourth += hidden[n, i] * _number(rows, shift, z, i)
-            out[n, w], out[n, x], out[n, y], out[n, z] = first, second, third, fourth
-
-
-def products(hidden: Tensor, rows: Tensor) -> Tensor:
-    """`hidden @ rows.T` for few examples, at the speed of memory and with no float32 copy."""
-    bits = rows.detach().view(torch.uint16 if rows.dtype == torch.bfloat16 else torch.uint32)
-    out = hidden.new_empty(len(hidden), len(rows))
-    _products(thread_count(), array(out), array(hidden), array(bits))
-    return out
 
 
 @helper

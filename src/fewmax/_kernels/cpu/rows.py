@@ -10,7 +10,7 @@ from torch import Tensor
 from fewmax._checks import check_range
 from fewmax._compat import row_sparse, sparse_parts
 from fewmax._kernels.cpu import memory
-from fewmax._kernels.cpu.aligned import aligned_empty
+from fewmax._kernels.cpu.aligned import recycled
 from fewmax._kernels.cpu.jit import Floats, Ints, serial
 from fewmax._kernels.cpu.threads import RUN, array, parallel, thread_count
 from fewmax._kernels.cpu.transform import through_unit_length
@@ -89,7 +89,7 @@ class Terms(NamedTuple):
     """What each position of the ids adds to its row of the weight's gradient, and the bias's.
 
     First come `own` (N, T), then `drawn` (N, k): factors for `upstream[n]` times `vectors[n]`. In
-    place of `drawn`, a shared draw has its sums over the batch, to be scaled by `shared_factor`.
+    place of `drawn`, a shared draw has its sums over the batch, which may be padded.
     """
 
     vectors: Floats
@@ -99,7 +99,6 @@ class Terms(NamedTuple):
     k: int = 0
     shared: Floats = NO_ROWS
     shared_bias: Floats = ONE
-    shared_factor: float = 1.0
 
 
 @parallel
@@ -107,13 +106,13 @@ def _sum_terms(
     thread: int, threads: int, groups: RowGroups, terms: Terms, sums: Floats, bias_sums: Floats
 ) -> None:
     for start in range(thread * RUN, len(sums), threads * RUN):
-        for group in range(start, min(start + RUN, len(sums))):
+        for group in range(start, start + len(sums[start : start + RUN])):
             bias_sum = f32(0)
             for rank in range(groups.bounds[group], groups.bounds[group + 1]):
                 position = groups.positions[rank] - terms.own.size
                 if position >= 0 and len(terms.shared):
-                    vector, factor = terms.shared[position], f32(terms.shared_factor)
-                    bias_sum += factor * terms.shared_bias[position]
+                    vector, factor = terms.shared[position], f32(1)
+                    bias_sum += terms.shared_bias[position]
                 else:
                     if position < 0:
                         n, j = divmod(position + terms.own.size, terms.own.shape[1])
@@ -122,7 +121,7 @@ def _sum_terms(
                         n, j = divmod(position, terms.k)
                         factor = terms.drawn[n, j]
                     vector = terms.vectors[n]
-                    factor *= terms.upstream[min(n, len(terms.upstream) - 1)]
+                    factor *= terms.upstream[n * (len(terms.upstream) > 1)]
                     bias_sum += factor
                 if rank == groups.bounds[group]:
                     set_scaled(sums[group], factor, vector)
@@ -134,7 +133,7 @@ def _sum_terms(
 def _sum_rows(ids: Ints, num_rows: int, terms: Terms, width: int) -> tuple[Ints, Floats, Floats]:
     groups = group_rows(ids, num_rows)
     count = len(groups.rows)
-    sums, bias_sums = aligned_empty(count, width), np.empty(count, np.float32)
+    sums, bias_sums = recycled(count, width), np.empty(count, np.float32)
     _sum_terms(thread_count(), groups, terms, sums, bias_sums)
     return groups.rows, sums, bias_sums
 

@@ -56,7 +56,7 @@ def _with_margin(curve: Curve, product: f32) -> tuple[f32, f32]:
 
 
 @helper
-def _tanh_and_derivative(x: f32) -> tuple[f32, f32]:
+def tanh_and_derivative(x: f32) -> tuple[f32, f32]:
     small, square = exp_nonpositive(f32(-2) * abs(x)), x * x
     inverse = f32(1) / (f32(1) + small)
     # Near 0 a series keeps the digits that 1 − small loses, and a large cap multiplies.
@@ -77,9 +77,9 @@ def apply_curve(
     if cap:
         inverse = f32(1) / cap
         for j in range(len(noise)):
-            value, others[j] = _tanh_and_derivative(noise[j] * inverse)
+            value, others[j] = tanh_and_derivative(noise[j] * inverse)
             noise[j] = cap * value
-        value, factor = _tanh_and_derivative(product * inverse)
+        value, factor = tanh_and_derivative(product * inverse)
         product, derivative = cap * value, derivative * factor
     if curve.margin or curve.sine:  # the target's copies have the margin too
         for j in range(len(noise)):

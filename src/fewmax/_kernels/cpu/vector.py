@@ -9,7 +9,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS
-from fewmax._kernels.cpu.jit import Floats, Rows, helper, serial
+from fewmax._kernels.cpu.jit import Floats, Rows, helper
 
 f32 = np.float32
 i32 = np.int32
@@ -77,7 +77,7 @@ def _row_prefetch(level: int, to_write: bool = False) -> Any:
 prefetch_row, prefetch_row_to_write = _row_prefetch(2), _row_prefetch(1, to_write=True)
 
 
-@serial
+@helper
 def exp_nonpositive(x: f32) -> f32:
     """exp(x) for x <= 0, as 2ⁿ·exp(r) with |r| <= ln(2) / 2."""
     n = np.rint(x * f32(1.4426950408889634))
@@ -96,7 +96,7 @@ def sigmoid(x: f32) -> f32:
     return (f32(1) if x > f32(0) else small) / (f32(1) + small)
 
 
-@serial
+@helper
 def log1p_unit(x: f32) -> f32:
     """log(1 + x) for 0 <= x <= 1, as the series of 2·atanh(x / (2 + x))."""
     z = x / (f32(2) + x)
@@ -112,7 +112,7 @@ def order_bits(bits: i32) -> i32:
     return i32(bits ^ (bits >> 31 & 0x7FFFFFFF))
 
 
-@serial
+@helper
 def largest(start: f32, values: Floats) -> f32:
     """The maximum, through integers: that of floats vectorises badly, because of NaN."""
     use_widest_vectors()
@@ -149,6 +149,7 @@ def use_widest_vectors(typing_context: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         # llvmlite's own `add` knows only attributes without a value.
         set.add(builder.function.attributes, '"prefer-vector-width"="512"')
+        builder.function.attributes.add("noinline")  # or it would take its caller's width
         return context.get_dummy_value()
 
     return types.void(), generate

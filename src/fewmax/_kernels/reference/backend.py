@@ -16,7 +16,6 @@ from fewmax.candidates import Candidates
 
 NOT_BUILT_IN = "by name it takes the built-in sampled losses only"
 TOPK_GROUP = 64
-FEW_EXAMPLES = 2  # whose scores take as long as it takes to read the rows
 
 
 class AliasTables(NamedTuple):

@@ -44,7 +44,7 @@ def test_numbas_options():
 
 
 def test_a_link_only_function_has_no_machine_code_but_runs_inside_its_caller():
-    options = {"pipeline_class": _compat.link_only_compiler(), **_compat.NO_PYTHON_WRAPPER}
+    options = {"pipeline_class": _compat.quick_compiler(True), **_compat.NO_PYTHON_WRAPPER}
     double = numba.njit(lambda x: 2 * x, **options, **_compat.NO_C_WRAPPER)
     assert numba.njit(lambda x: double(x) + 1)(20) == 41
     (compiled,) = double.overloads.values()

@@ -71,20 +71,22 @@ def emit_call(context: Any, builder: Any, kernel: Any, signature: Any, arguments
 
 
 @functools.cache
-def link_only_compiler() -> type:
-    """Numba's compiler, for a function that becomes machine code only as a part of its callers.
+def quick_compiler(is_link_only: bool) -> type:
+    """Numba's compiler, less the work that it repeats, which is a third of a first call's wait.
 
-    Numba optimises and assembles each function by itself, and again in every caller up the chain.
-    To skip that takes a third off a first call's wait.
+    It optimises and assembles each function by itself, and again in every caller up the chain. A
+    function that `is_link_only` becomes machine code only as a part of its callers.
     """
     from numba.core.codegen import JITCodeLibrary
     from numba.core.compiler import Compiler
 
-    class LinkOnlyLibrary(JITCodeLibrary):  # type: ignore[misc]
+    class Library(JITCodeLibrary):  # type: ignore[misc]
         def _optimize_functions(self, module: Any) -> None:
             module.data_layout = self._final_module.data_layout
 
         def _optimize_final_module(self) -> None:
+            if not is_link_only:
+                return super()._optimize_final_module()
             self._finalized = True
             self._get_module_for_linking()  # keeps a copy, for the callers
             self._finalized = False
@@ -92,13 +94,14 @@ def link_only_compiler() -> type:
                 if not function.is_declaration:
                     function.linkage = "available_externally"  # LLVM emits nothing for it
 
-    class LinkOnlyCompiler(Compiler):  # type: ignore[misc]
+    class QuickCompiler(Compiler):  # type: ignore[misc]
         def define_pipelines(self) -> Any:
             state = self.state
-            state.library = LinkOnlyLibrary(state.targetctx.codegen(), state.func_id.func_qualname)
+            state.library = Library(state.targetctx.codegen(), state.func_id.func_qualname)
+            state.library.enable_object_caching()
             return super().define_pipelines()
 
-    return LinkOnlyCompiler
+    return QuickCompiler
 
 
 def is_recording() -> bool:

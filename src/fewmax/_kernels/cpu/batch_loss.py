@@ -18,6 +18,7 @@ from fewmax._kernels.cpu.vector import (
     add_scaled,
     dot,
     f32,
+    lesser,
     prefetch_row,
     set_scaled,
     use_widest_vectors,
@@ -145,7 +146,7 @@ def shared_losses(
     tiles, tasks = -(-count // HEIGHT), -(-count // (threads * BLOCK)) * threads
     for task in range(thread, tasks, threads):
         first, end = task * tiles // tasks * HEIGHT, (task + 1) * tiles // tasks * HEIGHT
-        last = end if end < count else count
+        last = lesser(end, count)
         if first == end:
             continue
         block, scores = scratch[1][thread][: end - first], batch.noise_grads[first:end]

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fewmax._compat import never_compiled
 from fewmax._kernels.cpu.jit import Floats, Ints, serial
+from fewmax._kernels.cpu.vector import greater, lesser
 from fewmax._kernels.reference.backend import AliasTables
 from fewmax.candidates import Candidates
 
@@ -27,11 +28,11 @@ def _draw(
         stratum = i % (len(bounds) - 1)
         ids[i] = bounds[stratum] + random[i] % (bounds[stratum + 1] - bounds[stratum])
     for i in range(len(ids)):
-        ids[i] = classes[ids[i], int(random[len(ids) + i] >= thresholds[ids[i] * has_aliases])]
+        ids[i] = classes[ids[i], np.intp(random[len(ids) + i] >= thresholds[ids[i] * has_aliases])]
     for i in range(len(ids)):
         log_q[i] = class_log_q[ids[i]]
     for n in range(len(target)):
-        known = min(max(target[n], 0), len(strata) - 1)
+        known = lesser(greater(target[n], 0), len(strata) - 1)
         target_log_q[n], replaces[n] = class_log_q[known], strata[known]
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from numba.core import event
 from numpy.typing import NDArray
 
-from fewmax._compat import NO_C_WRAPPER, NO_PYTHON_WRAPPER, NO_REFERENCE_COUNTS, link_only_compiler
+from fewmax._compat import NO_C_WRAPPER, NO_PYTHON_WRAPPER, NO_REFERENCE_COUNTS, quick_compiler
 from fewmax._kernels import formula, idle
 
 Floats = NDArray[np.float32]
@@ -60,9 +60,9 @@ def compile_kernel(function: Callable[..., Any], is_internal: bool = False, **op
     """Only other kernels may call one that `is_internal`."""
     function.__qualname__ += f"_{_SOURCE_DIGEST}"
     options.update(nogil=True, error_model="numpy", **NO_C_WRAPPER)
+    options["pipeline_class"] = quick_compiler(is_internal)
     if is_internal:
-        linked = {"pipeline_class": link_only_compiler(), **NO_PYTHON_WRAPPER}
-        return numba.njit(function, **linked, **options)
+        return numba.njit(function, **NO_PYTHON_WRAPPER, **options)
     try:
         return numba.njit(function, cache=True, **options)
     except RuntimeError:  # neither the package nor the user's cache folder is writable

@@ -14,7 +14,7 @@ from fewmax._kernels.cpu.aligned import recycled
 from fewmax._kernels.cpu.jit import Floats, Ints, serial
 from fewmax._kernels.cpu.threads import RUN, array, parallel, thread_count
 from fewmax._kernels.cpu.transform import through_unit_length
-from fewmax._kernels.cpu.vector import add_scaled, f32, set_scaled
+from fewmax._kernels.cpu.vector import add_scaled, f32, lesser, set_scaled
 
 RADIX_BITS = 11
 RADIX = 1 << RADIX_BITS
@@ -43,7 +43,7 @@ def _group(ids: Ints, bits: int, work: Ints, starts: Ints) -> int:
     for rank in range(len(ids)):
         positions[rank] = rank
     for shift in range(0, bits, RADIX_BITS):
-        digits = 1 << min(RADIX_BITS, bits - shift)
+        digits = 1 << lesser(RADIX_BITS, bits - shift)
         for digit in range(digits + 1):
             starts[digit] = 0
         for rank in range(len(ids)):
@@ -106,7 +106,7 @@ def _sum_terms(
     thread: int, threads: int, groups: RowGroups, terms: Terms, sums: Floats, bias_sums: Floats
 ) -> None:
     for start in range(thread * RUN, len(sums), threads * RUN):
-        for group in range(start, start + len(sums[start : start + RUN])):
+        for group in range(start, lesser(start + RUN, len(sums))):
             bias_sum = f32(0)
             for rank in range(groups.bounds[group], groups.bounds[group + 1]):
                 position = groups.positions[rank] - terms.own.size

@@ -6,7 +6,7 @@ from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS, recycled
 from fewmax._kernels.cpu.jit import Floats
 from fewmax._kernels.cpu.threads import parallel, thread_count
 from fewmax._kernels.cpu.tiles import DEPTH, HEIGHT, WIDTH, add_tile_product, pack_row
-from fewmax._kernels.cpu.vector import add_scaled, use_widest_vectors
+from fewmax._kernels.cpu.vector import add_scaled, lesser, use_widest_vectors
 
 STRIP = 8 * HEIGHT  # candidates, in whole tiles and whole cache lines
 PACKED_FLOATS = 1 << 16  # of hidden vectors at a time, to stay in the second-level cache
@@ -44,7 +44,7 @@ def _sum_over_batch(
     panels, tiles, step = scratch[thread], len(sums) // HEIGHT, len(upstream) > 1
     first, last = thread * tiles // threads * HEIGHT, (thread + 1) * tiles // threads * HEIGHT
     for start in range(0, len(hidden) or 1, panels.shape[1]):  # an empty batch still writes zeros
-        depth = len(hidden[start : start + panels.shape[1]])
+        depth = lesser(panels.shape[1], len(hidden) - start)
         block = grads[start : start + depth]
         for n in range(depth):
             pack_row(panels, n, upstream[(start + n) * step], hidden[start + n])

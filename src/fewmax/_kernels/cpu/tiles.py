@@ -18,7 +18,7 @@ from fewmax._kernels.cpu.jit import Floats, Ints, Rows, helper
 from fewmax._kernels.cpu.lanes import LANES, ROW_LANES, Lanes, Sum
 from fewmax._kernels.cpu.threads import parallel
 from fewmax._kernels.cpu.transform import inverse_length
-from fewmax._kernels.cpu.vector import emit_prefetch, f32, prefetch_row, set_scaled
+from fewmax._kernels.cpu.vector import emit_prefetch, f32, greater, prefetch_row, set_scaled
 
 IS_WIDE = ROW_LANES == 16
 # A tile of results fills 24 of AVX-512's 32 registers, 12 of AVX2's 16, or 24 of Arm's 32.
@@ -96,8 +96,8 @@ def multiply(result: Floats, left: Floats, panels: Floats) -> None:
     """result = left @ the packed matrix. Both have a multiple of HEIGHT rows."""
     (count, depth, _), first = panels.shape, np.intp(panels.ctypes.data)
     # The panels outgrow the second-level cache, so the tiles of each share out fetching the next.
-    pace = -(-4 * WIDTH * HEIGHT // max(1, len(left)))
-    for start in range(0, max(1, depth), DEPTH):  # an empty product still writes zeros
+    pace = -(-4 * WIDTH * HEIGHT // greater(1, len(left)))
+    for start in range(0, greater(1, depth), DEPTH):  # an empty product still writes zeros
         for p in range(count):
             panel = panels[p, start : start + DEPTH]
             following = (p + 1) * depth + start if p + 1 < count else start + DEPTH
@@ -125,8 +125,8 @@ def _transpose_square(typing_context: Any, result: Any, source: Any) -> Any:
 @helper
 def pack_panel(panel: Floats, rows: Floats, table: Rows, ids: Ints, cosine: bool) -> None:
     """`rows`, (WIDTH, d), gets the first of `table[ids]` and then zeros. `panel` gets `rows.T`."""
-    d = len(panel)
-    for j in range(WIDTH):
+    d, width = panel.shape  # with a constant, LLVM would take long to unroll these loops
+    for j in range(width):
         if j + PREFETCH_DISTANCE < len(ids):
             prefetch_row(table, ids[j + PREFETCH_DISTANCE])
         if j < len(ids):
@@ -135,11 +135,11 @@ def pack_panel(panel: Floats, rows: Floats, table: Rows, ids: Ints, cosine: bool
         else:
             for i in range(d):
                 rows[j, i] = 0
-    for j in range(0, WIDTH, LANES):
+    for j in range(0, width, LANES):
         for i in range(0, d - LANES + 1, LANES):
             _transpose_square(panel[i:, j:], rows[j:, i:])
     for i in range(d - d % LANES, d):
-        for j in range(WIDTH):
+        for j in range(width):
             panel[i, j] = rows[j, i]
 
 

@@ -11,7 +11,7 @@ from fewmax._kernels.cpu.jit import Floats, Ints, Rows, helper, inlined
 from fewmax._kernels.cpu.rounding import LowBits, read, rounding_key, write
 from fewmax._kernels.cpu.rows import distinct_rows
 from fewmax._kernels.cpu.threads import RUN, array, parallel, thread_count
-from fewmax._kernels.cpu.vector import dot, f32, prefetch_row, use_widest_vectors
+from fewmax._kernels.cpu.vector import dot, f32, greater, lesser, prefetch_row, use_widest_vectors
 from fewmax._kernels.idle import DECAY_UNIT, MIN_EPS, SHORT_DECAY_SHIFT, Betas
 from fewmax._kernels.reference.updates import Update, decay_mark
 
@@ -53,7 +53,7 @@ def _renew(step: Step, row: int) -> tuple[float, f32]:
 
 @inlined
 def _prefetch(step: Step, i: int, first: Floats, second: Floats) -> None:
-    ahead = step.rows[min(i + PREFETCH_DISTANCE, len(step.rows) - 1)]
+    ahead = step.rows[lesser(i + PREFETCH_DISTANCE, len(step.rows) - 1)]
     prefetch_row(step.weight, ahead)
     prefetch_row(first, ahead)
     prefetch_row(second, ahead)
@@ -72,7 +72,7 @@ def _coast(start: float, count: float, eps: float, betas: Betas) -> tuple[float,
     ratio = math.exp(betas.log_ratio)
     length = (1 - _power(betas.log_ratio, count)) / (1 - ratio)
     momentum = (1 - _power(betas.log_beta1, count)) / betas.one_less_beta1
-    middle = start + min((count - 1) / 2, ratio / (1 - ratio))
+    middle = start + lesser((count - 1) / 2, ratio / (1 - ratio))
     root = math.sqrt(1 - _power(betas.log_beta2, middle))
     return length * root / (1 - _power(betas.log_beta1, middle)), eps * root * length / momentum
 
@@ -80,9 +80,9 @@ def _coast(start: float, count: float, eps: float, betas: Betas) -> tuple[float,
 @helper
 def _fill(factors: Floats, gap: float, step: Step, betas: Betas) -> None:
     """All that depends on a row's gap alone. The first idle step sees β₁·m and β₂·v."""
-    a, b = _coast(step.number - gap + 1, max(gap - 1, 1), max(step.eps, MIN_EPS), betas)
+    a, b = _coast(step.number - gap + 1, greater(gap - 1, 1), greater(step.eps, MIN_EPS), betas)
     factors[0] = step.lr * math.exp(betas.log_ratio) * a if gap > 1 else 0
-    factors[1] = b * math.exp(min(betas.log_ratio - betas.log_beta1, -NEGLIGIBLE_LOG))
+    factors[1] = b * math.exp(lesser(betas.log_ratio - betas.log_beta1, -NEGLIGIBLE_LOG))
     factors[2], factors[3] = _power(betas.log_beta1, gap), _power(betas.log_beta2, gap)
 
 
@@ -101,11 +101,11 @@ def _adamw(
     single = _coast(float(step.number), 1.0, step.eps, betas)
     endless = _coast(float(step.number), math.inf, step.eps, betas)
     for start in range(thread * RUN, len(rows), threads * RUN):
-        for i in range(start, min(start + RUN, len(rows))):
+        for i in range(start, lesser(start + RUN, len(rows))):
             _prefetch(step, i, exp_avg, exp_avg_sq)
             row = rows[i]
             gap, shrink = _renew(step, row)
-            factors = memo[thread, int(gap) if 0 < gap < MEMO_GAPS else 0]
+            factors = memo[thread, np.intp(gap) if 0 < gap < MEMO_GAPS else 0]
             if factors[1] == 0 or not 0 < gap < MEMO_GAPS:
                 _fill(factors, gap, step, betas)
             idle_scale, idle_eps = factors[0], factors[1]

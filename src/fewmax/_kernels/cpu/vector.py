@@ -43,6 +43,23 @@ def widened(typing_context: Any, number: Any) -> Any:
     return (types.float32 if number == types.uint16 else number)(number), generate
 
 
+def _choice(comparison: str) -> Any:
+    def choose(typing_context: Any, first: Any, second: Any) -> Any:
+        kind = typing_context.unify_types(types.unliteral(first), types.unliteral(second))
+
+        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            compare = builder.fcmp_ordered if isinstance(kind, types.Float) else builder.icmp_signed
+            return builder.select(compare(comparison, args[1], args[0]), args[1], args[0])
+
+        return kind(kind, kind), generate
+
+    return intrinsic(choose)
+
+
+# `min` and `max` of two signed numbers. Numba compiles its own anew for each type and caller.
+lesser, greater = _choice("<"), _choice(">")
+
+
 def emit_prefetch(builder: Any, address: Any, *, level: int = 1, to_write: bool = False) -> None:
     """The instruction that brings an address, valid or not, into the cache of that `level`."""
     int32 = ir.IntType(32)
@@ -118,7 +135,7 @@ def largest(start: f32, values: Floats) -> f32:
     use_widest_vectors()
     best = order_bits(f32(start).view(i32))
     for i in range(len(values)):
-        best = max(best, order_bits(f32(values[i]).view(i32)))
+        best = greater(best, order_bits(f32(values[i]).view(i32)))
     return i32(order_bits(best)).view(f32)
 
 

@@ -15,6 +15,8 @@ from fewmax.lm.rescoring import rescorer
 from fewmax.lm.rescoring.choice import Hypotheses, tune
 from fewmax.lm.rescoring.lists import read_nbest
 from fewmax.lm.rescoring.word_error import gain_interval, word_errors
+from fewmax.lm.scoring.beam import Beam
+from fewmax.lm.scoring.prefixes import score_prefixes
 
 # The first pass is right only in the second utterance. The third has an empty hypothesis.
 LISTS = {
@@ -96,7 +98,7 @@ def test_kaldis_acoustic_scale_and_its_text_file_as_the_list(tmp_path):
     assert first.scores == [-(10 - 70 + 7), -(15 - 140 + 14), -(40 - 210 + 21)]
 
 
-@pytest.mark.parametrize("options", [[], ["--exact"]])
+@pytest.mark.parametrize("options", [[], ["--beam", "inf"], ["--exact"]])
 def test_the_choice_follows_the_formula(toy_model, tmp_path, fewmax, monkeypatch, options):
     chance, model = random.Random(0), lm.load(toy_model)
     words = ["the", "noun1", "verb2", "like1", "zebra"]
@@ -110,14 +112,80 @@ def test_the_choice_follows_the_formula(toy_model, tmp_path, fewmax, monkeypatch
 
     def total(hypothesis):
         score, text = hypothesis
-        return (
-            score + 0.4 * model.score([text], exact=bool(options))[0].score + 3 * len(text.split())
-        )
+        [line] = model.score([text], exact="--exact" in options)
+        return score + 0.4 * line.score + 3 * len(text.split())
 
     monkeypatch.setattr(rescorer, "CHARACTERS_AT_ONCE", 900)
     weights = ["--weight", 0.4, "--word-penalty", -3]
     output = fewmax("lm", "rescore", toy_model, table(tmp_path, lists), *weights, *options).out
     assert output == "".join(f"{name}\t{max(lists[name], key=total)[1]}\n" for name in lists)
+
+
+def test_a_beam_gives_up_what_only_a_later_word_would_save(toy_model, tmp_path, fewmax):
+    """Only the last word tells which noun was meant."""
+    wrong, right = "the noun2 verb2 like1", "the noun1 verb2 like1"
+    behind, ahead = (line.token_scores for line in lm.load(toy_model).score([wrong, right]))
+    early, late = sum(ahead[:3]) - sum(behind[:3]), sum(ahead[3:]) - sum(behind[3:])
+    assert late > 2
+    # After the verb, the right one is 1 behind.
+    path = table(tmp_path, {"u": [(-early - 1, right), (0.0, wrong)][:: 1 if early < -1 else -1]})
+    command = ["lm", "rescore", toy_model, path, "--weight", 1, "--word-penalty", 0]
+    assert fewmax(*command, "--beam", 0.9).out == f"u\t{wrong}\n"
+    assert fewmax(*command, "--beam", 1.1).out == f"u\t{right}\n"
+    references = ["--references", write(tmp_path / "text", [f"u {right}"])]
+    assert fewmax(*command, *references, "--beam", 0.9).out == f"u\t{wrong}\n"
+    assert fewmax(*command[:-2], *references, "--beam", 0.9).out == f"u\t{right}\n"  # it tunes
+    assert "--beam must be" in fewmax(*command, "--beam", "nan", status=1).err
+
+
+class TableStepper:
+    """A state is the last two tokens, and a table has the scores that follow them."""
+
+    lines_at_once = 7
+
+    def __init__(self, table):
+        self.table, self.steps = table, 0
+
+    def start(self, ids):
+        return np.zeros((1, 2), int)
+
+    def score(self, states, rows, tokens):
+        return self.table[(*states[rows].T, tokens)]
+
+    def advance(self, states, rows, tokens):
+        self.steps += len(rows)
+        return np.stack([states[rows, 1], tokens], 1)
+
+
+@pytest.mark.parametrize("is_bigram", [True, False])
+def test_a_beam_of_0_is_exact_for_a_bigram_and_always_leaves_a_line(is_bigram):
+    chance = np.random.default_rng(0)
+    lines = [[*chance.integers(1, 4, chance.integers(6)), 0] for _ in range(1500)]
+    ids, utterances = np.concatenate([[0], *lines]), np.arange(300).repeat(5)
+    table = -chance.exponential(2, (1 if is_bigram else 4, 4, 4))
+    bounds, leads = np.flatnonzero(ids == 0), chance.normal(size=1500)
+    whole, pruned = (TableStepper(np.broadcast_to(table, (4, 4, 4))) for _ in range(2))
+    beam = Beam(ids, bounds, utterances, leads, 0.0)
+    expected, found = (
+        leads + np.add.reduceat(score_prefixes(stepper, 0, ids, each), bounds[:-1])
+        for stepper, each in ((whole, None), (pruned, beam))
+    )
+    assert pruned.steps < whole.steps
+    assert 0 < beam.is_dropped.reshape(-1, 5).sum(1).max() < 5
+    found[beam.is_dropped] = -np.inf
+    agree = found.reshape(-1, 5).argmax(1) == expected.reshape(-1, 5).argmax(1)
+    assert agree.all() == is_bigram
+
+
+def test_lines_that_are_each_behind_the_other_both_stay():
+    ids, bounds = np.array([0, 1, 2, 3, 0, 2, 3, 0]), np.array([0, 4, 7])
+    beam, lines = Beam(ids, bounds, np.zeros(2, int), np.zeros(2), 1.0), np.arange(2)
+    # The second has no first word. It is ahead after the 2, and behind after the 3.
+    assert beam.undecided(lines[:1], np.array([0]), np.array([0.0])).all()
+    beam.undecided(lines[:1], np.array([1]), np.array([-5.0]))
+    beam.undecided(lines[1:], np.array([4]), np.array([0.0]))
+    assert beam.undecided(lines, np.array([2, 5]), np.array([0.0, -9.0])).all()
+    assert not beam.is_dropped.any()
 
 
 def test_it_answers_before_the_list_has_ended(toy_model, tmp_path, fewmax, monkeypatch):

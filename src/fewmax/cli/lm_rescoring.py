@@ -1,6 +1,7 @@
 """`fewmax lm rescore`."""
 
 import functools
+import math
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -44,6 +45,13 @@ def rescore(
     fold_case: Annotated[
         bool, Option("--fold-case", help="Score the hypotheses in the model's letter case.")
     ] = False,
+    beam: Annotated[
+        float | None,
+        Option(
+            help="Give a hypothesis up once it is this many nats behind one that ends alike. "
+            "[default: 4 for a model of words without --exact, and otherwise inf]"
+        ),
+    ] = None,
     exact: Exact = False,
     encoding: Encoding = "utf-8",
     device: Device = "auto",
@@ -61,10 +69,12 @@ def rescore(
             raise InputError(f"--{flag} must be a finite number; got {value}")
     if acoustic_scale is not None and acoustic_scale <= 0:
         raise InputError(f"--acoustic-scale must be above 0; got {acoustic_scale}")
+    if beam is not None and not beam >= 0:
+        raise InputError(f"--beam must be 0 or more; got {beam}")
     if nbest == references == STANDARD_INPUT:
         raise InputError("the list and --references cannot both be standard input")
     utterances = read_nbest(nbest, encoding, acoustic_scale)
-    chooser = _open(folder, exact, device, fold_case)
+    chooser = _open(folder, exact, device, fold_case, beam)
     if references is not None:
         report = chooser.measure(utterances, references, encoding, weight, word_penalty, _print)
         _show(report, is_tuned=weight is None or word_penalty is None)
@@ -77,8 +87,10 @@ def rescore(
     chooser.rescore(utterances, weight, word_penalty or 0.0, _print)
 
 
-def _open(folder: Path, exact: bool, device: str, fold_case: bool) -> "Rescorer":
-    from fewmax.lm.rescoring.rescorer import Rescorer
+def _open(
+    folder: Path, exact: bool, device: str, fold_case: bool, beam: float | None
+) -> "Rescorer":
+    from fewmax.lm.rescoring.rescorer import BEAM, Rescorer
     from fewmax.lm.scoring import numpy_scorer
     from fewmax.lm.scoring.prefixes import score_prefixes
 
@@ -92,7 +104,11 @@ def _open(folder: Path, exact: bool, device: str, fold_case: bool) -> "Rescorer"
         model = load_for_scoring(folder, exact, device)
         stepper = NetworkStepper(model._network, exact or not model.self_normalized)
         score_ids = functools.partial(score_prefixes, stepper, vocabulary.end_id)
-    return Rescorer(vocabulary, vocabulary.tokenizer(settings.tokenizer), score_ids, fold_case)
+    if beam is None:  # one character or piece in common says too little about the rest
+        beam = math.inf if exact or vocabulary.subwords or settings.tokenizer == "chars" else BEAM
+    return Rescorer(
+        vocabulary, vocabulary.tokenizer(settings.tokenizer), score_ids, fold_case, beam
+    )
 
 
 def _print(name: str, text: str) -> None:

@@ -1,6 +1,7 @@
 """From an n-best list to each utterance's best hypothesis."""
 
 import json
+import math
 import re
 import tempfile
 import warnings
@@ -9,22 +10,27 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
+from numpy.typing import NDArray
 
+from fewmax._app.activity import doing
 from fewmax._errors import InputError, option
-from fewmax.lm.rescoring.choice import Floats, Hypotheses, tune
+from fewmax.lm.rescoring.choice import Hypotheses, tune
 from fewmax.lm.rescoring.lists import Utterance
 from fewmax.lm.rescoring.word_error import References, gain_interval, word_errors, words_of
-from fewmax.lm.scoring.lines import IdScorer, TextScorer
+from fewmax.lm.scoring.beam import Beam
+from fewmax.lm.scoring.lines import TextScorer
 from fewmax.text.reader import Source
 from fewmax.text.tokenizers import Tokenizer
-from fewmax.text.vocabulary import Vocabulary
+from fewmax.text.vocabulary import Ids, Vocabulary
 
-WEIGHT = 0.3
+WEIGHT, BEAM = 0.3, 4.0
+MIN_WEIGHT = 1e-9  # for a beam, which divides by it
 CHARACTERS_AT_ONCE = 1 << 21
 SAMPLE_TOKENS, SAMPLE_LINES, MIN_LETTERS = 5000, 2000, 200
 _MARK = re.compile(r"[<\[{]\S*[>\]}]")
 
 Emit = Callable[[str, str], object]  # gets an utterance's id and its best hypothesis
+TreeScorer = Callable[[Ids, Beam | None], NDArray[np.float32]]  # as `prefixes.score_prefixes`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,11 +48,20 @@ class Report:
 
 
 class Rescorer:
-    """With `fold_case`, the model reads the hypotheses in the letter case of its own text."""
+    """With `fold_case`, the model reads the hypotheses in the letter case of its own text.
+
+    `beam` is the width of a `Beam`, which acts where the weight and the penalty are known.
+    """
 
     def __init__(
-        self, vocabulary: Vocabulary, tokenizer: Tokenizer, score_ids: IdScorer, fold_case: bool
+        self,
+        vocabulary: Vocabulary,
+        tokenizer: Tokenizer,
+        score_ids: TreeScorer,
+        fold_case: bool = False,
+        beam: float = math.inf,
     ) -> None:
+        self._tokenizer, self._unknown_id, self._beam = tokenizer, vocabulary.unknown_id, beam
         self._scorer, self._score_ids = TextScorer(tokenizer, vocabulary), score_ids
         totals = np.cumsum(vocabulary.counts, dtype=np.float64)
         usual = totals.searchsorted((np.arange(SAMPLE_TOKENS) + 0.5) * totals[-1] / SAMPLE_TOKENS)
@@ -60,7 +75,7 @@ class Rescorer:
         self, utterances: Iterable[Utterance], weight: float, penalty: float, emit: Emit
     ) -> None:
         """It holds one batch at a time."""
-        for batch, texts, hypotheses in self._scored(utterances):
+        for batch, texts, hypotheses in self.scored(utterances, weight, penalty):
             for utterance, best in zip(batch, hypotheses.best(weight, penalty), strict=True):
                 emit(utterance.name, texts[best])
 
@@ -77,7 +92,7 @@ class Rescorer:
         references, errors, lengths = None, [], []
         parts: list[Hypotheses] = []
         with tempfile.TemporaryFile("w+", encoding="ascii", prefix="fewmax-") as waiting:
-            for batch, texts, hypotheses in self._scored(utterances):
+            for batch, texts, hypotheses in self.scored(utterances, weight, penalty):
                 if references is None:
                     references = References(source, encoding, batch[0].name)
                 truths = [references.take(utterance.name) for utterance in batch]
@@ -97,7 +112,8 @@ class Rescorer:
                 left_out = f"{len(references):,} utterances of {references.name}"
                 warnings.warn(f"{left_out} have no hypotheses, and do not count", stacklevel=2)
             whole, all_errors = _concatenate(parts), np.concatenate(errors)
-            weight, penalty = tune(whole, all_errors, weight, penalty)
+            with doing("tuning the weights"):
+                weight, penalty = tune(whole, all_errors, weight, penalty)
             best = whole.best(weight, penalty)
             waiting.seek(0)
             for (name, texts), rank in zip(
@@ -116,20 +132,31 @@ class Rescorer:
             word_penalty=penalty,
         )
 
-    def _scored(
-        self, utterances: Iterable[Utterance]
+    def scored(
+        self, utterances: Iterable[Utterance], weight: float | None, penalty: float | None
     ) -> Iterator[tuple[list[Utterance], list[str], Hypotheses]]:
+        """Batches with their texts. Given both numbers, the scores hold for that choice alone."""
         is_first = True
         for batch in _batches(utterances):
             texts = [text for utterance in batch for text in utterance.texts]
             read = list(map(self._fold, texts)) if self._fold else texts
-            scores, unknown_share = self._scorer.totals(read, self._score_ids)
+            split = self._tokenizer.split_all(read)
+            ids, shares, bounds = self._scorer.encode_lines(split)
             if is_first:
-                self._point_out_mismatch(read, unknown_share)
+                unknown = np.count_nonzero(ids == self._unknown_id)
+                self._point_out_mismatch(read, unknown / max(1, len(shares) - len(texts)))
             is_first = False
             sizes = [len(utterance.texts) for utterance in batch]
             first_pass = np.fromiter(chain.from_iterable(each.scores for each in batch), np.float64)
-            words: Floats = np.array([len(words_of(text)) for text in texts], np.float64)
+            are_words = type(self._tokenizer) is Tokenizer and self._tokenizer.drops_sentence_marks
+            words = np.fromiter(map(len, split if are_words else map(words_of, texts)), np.float64)
+            scores, beam = np.add.reduceat(shares, bounds[:-1]), None
+            if weight and penalty is not None and weight > MIN_WEIGHT and self._beam < math.inf:
+                leads = scores + (first_pass - penalty * words) / weight
+                beam = Beam(ids, bounds, np.arange(len(batch)).repeat(sizes), leads, self._beam)
+            scores += np.add.reduceat(self._score_ids(ids, beam), bounds[:-1], dtype=np.float64)
+            if beam:
+                scores[beam.is_dropped] = -math.inf
             yield batch, texts, Hypotheses(first_pass, scores, words, np.cumsum([0, *sizes[:-1]]))
         if is_first:
             raise InputError("the list has no hypotheses")

@@ -30,7 +30,8 @@ class TextScorer:
         split = self._tokenizer.split_all(lines)
         if not split:
             return []
-        scores, bounds, is_unknown = self._score_tokens(split, score_ids)
+        ids, shares, bounds = self.encode_lines(split)
+        scores, is_unknown = score_ids(ids) + shares, ids[1:] == self._vocabulary.unknown_id
         totals = np.add.reduceat(scores, bounds[:-1]).tolist()
         unknown = np.add.reduceat(is_unknown, bounds[:-1], dtype=int).tolist()
         each = scores.tolist()
@@ -46,13 +47,6 @@ class TextScorer:
             )
         ]
 
-    def totals(self, lines: list[str], score_ids: IdScorer) -> tuple[NDArray[np.float64], float]:
-        """The score of each line, and the share of their tokens that are unknown."""
-        split = self._tokenizer.split_all(lines)
-        scores, bounds, is_unknown = self._score_tokens(split, score_ids)
-        share = np.count_nonzero(is_unknown) / max(1, len(scores) - len(lines))
-        return np.add.reduceat(scores, bounds[:-1]), share
-
     def encode(self, tokens: Sequence[str]) -> tuple[Ids, NDArray[np.float64]]:
         """The ids, and what each token adds to its id's score: 0, unless it is unknown."""
         ids = self._vocabulary.encode(tokens)
@@ -60,17 +54,16 @@ class TextScorer:
         shares[unknown] = self.unknown_words.log_shares([tokens[i] for i in unknown.tolist()])
         return ids, shares
 
-    def _score_tokens(
-        self, split: list[list[str]], score_ids: IdScorer
-    ) -> tuple[NDArray[np.float64], NDArray[np.intp], NDArray[np.bool_]]:
-        """Each token's score, `line_bounds`, and which tokens are unknown."""
+    def encode_lines(
+        self, split: list[list[str]]
+    ) -> tuple[Ids, NDArray[np.float64], NDArray[np.intp]]:
+        """The ids for an `IdScorer`, what each but the first adds, and their `line_bounds`."""
         tokens = [END_OF_LINE]
         for line in split:
             tokens += line
             tokens.append(END_OF_LINE)
         ids, shares = self.encode(tokens)
-        bounds = line_bounds(ids, self._vocabulary.end_id)
-        return score_ids(ids) + shares[1:], bounds, ids[1:] == self._vocabulary.unknown_id
+        return ids, shares[1:], line_bounds(ids, self._vocabulary.end_id)
 
 
 def line_bounds(ids: Ids, end_id: int) -> NDArray[np.intp]:

@@ -10,8 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewmax.lm.results import LineScore
+from fewmax.lm.scoring.beam import Beam, Rows
 from fewmax.lm.scoring.lines import TextScorer, line_bounds
-from fewmax.lm.scoring.prefixes import Rows, score_prefixes
+from fewmax.lm.scoring.prefixes import score_prefixes
 from fewmax.lm.settings import Settings
 from fewmax.lm.storage import folder as model_files
 from fewmax.text.vocabulary import Ids
@@ -49,13 +50,13 @@ class NumpyScorer:
         """As `LanguageModel.score`."""
         return self._scorer.score(lines, self._score_ids)
 
-    def score_prefixes(self, ids: Ids) -> Floats:
-        """A `lines.IdScorer` for lines that begin alike."""
+    def score_prefixes(self, ids: Ids, beam: Beam | None = None) -> Floats:
+        """As `prefixes.score_prefixes`."""
         end_id = self._vocabulary.end_id
         if isinstance(self._model, _LogBilinear):  # it has no state that would be worth sharing
             return self._score_ids(ids)
-        stepper = _LstmStepper(self._model, self._inputs, self._outputs, end_id)
-        return score_prefixes(stepper, end_id, ids) + self._offsets[ids[1:]]
+        stepper = _LstmStepper(self._model, self._inputs, self._outputs, self._offsets, end_id)
+        return score_prefixes(stepper, end_id, ids, beam)
 
     def _score_ids(self, ids: Ids) -> Floats:
         products = self._model.products(self._inputs, self._outputs, ids, self._vocabulary.end_id)
@@ -123,13 +124,19 @@ class _Lstm:
     def zeros(self, lines: int) -> Floats:
         return np.zeros((len(self._layers), 2, lines, len(self._layers[0][0])), np.float32)
 
-    def step(self, gates: Floats, state: Floats) -> Floats:
-        """Advance each layer's state by one token, in place, and return the last layer's output."""
+    def step(self, gates: Floats, state: Floats, is_new: NDArray[np.bool_] | None = None) -> Floats:
+        """Advance each layer's state by one token, in place, and return the last layer's output.
+
+        A state that is not `is_new` equals the one before it, and shares its product.
+        """
         for layer, (input_weight, output_weight, bias) in enumerate(self._layers):
             hidden, cell = state[layer]
             if layer:
                 gates = state[layer - 1, 0] @ input_weight + bias
-            gates += hidden @ output_weight
+            if is_new is None:
+                gates += hidden @ output_weight
+            else:
+                gates += (hidden[is_new] @ output_weight).take(is_new.cumsum() - 1, 0)
             i, f, g, o = np.tanh(gates, out=gates).reshape(len(gates), 4, -1).transpose(1, 0, 2)
             cell *= 1 + f
             cell += (1 + i) * g
@@ -141,31 +148,32 @@ class _Lstm:
 
 
 class _LstmStepper:
-    """A `prefixes.Stepper`, without the output bias."""
+    """A `prefixes.Stepper`."""
 
     lines_at_once = 1 << 14
 
-    def __init__(self, lstm: _Lstm, inputs: Floats, outputs: Floats, end_id: int) -> None:
-        self._lstm, self._inputs, self._outputs, self._end_id = lstm, inputs, outputs, end_id
+    def __init__(
+        self, lstm: _Lstm, inputs: Floats, outputs: Floats, offsets: Floats, end_id: int
+    ) -> None:
+        self._lstm, self._inputs, self._outputs = lstm, inputs, outputs
+        self._offsets, self._end_id = offsets, end_id
 
     def start(self, ids: Ids) -> Floats:
         self._gates, self._gate_rows = self._lstm.input_gates(self._inputs, ids)
         return self.advance(self._lstm.zeros(1), np.array([0]), np.array([self._end_id]))
 
     def score(self, states: Floats, rows: Rows, tokens: Rows) -> Floats:
-        scores = np.empty(len(rows), np.float32)
+        scores = self._offsets[tokens]
         for part in _parts(len(rows)):
-            hidden, following = (
-                states[-1, 0].take(rows[part], 0),
-                self._outputs.take(tokens[part], 0),
-            )
-            scores[part] = np.einsum("ij,ij->i", hidden, following)
+            hidden = states[-1, 0].take(rows[part], 0)
+            scores[part] += np.einsum("ij,ij->i", hidden, self._outputs.take(tokens[part], 0))
         return scores
 
     def advance(self, states: Floats, rows: Rows, tokens: Rows) -> Floats:
         after = states.take(rows, 2)
         for part in _parts(len(rows)):
-            self._lstm.step(self._gates.take(self._gate_rows[tokens[part]], 0), after[:, :, part])
+            gates = self._gates.take(self._gate_rows[tokens[part]], 0)
+            self._lstm.step(gates, after[:, :, part], np.diff(rows[part], prepend=-1) > 0)
         return after
 
 

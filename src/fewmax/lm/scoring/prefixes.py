@@ -5,10 +5,11 @@ from typing import Protocol, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from fewmax._app.activity import tracked
+from fewmax.lm.scoring.beam import Beam, Rows
 from fewmax.lm.scoring.lines import line_bounds
 from fewmax.text.vocabulary import Ids
 
-Rows = NDArray[np.intp]
 States = TypeVar("States")
 
 
@@ -27,20 +28,29 @@ class Stepper(Protocol[States]):
         """The state after each of those tokens."""
 
 
-def score_prefixes(stepper: Stepper[States], end_id: int, ids: Ids) -> NDArray[np.float32]:
-    """A `lines.IdScorer`. It walks the lines' prefix tree, a level at a time."""
+def score_prefixes(
+    stepper: Stepper[States], end_id: int, ids: Ids, beam: Beam | None = None
+) -> NDArray[np.float32]:
+    """A `lines.IdScorer`. It walks the lines' prefix tree, a level at a time.
+
+    Tokens get 0 once the `beam` has decided on their line.
+    """
     starts, size = line_bounds(ids, end_id)[:-1], int(ids.max()) + 1
-    scores, root = np.empty(len(ids) - 1, np.float32), stepper.start(ids)
-    for first in range(0, len(starts), stepper.lines_at_once):
+    scores, root = np.zeros(len(ids) - 1, np.float32), stepper.start(ids)
+    for first in tracked("scoring", range(0, len(starts), stepper.lines_at_once)):
         places = starts[first : first + stepper.lines_at_once]
-        states, nodes = root, np.zeros(len(places), np.intp)
+        states, nodes, lines = root, np.zeros(len(places), np.intp), first + np.arange(len(places))
         while True:
             edges, edge_of_line = np.unique(nodes * size + ids[places + 1], return_inverse=True)
             rows, tokens = np.divmod(edges, size)
             scores[places] = stepper.score(states, rows, tokens)[edge_of_line]
-            if not (goes_on := tokens != end_id).any():
+            is_open = ids[places + 1] != end_id
+            if beam:
+                is_open &= beam.undecided(lines, places, scores[places])
+            if not is_open.any():
                 break
+            goes_on = np.bincount(edge_of_line[is_open], minlength=len(edges)) > 0
             states = stepper.advance(states, rows[goes_on], tokens[goes_on])
-            is_open = goes_on[edge_of_line]
-            nodes, places = (goes_on.cumsum() - 1)[edge_of_line[is_open]], places[is_open] + 1
+            nodes = (goes_on.cumsum() - 1)[edge_of_line[is_open]]
+            lines, places = lines[is_open], places[is_open] + 1
     return scores

@@ -241,7 +241,7 @@ def load(folder: Source, *, device: str = "auto") -> LanguageModel:
     if size > sum(array.size for array in arrays.values()) or settings.layers > len(arrays):
         raise model_files.mismatch(folder)
     with torch.random.fork_rng(devices=[]):  # loading keeps the caller's random state
-        network = kind(vocabulary, settings)
+        network = kind(vocabulary, settings, blank=True)
     try:
         network.load_arrays(arrays)
     except RuntimeError:

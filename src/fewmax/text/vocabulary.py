@@ -39,7 +39,7 @@ class Vocabulary:
         self.marks = marks
         self.tokens = list(tokens)
         self.counts = list(counts)
-        self._ids = {token: index for index, token in enumerate(self.tokens)}
+        self._ids = dict(zip(self.tokens, range(len(self.tokens)), strict=True))
         self.end_id = self._ids[END_OF_LINE]
         self.unknown_id = self._ids[UNKNOWN]
 

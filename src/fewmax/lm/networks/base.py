@@ -29,7 +29,8 @@ class Network(nn.Module, ABC):
     log_z_mean: Tensor  # measured on validation text
     warms_up = False  # whether the learning rate must start low
 
-    def __init__(self, vocabulary: Vocabulary, settings: Settings) -> None:
+    def __init__(self, vocabulary: Vocabulary, settings: Settings, blank: bool = False) -> None:
+        """A `blank` network is to be given its weights, so its large tables are not drawn."""
         super().__init__()
         size, dim, sparse = len(vocabulary), settings.dim, settings._is_sampled
         self.dropout = settings.dropout
@@ -46,8 +47,9 @@ class Network(nn.Module, ABC):
         else:
             self.head = Head(dim, size, loss=loss, sampler=sampler, sparse=sparse)
         self.register_buffer("log_z_mean", torch.zeros(()))
-        nn.init.normal_(self.embedding.weight, std=0.1)
-        if not settings.tied:
+        if not blank:
+            nn.init.normal_(self.embedding.weight, std=0.1)
+        if not (blank or settings.tied):
             nn.init.normal_(self.head.weight, std=0.02)
 
     @staticmethod

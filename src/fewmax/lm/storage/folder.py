@@ -216,9 +216,9 @@ def _read_vocabulary(folder: Path, tokenizer: str) -> Vocabulary:
     tokens, counts = document.get("tokens"), document.get("counts")
     if not (isinstance(tokens, list) and isinstance(counts, list) and len(tokens) == len(counts)):
         raise damaged(path, "it needs lists of tokens and counts, of one length")
-    if not all(type(token) is str for token in tokens) or len(set(tokens)) != len(tokens):
+    if set(map(type, tokens)) - {str} or len(set(tokens)) != len(tokens):
         raise damaged(path, "its tokens must be distinct strings")
-    if not all(type(count) is int and 0 <= count < 2**63 for count in counts) or not any(counts):
+    if set(map(type, counts)) != {int} or min(counts) < 0 or not 0 < max(counts) < 2**63:
         raise damaged(path, "its counts must be whole numbers, and not all 0")
     if END_OF_LINE not in tokens or UNKNOWN not in tokens or len(tokens) < 3:
         raise damaged(path, f"it needs the end token, {UNKNOWN} and at least one word")

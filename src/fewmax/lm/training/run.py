@@ -102,8 +102,9 @@ class Run:
             raise self._diverged(f"the validation perplexity is {validation.perplexity:.3g}")
         if is_best := record.best is None or validation.perplexity < record.best.perplexity:
             network.log_z_mean.fill_(validation.log_z_mean)
-            self.best_weights = None  # free the old copy before making the new one
-            self.best_weights = {name: each.copy() for name, each in network.arrays().items()}
+            self.best_weights = network.arrays()  # this frees the old copy before a new one is made
+            if epoch < self.trainer.epochs:
+                self.best_weights = {name: each.copy() for name, each in self.best_weights.items()}
             record = dataclasses.replace(record, best=validation, best_epoch=epoch)
         is_out_of_patience = 0 < (self.start.settings.patience or 0) <= epoch - record.best_epoch
         is_last = is_out_of_patience or epoch >= self.trainer.epochs

@@ -60,7 +60,8 @@ class Trainer:
         """`budget` returns the fraction of the run that is done, if not measured in steps."""
         assert settings.batch_size is not None
         assert settings.epochs is not None
-        self.network = NETWORKS[settings.model](corpus.vocabulary, settings).to(job.device)
+        self.network = NETWORKS[settings.model](corpus.vocabulary, settings, blank=corpus.adapts)
+        self.network.to(job.device)
         self.job, self._forward = job, job.wrap(self.network)
         self.corpus, self.settings, self._ids = corpus, settings, corpus.train
         self._streams = job.shard_of(settings.batch_size)

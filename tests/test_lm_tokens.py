@@ -130,7 +130,7 @@ def test_mistakes_with_subwords_are_named(toy_text, tmp_path, monkeypatch):
         with pytest.raises(InputError, match=message):
             train(text, **options)
     monkeypatch.setitem(sys.modules, "tokenizers", None)
-    with pytest.raises(InputError, match="pip install tokenizers"):
+    with pytest.raises(InputError, match=r"pip install 'fewmax\[subwords\]"):
         train(text, tokenizer="bpe")
 
 
@@ -171,6 +171,22 @@ def test_a_list_that_does_not_suit_the_text_is_pointed_out(toy_text, tmp_path):
     words.write_text("\n".join([*text.read_text().split(), "u.s."]))
     with pytest.warns(UserWarning, match="splits some words.*'u.s.'"):
         train(text, vocab=words, tokenizer="words")
+
+
+def test_a_list_of_characters_keeps_the_space(tmp_path):
+    (tmp_path / "text").write_text("ab ba c\n" * 20)
+    (tmp_path / "letters").write_text("a\nb\n")
+    model = train(tmp_path / "text", vocab=tmp_path / "letters", tokenizer="chars")
+    assert model.unknown_words("ab c") == ["c"]
+
+
+def test_a_tokenizer_that_drops_characters_is_pointed_out(tmp_path):
+    path = tmp_path / "tokenizer.json"
+    tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, [])).save(str(path))
+    with pytest.warns(UserWarning, match="has no unk_token"):
+        assert subwords.read_subwords(path).split("aΩa") == ["a", "a"]
+    learned, text = subwords.learn_bpe(["a\n"], 256)
+    assert (list(text), learned.drops_characters()) == (["a\n"], False)
 
 
 def test_a_users_dictionary_stays_with_the_model(tmp_path, fewmax):

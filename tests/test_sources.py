@@ -136,7 +136,7 @@ def test_jieba_keeps_latin_words_apart_and_unknown_whole():
 
 def test_jieba_without_its_package(monkeypatch):
     monkeypatch.setitem(sys.modules, "rjieba", None)
-    with pytest.raises(InputError, match="pip install rjieba"):
+    with pytest.raises(InputError, match=r"pip install 'fewmax\[jieba\]"):
         make_tokenizer("jieba")
 
 

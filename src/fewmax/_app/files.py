@@ -14,6 +14,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError
 
+from fewmax._app.activity import doing
 from fewmax._errors import InputError, option
 
 LOCK, UNFINISHED, FINISHED = ".fewmax-lock", ".fewmax-saving", ".fewmax-saved"
@@ -63,7 +64,8 @@ def locked(folder: Path, name: str = "", argument: str = "out") -> Iterator[None
 def saving(what: str) -> Iterator[None]:
     """Turn a failed write into an `InputError`."""
     try:
-        yield
+        with doing(f"saving {what}"):
+            yield
     except (OSError, SafetensorError) as error:
         cause = getattr(error, "strerror", None) or error
         raise InputError(f"cannot save {what}: {cause}. Any earlier save is intact") from None

@@ -80,6 +80,8 @@ class Lexicon:
             words, min_count, max_size = tokenizer.pieces, 1, None
         elif self.words is not None:
             words, min_count = self.words, 1
+            if " " in counts:  # a token under `chars`, which no list can spell
+                words = [*words, " "]
             _check_list(words, counts, tokenizer, names)
         else:
             if min_count is None:  # words seen once train UNKNOWN, unless the text already has it

@@ -17,6 +17,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from fewmax._app.activity import reading
 from fewmax._errors import InputError, option
 from fewmax.text import signatures
 
@@ -59,6 +60,7 @@ def open_bytes(source: Source) -> Iterator[io.BufferedReader]:
             raise InputError("standard input is closed; name a file")
         elif not hasattr(stream, "peek"):
             stream = io.BufferedReader(stream)
+        files.enter_context(reading(name_of(source), stream))
         yield files.enter_context(_decompressed(stream))
 
 

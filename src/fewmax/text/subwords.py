@@ -5,12 +5,14 @@ import importlib
 import json
 import re
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from types import ModuleType
 from typing import Any, ClassVar
 
+from fewmax._app.activity import doing
 from fewmax._app.files import saving
 from fewmax._errors import InputError, option
 from fewmax.text.reader import Source, open_bytes, split_lines
@@ -82,6 +84,14 @@ class HuggingFace(Subwords):
         ids = [index for index in map(self._model.token_to_id, tokens) if index is not None]
         return self._model.decode(ids).strip(" ")
 
+    def drops_characters(self) -> bool:
+        """Without an unknown piece, the library's BPE skips what it has no piece for."""
+        library, model = _library("tokenizers"), self._model.model
+        if not isinstance(model, library.models.BPE) or model.unk_token or model.byte_fallback:
+            return False
+        # GPT-2's kind has a piece for every byte that UTF-8 uses, which is all but 13.
+        return len(set(library.pre_tokenizers.ByteLevel.alphabet()) - set(self.pieces)) > 13
+
     def _list_pieces(self) -> list[str | None]:
         pieces = {index: piece for piece, index in self._model.get_vocab().items()}
         if max(pieces) > len(self.content):
@@ -132,7 +142,9 @@ def _library(name: str) -> ModuleType:
     try:
         return importlib.import_module(name)
     except ImportError:
-        raise InputError(f"this tokenizer needs the {name} package: pip install {name}") from None
+        raise InputError(
+            f"this tokenizer needs the {name} package: pip install 'fewmax[subwords]'"
+        ) from None
 
 
 def read_subwords(source: Source) -> Subwords:
@@ -149,10 +161,17 @@ def read_subwords(source: Source) -> Subwords:
     except InputError:
         raise
     except Exception as error:
+        cause = f" ({error!s:.100})" * bool(is_json or isinstance(error, ValueError))
         raise InputError(
-            f"{source} is neither a tokenizer.json nor a SentencePiece model ({error!s:.100}). "
+            f"{source} is neither a tokenizer.json nor a SentencePiece model{cause}. "
             f"For a list of words, use {option('vocab')}"
         ) from None
+    if isinstance(tokenizer, HuggingFace) and tokenizer.drops_characters():
+        warnings.warn(
+            f"{source} has no unk_token, so a character that it lacks is left out of the text, "
+            "and costs nothing in a score",
+            stacklevel=2,
+        )
     return tokenizer
 
 
@@ -181,5 +200,6 @@ def learn_bpe(blocks: Iterable[str], size: int) -> tuple[Bpe, Iterator[str]]:
         show_progress=False,
     )
     lines = chain.from_iterable(split_lines(read_copy(), "the text"))
-    model.train_from_iterator(map(plain.parts, lines), trainer)
+    with doing("learning subwords"):
+        model.train_from_iterator(map(plain.parts, lines), trainer)
     return Bpe(content=model.to_str().encode()), read_and_close()

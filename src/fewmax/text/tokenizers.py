@@ -155,7 +155,7 @@ class Jieba(Tokenizer):
             import rjieba  # noqa: F401
         except ImportError:
             raise InputError(
-                "the jieba tokenizer needs the rjieba package: pip install rjieba"
+                "the jieba tokenizer needs the rjieba package: pip install 'fewmax[jieba]'"
             ) from None
 
     def __getstate__(self) -> dict[str, Any]:

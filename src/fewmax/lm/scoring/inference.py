@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fewmax._app.activity import tracked
 from fewmax.lm.job import Job
 from fewmax.lm.networks import Network
 from fewmax.lm.results import Evaluation, perplexity
@@ -25,7 +26,7 @@ Scored = tuple[Ids, Tensor, Tensor]
 def score_stream(network: Network, ids: Ids, job: Job | None = None) -> Iterator[Scored]:
     """Exact scores, with the state carried from line to line. Ranks split the work on log Z."""
     state, previous, job = None, network.end_id, job or Job(network.device)
-    for start in range(0, len(ids), TOKENS_AT_ONCE):
+    for start in tracked("evaluating", range(0, len(ids), TOKENS_AT_ONCE)):
         targets = ids[start : start + TOKENS_AT_ONCE]
         part = torch.from_numpy(np.append(previous, targets)[:, None]).to(
             network.device, torch.long
@@ -60,7 +61,7 @@ def score_lines(network: Network, ids: Ids, exact: bool) -> NDArray[np.float32]:
     stream = torch.from_numpy(ids).to(network.device, torch.long)
     scores = torch.empty(len(stream) - 1, device=network.device)
     longest_first = np.argsort(-lengths, kind="stable")
-    for first in range(0, len(lengths), LINES_AT_ONCE):
+    for first in tracked("scoring", range(0, len(lengths), LINES_AT_ONCE)):
         group = longest_first[first : first + LINES_AT_ONCE]
         state, done = None, 0
         while len(group := group[lengths[group] > done]):

@@ -41,8 +41,14 @@ def announcing_compilation() -> Iterator[None]:
         log.removeFilter(announce)
 
 
+def _fitted(message: str) -> None:
+    """A terminal would break a long line inside a word. A log keeps it whole."""
+    for line in message.splitlines():
+        (paragraph if status.is_on_a_terminal() else note)(line)
+
+
 class _Display:
-    _note = staticmethod(note)
+    _note = staticmethod(_fitted)
 
     def __init__(self, tokenizer: str, resume: bool = False) -> None:
         self._is_automatic, self._resume = tokenizer == "auto", resume
@@ -126,7 +132,7 @@ class LanguageModelDisplay(_Display):
     def _show_start(self, start: lm.Start) -> None:
         self.start, ranks = start, f" in {start.ranks} ranks" if start.ranks > 1 else ""
         self._show_text(start)
-        note(
+        self._note(
             f"{start.settings.model}, {_describe_loss(start)}; "
             f"{_count(start.settings.epochs or 0, 'epoch')}, {_count(start.steps, 'step')}, "
             f"on {start.device}{ranks}; "
@@ -221,7 +227,7 @@ class VectorsDisplay(_Display):
         where = _count(start.threads, "thread") if start.device == "cpu" else start.device
         rare = start.rare_tokens / start.train_tokens
         cap = "" if settings.max_vocab is None else f" with max-vocab {settings.max_vocab:,}"
-        note(
+        self._note(
             f"{start.train_tokens:,} tokens; vocabulary {start.vocabulary_size:,} "
             f"(tokenizer {settings.tokenizer}); min-count {settings.min_count}{cap} leaves out "
             f"{start.rare_words:,} words, {rare:.1%} of the text\n"

@@ -130,13 +130,21 @@ CASES = {
         [FULL, outcome("nce", 64, 300, match=6, best=90)],
         ["overfitting", "--loss nce --samples 64 ", "90.0 against 100.0"],
     ),
+    "an early match with a poor full softmax does not outweigh perplexity": (
+        [FULL, outcome("nce", 64, 51, match=2), outcome("negative-sampling", 64, 50, match=4)],
+        ["--loss negative-sampling --samples 64 ", "50.0 against 100.0"],
+    ),
+    "a choice that is not the best says why": (
+        [FULL, outcome("nce", 64, 101, 3), outcome("nce", 999, 99, 6, match=6)],
+        ["--samples 64 ", "20 times as fast", "best sampled run, 101.0 against 99.0, and 2.0"],
+    ),
     "no full softmax": (
         [outcome("nce", 64, 120), outcome("sampled-softmax", 64, 110)],
         ["--loss sampled-softmax --samples 64 ", "110.0 against 120.0", "Add softmax"],
     ),
     "a smaller k will do": (
         [outcome("nce", 64, 101, 10), outcome("nce", 999, 100, 20)],
-        ["--samples 64 ", "close to the lowest, 101.0 against 100.0", "2.0 times as fast"],
+        ["--samples 64 ", "best sampled run, 101.0 against 100.0", "2.0 times as fast"],
     ),
     "negative sampling is NCE again, or no model of the text": (
         [

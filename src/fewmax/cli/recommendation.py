@@ -35,17 +35,14 @@ def recommend(outcomes: Sequence[lm.Outcome]) -> list[str]:
     usable = [each for each in outcomes if each.corrected and each.validation]
     if not usable:
         return ["Recommendation: lower --learning-rate, since every run diverged."]
-    with_nce = {each.samples for each in usable if each.loss == "nce"}  # the same model
-    usable = [e for e in usable if e.loss != "negative-sampling" or e.samples not in with_nce]
+    usable = [each for each in usable if not any(_repeats(each, other) for other in usable)]
     overfits = all(each.curve for each in usable) and any(
         each.curve[-1][1] > CLOSE * each._lowest for each in usable
     )
     runs = sorted((_measure(each, overfits) for each in usable), key=lambda run: run.perplexity)
-    close = [run for run in runs if run.perplexity <= CLOSE * runs[0].perplexity]
-    quick = [run for run in close if run.cost <= FASTER * min(each.cost for each in close)]
     full = next((run for run in runs if run.outcome.samples is None), None)
     sampled = [run for run in runs if run is not full]
-    choice = full if full is not None and full in quick else quick[0]
+    choice = _choose(runs, full)
 
     if full is None:
         has_diverged = any(each.samples is None for each in outcomes)
@@ -56,11 +53,30 @@ def recommend(outcomes: Sequence[lm.Outcome]) -> list[str]:
         )
     elif choice is not full:
         reason = _for_sampling(choice, full)
+        reason += "" if choice is sampled[0] else f" {_among_sampled(choice, sampled)}"
     elif sampled:
         reason = _for_the_full_softmax(full, sampled[0])
     else:
         reason = "No sampled run finished, so there is nothing to compare it with."
     return [OVERFITTED] * overfits + [f"Recommendation: train with {choice.flags}", reason]
+
+
+def _repeats(outcome: lm.Outcome, nce: lm.Outcome) -> bool:
+    """On the same steps, negative sampling with log Q added back is NCE, but for rounding."""
+    assert outcome.validation
+    assert nce.validation
+    is_pair = (outcome.loss, nce.loss, outcome.samples) == ("negative-sampling", "nce", nce.samples)
+    return is_pair and 1.001 * outcome.validation.perplexity > nce.validation.perplexity
+
+
+def _choose(runs: list[_Run], full: _Run | None) -> _Run:
+    """`runs` has the lowest perplexity first. A tie goes to the full softmax, which is exact."""
+    close = [run for run in runs if run.perplexity <= CLOSE * runs[0].perplexity]
+    if not (sampled := [run for run in close if run is not full]):
+        return runs[0]
+    least = min(run.seconds for run in sampled)
+    best = next(run for run in sampled if run.seconds <= FASTER * least)
+    return full if full and full in close and full.cost <= FASTER * best.cost else best
 
 
 def _measure(outcome: lm.Outcome, at_its_best: bool) -> _Run:
@@ -86,8 +102,8 @@ def _among_sampled(choice: _Run, runs: list[_Run]) -> str:
     if choice is runs[0]:
         return f"It has the lowest perplexity, {_beside(choice, runs[1])} for the next best."
     return (
-        f"Its perplexity is close to the lowest, {_beside(choice, runs[0])}, "
-        f"and it is {_times(runs[0].cost / choice.cost)} as fast."
+        f"It is close to the best sampled run, {_beside(choice, runs[0])}, "
+        f"and {_times(runs[0].seconds / choice.seconds)} as fast."
     )
 
 

@@ -3,7 +3,7 @@
     OMP_NUM_THREADS=1 python benchmarks/lm_init.py MODEL TRAIN TEST
 
 Times are the CPU seconds of `lm.train`: reading, loading and validation too, but not imports.
-One row has the words of the model from scratch, so that its plain perplexity compares as well.
+Some rows have the words of the model from scratch, so that their plain perplexity compares too.
 """
 
 import argparse
@@ -14,6 +14,8 @@ from pathlib import Path
 from common import describe_machine, print_table
 
 from fewmax import lm
+
+QUICK = lm.Settings(epochs=1, batch_size=32, samples=128, dropout=0.0, learning_rate=0.006)
 
 
 def main() -> None:
@@ -32,9 +34,9 @@ def main() -> None:
         )
         rows.append([name, f"{seconds:.1f}", f"{len(model.tokens):,}", *figures, log_z])
 
-    def train(name: str, text: object = arguments.train, **options: object) -> lm.LanguageModel:
+    def train(name: str, **options: object) -> lm.LanguageModel:
         began = time.process_time()
-        model = lm.train(text, **options)
+        model = lm.train(arguments.train, **options)
         add_row(name, model, time.process_time() - began)
         return model
 
@@ -48,9 +50,9 @@ def main() -> None:
         train("`--init`", init=arguments.model)
         words.write_text("\n".join(scratch.tokens), "utf-8")
         train("`--init`, with the same words", init=arguments.model, vocab=words)
-        part.write_text("".join(lines[::4]), "utf-8")
-        options = {"init": arguments.model, "vocab": words, "settings": lm.Settings(epochs=1)}
-        train("the same, on a quarter of the text", part, **options)
+        quick = {"init": arguments.model, "settings": QUICK}
+        train("`--init`, quick", **quick)
+        train("`--init`, quick, with the same words", vocab=words, **quick)
     header = ["", "seconds", "words", "perplexity", "per word", "log Z, less the stored mean"]
     print_table(header, rows)
 

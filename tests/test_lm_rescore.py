@@ -310,6 +310,16 @@ def test_letter_case_is_pointed_out_and_can_be_folded(toy_text, toy_model, tmp_p
     assert "does not know 100%" in fewmax("lm", "rescore", toy_model, ids).err
 
 
+@pytest.mark.parametrize("tokenizer", ["chars", "jieba"])
+def test_spaces_in_chinese_hypotheses_are_not_scored(tmp_path, fewmax, tokenizer):
+    text = write(tmp_path / "text", ["我们喜欢研究"] * 60)
+    lm.train(text, tmp_path / "model", settings=lm.Settings(dim=4, epochs=1, tokenizer=tokenizer))
+    spaced, plain = "我 们 喜 欢 研 究", "我们喜欢研究"
+    lists = {"a": [(0.0, spaced), (-0.001, plain)], "b": [(0.0, plain), (-0.001, spaced)]}
+    output = fewmax("lm", "rescore", tmp_path / "model", table(tmp_path, lists)).out
+    assert output == f"a\t{spaced}\nb\t{plain}\n"
+
+
 def test_a_hypothesis_stays_text_in_a_terminal(toy_model, fewmax):
     output = fewmax("lm", "rescore", toy_model, "-", stdin="a\x1b[0m\t1\t0\tthe \x1b[2J").out
     assert output == "a\\x1b[0m\tthe \\x1b[2J\n"

@@ -199,6 +199,11 @@ def make_tokenizer(
     return Jieba(whole_marks, drops_sentence_marks, user_dict)
 
 
+def close_up(text: str) -> str:
+    """The text without spaces between the characters of scripts that have none."""
+    return _SPACED.sub(lambda found: found[0][0], text)
+
+
 def choose_tokenizer(sample: str) -> str:
     """The name of the tokenizer that suits text like `sample`."""
     chunks = unicodedata.normalize("NFC", sample).split()

@@ -20,13 +20,14 @@ from fewmax.lm.rescoring.word_error import References, gain_interval, word_error
 from fewmax.lm.scoring.beam import Beam
 from fewmax.lm.scoring.lines import TextScorer
 from fewmax.text.reader import Source
-from fewmax.text.tokenizers import Tokenizer
+from fewmax.text.tokenizers import Characters, Jieba, Tokenizer, close_up
 from fewmax.text.vocabulary import Ids, Vocabulary
 
 WEIGHT, BEAM = 0.3, 4.0
 MIN_WEIGHT = 1e-9  # for a beam, which divides by it
 CHARACTERS_AT_ONCE = 1 << 21
 SAMPLE_TOKENS, SAMPLE_LINES, MIN_LETTERS = 5000, 2000, 200
+MIN_SPACE_SHARE = 0.1  # of the characters of a text that has spaces between its words
 _MARK = re.compile(r"[<\[{]\S*[>\]}]")
 
 Emit = Callable[[str, str], object]  # gets an utterance's id and its best hypothesis
@@ -65,7 +66,12 @@ class Rescorer:
         self._scorer, self._score_ids = TextScorer(tokenizer, vocabulary), score_ids
         totals = np.cumsum(vocabulary.counts, dtype=np.float64)
         usual = totals.searchsorted((np.arange(SAMPLE_TOKENS) + 0.5) * totals[-1] / SAMPLE_TOKENS)
-        self._case = _case_of(tokenizer.join([vocabulary.tokens[index] for index in usual]))
+        sample = [vocabulary.tokens[index] for index in usual]
+        self._case = _case_of(tokenizer.join(sample))
+        # Recognisers put spaces between Chinese words or characters, which such a model never saw.
+        self._closes_up = isinstance(tokenizer, Jieba) or (
+            isinstance(tokenizer, Characters) and sample.count(" ") < MIN_SPACE_SHARE * len(sample)
+        )
         if fold_case and self._case == "mixed":
             raise InputError(f"{option('fold_case', True)} needs a model of one letter case")
         fold = str.upper if self._case == "upper" else str.lower
@@ -140,6 +146,7 @@ class Rescorer:
         for batch in _batches(utterances):
             texts = [text for utterance in batch for text in utterance.texts]
             read = list(map(self._fold, texts)) if self._fold else texts
+            read = list(map(close_up, read)) if self._closes_up else read
             split = self._tokenizer.split_all(read)
             ids, shares, bounds = self._scorer.encode_lines(split)
             if is_first:

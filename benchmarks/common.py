@@ -4,6 +4,8 @@ import argparse
 import dataclasses
 import importlib.metadata
 import itertools
+import json
+import os
 import platform
 import re
 import statistics
@@ -12,10 +14,26 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
+from typing import Any
 
 import numba
 import torch
+
+ROOT = Path(__file__).resolve().parent.parent
+# fewmax's kernels take huge pages and reuse their memory. These give torch and glibc the same.
+NO_PAGE_FAULTS = {
+    "THP_MEM_ALLOC_ENABLE": "1",
+    "MALLOC_MMAP_MAX_": "0",
+    "MALLOC_TRIM_THRESHOLD_": str(2**33),
+}
+
+
+def spare_peers_page_faults() -> None:
+    """Start this program again with `NO_PAGE_FAULTS`, which are read only at start-up."""
+    if NO_PAGE_FAULTS.keys() - os.environ.keys():
+        os.execve(sys.executable, sys.orig_argv, NO_PAGE_FAULTS | dict(os.environ))
 
 
 def describe_machine(device: str = "cpu") -> str:
@@ -49,6 +67,36 @@ def median_seconds(
                 task()
                 samples[name].append(time.perf_counter() - start)
     return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def checkouts(other: Path | None) -> dict[str, Path]:
+    """Another checkout of fewmax, if there is one, and then this one."""
+    if other and not (other / "src/fewmax").is_dir():
+        sys.exit(f"{other} has no src/fewmax")
+    return ({str(other): other} if other else {}) | {"this": ROOT}
+
+
+def ask_in_turns(
+    script: str, trees: Mapping[str, Path], tasks: Iterable[str], rounds: int
+) -> dict[tuple[str, str], list[Any]]:
+    """By task and tree, the answers of `script --worker`: a line of JSON for each task's name."""
+    answers: dict[tuple[str, str], list[Any]] = {(t, name): [] for t in tasks for name in trees}
+    with ExitStack() as stack:
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+        workers: dict[str, Any] = {}
+        for name, tree in trees.items():
+            environment = os.environ | {"PYTHONPATH": str(tree / "src")}
+            worker = subprocess.Popen(
+                [sys.executable, script, "--worker"], env=environment, **pipes
+            )
+            workers[name] = stack.enter_context(worker)
+        for _ in range(rounds):
+            for (task, name), results in answers.items():
+                print(task, file=workers[name].stdin, flush=True)
+                if not (line := workers[name].stdout.readline()):
+                    sys.exit(f"the step failed in {trees[name]}")
+                results.append(json.loads(line))
+    return answers
 
 
 @dataclasses.dataclass

@@ -2,43 +2,40 @@
 
     python benchmarks/cpu_step.py [shared] [tiny] [per-example] [exact] [evaluation] [tables]
 
-It needs about 12 GB of memory. `steps.py` has the peers.
+It needs about 17 GB of memory. `steps.py` has the peers.
 """
 
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import torch
-from common import median_seconds, print_table, run_parts
+from common import median_seconds, print_table, run_parts, spare_peers_page_faults
 from steps import (
-    Step,
+    FULL_SOFTMAXES,
     Task,
     adaptive_softmax_step,
-    exact_step,
     fewmax_step,
+    full_softmax_step,
     hand_written_step,
     three_products,
     zipf,
 )
-from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fewmax import Head, losses, samplers
 
 SHARED = Task(batch=2048, dim=256, classes=1_000_000, samples=1024)
 PER_EXAMPLE = replace(SHARED, samples=64, per_example=True)
-
-
-def chunked_softmax_step() -> Step:
-    # On a CPU this is over twice as fast as the chunk size that torch picks.
-    options = nn.LinearCrossEntropyOptions(batch_chunk_size=256, chunking_method=None)
-
-    def loss(layer: nn.Linear, hidden: Tensor, target: Tensor) -> Tensor:
-        return F.linear_cross_entropy(
-            hidden, layer.weight, target, linear_bias=layer.bias, options=options
-        )
-
-    return exact_step(SHARED, loss)
+TINY = Task(batch=16, dim=16, classes=1000, samples=16)
+SCORE_OPTIONS = {
+    "": {},
+    " with `scale`": {"scale": 0.5},
+    " with `cosine`": {"cosine": True, "scale": 20},
+    " with `softcap`": {"softcap": 30},
+    " with all three": {"cosine": True, "scale": 20, "softcap": 30},
+    " on bfloat16": {"dtype": torch.bfloat16},
+}
 
 
 def report(title: str, seconds: dict[str, float], digits: int = 1) -> None:
@@ -52,12 +49,14 @@ def report(title: str, seconds: dict[str, float], digits: int = 1) -> None:
 def shared() -> None:
     steps = {
         "three matrix products": three_products(SHARED),
+        "the products in NumPy": three_products(SHARED, in_numpy=True),
         "fewmax, sampled softmax": fewmax_step(SHARED),
         "fewmax, NCE": fewmax_step(SHARED, losses.NCE()),
         "fewmax, sampled softmax, V = 100k": fewmax_step(replace(SHARED, classes=100_000)),
         "hand-written sampled softmax, SparseAdam": hand_written_step(SHARED),
+        "the same, compiled": hand_written_step(SHARED, compiled=True),
     }
-    report("V = 1M, k = 1,024, shared", median_seconds(steps, rounds=20, burst=5))
+    report("V = 1M, k = 1,024, shared", median_seconds(steps, rounds=15, burst=7))
 
 
 def tiny() -> None:
@@ -65,7 +64,7 @@ def tiny() -> None:
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     for bias in (True, False):
-        task = Task(batch=16, dim=16, classes=1000, samples=16, bias=bias)
+        task = replace(TINY, bias=bias)
         steps = {"fewmax": fewmax_step(task), "hand-written, SparseAdam": hand_written_step(task)}
         report(f"{task}, {bias=}", median_seconds(steps, rounds=30, burst=100), digits=3)
     torch.set_num_threads(threads)
@@ -75,37 +74,38 @@ def per_example() -> None:
     steps = {
         "fewmax": fewmax_step(PER_EXAMPLE),
         "hand-written gather and `bmm`, SparseAdam": hand_written_step(PER_EXAMPLE),
+        "the same, compiled": hand_written_step(PER_EXAMPLE, compiled=True),
     }
     report("V = 1M, k = 64 for each example", median_seconds(steps, rounds=8, burst=3))
 
 
 def exact() -> None:
-    steps = {
-        "fewmax": fewmax_step(SHARED),
-        "adaptive softmax, fused Adam": adaptive_softmax_step(SHARED),
-    }
-    seconds = median_seconds(steps, rounds=2, warm_up=1, burst=3)
-    del steps
-    if hasattr(nn, "LinearCrossEntropyOptions"):  # torch 2.13 and later
-        chunked = {"chunked `linear_cross_entropy`, fused Adam": chunked_softmax_step()}
-        seconds |= median_seconds(chunked, rounds=1, warm_up=1)
+    """One at a time, since each takes gigabytes. Plain `cross_entropy` would not fit."""
+    seconds = median_seconds({"fewmax": fewmax_step(SHARED)}, rounds=1, burst=30)
+    peers = {"adaptive softmax, fused Adam": adaptive_softmax_step} | FULL_SOFTMAXES
+    for name in [name for name in peers if peers[name] is not full_softmax_step]:
+        seconds |= median_seconds({name: peers[name](SHARED)}, rounds=1, warm_up=1)
     report("V = 1M, against exact losses", seconds)
 
 
 @torch.no_grad()
 def evaluation() -> None:
-    head, hidden = Head(SHARED.dim, 100_000), torch.randn(SHARED.batch, SHARED.dim)
-    target, parts = torch.randint(100_000, (SHARED.batch,)), head.weight.split(2000)
-    scores = torch.empty(SHARED.batch, 2000)
+    size, hidden = 100_000, torch.randn(SHARED.batch, SHARED.dim)
+    head, target = Head(SHARED.dim, size), torch.randint(size, (SHARED.batch,))
+    scores, parts = torch.empty(SHARED.batch, 2000), head.weight.detach().split(2000)
     tasks = {
         "its matrix product": lambda: [torch.mm(hidden, part.T, out=scores) for part in parts],
-        "`head.nll`": lambda: head.nll(hidden, target),
+        "the product in NumPy": lambda: [
+            np.matmul(hidden.numpy(), part.numpy().T, out=scores.numpy()) for part in parts
+        ],
         "`F.cross_entropy`, 256 examples at a time": lambda: [
             F.cross_entropy(F.linear(rows, head.weight, head.bias), classes)
             for rows, classes in zip(hidden.split(256), target.split(256), strict=True)
         ],
     }
-    report("exact evaluation at V = 100k", median_seconds(tasks, rounds=7, warm_up=1))
+    for name, options in SCORE_OPTIONS.items():
+        tasks[f"`nll`{name}"] = partial(Head(SHARED.dim, size, **options).nll, hidden, target)
+    report("exact evaluation at V = 100k", median_seconds(tasks, rounds=5, warm_up=1))
 
 
 def tables() -> None:
@@ -121,4 +121,5 @@ def tables() -> None:
 
 
 if __name__ == "__main__":
+    spare_peers_page_faults()
     run_parts(__doc__, [shared, tiny, per_example, exact, evaluation, tables])

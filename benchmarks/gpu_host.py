@@ -17,23 +17,20 @@ import importlib.util
 import json
 import os
 import statistics
-import subprocess
 import sys
 import time
 import warnings
 from collections import Counter
 from collections.abc import Callable
-from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 from unittest import mock
 
 import torch
-from common import describe_machine, print_table
+from common import ask_in_turns, checkouts, describe_machine, print_table
 from torch.utils._python_dispatch import TorchDispatchMode
 
-ROOT = Path(__file__).resolve().parent.parent
 SIZE, CLASSES = 16, 64  # N = d = k = SIZE; the host's work does not depend on them
 STEPS = {  # has a bias, clips
     "shared draw, no bias": (False, False),
@@ -107,9 +104,8 @@ def make_step(bias: bool, clips: bool) -> Callable[[], None]:
     return step
 
 
-def answer(tree: Path) -> None:
+def answer() -> None:
     """Answers each step's name on standard input with a line of its counts and times."""
-    sys.path.insert(0, str(tree / "src"))
     os.environ.pop("TRITON_INTERPRET", None)
     warnings.filterwarnings("error", "fewmax takes its slower")  # the kernels' path is timed
     torch.set_num_threads(1)
@@ -126,27 +122,12 @@ def answer(tree: Path) -> None:
         with CountOperations():
             step()
         if not counts["launches"]:
-            sys.exit(f"{tree} launched no kernel")
+            sys.exit("no kernel was launched")
         print(json.dumps({"seconds": min(seconds), **counts}), flush=True)
 
 
 def compare(trees: dict[str, Path], rounds: int) -> None:
-    turns: dict[tuple[str, str], list[Any]] = {(s, name): [] for s in STEPS for name in trees}
-    with ExitStack() as stack:
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        workers: dict[str, Any] = {
-            name: stack.enter_context(
-                subprocess.Popen([sys.executable, __file__, "--worker", tree], **pipes)
-            )
-            for name, tree in trees.items()
-        }
-        for _ in range(rounds):
-            for (step, name), results in turns.items():
-                print(step, file=workers[name].stdin, flush=True)
-                if not (line := workers[name].stdout.readline()):
-                    sys.exit(f"the step failed in {trees[name]}")
-                results.append(json.loads(line))
-
+    turns = ask_in_turns(__file__, trees, STEPS, rounds)
     rows = []
     for (step, name), results in turns.items():
         pairs = zip(results, turns[step, next(iter(trees))], strict=True)
@@ -162,16 +143,13 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--against", type=Path, help="another checkout of fewmax")
     parser.add_argument("--rounds", type=int, default=20)
-    parser.add_argument("--worker", type=Path, help=argparse.SUPPRESS)
+    parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker:
-        answer(arguments.worker)
+        answer()
         sys.exit()
-    if arguments.against and not (arguments.against / "src/fewmax").is_dir():
-        parser.error(f"{arguments.against} has no src/fewmax")
     if arguments.rounds < 1:
         parser.error("--rounds must be 1 or more")
     torch.set_num_threads(1)
     print(f"No GPU. {describe_machine()}, Triton {importlib.metadata.version('triton')}\n")
-    other = {str(arguments.against): arguments.against} if arguments.against else {}
-    compare(other | {"this": ROOT}, arguments.rounds)
+    compare(checkouts(arguments.against), arguments.rounds)

@@ -1,9 +1,8 @@
-"""A language model's training and scoring speed, beside the full softmax's.
+"""A language model's self-normalised scores beside its exact ones: their speed, and their error.
 
     python benchmarks/lm_speed.py MODEL TEXT
 
-MODEL is an NCE model's folder. `score` is timed as a whole process, start-up included. Training is
-timed for an LSTM only, which is what the peer has.
+MODEL is an NCE model's folder. `score` is timed as a whole process, start-up included.
 """
 
 import argparse
@@ -14,42 +13,8 @@ import sys
 import time
 from pathlib import Path
 
-import full_softmax_lm as peer
 import numpy as np
-import torch
-from common import describe_machine, median_seconds, print_table
-
-from fewmax import lm
-from fewmax.lm.corpus import Corpus, encode_file
-from fewmax.lm.job import Job
-from fewmax.lm.training.trainer import Trainer
-
-
-def training(folder: Path, text: Path) -> None:
-    """Whole steps of the model's own architecture and vocabulary, on `text`."""
-    model = lm.load(folder, device="cpu")
-    vocabulary, tokenizer = model._vocabulary, model._tokenizer
-    ids = encode_file(text, "utf-8", tokenizer, vocabulary)
-    corpus = Corpus(tokenizer, vocabulary, 1, ids, ids)
-    steps = Trainer(corpus, model.settings, Job(torch.device("cpu"))).epoch()
-
-    network = peer.Model(torch.tensor(vocabulary.counts))
-    optimizer = torch.optim.Adam(network.parameters(), peer.LEARNING_RATE, fused=True)
-    batch = (
-        torch.from_numpy(ids[: (peer.WINDOW + 1) * peer.STREAMS]).long().view(peer.STREAMS, -1).T
-    )
-    tasks = {
-        "full softmax, plain PyTorch": lambda: peer.step(
-            network, optimizer, batch[:-1], batch[1:], None
-        ),
-        "fewmax": lambda: next(steps),
-    }
-    seconds = median_seconds(tasks, rounds=5, warm_up=2, burst=3)
-    slowest, tokens = max(seconds.values()), peer.WINDOW * peer.STREAMS
-    rows = [
-        (name, f"{tokens / each:,.0f}", f"{slowest / each:.1f}") for name, each in seconds.items()
-    ]
-    print_table(["training", "tokens a second", "speed-up"], rows)
+from common import describe_machine, print_table
 
 
 def scoring(folder: Path, text: Path) -> None:
@@ -89,5 +54,3 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     print(describe_machine(), end="\n\n")
     scoring(arguments.model, arguments.text)
-    if lm.load(arguments.model, device="cpu").settings.model == "lstm":
-        training(arguments.model, arguments.text)

@@ -1,10 +1,11 @@
 """What a user waits for before any work is done, as whole processes.
 
-    python benchmarks/start_up.py
+    python benchmarks/start_up.py [OTHER_CHECKOUT]
 
-The first run of each starts with an empty cache of kernels. Later ones are the median of five.
+The first run of each starts with an empty cache of kernels. Later ones are the median of three.
 """
 
+import itertools
 import os
 import statistics
 import subprocess
@@ -13,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import describe_machine, print_table
+from common import checkouts, describe_machine, print_table
 
 STEP = """
 import torch, fewmax
@@ -31,19 +32,19 @@ COMMANDS = {
 }
 
 
-def seconds(arguments: list[str], folder: str) -> float:
-    environment, start = os.environ | {"NUMBA_CACHE_DIR": folder}, time.perf_counter()
-    command = [sys.executable, *arguments]
+def seconds(arguments: list[str], folder: str, tree: Path) -> float:
+    environment = os.environ | {"NUMBA_CACHE_DIR": folder, "PYTHONPATH": str(tree / "src")}
+    command, start = [sys.executable, *arguments], time.perf_counter()
     subprocess.run(command, cwd=folder, env=environment, capture_output=True, check=True)
     return time.perf_counter() - start
 
 
 if __name__ == "__main__":
     print(describe_machine(), end="\n\n")
-    rows = []
-    for name, arguments in COMMANDS.items():
+    rows, trees = [], checkouts(Path(sys.argv[1]).resolve() if sys.argv[1:] else None)
+    for (name, arguments), tree in itertools.product(COMMANDS.items(), trees):
         with tempfile.TemporaryDirectory() as folder:
             Path(folder, "text.txt").write_text("the cat sat on the mat\n" * 200)
-            first, *later = (seconds(arguments, folder) for _ in range(6))
-        rows.append((name, f"{first:.2f}", f"{statistics.median(later):.2f}"))
-    print_table(["seconds", "first run", "later"], rows)
+            first, *later = (seconds(arguments, folder, trees[tree]) for _ in range(4))
+        rows.append((name, tree, f"{first:.2f}", f"{statistics.median(later):.2f}"))
+    print_table(["seconds", "checkout", "first run", "later"], rows)

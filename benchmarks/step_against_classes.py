@@ -2,8 +2,8 @@
 
     python benchmarks/step_against_classes.py PICTURE [--device cuda]
 
-Each point is the best of three sweeps over V, since a machine's speed drifts in the course of one.
-A peer stops where a step would take ten seconds or does not fit. It needs about 12 GB of memory.
+Each point is the best of two sweeps over V, since a machine's speed drifts in the course of one.
+A peer stops where a step would take five seconds or does not fit. It needs about 12 GB of memory.
 """
 
 import argparse
@@ -13,18 +13,18 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from common import describe_machine, median_seconds, print_table
+from common import describe_machine, median_seconds, print_table, spare_peers_page_faults
 from cpu_step import SHARED as CPU_TASK
 from gpu_step import SHARED as GPU_TASK
 from gpu_step import seconds_a_call
 from matplotlib import ticker
 from matplotlib.figure import Figure
-from steps import Step, Task, fewmax_step, full_softmax_step, hand_written_step
+from steps import FULL_SOFTMAXES, Step, Task, fewmax_step, hand_written_step
 
 CLASSES = [1024, 2048, 4096, 8192, 16_384, 32_768, 100_000, 300_000, 1_000_000]
-SWEEPS, LONGEST_SECONDS = 3, 10
+SWEEPS, LONGEST_SECONDS = 2, 5
 PEERS = {
-    "full softmax": full_softmax_step,
+    **FULL_SOFTMAXES,
     "hand-written sampled softmax, dense Adam": partial(hand_written_step, sparse=False),
     "hand-written sampled softmax, SparseAdam": hand_written_step,
     "fewmax": fewmax_step,
@@ -36,7 +36,7 @@ Curves = dict[str, dict[int, float]]
 def time_steps(task: Task, names: list[str]) -> dict[str, float]:
     if task.device == "cpu":
         steps: dict[str, Step] = {name: PEERS[name](task) for name in names}
-        return median_seconds(steps, rounds=3 if task.classes < 10_000 else 1, warm_up=2, burst=3)
+        return median_seconds(steps, rounds=6 if task.classes < 10_000 else 2, warm_up=2)
     seconds = {}
     for name in names:
         try:
@@ -56,6 +56,11 @@ def sweep(task: Task, curves: Curves) -> None:
 
 
 def draw(curves: Curves, task: Task, picture: Path) -> None:
+    exact = [curves[name] for name in FULL_SOFTMAXES]
+    sizes = sorted({size for curve in exact for size in curve})
+    fastest = {size: min(curve.get(size, math.inf) for curve in exact) for size in sizes}
+    sampled = {name: curve for name, curve in curves.items() if name not in FULL_SOFTMAXES}
+    curves = {"the fastest full softmax": fastest} | sampled
     figure = Figure(figsize=(7, 4.2), layout="constrained")
     axes = figure.subplots()
     for (name, curve), colour in zip(curves.items(), COLOURS, strict=True):
@@ -63,8 +68,8 @@ def draw(curves: Curves, task: Task, picture: Path) -> None:
         axes.loglog(curve.keys(), curve.values(), ".-", label=name, color=colour, linewidth=width)
     where = f"{torch.get_num_threads()} CPU cores"
     where = where if task.device == "cpu" else torch.cuda.get_device_name()
-    sizes = f"N = {task.batch:,}, d = {task.dim}, k = {task.samples:,}"
-    axes.set(xlabel="classes, V", ylabel="ms a step", title=f"{sizes}, on {where}")
+    shape = f"N = {task.batch:,}, d = {task.dim}, k = {task.samples:,}"
+    axes.set(xlabel="classes, V", ylabel="ms a step", title=f"{shape}, on {where}")
     for axis in (axes.xaxis, axes.yaxis):
         axis.set_major_formatter(ticker.StrMethodFormatter("{x:,.10g}"))
     axes.spines[["top", "right"]].set_visible(False)
@@ -78,6 +83,7 @@ if __name__ == "__main__":
     parser.add_argument("picture", type=Path, help="a PNG file")
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     arguments = parser.parse_args()
+    spare_peers_page_faults()
     task = CPU_TASK if arguments.device == "cpu" else GPU_TASK
     torch.manual_seed(0)
     print(describe_machine(task.device), end="\n\n")

@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -138,6 +139,30 @@ def full_softmax_step(task: Task) -> Step:
     return exact_step(task, loss)
 
 
+def chunked_softmax_step(task: Task) -> Step:
+    # On a CPU this is over twice as fast as the chunk size that torch picks.
+    chunks = {"batch_chunk_size": 256, "chunking_method": None} if task.device == "cpu" else {}
+    options = nn.LinearCrossEntropyOptions(**chunks)
+
+    def loss(layer: nn.Linear, hidden: Tensor, target: Tensor) -> Tensor:
+        return F.linear_cross_entropy(
+            hidden, layer.weight, target, linear_bias=layer.bias, options=options
+        )
+
+    return exact_step(task, loss)
+
+
+def fewmax_softmax_step(task: Task) -> Step:
+    options = {"loss": losses.Softmax(), "bias": task.bias, "device": task.device}
+    head = fewmax.Head(task.dim, task.classes, **options)
+    return Step(task, head, torch.optim.Adam(head.parameters(), fused=True))
+
+
+FULL_SOFTMAXES = {"`cross_entropy`": full_softmax_step, "`losses.Softmax`": fewmax_softmax_step}
+if hasattr(nn, "LinearCrossEntropyOptions"):  # torch 2.13 and later
+    FULL_SOFTMAXES["chunked `linear_cross_entropy`"] = chunked_softmax_step
+
+
 def adaptive_softmax_step(task: Task) -> Step:
     cutoffs = [cutoff for cutoff in (2_000, 10_000, 100_000) if cutoff < task.classes]
     layer = nn.AdaptiveLogSoftmaxWithLoss(task.dim, task.classes, cutoffs, device=task.device)
@@ -145,7 +170,7 @@ def adaptive_softmax_step(task: Task) -> Step:
     return Step(task, lambda hidden, target: layer(hidden, target).loss, optimizer)
 
 
-def three_products(task: Task) -> Callable[[], None]:
+def three_products(task: Task, in_numpy: bool = False) -> Callable[[], None]:
     """The floor: the step's matrix products, into buffers that already exist."""
     dtype = torch.float32 if task.device == "cpu" else torch.bfloat16
     hidden, rows = (
@@ -153,10 +178,17 @@ def three_products(task: Task) -> Callable[[], None]:
         for count in (task.batch, task.samples)
     )
     logits, hidden_grad, rows_grad = hidden @ rows.T, hidden.clone(), rows.clone()
+    products = [
+        (hidden, rows.T, logits),
+        (logits, rows, hidden_grad),
+        (logits.T, hidden, rows_grad),
+    ]
+    multiply: Callable[..., object] = torch.mm
+    if in_numpy:  # another library's products, which on some processors are faster
+        multiply, products = np.matmul, [[each.numpy() for each in one] for one in products]
 
     def step() -> None:
-        torch.mm(hidden, rows.T, out=logits)
-        torch.mm(logits, rows, out=hidden_grad)
-        torch.mm(logits.T, hidden, out=rows_grad)
+        for left, right, out in products:
+            multiply(left, right, out=out)
 
     return step

@@ -1,5 +1,6 @@
 """What is particular to the Numba kernels: their arithmetic, threads, sizes and cache."""
 
+import gc
 import os
 import shutil
 import subprocess
@@ -19,7 +20,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fewmax
 from fewmax import Candidates, losses, samplers
-from fewmax._kernels.cpu import partition, rows, tiles, vector
+from fewmax._kernels.cpu import aligned, jit, partition, rows, tiles, vector
 from fewmax.functional import sampled_loss
 
 
@@ -63,6 +64,38 @@ def test_log_sums(values):
     partition.add_to_log_sums(log_sums, values[:, 1:])
     expected = values.double().logsumexp(1).float()
     torch.testing.assert_close(log_sums, expected, equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("count", "size", "d"), [(3, 1, 1), (7, 65, 9), (203, 131, 269)])
+@pytest.mark.parametrize("options", [{}, {"scale": 4, "cosine": True, "softcap": 2}])
+def test_exact_scores_with_ragged_edges(count, size, d, dtype, options):
+    head = fewmax.Head(d, size, loss=losses.Softmax(), dtype=dtype, **options).requires_grad_(False)
+    hidden, weight, bias = torch.randn(count, d), head.weight.normal_(), head.bias.normal_()
+    factors = [hidden.double(), weight.double()]
+    if options:
+        factors = [each / each.norm(dim=1, keepdim=True) for each in factors]
+    scores = factors[0] @ factors[1].T
+    scores = (2 * (4 * scores / 2).tanh() if options else scores) + bias.double()
+    assert_near(head.log_partition(hidden), scores.logsumexp(1), 1e-6)
+    assert_near(head.topk(hidden, size)[0], scores.log_softmax(1).sort(descending=True)[0], 1e-6)
+
+
+def test_memory_is_recycled_only_once_nothing_holds_it():
+    size = 3 * aligned.MIN_RECYCLED
+    held = torch.from_numpy(aligned.recycled(3, size)[1])[:5].fill_(7)
+    other = aligned.recycled(3, size)
+    other[:], address = 0, other.ctypes.data
+    assert held.eq(7).all()
+    del other
+    assert aligned.recycled(3, size - 1).ctypes.data == address
+
+
+def test_unused_memory_is_bounded():
+    arrays = [aligned.recycled(aligned.MAX_KEPT // 3) for _ in range(7)]
+    arrays.clear()
+    kept = sum(each.size for alike in aligned._unused.values() for each in alike)
+    assert 0 < kept <= aligned.MAX_KEPT
 
 
 def test_the_full_softmax_through_the_kernel_is_cross_entropy(monkeypatch):
@@ -187,6 +220,18 @@ def copy_of_the_package(folder):
     return shutil.copytree(source, folder / "fewmax", ignore=lambda *_: ["__pycache__"])
 
 
+@pytest.mark.parametrize("collects", [True, False])
+def test_compiling_leaves_the_garbage_collector_as_it_was(collects):
+    (gc.enable if collects else gc.disable)()
+    try:
+        broken = jit.helper(lambda: open("a file"))  # noqa: PTH123, SIM115
+        with pytest.raises(numba.TypingError):
+            numba.njit(lambda: broken())()
+        assert gc.isenabled() == collects
+    finally:
+        gc.enable()
+
+
 def test_kernels_load_from_disk_and_leave_torchs_threads_alone():
     loss_and_gradients(False)
     code = """
@@ -214,12 +259,13 @@ def test_an_install_with_nowhere_to_cache_works(tmp_path):
     assert run_python(code, PYTHONPATH=str(tmp_path), **places) == "3\n"
 
 
-def test_wide_vectors_and_the_fallback_thread_pool(tmp_path):
-    """AVX-512's tile shape, on generic code that runs anywhere, and without OpenMP."""
-    code = """
+def test_the_other_tile_shape_and_the_fallback_thread_pool(tmp_path):
+    """That of AVX-512 or not, on generic code that runs anywhere, and without OpenMP."""
+    code = f"""
         from fewmax._kernels.cpu import tiles
-        assert tiles.IS_WIDE
-        import test_cpu_kernels
+        assert tiles.IS_WIDE != {tiles.IS_WIDE}
+        import test_cpu_kernels, torch
+        test_cpu_kernels.test_exact_scores_with_ragged_edges(203, 131, 269, torch.float32, {{}})
         test_cpu_kernels.test_a_large_problem_matches_float64(per_example=False)
         test_cpu_kernels.test_python_threads_can_share_the_kernels()
         import numba
@@ -230,7 +276,8 @@ def test_wide_vectors_and_the_fallback_thread_pool(tmp_path):
         PYTHONPATH=str(Path(__file__).parent),
         NUMBA_CACHE_DIR=str(tmp_path),
         NUMBA_CPU_NAME="generic",
-        NUMBA_CPU_FEATURES="+avx512f,-avx512f",  # fewmax sees the first, and LLVM the last
+        # fewmax sees the first, and LLVM the last.
+        NUMBA_CPU_FEATURES="-avx512f" if tiles.IS_WIDE else "+avx512f,-avx512f",
         NUMBA_THREADING_LAYER="workqueue",
     )
     assert output == "workqueue\n"

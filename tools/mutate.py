@@ -104,7 +104,19 @@ FAULTS = {
         "_kernels/cpu/example_loss.py", "ids[j] == target", "j and ids[j] == target", "sampled_loss"
     ),
     "numba: the bias's gradient lacks the mean's 1 / N": Fault(
-        "_kernels/cpu/rows.py", "factor * terms.shared_bias", "terms.shared_bias", "sampled_loss"
+        "_kernels/cpu/shared_grads.py",
+        "strip_sums, upstream[(start + n) * step]",
+        "strip_sums, np.float32(1)",
+        "sampled_loss",
+    ),
+    "numba: exact scores ignore the rows' lengths": Fault(
+        "_kernels/cpu/block_scores.py", "WIDTH :], cosine)", "WIDTH :], False)", "cpu_kernels"
+    ),
+    "numba: memory is recycled while it is in use": Fault(
+        "_kernels/cpu/aligned.py",
+        "weakref.finalize(owner, _keep, memory)",
+        "_keep(memory)",
+        "cpu_kernels",
     ),
     "numba: the sign of log Z's gradient": Fault(
         "_kernels/cpu/autograd.py", "(-scales *", "(scales *", "sampled_loss"

@@ -17,7 +17,7 @@ from fewmax._core.tables import Table
 from fewmax._kernels.cpu.alias import RANDOM_RANGE
 from fewmax._kernels.problem import Problem
 from fewmax._kernels.reference.backend import Backend
-from fewmax._kernels.reference.scores import PLAIN, unit_length, without_autocast
+from fewmax._kernels.reference.scores import PLAIN, without_autocast
 from fewmax._peers import is_running
 from fewmax.losses import SampledLoss
 from fewmax.losses.sampled_softmax import CandidateSoftmax
@@ -28,6 +28,7 @@ from fewmax.samplers.hard_negatives import BaseDraw, HardNegatives
 POOL = 64  # classes, about
 UNIFORM_SHARE = 1 / 8  # of the draws, so that no class of the pool has a tiny Q
 FREQUENT = math.log(0.5)  # the base draws a class above this log Q often enough
+RAREST = -20.0  # a lower log Q counts as this, so that no direction vanishes
 MOST_REFRESHED, FEWEST_STEPS_A_SWEEP = 2048, 64
 CPU_PERIOD = 4  # steps share a refresh's fixed cost, where reading their count stalls nothing
 FITTING_SWEEPS, FITTING_STEPS, MOST_FITTED = 3, 16, 16_384
@@ -157,8 +158,10 @@ def _refresh(
 
     def directions(ids: Tensor) -> Tensor:
         known = ids.clamp(min=0)
-        belongs = (ids != NONE) & (sampler.log_q(known) < FREQUENT)
+        log_q = sampler.log_q(known).float()
+        belongs = (ids != NONE) & (log_q < FREQUENT)
         belongs = belongs if table.retired is None else belongs & ~lookup(table.retired, known)
-        return unit_length(rows(known) - centre) * belongs[..., None]
+        # A centroid follows its long and frequent rows, which are the ones that compete.
+        return (rows(known) - centre) * (belongs * log_q.clamp(min=RAREST).exp())[..., None]
 
     tree.refresh(backend, directions, turn, count)

@@ -1,11 +1,14 @@
-"""Run the command line with the oldest typer and rich that `pyproject.toml` allows.
+"""Try the oldest releases that `pyproject.toml` allows.
 
-    python tools/check_floors.py [REQUIREMENT...]
+    python tools/check_floors.py [--pin typer==0.17.4]
+    python3.12 tools/check_floors.py --tests FOLDER [pytest's arguments]
 
-They go into a temporary folder, with the newest click that they accept. A requirement such as
-`typer==0.17.4` tries another release.
+The first runs the command line with the oldest typer and rich, and the newest click that they
+accept. The second runs the tests with the oldest of everything, in environments that FOLDER keeps
+for the next time. They take 6 GB, since PyPI's torch brings CUDA.
 """
 
+import argparse
 import os
 import subprocess
 import sys
@@ -14,7 +17,13 @@ import tomllib
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-PACKAGES = ("typer", "rich")
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+INSTALL = ["-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts"]
+NO_TESTS = 5  # pytest's status
+NEEDS_TRANSFORMERS = (
+    "test_hf or hf/ or hugging or accelerate or from_pretrained or lora or test_recipes"
+    " or test_ranks_docs or test_examples"
+)
 
 # In one process, since each start takes a moment.
 EVERY_USAGE = """
@@ -48,13 +57,15 @@ expect(["vectors", "train", f"{folder}/text.txt", "--out", f"{folder}/vectors.tx
 """
 
 
-def main(folder: Path, chosen: list[str]) -> None:
-    declared = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
-    floors = [each.replace(">=", "==") for each in declared["dependencies"]]
-    pins = {each.partition("==")[0]: each for each in [*floors, *chosen]}
-    wanted = [pins[name] for name in PACKAGES]
-    install = ["-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts"]
-    subprocess.run([sys.executable, *install, "--target", folder, *wanted], check=True)
+def floors(requirements: list[str], chosen: list[str]) -> dict[str, str]:
+    """Each requirement by name, at its lowest release unless another is `chosen`."""
+    pins = {each.partition(">=")[0]: each.replace(">=", "==") for each in requirements}
+    return pins | {name: each for each in chosen if (name := each.partition("==")[0]) in pins}
+
+
+def check_command_line(folder: Path, chosen: list[str]) -> None:
+    wanted = [floors(PROJECT["dependencies"], chosen)[name] for name in ("typer", "rich")]
+    subprocess.run([sys.executable, *INSTALL, "--target", folder, *wanted], check=True)
 
     paths = os.pathsep.join(filter(None, (str(folder), os.environ.get("PYTHONPATH"))))
     environment = os.environ | {"PYTHONPATH": paths, "TERM": "xterm"}
@@ -64,6 +75,42 @@ def main(folder: Path, chosen: list[str]) -> None:
     print(f"The command line works with {' and '.join(wanted)}.")
 
 
+def environment(folder: Path, wanted: list[str], seen: Path) -> Path:
+    """Its `site-packages`. It also imports from `seen`."""
+    if not folder.exists():
+        subprocess.run([sys.executable, "-m", "venv", folder], check=True)
+    (packages,) = folder.glob("lib/*/site-packages")
+    (packages / "seen.pth").write_text(f"{seen}\n{ROOT.resolve() / 'src'}\n")
+    subprocess.run([folder / "bin/python", *INSTALL, *wanted], check=True)
+    return packages
+
+
+def run_tests(folder: Path, chosen: list[str], arguments: list[str]) -> None:
+    """transformers needs newer tokenizers and safetensors, so it gets a second environment."""
+    extras = dict(PROJECT["optional-dependencies"])
+    tools, hf = extras.pop("dev"), extras.pop("hf")
+    required = [*PROJECT["dependencies"], *(each for extra in extras.values() for each in extra)]
+    wanted = [*floors(required, chosen).values(), "hypothesis", "pytest", "pytest-xdist", "scipy"]
+    library = environment(folder / "library", wanted, ROOT.resolve() / "src")
+    peft = [each for each in tools if each.startswith("peft")]
+    environment(folder / "hf", list(floors(hf + peft, chosen).values()), library)
+    statuses = {
+        subprocess.call([folder / name / "bin/python", "-m", "pytest", "-k", kept, *arguments])
+        for name, kept in (("library", f"not ({NEEDS_TRANSFORMERS})"), ("hf", NEEDS_TRANSFORMERS))
+    }
+    if statuses - {NO_TESTS} != {0}:
+        sys.exit("the tests fail with the oldest releases")
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), sys.argv[1:])
+    parser = argparse.ArgumentParser(usage=__doc__, allow_abbrev=False)
+    parser.add_argument("--pin", action="append", default=[], help="try another release")
+    parser.add_argument("--tests", type=Path, metavar="FOLDER")
+    given, for_pytest = parser.parse_known_args()
+    if given.tests:
+        run_tests(given.tests.resolve(), given.pin, for_pytest)
+    elif for_pytest:
+        parser.error(f"{for_pytest[0]} needs --tests")
+    else:
+        with tempfile.TemporaryDirectory() as scratch:
+            check_command_line(Path(scratch), given.pin)

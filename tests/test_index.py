@@ -16,7 +16,7 @@ from torch.nn import functional as F
 import fewmax
 from fewmax import Head, Index, InputError, losses, samplers
 from fewmax._core.index import index as searching
-from fewmax._core.index import storage
+from fewmax._core.index import shortlist, storage
 
 pytest.importorskip("faiss")
 V, D = 2000, 12
@@ -26,7 +26,7 @@ SAMPLES = Path(__file__).parent / "samples"
 @pytest.fixture(autouse=True)
 def _small_tables_get_lists(monkeypatch):
     monkeypatch.setattr(searching, "MIN_CLASSES", 100)
-    monkeypatch.setattr(searching, "MAX_QUERIES", 200)
+    monkeypatch.setattr("fewmax._core.index.queries.MAX_QUERIES", 200)
     monkeypatch.setattr(searching, "DEPTHS", (10, 20, 64))
 
 
@@ -98,6 +98,35 @@ def test_filters_and_retired_classes():
     assert index.topk(hidden[0] * math.nan, 3)[0].isnan().all()
 
 
+@pytest.mark.parametrize("ignore_index", [-100, 0])
+def test_one_query_gets_what_a_batch_does(ignore_index, monkeypatch):
+    head, hidden = clustered_head(ignore_index=ignore_index)
+    head.bias.data[0] = 9
+    index, listed = head.index(hidden), head.topk(hidden, 5)[1][:, 1:]
+    listed[::2, 1] = ignore_index
+    scores, ids = index.topk(hidden, 10, exclude=listed)
+    assert recall(ids, head.topk(hidden, 10, exclude=listed)[1]) > 0.93
+    assert (ids == 0).any() == (ignore_index != 0)
+    for place in range(20):
+        one = index.topk(hidden[place].requires_grad_(), 10, exclude=listed[place])
+        torch.testing.assert_close(one, (scores[place], ids[place]))
+    assert index.topk(hidden[:1], 3, exclude=listed[:1, :0])[1].shape == (1, 3)
+    for wrong in (-1, V):
+        with pytest.raises(IndexError, match=f"excluded class {wrong} is out of range"):
+            index.topk(hidden[0], 1, exclude=torch.tensor([5, wrong]))
+    monkeypatch.setattr(searching, "MAX_GATHERED", 50_000)  # several runs of queries
+    torch.testing.assert_close(index.topk(hidden, 10, exclude=listed), (scores, ids))
+
+
+def test_a_shortlist_loses_its_gaps_and_repeats_and_what_lies_too_deep():
+    ids = np.array([[7, -1, 3, 7, 9, 4, 8, 2]] * 2)
+    scores = np.array([[2, 9, 5, 2, math.nan, 1, 3, 0]] * 2, np.float32)
+    dropped, listed = ids == 8, np.array([[-1, 2], [3, 3]])
+    best, classes, is_short = shortlist.best_of(scores, ids, 4, 3, dropped, listed)
+    assert classes.tolist() == [[3, 7, 4], [7, 4, -1]]
+    assert (best.tolist(), is_short) == ([[5, 2, 1], [2, 1, -math.inf]], True)
+
+
 def step(head, optimizer_type):
     head(torch.randn(1, D), torch.tensor([5])).backward()
     optimizer_type(head.parameters()).step()
@@ -144,6 +173,15 @@ def test_a_stored_index_opens_and_is_saved_as_it_was(tmp_path):
     assert repr(index) == expected["repr"]
     assert index.topk(torch.tensor(expected["hidden"]), 3)[1].tolist() == expected["indices"]
     assert [path.name for path in tmp_path.iterdir()] == ["index"]
+
+
+def test_faiss_visits_as_many_lists_as_each_call_asks_for():
+    """Threads share an index, so the number cannot be a setting of the index."""
+    found = Index.load(SAMPLES / "index-format-1" / "index", head := sample_head())._lists
+    queries = torch.randn(5, head.in_features + 1).numpy()
+    given = found.search(queries, 8, 30)
+    found._index.nprobe = 8
+    assert (given == found._index.search(queries @ found._map, 30)[1]).all()
 
 
 def test_damaged_and_foreign_files_are_named(tmp_path, monkeypatch):
@@ -193,6 +231,9 @@ def test_mistakes_are_named(monkeypatch):
         head.index(recall=95)
     head.weight.data[8, 0] = math.nan
     with pytest.raises(ValueError, match="class 8 has NaN"):
+        head.index()
+    monkeypatch.setattr("faiss.__version__", "1.9.0")
+    with pytest.raises(ImportError, match=r"1\.13 or later"):
         head.index()
     monkeypatch.setitem(sys.modules, "faiss", None)
     with pytest.raises(ImportError, match=r"fewmax\[index\]"):

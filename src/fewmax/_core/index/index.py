@@ -3,42 +3,34 @@
 import math
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional as F
 
 from fewmax._app.arrays import Arrays
 from fewmax._core.blocks import Filter, Scorer
 from fewmax._core.class_lists import find_excluded
-from fewmax._core.index import lists, shortlist, storage
-from fewmax._core.index.shortlist import Ids, Scores
+from fewmax._core.index import lists, queries, shortlist, storage
+from fewmax._core.index.levels import Level, depth_for, level_for
+from fewmax._core.index.shortlist import NO_FLAGS, NO_LISTS, Scores
 from fewmax._core.index.watch import Watch, describe
 from fewmax._core.tables import Table
 from fewmax._errors import InputError
+from fewmax._kernels.cpu.jit import Ints
 from fewmax._kernels.cpu.threads import array
-from fewmax._kernels.reference.scores import PLAIN, widen, without_autocast
+from fewmax._kernels.reference.scores import PLAIN, without_autocast
 
 if TYPE_CHECKING:
     from fewmax._core.exact import ExactMethods
 
 MIN_CLASSES = 20_000  # fewer are searched exactly in about the same time
-# A search is tuned to find the best so many classes. Filters that leave too few take the next.
+# A search is tuned to find the best so many classes, and interpolated for numbers in between.
 DEPTHS = (10, 20, 64, 256, 1024)
-MIN_QUERIES, MAX_QUERIES, MORE_PROBES = 100, 1024, 1.15
-CAPPED_SLOPES = (1.0, 0.3, 0.05)  # a softcap flattens high products, and the bias then counts more
-MAX_GATHERED = 1 << 22
-
-
-class Level(NamedTuple):
-    """To find the best `depth` classes, faiss takes a `shortlist` from `probes` of its lists."""
-
-    depth: int
-    probes: int
-    shortlist: int
+MORE_PROBES = 1.15
+CAPPED_SLOPES = (0.3, 0.05)  # a softcap flattens high products, and the bias then counts more
+MAX_GATHERED, MAX_PYTHON_LIST = 1 << 22, 256
 
 
 class Index:
@@ -87,7 +79,6 @@ class Index:
         """Write one file, atomically. It does not hold the head, which `load` needs too."""
         storage.write(Path(path), self._settings, self._arrays)
 
-    @torch.no_grad()
     def topk(
         self,
         hidden: Tensor,
@@ -107,13 +98,15 @@ class Index:
             raise RuntimeError(
                 f"the head is no longer the one that was indexed: {change}. Call head.index() again"
             )
-        found = self._search(flat, table, k, head._filter(hidden, exclude, allowed))
-        scores, ids = (torch.from_numpy(each.reshape(*hidden.shape[:-1], k)) for each in found)
+        left_out = None if allowed is not None else _one_list(head, hidden, exclude)
+        left_out = head._filter(hidden, exclude, allowed) if left_out is None else left_out
+        found, shape = self._search(flat, table, k, left_out), (*hidden.shape[:-1], k)
+        scores, ids = (torch.from_numpy(each.reshape(shape)) for each in found)
         if not flat.is_cpu:
             scores, ids = scores.to(flat.device), ids.to(flat.device)
         scores = head.loss.link(scores)
         if head.loss.log_z is not None:
-            scores = scores - head._log_z(flat, table).view(*hidden.shape[:-1], 1)
+            scores = scores - head._log_z(flat, table).detach().view(*shape[:-1], 1)
         return scores, ids
 
     def measure_recall(
@@ -129,7 +122,8 @@ class Index:
         scores, ids = (each.reshape(-1, k) for each in self.topk(hidden, k, **options))
         best = self._head.topk(hidden, k, **options)[1].reshape(-1, k)
         is_hit = find_excluded(ids, best) & (scores > -torch.inf)
-        return float(is_hit.sum() / wanted) if (wanted := (scores > -torch.inf).sum()) else 1.0
+        wanted = int((scores > -torch.inf).sum())
+        return int(is_hit.sum()) / wanted if wanted else 1.0
 
     def __repr__(self) -> str:
         how = "exact"
@@ -139,44 +133,49 @@ class Index:
 
     def _search(
         self, flat: Tensor, table: Table, k: int, left_out: Filter, deeper_than: int = 0
-    ) -> tuple[Scores, Ids]:
+    ) -> tuple[Scores, Ints]:
         """The scores are those before the link."""
         head, (mask, listed) = self._head, left_out
-        wanted = k if listed is None else k + min(k, listed.shape[1])
-        share = 1 if mask is None else 1 - int(mask.count_nonzero()) / len(mask)
-        levels = (each for each in self._levels if each.depth > deeper_than)
-        level = next((each for each in levels if each.depth * share >= wanted), None)
+        level = level_for(self._levels, depth_for(k, left_out), deeper_than)
         if level is None or not flat.shape[0]:
-            with without_autocast(flat.device):
+            with torch.no_grad(), without_autocast(flat.device):
                 exact, best, _ = table.topk(flat, _unlinked(head, table), k, left_out)
             return array(exact), array(best.masked_fill(exact == -torch.inf, head.ignore_index))
-        dropped = [each for each in (mask, head._retired) if each is not None]
-        is_filtered = bool(dropped) or listed is not None
-        scores, ids = self._best(flat, table, level, level.depth if is_filtered else k)
-        if is_filtered:
-            for flags in dropped:
-                scores[shortlist.take(flags, ids)] = -np.inf
-            if listed is not None:
-                scores[shortlist.is_listed(ids, listed)] = -np.inf
-            scores, ids = shortlist.best_of(scores, ids, k)
-        if not scores.min() > -np.inf:
-            short = np.flatnonzero(~(scores.min(1) > -np.inf))
+        scores, ids, is_short = self._best(flat, table, level, k, left_out)
+        if is_short:
+            short = np.flatnonzero(scores[:, -1] == -np.inf)
             rest = Filter(mask, None if listed is None else listed[short])
             scores[short], ids[short] = self._search(flat[short], table, k, rest, level.depth)
         return scores, ids
 
-    def _best(self, flat: Tensor, table: Table, level: Level, count: int) -> tuple[Scores, Ids]:
-        """About the best `count` classes and their scores before the link, −∞ for missing ones."""
+    def _best(
+        self, flat: Tensor, table: Table, level: Level, k: int, left_out: Filter
+    ) -> tuple[Scores, Ints, bool]:
+        """`shortlist.best_of` for one search."""
         assert self._lists is not None
-        if flat.shape[0] > (step := max(1, MAX_GATHERED // (level.shortlist * flat.shape[1]))):
-            parts = [self._best(part, table, level, count) for part in flat.split(step)]
-            scores, ids = map(np.concatenate, zip(*parts, strict=True))
-            return scores, ids
-        transform = table.transform or PLAIN
-        slopes = (1.0,) if transform.softcap is None or transform.inner_bias else CAPPED_SLOPES
-        found = [self._lists.search(_lifted(flat, table, slope), *level[1:]) for slope in slopes]
-        ids = np.concatenate(found, 1)
-        return shortlist.best_of(shortlist.scored(flat, table, self._offsets, ids), ids, count)
+        (count, dim), (mask, listed) = flat.shape, left_out
+        if count > (step := max(1, MAX_GATHERED // (level.shortlist * dim))):
+            runs = [slice(start, start + step) for start in range(0, count, step)]
+            filters = (Filter(mask, None if listed is None else listed[run]) for run in runs)
+            parts = (
+                self._best(flat[run], table, level, k, own)
+                for run, own in zip(runs, filters, strict=True)
+            )
+            scores, classes, are_short = zip(*parts, strict=True)
+            return np.concatenate(scores), np.concatenate(classes), any(are_short)
+        transform, lifted = table.transform or PLAIN, queries.lifted(flat, table)
+        ids = self._lists.search(lifted, level.probes, level.shortlist)
+        if transform.softcap is not None and not transform.inner_bias:
+            more = (queries.lifted(flat, table, slope) for slope in CAPPED_SLOPES)
+            ids = np.concatenate([ids, *(self._lists.search(each, *level[1:]) for each in more)], 1)
+        dropped = NO_FLAGS
+        for flags in (mask, self._head._retired):
+            if flags is not None:
+                own = shortlist.take(flags, ids)
+                dropped = own if dropped is NO_FLAGS else dropped | own
+        found = shortlist.scored(flat, lifted, table, self._offsets, ids)
+        own_lists = NO_LISTS if listed is None else array(listed)
+        return shortlist.best_of(found, ids, level.depth, k, dropped, own_lists)
 
     def _tune(self, flat: Tensor, table: Table, recall: float) -> None:
         """At each depth, the fewest lists to visit for `recall`, with a margin for chance."""
@@ -185,11 +184,11 @@ class Index:
         scorer, probes = _unlinked(self._head, table), 4
         best = array(table.topk(flat, scorer, max(depths, default=1), Filter())[0])
         for depth in depths:
-            count = max(MIN_QUERIES // 2, len(flat) * 2 * DEPTHS[0] // depth)
+            count = max(queries.MIN_QUERIES // 2, len(flat) * 2 * DEPTHS[0] // depth)
             last = best[:count, depth - 1, None]
             while True:  # by score, so that classes that tie are as good as each other
                 level = Level(depth, probes, round((4 * depth + 48) * max(1, probes / 192)))
-                scores = self._best(flat[:count], table, level, depth)[0]
+                scores = self._best(flat[:count], table, level, depth, Filter())[0]
                 shares = (scores >= last - 1e-6 * (1 + abs(last))).mean(1)
                 if shares.mean() - 2 * shares.std() / math.sqrt(len(shares)) >= recall:
                     break
@@ -218,15 +217,15 @@ def build(head: "ExactMethods", hidden: Tensor | None, recall: float) -> Index:
     for part in classes.split(lists.SPAN):
         if len(broken := part[~vectors(part).isfinite().all(1)]):
             raise ValueError(f"class {int(broken[0])} has NaN or infinity in its weight or bias")
-    hidden = None if hidden is None else _sampled(hidden, head)
+    hidden = None if hidden is None else queries.sampled(hidden, len(head._exact_inputs(hidden)[0]))
     settings = {"head": describe(table, offsets), "levels": [], "recall": 1.0}
     arrays = {"offsets": offsets.numpy()}
     if len(classes) < MIN_CLASSES:
         return Index(head, settings, arrays)
     with without_autocast(table.weight.device), without_autocast(offsets.device):
-        hidden = _stand_ins(table, offsets, classes) if hidden is None else hidden
+        hidden = queries.stand_ins(table, offsets, classes) if hidden is None else hidden
         flat = head._exact_inputs(hidden)[0]
-        arrays |= lists.build(vectors, classes, torch.from_numpy(_lifted(flat, table)))
+        arrays |= lists.build(vectors, classes, torch.from_numpy(queries.lifted(flat, table)))
         index = Index(head, settings, arrays)
         index._tune(flat[::2], table, recall)
     index.recall = index.measure_recall(hidden[1::2])
@@ -245,35 +244,20 @@ def _whole_table(head: "ExactMethods") -> Table:
     return table
 
 
+def _one_list(head: "ExactMethods", hidden: Tensor, exclude: Tensor | None) -> Filter | None:
+    """`head._filter` for one query's short and valid list, in a tenth of the time. Else None."""
+    if not (isinstance(exclude, Tensor) and exclude.dtype == torch.long and exclude.is_cpu):
+        return None
+    shape, size, padding = exclude.shape, head.num_classes, head.ignore_index
+    is_one = bool(shape) and shape[:-1] == hidden.shape[:-1] and shape[:-1].numel() == 1
+    if not (is_one and hidden.is_cpu and shape[-1] <= MAX_PYTHON_LIST):
+        return None
+    ids = [each for each in exclude.numpy().ravel().tolist() if each != padding]
+    if ids and not 0 <= min(ids) <= max(ids) < size:
+        return None
+    ids += [padding] * (0 <= padding < size)
+    return Filter(None, torch.from_numpy(np.array([ids], np.int64)))
+
+
 def _unlinked(head: "ExactMethods", table: Table) -> Scorer:
     return head._scorer(table)._replace(link=lambda scores: scores)
-
-
-def _lifted(flat: Tensor, table: Table, slope: float = 1.0) -> NDArray[np.float32]:
-    """[query, 1] on the CPU, whose product with [row, offset] is the score before any cap."""
-    transform = table.transform or PLAIN
-    lifted = np.empty((flat.shape[0], flat.shape[1] + 1), np.float32)
-    lifted[:, :-1] = array(transform.queries(flat))
-    lifted[:, -1] = (transform.scale if transform.inner_bias else 1) / slope
-    return lifted
-
-
-def _sampled(hidden: Tensor, head: "ExactMethods") -> Tensor:
-    count = len(head._exact_inputs(hidden)[0])
-    if count < MIN_QUERIES or not hidden.isfinite().all():
-        raise ValueError(f"an index is tuned on {MIN_QUERIES} finite queries or more; got {count}")
-    chosen = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:MAX_QUERIES]
-    return hidden.reshape(count, -1)[chosen]
-
-
-def _stand_ins(table: Table, offsets: Tensor, classes: Tensor) -> Tensor:
-    """Queries near a row, whose products spread by 1.5 to 4 nats, as trained models' do."""
-    generator = torch.Generator().manual_seed(0)
-    pool = classes[torch.randint(len(classes), (lists.SPAN,), generator=generator)]
-    rows = widen(table.weight[pool.to(table.weight.device)]).cpu()
-    rows, popularity = rows - rows.mean(0), offsets[pool].softmax(0)
-    near = rows[popularity.multinomial(MAX_QUERIES, replacement=True, generator=generator)]
-    hidden = F.normalize(near) + 0.5 * F.normalize(rows[:MAX_QUERIES])
-    spreads = (table.transform or PLAIN).scale * (hidden @ rows[-4096:].T).std(1, keepdim=True)
-    wanted = torch.empty_like(spreads).uniform_(1.5, 4, generator=generator)
-    return (hidden * wanted / spreads.clamp(min=1e-6)).to(table.weight.device)

@@ -35,6 +35,11 @@ def load_faiss() -> Any:
         raise ImportError(
             "an index needs the faiss-cpu package: pip install 'fewmax[index]'"
         ) from None
+    if tuple(map(int, faiss.__version__.split(".")[:2])) < (1, 13):
+        raise ImportError(  # given nprobe with a call, it scans the wrong lists
+            f"an index needs faiss 1.13 or later, and this is {faiss.__version__}: "
+            "pip install --upgrade faiss-cpu"
+        )
     return faiss
 
 

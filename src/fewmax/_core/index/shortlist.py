@@ -1,4 +1,7 @@
-"""A shortlist's exact scores, in NumPy. Each call of torch would cost a tenth of one search."""
+"""A shortlist's exact scores, and its best classes.
+
+faiss leaves the caches cold, so a dozen calls of NumPy or torch would take as long as its search.
+"""
 
 from typing import Any
 
@@ -7,44 +10,99 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fewmax._core.class_lists import NO_CLASS, find_excluded
 from fewmax._core.tables import Table
-from fewmax._kernels.cpu.memory import is_float32_array
+from fewmax._kernels.cpu.jit import Floats, Ints, Rows, serial
 from fewmax._kernels.cpu.threads import array
+from fewmax._kernels.cpu.vector import dot, prefetch_row
 from fewmax._kernels.reference.scores import paired_scores, without_autocast
 
-Ids = NDArray[np.int64]
 Scores = NDArray[Any]  # float32, or float64 for such a head
-MAX_COMPARED = 1 << 16
+Flags = NDArray[np.bool_]
+KERNEL_TYPES = (torch.float32, torch.bfloat16)
+NO_FLAGS, NO_LISTS = np.empty((0, 0), np.bool_), np.empty((0, 0), np.int64)
 
 
-def take(table: Tensor, ids: Ids) -> NDArray[Any]:
+def take(table: Tensor, ids: Ints) -> NDArray[Any]:
     """`table[ids]` on the host, with bfloat16 as its bits."""
     if table.is_cpu and table.is_contiguous():
         return array(table).take(ids, 0)
-    return array(table[torch.from_numpy(ids).to(table.device)])
+    return array(table.detach()[torch.from_numpy(ids).to(table.device)])
 
 
-def scored(flat: Tensor, table: Table, offsets: Scores, ids: Ids) -> Scores:
-    """The scores of `ids`, (N, M), before the link. It sorts them, and a repeat or gap gets −∞."""
-    ids.sort()
-    if table.transform is None and is_float32_array(table.weight) and flat.dtype == torch.float32:
-        scores = (take(table.weight, ids) @ array(flat)[:, :, None])[:, :, 0] + offsets.take(ids)
-    else:
-        places, own = (torch.from_numpy(each).to(flat.device) for each in (ids, offsets.take(ids)))
-        with without_autocast(flat.device):
-            scores = array(paired_scores(flat, table.weight[places], own, table.transform))
-    scores[ids == NO_CLASS] = scores[:, 1:][ids[:, 1:] == ids[:, :-1]] = -np.inf
-    return scores
+def scored(flat: Tensor, lifted: Floats, table: Table, offsets: Scores, ids: Ints) -> Scores:
+    """The scores of `ids`, (N, M), before the link. `lifted` starts with `flat`, on the host."""
+    weight = table.weight
+    is_plain = table.transform is None and weight.is_cpu and weight.is_contiguous()
+    if is_plain and weight.dtype in KERNEL_TYPES and flat.dtype != torch.float64:
+        scores = np.empty(ids.shape, np.float32)
+        _score_rows(lifted, array(weight), offsets, ids, scores)
+        return scores
+    places, own = (torch.from_numpy(each).to(flat.device) for each in (ids, offsets.take(ids)))
+    with torch.no_grad(), without_autocast(flat.device):
+        return array(paired_scores(flat, weight[places], own, table.transform))
 
 
-def best_of(scores: Scores, ids: Ids, count: int) -> tuple[Scores, Ids]:
-    places = (-scores).argsort()[:, :count] + np.arange(0, ids.size, ids.shape[1])[:, None]
-    return scores.take(places), ids.take(places)
+def best_of(
+    scores: Scores, ids: Ints, depth: int, k: int, dropped: Flags, lists: Ints
+) -> tuple[Scores, Ints, bool]:
+    """Of the best `depth` distinct classes, the first k that are neither `dropped` nor listed.
+
+    Args:
+        dropped: for each of `ids`, or NO_FLAGS.
+        lists: (N, E), or NO_LISTS.
+
+    Returns:
+        Their scores and ids, and whether any example has fewer, and so ends in −∞.
+    """
+    best, classes = np.empty((len(ids), k), scores.dtype), np.empty((len(ids), k), np.int64)
+    is_short = _keep_best(scores, ids, dropped, lists, np.empty(depth, np.int64), best, classes)
+    return best, classes, is_short
 
 
-def is_listed(ids: Ids, lists: Tensor) -> NDArray[np.bool_]:
-    """Which of `ids`, (N, M), are in their example's list, (N, E)."""
-    if ids.size * lists.shape[1] > MAX_COMPARED:
-        return array(find_excluded(torch.from_numpy(ids), lists.cpu()))
-    return (ids[:, :, None] == array(lists)[:, None]).any(2)
+@serial
+def _score_rows(queries: Floats, weight: Rows, offsets: Scores, ids: Ints, scores: Floats) -> None:
+    for n in range(len(ids)):
+        for row in ids[n]:
+            prefetch_row(weight, row)
+            prefetch_row(offsets, row)
+        for j in range(ids.shape[1]):
+            row = max(ids[n, j], 0)
+            scores[n, j] = dot(weight[row], queries[n]) + offsets[row]
+
+
+@serial
+def _keep_best(
+    scores: Scores,
+    ids: Ints,
+    dropped: Flags,
+    lists: Ints,
+    places: Ints,
+    best: Scores,
+    classes: Ints,
+) -> bool:
+    """An insertion sort, since faiss gives nearly the right order. NaN is never among the best."""
+    is_short, depth, k = False, len(places), best.shape[1]
+    for n in range(len(ids)):
+        own, own_ids, count = scores[n], ids[n], 0
+        for j in range(len(own)):
+            is_new = own_ids[j] >= 0 and own[j] > (own[places[-1]] if count == depth else -np.inf)
+            for rank in range(count if is_new else 0):
+                is_new &= own_ids[places[rank]] != own_ids[j]
+            if is_new:
+                count = min(count + 1, depth)
+                rank = count - 1
+                while rank and own[places[rank - 1]] < own[j]:
+                    places[rank] = places[rank - 1]
+                    rank -= 1
+                places[rank] = j
+        kept = 0
+        for j in places[:count]:
+            is_kept = kept < k and not (len(dropped) and dropped[n, j])
+            for column in range(lists.shape[1] if is_kept else 0):
+                is_kept &= lists[n, column] != own_ids[j]
+            if is_kept:
+                best[n, kept], classes[n, kept] = own[j], own_ids[j]
+                kept += 1
+        for rank in range(kept, k):
+            best[n, rank], classes[n, rank], is_short = -np.inf, -1, True
+    return is_short

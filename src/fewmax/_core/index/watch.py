@@ -51,6 +51,13 @@ class Watch:
         stamp += [table.transform, head.loss]
         if stamp == old_stamp and self._samples(own) == old_samples:
             return None
+        return self._compare(table, stamp, own, tensors)
+
+    @torch.no_grad()
+    def _compare(
+        self, table: Table, stamp: list[object], own: list[Tensor], tensors: list[Tensor]
+    ) -> str | None:
+        head = self._head
         for name, value in describe(table, self._offsets).items():
             if value != self._description[name]:
                 return f"its {name} changed"

@@ -1,0 +1,45 @@
+"""Queries as faiss takes them, and those that an index is tuned on."""
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fewmax._core.index.lists import SPAN
+from fewmax._core.tables import Table
+from fewmax._kernels.cpu.jit import Floats
+from fewmax._kernels.cpu.threads import array
+from fewmax._kernels.reference.scores import PLAIN, widen
+
+MIN_QUERIES, MAX_QUERIES = 100, 1024
+
+
+def lifted(flat: Tensor, table: Table, slope: float = 1.0) -> Floats:
+    """[query, 1] on the CPU, whose product with [row, offset] is the score before any cap."""
+    transform = table.transform or PLAIN
+    queries = np.empty((flat.shape[0], flat.shape[1] + 1), np.float32)
+    is_ready = table.transform is None and flat.dtype == torch.float32
+    queries[:, :-1] = array(flat if is_ready else transform.queries(flat))
+    queries[:, -1] = (transform.scale if transform.inner_bias else 1) / slope
+    return queries
+
+
+def sampled(hidden: Tensor, count: int) -> Tensor:
+    """Some of the `count` queries that a user gave."""
+    if count < MIN_QUERIES or not hidden.isfinite().all():
+        raise ValueError(f"an index is tuned on {MIN_QUERIES} finite queries or more; got {count}")
+    chosen = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:MAX_QUERIES]
+    return hidden.reshape(count, -1)[chosen]
+
+
+def stand_ins(table: Table, offsets: Tensor, classes: Tensor) -> Tensor:
+    """Queries near a row, whose products spread by 1.5 to 4 nats, as trained models' do."""
+    generator = torch.Generator().manual_seed(0)
+    pool = classes[torch.randint(len(classes), (SPAN,), generator=generator)]
+    rows = widen(table.weight[pool.to(table.weight.device)]).cpu()
+    rows, popularity = rows - rows.mean(0), offsets[pool].softmax(0)
+    near = rows[popularity.multinomial(MAX_QUERIES, replacement=True, generator=generator)]
+    hidden = F.normalize(near) + 0.5 * F.normalize(rows[:MAX_QUERIES])
+    spreads = (table.transform or PLAIN).scale * (hidden @ rows[-4096:].T).std(1, keepdim=True)
+    wanted = torch.empty_like(spreads).uniform_(1.5, 4, generator=generator)
+    return (hidden * wanted / spreads.clamp(min=1e-6)).to(table.weight.device)

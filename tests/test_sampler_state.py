@@ -14,6 +14,8 @@ from torch import nn
 from torch.optim import swa_utils
 
 from fewmax import Head, losses
+from fewmax.hf import noise
+from fewmax.hf.logits import Logits
 from fewmax.samplers import InBatch, LogUniform, Mixed, Online, Uniform, Unigram
 
 V, K = 300, 16
@@ -255,6 +257,27 @@ def test_lightnings_weight_averaging():
     assert model.training_step(batches[0]).isfinite()
     model.validation_step(batches[0])
     assert torch.equal(q_of(model.heads[0].sampler), q_of(SAMPLERS["unigram"]()))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64], ids=str)
+def test_a_draw_ignores_the_default_type(dtype):
+    """Lightning's "16-true", "bf16-true" and "64-true" change it during each step."""
+    size, target = 300_007, torch.arange(999)
+    sampler = Mixed(Online(size, 64), InBatch(size), Uniform(size, 64)).eval()
+    logits = Logits((torch.randn(999, 2),), (torch.randn(size, 2),))
+
+    def draws():
+        torch.manual_seed(0)
+        found = (sampler(target), noise.draw(logits, target, 64))
+        return [sampler.log_prior(), *map(vars, found)]
+
+    expected = draws()
+    torch.set_default_dtype(dtype)
+    try:
+        actual = draws()
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

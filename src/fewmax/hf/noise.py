@@ -35,7 +35,7 @@ def draw(logits: Logits, target: Tensor, num_samples: int) -> Candidates:
     # A target replaces the candidate of the stratum that holds a random point of its own.
     places = torch.empty_like(order).scatter_(0, order, torch.arange(size, device=device))[target]
     strata = (ends[places] - 1 - random[num_samples:] % lengths[places]) // STRATUM
-    log_q = (lengths / STRATUM).log()
+    log_q = (lengths.float() / STRATUM).log()  # whatever the default type is
     return Candidates(order[drawn], log_q[drawn], log_q[places], strata.clamp(max=num_samples - 1))
 
 

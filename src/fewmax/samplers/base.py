@@ -142,7 +142,8 @@ class Sampler(nn.Module, ABC):
 
     def log_prior(self) -> Tensor:
         """The log-frequency of each class as a target, (V,), where a head's bias starts."""
-        return torch.full((self.num_classes,), -math.log(self.num_classes), device=self._device())
+        size = self.num_classes
+        return torch.full((size,), -math.log(size), dtype=torch.float32, device=self._device())
 
     def extra_repr(self) -> str:
         return f"{self.num_classes}, num_samples={self.num_samples}"

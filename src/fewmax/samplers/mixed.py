@@ -104,7 +104,8 @@ class Mixed(Sampler):
         log_qs = torch.stack(
             [part.log_q_in_draw(known, target, hidden).flatten() for part in self.parts], 1
         )
-        coins = torch.rand((target.numel(), 1), device=ids.device, **drawing_from(generator))
+        options = {"device": ids.device, "dtype": torch.float32, **drawing_from(generator)}
+        coins = torch.rand((target.numel(), 1), **options)
         chosen = (log_qs.softmax(1).cumsum(1)[:, :-1] < coins).sum(1, keepdim=True)
         places = [sum(sizes[:i]) + _replaced(draw, target, count) for i, draw in enumerate(draws)]
         return Candidates(

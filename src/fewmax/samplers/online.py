@@ -64,6 +64,7 @@ class Online(CountingSampler):
 
     def _log_q(self, ids: Tensor) -> Tensor:
         shares = lookup(self._counts, ids).float() / self._remembered()
-        uniform = torch.where(self._seen == 0, 1.0, 1 / UNIFORM_EVERY)
+        # Not in the default type, which Lightning's "16-true" makes float16 during a step.
+        uniform = (self._seen == 0).float().clamp(min=1 / UNIFORM_EVERY)
         q = self.num_samples * ((1 - uniform) * shares + uniform / self._num_live())
         return self._unless_retired(ids, q.log())

@@ -62,6 +62,14 @@ def test_errors_fall_to_zero_at_every_class(loss):
     assert trials[0].error > trials[1].error > trials[2].error > 0.01 > 1e-4 > trials[3].error
 
 
+@pytest.mark.parametrize("loss", [losses.SampledSoftmax(), losses.Softmax()], ids=repr)
+def test_retired_classes_are_in_neither_gradient_and_are_not_missed(loss):
+    head = fewmax.Head(D, V, loss=loss).retire_(range(V // 2, V))  # it draws every live class
+    found = fewmax.diagnose(head, *batch(V // 2), num_samples=[], draws=2)
+    assert found.trials[0].error < 1e-4
+    assert found.missed == 0
+
+
 @pytest.mark.parametrize("loss", EVERY_LOSS, ids=repr)
 def test_it_changes_nothing_and_repeats(loss):
     sampler = samplers.Mixed(samplers.InBatch(V, memory=99), samplers.Online(V, 8, memory=99))

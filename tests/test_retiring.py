@@ -246,3 +246,10 @@ def test_a_part_that_fails_leaves_the_others_as_they_were():
         head.retire_(GONE)
     assert not head.retired.any()
     assert head.sampler.log_q(CLASSES).equal(before)
+
+
+def test_a_head_that_starts_anew_gives_restored_classes_their_frequencies():
+    head = Head(D, V, loss=losses.NegativeSampling(), sampler=Unigram(COUNTS, K)).retire_(GONE)
+    head.reset_parameters()
+    scores = head.restore_(GONE).score(torch.zeros(D), CLASSES)
+    assert_near(scores, (torch.tensor(COUNTS) / sum(COUNTS)).log())

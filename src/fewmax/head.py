@@ -104,10 +104,10 @@ class Head(FullySharded, Catalogue, ExactMethods):
         """A head that shares the weight and bias of `linear`, and leaves their values alone.
 
         `options` are those of the constructor, but for `bias`, `device` and `dtype`. A layer that
-        computes anything else, as under LoRA or a parametrization, is refused.
+        computes anything else, as under LoRA or a parametrization, is refused. It may be another
+        head, whose options and retired classes are not taken over.
         """
-        if not isinstance(cast(object, linear), Head):
-            check_linear(linear)
+        check_linear(linear)
         head = cls._sharing(linear.weight, options)
         head.bias = linear.bias
         head._start_log_z(head.bias)
@@ -163,7 +163,10 @@ class Head(FullySharded, Catalogue, ExactMethods):
             ids = torch.arange(start, min(start + PIECE, rows), device=self.bias.device)
             ids = ids if classes is None else classes[ids]
             scores = self.loss.inverse_link(log_prior[ids]) + self._fixed_log_z()
-            self.bias[start : start + PIECE] = scores - self._missing_log_q(table, ids)
+            missing = self._missing_log_q(table, ids)
+            if isinstance(missing, Tensor) and self._retired is not None:
+                missing = missing.masked_fill(self._retired[ids], 0)  # `restore_` takes it off
+            self.bias[start : start + PIECE] = scores - missing
 
     def forward(
         self,

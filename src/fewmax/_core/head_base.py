@@ -147,10 +147,8 @@ class HeadBase(nn.Module):
         if given is None:
             sampler = self.sampler
             assert sampler is not None
-            if sampler._reads_table and sampler.training and len(table.weight):  # not computed
-                bias = None if table.bias is None else table.bias.detach()
-                sampler.observe_table(table.weight.detach(), bias, table.shard_classes())
-            return sampler(self._targets_for_sampler(target), hidden=hidden)
+            table.show_to(sampler)
+            return sampler(self._targets_for_sampler(target, sampler), hidden=hidden)
         if self.loss.omits_log_q and self._has_default_sampler:
             _warn(
                 f"after {self.loss!r}, scores are corrected by the Q of the head's own sampler; "
@@ -158,10 +156,9 @@ class HeadBase(nn.Module):
             )
         return given
 
-    def _targets_for_sampler(self, target: Tensor) -> Tensor:
+    def _targets_for_sampler(self, target: Tensor, sampler: Sampler) -> Tensor:
         """The targets for a sampler, with padding out of range if it reads them."""
-        reads_targets = self.sampler is not None and self.sampler.reads_targets
-        if reads_targets and 0 <= self.ignore_index < self.num_classes:
+        if sampler.reads_targets and 0 <= self.ignore_index < self.num_classes:
             target = as_ids("target", target)
             return target.masked_fill(target == self.ignore_index, -1)
         return target

@@ -17,6 +17,7 @@ from fewmax._core.class_lists import NO_CLASS
 from fewmax._kernels.problem import Problem
 from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import ScoreTransform, all_scores, gather_rows
+from fewmax.samplers import Sampler
 
 
 class Table:
@@ -53,12 +54,21 @@ class Table:
         """A local table of every class, if this process can have one."""
         return self
 
+    def shard_classes(self) -> Tensor | None:
+        """The class of each row, or None where row w is class w. It costs nothing for each call."""
+        return None
+
     def row_classes(self) -> Tensor:
+        """`shard_classes`, spelled out for any table. Do not write to it."""
+        if (classes := self.shard_classes()) is not None:
+            return classes
         return torch.arange(self.num_classes, device=self.weight.device)
 
-    def shard_classes(self) -> Tensor | None:
-        """`row_classes` at no cost for each call, or None where row w is class w."""
-        return None
+    def show_to(self, sampler: Sampler) -> None:
+        """Before a draw, for a sampler that reads the table."""
+        if sampler._reads_table and sampler.training:
+            bias = None if self.bias is None else self.bias.detach()
+            sampler.observe_table(self.weight.detach(), bias, self.shard_classes())
 
     def generator(self) -> torch.Generator | None:
         """What the first weights are drawn from."""
@@ -101,6 +111,9 @@ class ComputedTable(Table):
 
     def whole(self) -> Table:
         return Table(self._encode(self.row_classes()))
+
+    def show_to(self, sampler: Sampler) -> None:
+        """It has no rows to show."""
 
 
 def drawn_ids(problem: Problem) -> list[Tensor]:

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from fewmax._compat import forward_hooks, own_parameters
 from fewmax._core.growth import load_fewer_rows
+from fewmax._core.head_base import HeadBase
 from fewmax._kernels.reference.scores import without_autocast
 
 
@@ -45,9 +46,9 @@ class Tie:
 
 
 def check_linear(layer: nn.Linear) -> None:
-    """Raise unless the layer's output is `hidden @ weight.T + bias`."""
+    """Raise unless the layer's output is `hidden @ weight.T + bias`, where it has an output."""
     _check_parameters(layer, "weight", "bias")
-    if not isinstance(layer, nn.Module):
+    if not isinstance(layer, nn.Module) or isinstance(layer, HeadBase):
         return
     forward = getattr(layer.forward, "__func__", None)
     has_hooks = forward_hooks(layer)

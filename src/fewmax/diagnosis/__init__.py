@@ -53,7 +53,9 @@ def diagnose(
         raise ValueError("draws must be at least 2, to tell bias from noise")
     with torch.inference_mode(False), torch.enable_grad():
         batch = Batch(head, hidden, target, exclude)
-        own = head.sampler or Uniform(head.num_classes, DEFAULT_NUM_SAMPLES).to(hidden.device)
+        if (own := head.sampler) is None:
+            own = Uniform(head.num_classes, DEFAULT_NUM_SAMPLES).to(hidden.device)
+            own.observe_retired(head._retired)
         if num_samples is None:
             sizes = (max(1, round(factor * own.num_samples)) for factor in FACTORS)
             num_samples = (min(size, head.num_classes) for size in sizes)

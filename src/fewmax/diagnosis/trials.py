@@ -45,6 +45,7 @@ class Batch:
         if isinstance(head.loss, SampledLoss):
             self.loss = head.loss
         self.weight, self.offsets = head.weight.detach(), head._class_offsets(table).detach()
+        self.retired = head._retired
         self.exact = self._exact_gradient()
         if not 0 < self.exact.norm() < math.inf:
             raise ValueError(
@@ -63,9 +64,11 @@ class Batch:
     def _exhaustive(
         self, hidden: Tensor, target: Tensor, weight: Tensor, exclude: Tensor | None = None
     ) -> Tensor:
+        table = Table(weight, self.offsets[: len(weight)], transform=self.head._transform)
+        table.retired = None if self.retired is None else self.retired[: len(weight)]
         return full_loss(
             hidden,
-            Table(weight, self.offsets[: len(weight)], transform=self.head._transform),
+            table,
             target,
             loss=self.exact_loss,
             exclude=exclude,
@@ -90,6 +93,8 @@ class Batch:
         for hidden, target, excluded in self._blocks():
             with without_autocast(hidden.device):
                 scores = self.head.loss.link(table.all_scores(hidden, self.offsets))
+            if self.retired is not None:
+                scores = scores.masked_fill(self.retired, -torch.inf)
             log_p = without_excluded(scores, excluded).log_softmax(1)
             log_p = without_excluded(log_p, target.view(len(target), -1))
             chances = log_p.exp()
@@ -109,7 +114,7 @@ class Batch:
 
     def _table(self, weight: Tensor, bias: Tensor | None) -> Table:
         table = Table(weight, bias, self.head.sparse, self.head._transform)
-        table.retired = self.head._retired
+        table.retired = self.retired
         return table
 
     def exact_seconds(self) -> float:
@@ -136,7 +141,7 @@ class Batch:
         bias = None if bias is None else bias.detach().requires_grad_()
         leaves = [leaf for leaf in (self.hidden, weight, bias) if leaf is not None]
         table = self._table(weight, bias)
-        for_sampler = head._targets_for_sampler(self.target)
+        for_sampler = head._targets_for_sampler(self.target, sampler)
 
         def step() -> Tensor:
             loss = sampled_loss(

@@ -40,7 +40,7 @@ def to_blocks(placement: Placement, shard: Tensor) -> DTensor:
 def to_shard(placement: Placement, table: Tensor, device: torch.device) -> Tensor:
     """This rank's rows, of a `DTensor` or of a whole table."""
     if not isinstance(table, DTensor):
-        return table[placement.classes(torch.arange(placement.num_rows, device=table.device))]
+        return table[placement.row_classes(table.device)]
     block = table.redistribute(placements=[Shard(0)]).to_local().to(device)
     if len(block) != len(_own_block(placement)):
         raise ValueError("the DTensor is split across other ranks than the ShardedHead")

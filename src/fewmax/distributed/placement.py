@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fewmax.distributed.ranks import Ranks
@@ -16,7 +17,7 @@ class Placement:
     w is row w // size of its rank, so a rank's classes rise, and nothing needs a table.
     """
 
-    kept_classes: Tensor | None = None  # of this rank's rows, once a sampler has asked for them
+    _row_classes: Tensor | None = None
 
     def __init__(self, num_classes: int, ranks: Ranks) -> None:
         if num_classes < ranks.size:
@@ -35,6 +36,13 @@ class Placement:
     def classes(self, rows: Any) -> Any:
         """The classes of this rank's `rows`."""
         return rows * self.ranks.size + (self.ranks.rank - _first_rank(rows)) % self.ranks.size
+
+    @torch.inference_mode(False)
+    def row_classes(self, device: torch.device) -> Tensor:
+        """`classes` of all this rank's rows. They are kept, so do not write to them."""
+        if self._row_classes is None or self._row_classes.device != device:
+            self._row_classes = self.classes(torch.arange(self.num_rows, device=device))
+        return self._row_classes
 
 
 def _first_rank(rows: Any) -> Any:

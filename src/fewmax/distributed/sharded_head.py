@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -13,7 +12,7 @@ from fewmax._checks import as_ids, as_size, check_device, check_range
 from fewmax._compat import active_ddp
 from fewmax._core.growth import is_smaller
 from fewmax._core.tables import Table
-from fewmax._peers import link
+from fewmax._peers import is_dtensor, link
 from fewmax.candidates import Candidates
 from fewmax.distributed.means import weigh_if_linked
 from fewmax.distributed.placement import Placement
@@ -94,13 +93,13 @@ class ShardedHead(Head):
 
     def class_ids(self) -> Tensor:
         """The class of each of this rank's rows, rising."""
-        return self._table().row_classes()
+        return self._table().row_classes().clone()
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, rank {self._ranks.rank} of {self._ranks.size}"
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("weight", "bias") and hasattr(value, "device_mesh"):  # a DTensor
+        if name in ("weight", "bias") and is_dtensor(value):
             raise RuntimeError(
                 "a ShardedHead is already split across ranks, and fully_shard would take its "
                 "shards for replicas; leave it out with ignored_params=set(head.parameters())"
@@ -146,8 +145,7 @@ class ShardedHead(Head):
 
     def _classes_of(self, num_classes: int) -> Tensor:
         """A class keeps its rank and row at any size, so no row ever has to move."""
-        rows = torch.arange(self._rows_of(num_classes), device=self.weight.device)
-        return self._placement.classes(rows)
+        return Placement(num_classes, self._ranks).row_classes(self.weight.device)
 
     def _set_size(self, num_classes: int) -> None:
         super()._set_size(num_classes)

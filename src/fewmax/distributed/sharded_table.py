@@ -56,14 +56,8 @@ class ShardedTable(Table):
     def whole(self) -> None:
         return None
 
-    def row_classes(self) -> Tensor:
-        return self._placement.classes(torch.arange(len(self.weight), device=self.weight.device))
-
     def shard_classes(self) -> Tensor:
-        kept = self._placement.kept_classes
-        if kept is None or kept.device != self.weight.device:
-            kept = self._placement.kept_classes = self.row_classes()
-        return kept
+        return self._placement.row_classes(self.weight.device)
 
     def generator(self) -> torch.Generator | None:
         """Ranks with one seed must not start with the same rows."""

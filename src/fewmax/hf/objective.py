@@ -123,7 +123,5 @@ class Objective:
             self.sampler = self.sampler.with_num_classes(logits.num_classes)
         if self.sampler._device() not in (None, labels.device):
             self.sampler.to(labels.device)
-        if self.sampler._reads_table and self.sampler.training:
-            bias = None if logits.bias is None else logits.bias.detach()
-            self.sampler.observe_table(logits.weights[0].detach(), bias, None)
+        Table(logits.weights[0], logits.bias).show_to(self.sampler)
         return self.sampler(labels, hidden=logits.hidden[0])

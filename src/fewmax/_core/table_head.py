@@ -59,7 +59,7 @@ class TableHead(HeadBase):
         if weight.dim() != 2 or weight.shape[0] != rows:
             raise ValueError(
                 f"weight has shape {tuple(weight.shape)}, but the head was built for {rows} rows; "
-                "after resizing a table, build a new head on it"
+                "after resizing a table, call head.resize_ too, or build a new head on it"
             )
         check_bias(bias, weight)
         self._check_sampler()

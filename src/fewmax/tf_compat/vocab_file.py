@@ -5,9 +5,10 @@ TensorFlow refuses: quoted weights, other separators, and a first line of titles
 """
 
 import codecs
-import csv
 import re
 from pathlib import Path
+
+from fewmax._app.delimited import split_fields
 
 _WEIGHT_TITLE = re.compile(r"(count|freq(uency)?|weight|prob(ability)?)s?|n", re.IGNORECASE)
 _ENDINGS = {"\t": r"[\d.,]", ";": r"[\d.,]", " ": r"[\d.]"}
@@ -27,7 +28,7 @@ def read_weights(path: Path) -> tuple[list[float], int | None]:
     weights: list[float] = []
     titles, column = None, -1
     for number, line in lines.items():
-        fields = _fields(line, separator)
+        fields = [field.strip() for field in split_fields(line, separator)] or [""]
         field = fields[column] if len(fields) >= -column else ""
         try:
             weights.append(_weight(field, separator))
@@ -60,12 +61,3 @@ def _separator(lines: list[str]) -> str:
         if "" not in ends and ends != {","}:  # `the, 12` is separated by its comma
             return separator
     return ","
-
-
-def _fields(line: str, separator: str) -> list[str]:
-    """A word may be a bare quote, which is not valid CSV."""
-    try:
-        fields = next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True))
-    except csv.Error:
-        fields = line.split(separator)
-    return [field.strip() for field in fields] or [""]

@@ -110,7 +110,7 @@ FAULTS = {
         "sampled_loss",
     ),
     "numba: exact scores ignore the rows' lengths": Fault(
-        "_kernels/cpu/block_scores.py", "WIDTH :], cosine)", "WIDTH :], False)", "cpu_kernels"
+        "_kernels/cpu/block_scores.py", "WIDTH :], cosine,", "WIDTH :], False,", "cpu_kernels"
     ),
     "numba: memory is recycled while it is in use": Fault(
         "_kernels/cpu/aligned.py",

@@ -64,11 +64,11 @@ def _score_groups(
 ) -> None:
     use_widest_vectors()
     (table, ids, bias), groups, inverse = classes, -(-len(out.T) // GROUP), f32(1) / softcap
-    panels, rows, products = scratch[0][thread], scratch[1][thread], scratch[2][thread]
+    panels, factors, products = scratch[0][thread], scratch[1][thread], scratch[2][thread]
     for group in range(thread * groups // threads, (thread + 1) * groups // threads):
         first = group * GROUP
         for p in range(len(panels)):
-            pack_panel(panels[p], rows, table, ids[first + p * WIDTH :], cosine)
+            pack_panel(panels[p], table, ids[first + p * WIDTH :], cosine, factors)
         offsets = bias[first : first + GROUP]
         for start in range(0, len(out), RUN):
             multiply(products, queries[start : start + RUN], panels)
@@ -95,9 +95,11 @@ def block_scores(
     offsets = np.zeros(len(rows), np.float32) if bias is None else array(bias.float())
     scratch = (
         recycled(threads, GROUP // WIDTH, d, WIDTH),
-        recycled(threads, WIDTH, d),
+        recycled(threads, WIDTH),
         recycled(threads, RUN, GROUP),
     )
-    classes = (array(rows), np.arange(len(rows)), offsets)
+    ids = np.arange(len(rows) + -len(rows) % GROUP)
+    ids[len(rows) :] = 0
+    classes = (array(rows), ids, offsets)
     _score_groups(threads, out, padded, classes, cosine, f32(softcap or 0), scratch)
     return torch.from_numpy(out)

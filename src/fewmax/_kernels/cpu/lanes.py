@@ -31,6 +31,12 @@ class Lanes:
         return cls(builder, builder.load(home, align=4))
 
     @classmethod
+    def load_bfloat16(cls, builder: Any, address: Any) -> "Lanes":
+        home = builder.bitcast(address, ir.VectorType(ir.IntType(16), LANES).as_pointer())
+        bits = builder.shl(builder.zext(builder.load(home, align=2), _INTS), _INTS([16] * LANES))
+        return cls(builder, builder.bitcast(bits, _FLOATS))
+
+    @classmethod
     def repeat(cls, builder: Any, number: Any, size: int = LANES) -> "Lanes":
         """A constant, or one of LLVM's floats, in every lane."""
         kind = ir.VectorType(ir.FloatType(), size)

@@ -1,7 +1,7 @@
 """Matrix products for a few rows at a time, so that a kernel can use them while they are cached.
 
 The right-hand matrix is packed once into panels: `panels[p, i]` holds columns p·WIDTH to
-(p + 1)·WIDTH of its row i, with zeros past the last column.
+(p + 1)·WIDTH of its row i. Past the last column it has padding.
 
 On an AMD processor these take two thirds of the time of `torch.mm`.
 """
@@ -18,13 +18,22 @@ from fewmax._kernels.cpu.jit import Floats, Ints, Rows, helper
 from fewmax._kernels.cpu.lanes import LANES, ROW_LANES, Lanes, Sum
 from fewmax._kernels.cpu.threads import parallel
 from fewmax._kernels.cpu.transform import inverse_length
-from fewmax._kernels.cpu.vector import emit_prefetch, f32, greater, prefetch_row, set_scaled
+from fewmax._kernels.cpu.vector import (
+    emit_prefetch,
+    f32,
+    greater,
+    lesser,
+    prefetch_row,
+    set_scaled,
+    widened,
+)
 
 IS_WIDE = ROW_LANES == 16
 # A tile of results fills 24 of AVX-512's 32 registers, 12 of AVX2's 16, or 24 of Arm's 32.
 HEIGHT, WIDTH = 6, 64 if IS_WIDE else 16
 DEPTH = 256  # rows of a panel at a time
-PREFETCH_DISTANCE = 4
+PREFETCH_DISTANCE = 2 * LANES
+_ROW_ZERO = np.zeros(WIDTH, np.int64)
 
 
 class _Matrix:
@@ -109,42 +118,47 @@ def multiply(result: Floats, left: Floats, panels: Floats) -> None:
 
 
 @intrinsic  # type: ignore[untyped-decorator]
-def _transpose_square(typing_context: Any, result: Any, source: Any) -> Any:
-    """result[:LANES, :LANES] = source[:LANES, :LANES].T, for contiguous rows."""
+def _transpose(typing_context: Any, result: Any, table: Any, ids: Any, factors: Any) -> Any:
+    """result[:, :LANES] = table[ids[:LANES]].T * factors[:LANES], in whole squares of LANES."""
 
     def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         result, source = _matrices(context, builder, signature, args, 2)
-        rows = [Lanes.load(builder, source(row, 0)) for row in range(LANES)]
-        for row, column in enumerate(Lanes.transposed(rows)):
-            column.store(result(row, 0))
+        ids, factors = (
+            context.make_array(signature.args[i])(context, builder, args[i]) for i in (2, 3)
+        )
+        index, scale = result.rows.type, Lanes.load(builder, factors.data)
+        load = Lanes.load_bfloat16 if table.dtype == types.uint16 else Lanes.load
+        rows = [source(builder.load(builder.gep(ids.data, [index(j)])), 0) for j in range(LANES)]
+        whole = builder.and_(result.rows, index(-LANES))
+        with cgutils.for_range_slice(builder, index(0), whole, index(LANES)) as (first, _):
+            square = [load(builder, builder.gep(row, [first])) for row in rows]
+            for i, column in enumerate(Lanes.transposed(square)):
+                (column * scale).store(result(builder.add(first, index(i)), 0))
         return context.get_dummy_value()
 
-    return types.void(result, source), generate
+    return types.void(result, table, ids, factors), generate
+
+
+def _whole_panels(ids: Ints) -> Ints:
+    """`ids`, and then row 0 up to a multiple of WIDTH. What that adds to a product is not read."""
+    return np.concatenate([ids, _ROW_ZERO[: -len(ids) % WIDTH]]) if len(ids) % WIDTH else ids
 
 
 @helper
-def pack_panel(panel: Floats, rows: Floats, table: Rows, ids: Ints, cosine: bool) -> None:
-    """`rows`, (WIDTH, d), gets the first of `table[ids]` and then zeros. `panel` gets `rows.T`."""
+def pack_panel(panel: Floats, table: Rows, ids: Ints, cosine: bool, factors: Floats) -> None:
+    """panel = table[ids[:WIDTH]].T * factors, which become 1, or with `cosine` inverse lengths."""
     d, width = panel.shape  # with a constant, LLVM would take long to unroll these loops
-    for j in range(width):
-        if j + PREFETCH_DISTANCE < len(ids):
-            prefetch_row(table, ids[j + PREFETCH_DISTANCE])
-        if j < len(ids):
-            row = table[ids[j]]
-            set_scaled(rows[j], inverse_length(row) if cosine else f32(1), row)
-        else:
-            for i in range(d):
-                rows[j, i] = 0
-    for j in range(0, width, LANES):
-        for i in range(0, d - LANES + 1, LANES):
-            _transpose_square(panel[i:, j:], rows[j:, i:])
-    for i in range(d - d % LANES, d):
-        for j in range(width):
-            panel[i, j] = rows[j, i]
+    for first in range(0, width, LANES):
+        for j in range(first, lesser(first + LANES, width)):
+            prefetch_row(table, ids[lesser(j + PREFETCH_DISTANCE, len(ids) - 1)])
+            factors[j] = inverse_length(table[ids[j]]) if cosine else f32(1)
+            for i in range(d - d % LANES, d):
+                panel[i, j] = factors[j] * widened(table[ids[j], i])
+        _transpose(panel[:, first:], table, ids[first:], factors[first:])
 
 
 @helper
-def pack_row(panels: Floats, place: int, factor: f32, row: Floats) -> None:
+def pack_row(panels: Floats, place: int, factor: f32, row: Rows) -> None:
     """Row `place` of the packed matrix becomes `factor * row`."""
     for p in range(len(panels)):
         set_scaled(panels[p, place][: len(row) - p * WIDTH], factor, row[p * WIDTH :])
@@ -161,12 +175,11 @@ def _pack(
     upright: Floats,
     scratch: Floats,
 ) -> None:
-    rows = scratch[thread]
+    factors = scratch[thread]
     for p in range(thread, len(transposed), threads):
-        rest = ids[p * WIDTH :]
-        pack_panel(transposed[p], rows, table, rest, cosine)
-        for j in range(len(rest[:WIDTH])):
-            pack_row(upright, p * WIDTH + j, f32(1), rows[j])
+        pack_panel(transposed[p], table, ids[p * WIDTH :], cosine, factors)
+        for j in range(p * WIDTH, lesser((p + 1) * WIDTH, upright.shape[1])):
+            pack_row(upright, j, factors[j - p * WIDTH], table[ids[j]])
 
 
 def pack_rows(threads: int, table: Rows, ids: Ints, cosine: bool = False) -> tuple[Floats, Floats]:
@@ -175,5 +188,5 @@ def pack_rows(threads: int, table: Rows, ids: Ints, cosine: bool = False) -> tup
     transposed, upright = recycled(-(-k // WIDTH), d, WIDTH), recycled(-(-d // WIDTH), k, WIDTH)
     if d % WIDTH:
         upright[-1] = 0
-    _pack(threads, table, ids, cosine, transposed, upright, recycled(threads, WIDTH, d))
+    _pack(threads, table, _whole_panels(ids), cosine, transposed, upright, recycled(threads, WIDTH))
     return transposed, upright

@@ -1,6 +1,6 @@
 """The same questions and weights, as spreadsheets, R, pandas and well-known sets write them."""
 
-from fewmax.vectors.question_sets import Pairs
+from fewmax.vectors.questions.reading import Pairs
 
 PAIRS = Pairs([["cat", "dog"], ["score", "mean"], ["cat", "sky"]], [9.25, 4.5, 1.0])
 ANALOGIES = [["man", "king", "woman", "queen"], ["oak", "oaks", "elm", "elms"]]

@@ -6,7 +6,7 @@ import pytest
 from table_layouts import ANALOGIES, ANALOGY_LAYOUTS, PAIR_LAYOUTS, PAIRS, analogies_as, pairs_as
 
 from fewmax import InputError
-from fewmax.vectors.question_sets import Analogies, Pairs, read_questions
+from fewmax.vectors.questions.reading import Analogies, Pairs, read_questions
 
 
 @pytest.fixture

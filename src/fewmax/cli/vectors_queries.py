@@ -4,8 +4,8 @@ import dataclasses
 import json
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -14,13 +14,20 @@ from fewmax import vectors
 from fewmax._errors import InputError
 from fewmax.cli.options import Json, UserDict
 from fewmax.cli.output import note, printable
-from fewmax.text.reader import STANDARD_INPUT, read_documents, split_lines
+from fewmax.cli.vectors_lines import (
+    Query,
+    counted,
+    fields,
+    known,
+    line_blocks,
+    print_answers,
+    print_neighbours,
+    print_words,
+)
+from fewmax.text.reader import STANDARD_INPUT
 
 if TYPE_CHECKING:
     from fewmax.vectors.ngrams import Floats
-
-Parsed = TypeVar("Parsed")
-Query = tuple[list[Any], list[str]]  # the positive terms, and the negative ones
 
 File = Annotated[
     str, Argument(metavar="FILE", help="Vectors: word2vec text or binary, GloVe, or fastText.")
@@ -61,18 +68,18 @@ def near(
         raise InputError("--by-vector reads standard input, and takes no WORD")
     model, taken = _load(file, words, limit, encoding, mmap), negative or []
     if words:
-        return _print_words(model.most_similar(words, taken, top, restrict_vocab=restrict_vocab))
+        return print_words(model.most_similar(words, taken, top, restrict_vocab=restrict_vocab))
     model[taken]  # an unknown one would fail every line
 
     def parse(line: str) -> Query:
         if by_vector:
             return [_vector(line, model)], taken
-        terms = _fields(line)
+        terms = fields(line)
         minus = [term for term in terms if term[0] == "-" and term[1:] and term not in model]
         plus = [term for term in terms if term not in minus]
-        return _known(plus, model), _known([term[1:] for term in minus], model) + taken
+        return known(plus, model), known([term[1:] for term in minus], model) + taken
 
-    _print_neighbours(model, parse, encoding, top, restrict_vocab, is_numbered=by_vector)
+    print_neighbours(model, parse, encoding, top, restrict_vocab, is_numbered=by_vector)
 
 
 def analogy(
@@ -94,13 +101,13 @@ def analogy(
     model = _load(file, a is not None, limit, encoding, mmap)
     if a is not None:
         terms: list[Any] = [b, c]
-        return _print_words(model.most_similar(terms, [a], top, restrict_vocab=restrict_vocab))
+        return print_words(model.most_similar(terms, [a], top, restrict_vocab=restrict_vocab))
 
     def parse(line: str) -> Query:
-        first, *others = _known(_counted(_fields(line), 3), model)
+        first, *others = known(counted(fields(line), 3), model)
         return others, [first]
 
-    _print_neighbours(model, parse, encoding, top, restrict_vocab)
+    print_neighbours(model, parse, encoding, top, restrict_vocab)
 
 
 def similarity(
@@ -114,7 +121,7 @@ def similarity(
 ) -> None:
     """Print the cosine of two words."""
     model = _load(file, words, limit, encoding, mmap)
-    _print_answers(model, words, encoding, lambda two: f"{model.similarity(*_counted(two, 2)):.4f}")
+    print_answers(model, words, encoding, lambda two: f"{model.similarity(*counted(two, 2)):.4f}")
 
 
 def odd_one_out(
@@ -128,7 +135,7 @@ def odd_one_out(
 ) -> None:
     """Print the word that fits the others least."""
     model = _load(file, words, limit, encoding, mmap)
-    _print_answers(model, words, encoding, lambda given: printable(model.doesnt_match(given)))
+    print_answers(model, words, encoding, lambda given: printable(model.doesnt_match(given)))
 
 
 def lookup(
@@ -147,7 +154,7 @@ def lookup(
         pairs = zip(given, model[given], strict=True)
         return "\n".join(f"{printable(word)} {_numbers(row)}" for word, row in pairs)
 
-    _print_answers(model, words, encoding, rows)
+    print_answers(model, words, encoding, rows)
 
 
 def embed(
@@ -177,7 +184,7 @@ def embed(
         tokenizer or ("jieba" if entries else "whitespace"), user_dict=entries
     )
     unmatched = 0
-    for block in [[" ".join(words)]] if words else _blocks(encoding):
+    for block in [[" ".join(words)]] if words else line_blocks(encoding):
         for line in block:
             mean = model.get_mean_vector([word for word in splitter.split(line) if word != " "])
             unmatched += bool(line.strip()) and not mean.any()
@@ -242,98 +249,17 @@ def _load(
     return vectors.load(file, limit=limit, encoding=encoding, mmap=mmap)
 
 
-def _blocks(encoding: str) -> Iterator[list[str]]:
-    """Lines as they arrive: one at a time from a person, and thousands from a file."""
-    for name, blocks in read_documents(STANDARD_INPUT, encoding):
-        yield from split_lines(blocks, name)
-
-
-def _parsed(
-    parse: Callable[[str], Parsed], encoding: str
-) -> Iterator[list[tuple[int, str, Parsed | None]]]:
-    """A blank or bad line gives None. A bad one is reported, and fails the command at the end."""
-    number, has_failed = 0, False
-    for lines in _blocks(encoding):
-        block = []
-        for line in lines:
-            number, parsed = number + 1, None
-            try:
-                parsed = parse(line) if _fields(line) else None
-            except InputError as error:
-                note(f"fewmax: line {number:,}: {printable(str(error))}")
-                has_failed = True
-            block.append((number, line, parsed))
-        yield block
-        sys.stdout.flush()
-    if has_failed:
-        raise typer.Exit(1)
-
-
-def _print_answers(
-    model: "vectors.Vectors",
-    words: list[str] | None,
-    encoding: str,
-    answer: Callable[[list[str]], str],
-) -> None:
-    """A line without an answer gets an empty one, so that the rest stay aligned."""
-    if words:
-        return print(answer(words))
-    for block in _parsed(lambda line: answer(_known(_fields(line), model)), encoding):
-        print(*(text or "" for _, _, text in block), sep="\n")
-
-
-def _print_neighbours(
-    model: "vectors.Vectors",
-    parse: Callable[[str], Query],
-    encoding: str,
-    top: int,
-    restrict_vocab: int | None,
-    is_numbered: bool = False,
-) -> None:
-    for block in _parsed(parse, encoding):
-        good = [(number, line, query) for number, line, query in block if query]
-        positive, negative = ([query[side] for _, _, query in good] for side in (0, 1))
-        found = model.most_similar_batch(
-            positive, negative, topn=top, restrict_vocab=restrict_vocab
-        )
-        for (number, line, _), words in zip(good, found, strict=True):
-            _print_words(
-                words, f"{number if is_numbered else printable(' '.join(_fields(line)))}\t"
-            )
-
-
-def _fields(line: str) -> list[str]:
-    return re.findall("[^ \t]+", line)  # any other space may be a part of a word
-
-
-def _counted(words: list[str], count: int) -> list[str]:
-    if len(words) != count:
-        raise InputError(f"expected {count} words; got {len(words)}")
-    return words
-
-
-def _known(words: list[str], model: "vectors.Vectors") -> list[str]:
-    """The model's own error seeks close spellings, which takes too long for many lines."""
-    for word in () if model.ngrams else words:
-        if word not in model:
-            raise InputError(f"{word!r:.80} is not among the {len(model):,} words")
-    return words
-
-
 def _vector(line: str, model: "vectors.Vectors") -> "Floats":
+    from fewmax.vectors.terms import as_vector
+
     try:
-        return model._checked([float(field) for field in re.findall(r"[^\s,\[\]]+", line)])
+        return as_vector([float(field) for field in re.findall(r"[^\s,\[\]]+", line)], model.dim)
     except ValueError:
         raise InputError(f"expected {model.dim} finite numbers; got {line!r:.60}") from None
 
 
 def _numbers(vector: "Floats") -> str:
     return " ".join(f"{number:.9g}" for number in vector.tolist())
-
-
-def _print_words(words: Iterable[tuple[str, float]], start: str = "") -> None:
-    for word, cosine in words:
-        print(f"{start}{cosine:.4f}\t{printable(word)}")
 
 
 def _describe(score: vectors.PairEvaluation | vectors.AnalogyEvaluation) -> str:

@@ -20,9 +20,9 @@ from fewmax.text.sources import names_of
 from fewmax.text.stream import BLOCK_IDS, END_ID, LEFT_OUT, stream_files, stream_lines
 from fewmax.text.user_dict import UserDict
 from fewmax.text.vocabulary import Ids, too_few_words
-from fewmax.vectors.model import Word
 from fewmax.vectors.ngrams import Floats
 from fewmax.vectors.settings import Settings
+from fewmax.vectors.terms import Word
 
 Text = Source | Iterable[Source] | Iterable[Iterable[Word]]
 Probabilities = NDArray[np.float64]

@@ -1,6 +1,5 @@
 """Score vectors on rated pairs and on analogies. Case is ignored, as in published figures."""
 
-import unicodedata
 from collections.abc import Sequence
 from itertools import compress
 from typing import TYPE_CHECKING
@@ -10,8 +9,9 @@ from numpy.typing import NDArray
 
 from fewmax.text.reader import Source
 from fewmax.vectors import search
-from fewmax.vectors.question_sets import Analogies, Pairs, read_questions
+from fewmax.vectors.questions.reading import Analogies, Pairs, read_questions
 from fewmax.vectors.results import AnalogyEvaluation, PairEvaluation
+from fewmax.vectors.spellings import fold
 
 if TYPE_CHECKING:
     from fewmax.vectors.model import Vectors
@@ -44,10 +44,6 @@ def evaluate(
     covered = [[cases[word] for word in row] for row in compress(asked, is_covered)]
     is_right[is_covered] = _are_right(model, covered, count)
     return _accuracies(questions, is_right, is_covered)
-
-
-def fold(word: str) -> str:
-    return unicodedata.normalize("NFC", word).casefold()
 
 
 def _spearman(*samples: NDArray[np.floating]) -> float | None:

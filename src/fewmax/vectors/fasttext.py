@@ -17,6 +17,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fewmax._app.activity import tracked
 from fewmax._app.arrays import all_finite
 from fewmax._app.system import usable_memory
 from fewmax._errors import InputError, option
@@ -255,7 +256,8 @@ def encode(model: Vectors) -> Iterator[bytes | memoryview]:
     for block in search.blocks(size):
         yield _row_bytes(subwords.own[block] if subwords else model._rows(block))
     if subwords:
-        yield from (_row_bytes(subwords.bucket_rows(b)) for b in search.blocks(ngrams.buckets))
+        for block in tracked("writing the buckets", search.blocks(ngrams.buckets)):
+            yield _row_bytes(subwords.bucket_rows(block))
     yield _TABLE.pack(False, size, dim)
     yield from (_row_bytes(history.outputs[block]) for block in search.blocks(size))
 

@@ -1,6 +1,5 @@
 """Words and their vectors: look-up, neighbours and analogies."""
 
-import difflib
 import functools
 import unicodedata
 from collections import Counter
@@ -11,27 +10,19 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fewmax._app.activity import tracked
 from fewmax._app.arrays import all_finite
 from fewmax._app.settings import check_count
 from fewmax._errors import InputError
 from fewmax.text.reader import Source
 from fewmax.text.tokenizers import Tokenizer, make_tokenizer
 from fewmax.text.user_dict import UserDict
-from fewmax.vectors import search
-from fewmax.vectors.evaluation import evaluate, fold
+from fewmax.vectors import search, spellings
+from fewmax.vectors.evaluation import evaluate
 from fewmax.vectors.history import History
 from fewmax.vectors.ngrams import Floats, Subwords
 from fewmax.vectors.results import AnalogyEvaluation, PairEvaluation
-
-Word = str | int
-Terms = Word | ArrayLike | Iterable[Word | ArrayLike]
-
-SUGGESTIONS = 5
-MAX_WORDS_TO_COMPARE = 200_000  # files put frequent words first
-
-
-class UnknownWordError(InputError, KeyError):
-    __str__ = InputError.__str__  # KeyError's would put quotes round the message
+from fewmax.vectors.terms import Terms, Word, as_vector, weighted
 
 
 class Vectors:
@@ -118,11 +109,7 @@ class Vectors:
     def index(self, word: Word) -> int:
         """The row of `word` in `matrix`."""
         if (index := self._find(word)) is None:
-            close = ", ".join(map(repr, self._close_spellings(str(word))))
-            raise UnknownWordError(
-                f"{word!r} is not among the {len(self):,} words"
-                + (f"; close spellings: {close}" if close else "")
-            )
+            raise spellings.unknown_word(word, self.words)
         return index
 
     def similarity(self, first: Word, second: Word) -> float:
@@ -188,7 +175,8 @@ class Vectors:
         self, vector: ArrayLike, topn: int = 10, *, restrict_vocab: int | None = None
     ) -> list[tuple[str, float]]:
         """The words closest to a vector, with their cosines."""
-        return self.most_similar([self._checked(vector)], topn=topn, restrict_vocab=restrict_vocab)
+        query = as_vector(vector, self.dim)
+        return self.most_similar([query], topn=topn, restrict_vocab=restrict_vocab)
 
     def doesnt_match(self, words: Iterable[Word]) -> str:
         """The odd one out: the word that is furthest from the mean of their unit vectors."""
@@ -266,19 +254,7 @@ class Vectors:
 
     @functools.cached_property
     def _decomposed_ids(self) -> dict[str, int]:
-        """The rows of the words that are not in NFC, by their NFC."""
-        return {
-            unicodedata.normalize("NFC", word): index
-            for word, index in reversed(self._ids.items())
-            if not unicodedata.is_normalized("NFC", word)
-        }
-
-    def _close_spellings(self, word: str) -> list[str]:
-        folded = fold(word)
-        other_cases = [each for each in self.words if fold(each) == folded]
-        candidates = [each for each in self.words[:MAX_WORDS_TO_COMPARE] if len(each) < 100]
-        close = difflib.get_close_matches(folded[:100], candidates, SUGGESTIONS, cutoff=0.65)
-        return list(dict.fromkeys(other_cases + close))[:SUGGESTIONS]
+        return spellings.decomposed_ids(self._ids)
 
     def _rows(self, ids: Any) -> Floats:
         if self._table is None or "matrix" in vars(self):
@@ -287,7 +263,7 @@ class Vectors:
 
     def _first_rows(self, count: int) -> Floats:
         rows = np.empty((count, self.dim), np.float32)
-        for block in search.blocks(count):
+        for block in tracked("making the vectors", search.blocks(count)):
             rows[block] = self._rows(block)
         return rows
 
@@ -303,31 +279,15 @@ class Vectors:
         rows[~is_known] = _finite(self._subwords.unseen(unseen))
         return rows
 
-    def _checked(self, given: Any) -> Floats:
-        vector = np.asarray(given)
-        if vector.shape == (self.dim,) and vector.dtype.kind in "iuf":
-            with np.errstate(over="ignore"):
-                if all_finite(vector := vector.astype(np.float32)):
-                    return vector
-        raise InputError(
-            f"give one word, or a vector of {self.dim} finite numbers, such as "
-            f"`model[words].mean(0)`; got {given!r:.60}"
-        )
-
     def _sum_terms(self, positive: Terms | None, negative: Terms | None, out: Floats) -> list[int]:
         """Write a query's vector to `out`. Returns the rows of its words."""
-        terms = [(sign, t) for sign, side in ((1, positive), (-1, negative)) for t in _listed(side)]
-        if not terms:
-            raise InputError("give at least one word or vector")
         total, given = np.zeros(self.dim), []
-        for sign, term in terms:
-            is_weighted = isinstance(term, tuple) and len(term) == 2 and isinstance(term[0], str)
-            key, weight = term if is_weighted else (term, 1)
+        for key, weight in weighted(positive, negative):
             if isinstance(key, str | Integral):
                 given.append(self._find(key))
                 key = search.unit(self._look_up([str(key)]))[0]
-            total += self._checked(key) * np.float64(sign * weight)
-        out[:] = self._checked(total)
+            total += as_vector(key, self.dim) * np.float64(weight)
+        out[:] = as_vector(total, self.dim)
         return [index for index in given if index is not None]
 
     def _count(self, restrict_vocab: int | None) -> int:
@@ -351,18 +311,6 @@ class Vectors:
 
 def ids_of(words: list[str]) -> dict[str, int]:
     return dict(zip(words, range(len(words)), strict=True))
-
-
-def _listed(terms: Any) -> list[Any]:
-    """Whole numbers are words, so only fractions make a flat list one vector."""
-    if terms is None:
-        return []
-    if isinstance(terms, str) or not isinstance(terms, Iterable):
-        return [terms]
-    if isinstance(terms, np.ndarray) and terms.ndim == 1 and terms.dtype.kind == "f":
-        return [terms]
-    items = list(terms)
-    return [terms] if any(isinstance(item, float | np.floating) for item in items) else items
 
 
 def _finite(rows: Floats) -> Floats:

@@ -6,6 +6,7 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from fewmax._app.activity import tracked
 from fewmax.vectors.ngrams import Floats
 
 QUERIES_AT_ONCE, ROWS_AT_ONCE = 512, 1 << 13
@@ -40,7 +41,7 @@ def nearest(
 ) -> list[list[tuple[int, float]]]:
     """Each query's best rows and cosines, among the rows whose `inverse_lengths` are `scales`."""
     found = []
-    for start in range(0, len(queries), QUERIES_AT_ONCE):
+    for start in tracked("searching", range(0, len(queries), QUERIES_AT_ONCE)):
         part = slice(start, start + QUERIES_AT_ONCE)
         enough = min(top + max(map(len, left_out[part])), len(scales))
         ids, cosines = _best(table, scales, unit(queries[part]), enough)

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from fewmax._app.activity import tracked
 from fewmax._app.files import locked, refuse_foreign_files, saving, staging
 from fewmax._errors import InputError, occupied, option
 from fewmax.text.reader import STANDARD_INPUT, Source
@@ -122,7 +123,8 @@ def _blocks(
         return encode(model.words[part], fasttext.checked_rows(model._rows(part)))
 
     with ThreadPoolExecutor(threads) as pool:
-        for first in range(0, len(starts), turn):  # in batches, to bound the memory in use
+        # In batches, to bound the memory in use.
+        for first in tracked("writing the rows", range(0, len(starts), turn)):
             yield from pool.map(block, starts[first : first + turn])
 
 

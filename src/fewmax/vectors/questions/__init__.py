@@ -1,0 +1,1 @@
+"""The files that `evaluate` reads: rated pairs and analogies."""

@@ -80,6 +80,21 @@ def test_a_fasttext_model_is_trained_on_in_place(tmp_path, name):
     assert new._history.counts[new.index("the")] == old._history.counts[old.index("the")] + 1
 
 
+@pytest.mark.parametrize("junk", [np.nan, 3e38])
+def test_junk_in_unused_buckets_does_not_spoil_training_on(tmp_path, junk):
+    """With under ten threads, fastText initialises only a part of its table."""
+    old = vectors.train(FIRST, path := tmp_path / "old.bin", settings=changed(**SUBWORDS))
+    clean = vectors.train(SECOND, settings=SMALL, init=path, threads=1)
+    assert len(clean._subwords.shared) < 3000
+    content = bytearray(path.read_bytes())
+    end = len(content) - 17 - old.matrix.nbytes
+    buckets = np.frombuffer(content, "<f4", 20_000 * 12, end - 20_000 * 48).reshape(-1, 12)
+    buckets[old._subwords.places < 0] = junk
+    path.write_bytes(content)
+    model = vectors.train(SECOND, tmp_path / "new.bin", settings=SMALL, init=path, threads=1)
+    assert (model[[*NAMES, "unseen"]] == clean[[*NAMES, "unseen"]]).all()
+
+
 def test_old_vectors_in_the_texts_folder_are_not_text(tmp_path):
     vectors.train(FIRST, tmp_path / "old.vec", settings=SMALL)
     (tmp_path / "text").write_text("".join(" ".join(line) + "\n" for line in SECOND))
@@ -127,11 +142,19 @@ def test_resuming_a_finished_run_does_nothing(topic_text, tmp_path, options):
     again = vectors.train(topic_text, out, settings=settings, resume=True)
     assert (again.matrix == model.matrix).all()
     cases = [(topic_text, {"dim": 5}, "`dim` 12, not 5"), (FIRST, {}, "another text")]
-    cases += [(topic_text, {"epochs": 9}, "`epochs` 3, not 9")] * bool(options)
+    for name, value in [("epochs", 9), ("subsample", 0.5), ("buckets", 9)] * bool(options):
+        cases.append((topic_text, {name: value}, f"`{name}` .*, not {value}"))
     for lines, other, message in cases:
         with pytest.raises(InputError, match=f"cannot resume.*{message}"):
             vectors.train(lines, out, settings=dataclasses.replace(settings, **other), resume=True)
     assert (list(tmp_path.iterdir()), out.stat().st_mtime_ns) == ([out], written)
+
+
+def test_the_start_is_not_taken_for_a_finished_run(tmp_path):
+    vectors.train(FIRST, old := tmp_path / "old.bin", settings=SMALL)
+    for out in (old, shutil.copy(old, tmp_path / "copy.bin")):
+        with pytest.raises(InputError, match="cannot tell whether this run has finished"):
+            vectors.train(FIRST[::-1], out, settings=SMALL, init=old, resume=True)
 
 
 def test_a_user_dictionary_stays_with_its_vectors(tmp_path):

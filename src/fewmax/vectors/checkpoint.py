@@ -23,7 +23,7 @@ from fewmax._app.files import clear, saving, staging
 from fewmax._app.settings import differences
 from fewmax._errors import InputError, newer_format, option, other_run
 from fewmax.text.user_dict import UserDict, user_dict_from_json
-from fewmax.vectors.history import History
+from fewmax.vectors.history import KEEP_ALL, History
 from fewmax.vectors.model import Vectors
 from fewmax.vectors.ngrams import Floats
 from fewmax.vectors.settings import Settings
@@ -77,7 +77,7 @@ class Checkpoint:
             epochs=min(settings.epochs, 2**31 - 1),
             min_count=min(settings.min_count, 2**31 - 1),
             samples=settings.samples,
-            subsample=settings.subsample or 0.999,  # fastText's 0 would drop every word
+            subsample=settings.subsample or KEEP_ALL,
         )
         if ngrams := ngrams_of(settings):
             sharing = sharing or Sharing.of(self.words, ngrams)

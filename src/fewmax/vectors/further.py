@@ -12,15 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
 import numpy as np
-from numpy.typing import NDArray
 
+from fewmax._app.activity import doing
 from fewmax._errors import InputError, option
 from fewmax.vectors import search
 from fewmax.vectors.corpus import Corpus
 from fewmax.vectors.cpu_sweeps import CpuSweeper
 from fewmax.vectors.history import History
 from fewmax.vectors.model import Vectors
-from fewmax.vectors.ngrams import Floats, Subwords
+from fewmax.vectors.ngrams import Floats, Ids, Subwords
 from fewmax.vectors.settings import Settings
 from fewmax.vectors.sharing import Sharing
 
@@ -30,6 +30,7 @@ USUAL_LENGTHS = 2.0, 4.0
 # A rotation is fitted only to this many shared words for each dimension, or more.
 MIN_WORDS_PER_DIMENSION = 4
 FITTING_SWEEPS = 4
+MAX_NUMBER = 1e30
 
 
 def adopt_settings(settings: Settings, old: Vectors) -> Settings:
@@ -109,7 +110,8 @@ class Further:
         totals = np.zeros((len(sharing.members), old.shape[1]), np.float32)
         totals[self.known] = old.own[self._old_ids]
         for block in search.blocks(len(sharing.buckets)):
-            np.add.at(totals, sharing.bucket_rows[block], old.bucket_rows(sharing.buckets[block]))
+            rows = _sound(old.bucket_rows(sharing.buckets[block]))
+            np.add.at(totals, sharing.bucket_rows[block], rows)
         totals /= sharing.members[:, None].astype(np.float32)
         return totals
 
@@ -131,7 +133,8 @@ class Further:
 
     def merge(self, trained: Vectors) -> Vectors:
         """The old words in their order, and then the new. An absent word keeps its vector."""
-        model = self._merge(trained, cast(History, trained._history))
+        with doing("merging with the old vectors"):
+            model = self._merge(trained, cast(History, trained._history))
         model._user_dict = trained._user_dict or self._old._user_dict
         return model
 
@@ -171,25 +174,22 @@ class Further:
             own[:] = own * (subwords.add_ngrams(words[block], sums) + 1) - sums
         return Vectors._of(words, subwords, history)
 
-    def _merge_buckets(
-        self, sharing: Sharing, rows: Floats
-    ) -> tuple[Floats, NDArray[np.int32] | None]:
+    def _merge_buckets(self, sharing: Sharing, rows: Floats) -> tuple[Floats, Ids | None]:
         """Each bucket in use gets the change of its row. Returns `shared` and `places`."""
         if not (old := self._old._subwords):
             return rows, sharing.subwords(self._corpus.words, rows).places
-        changes, places = rows - self._old_rows(old, sharing), old.places
-        homes = sharing.buckets
-        if places is not None:
-            homes = len(old.shared) + np.arange(len(homes), dtype=np.int32)
-            places = places.copy()
-            places[sharing.buckets] = homes
-        shared = np.empty(
-            (max(len(old.shared), homes.max(initial=0) + 1), rows.shape[1]), np.float32
-        )
-        shared[: len(old.shared)] = old.shared
-        for block in search.blocks(len(homes)):
-            before = old.bucket_rows(sharing.buckets[block])
-            shared[homes[block]] = before + changes[sharing.bucket_rows[block]]
+        # Most buckets of fewmax's own models are zeros, which take no memory.
+        blocks = search.blocks(old.ngrams.buckets)
+        is_kept = np.concatenate([_sound(old.bucket_rows(b)).any(axis=1) for b in blocks])
+        is_kept[sharing.buckets] = True
+        kept, places = np.flatnonzero(is_kept), np.full(len(is_kept), -1, np.int32)
+        places[kept] = np.arange(len(kept))
+        shared = np.empty((len(kept), rows.shape[1]), np.float32)
+        for block in search.blocks(len(kept)):
+            shared[block] = _sound(old.bucket_rows(kept[block]))
+        rows -= self._old_rows(old, sharing)
+        for block in search.blocks(len(sharing.buckets)):
+            shared[places[sharing.buckets[block]]] += rows[sharing.bucket_rows[block]]
         return shared, places
 
     def _alignment(self, new: Floats) -> tuple[Floats, np.float32, Floats]:
@@ -208,3 +208,10 @@ class Further:
                 rotation, scale = left @ right, float(np.linalg.norm(theirs) / np.linalg.norm(ours))
                 shift = means[1] - means[0] @ rotation * scale
         return rotation.astype(np.float32), np.float32(scale), shift.astype(np.float32)
+
+
+def _sound(buckets: Floats) -> Floats:
+    """fastText can leave a bucket that no word has uninitialised. Such junk becomes zeros."""
+    if not buckets.size or -MAX_NUMBER < buckets.min() <= buckets.max() < MAX_NUMBER:
+        return buckets
+    return np.where((abs(buckets) < MAX_NUMBER).all(axis=1, keepdims=True), buckets, np.float32(0))

@@ -7,6 +7,8 @@ from numpy.typing import NDArray
 
 from fewmax.vectors.ngrams import Floats
 
+KEEP_ALL = 0.999  # for a `subsample` of 0, with which fastText would drop every word
+
 
 @dataclass(frozen=True, kw_only=True)
 class History:

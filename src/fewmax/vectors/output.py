@@ -1,18 +1,23 @@
 """The file that a run writes and its checkpoint, and what they may replace."""
 
 import dataclasses
+import os
 import re
 import warnings
 from collections.abc import Callable
 from pathlib import Path
 
 from fewmax._app.files import first_bytes, refuse_foreign_files, refuse_inputs
-from fewmax._errors import InputError, option
+from fewmax._errors import InputError, option, other_run
 from fewmax.text.reader import Source, open_bytes
 from fewmax.text.sources import list_files
+from fewmax.text.user_dict import UserDict
 from fewmax.vectors import checkpoint, fasttext, reading, segmenter_file, writing
 from fewmax.vectors.checkpoint import Checkpoint
+from fewmax.vectors.corpus import Corpus
+from fewmax.vectors.history import KEEP_ALL
 from fewmax.vectors.model import Vectors
+from fewmax.vectors.settings import Settings
 
 
 class Output:
@@ -80,6 +85,42 @@ class Output:
         if saved.replaces is None and self._stamp:
             return self._path.stat().st_mtime_ns <= self.checkpoint.stat().st_mtime_ns
         return saved.replaces == self._stamp
+
+
+def check_finished(
+    model: Vectors,
+    corpus: Corpus,
+    settings: Settings,
+    old: Vectors | None,
+    user_dict: UserDict,
+    out: Source | None,
+) -> None:
+    """As far as the file tells how it was trained. A fastText model tells the most."""
+    found: dict[str, object] = {"dim": model.dim}
+    if history := model._history:
+        names = ("model", "window", "samples", "epochs", "min_count")
+        found |= {name: getattr(history, name) for name in names}
+        found["subsample"] = 0 if history.subsample == KEEP_ALL else history.subsample
+        found["ngrams"] = model.ngrams and "{}-{}".format(*model.ngrams)
+    if subwords := model._subwords:
+        found["buckets"] = subwords.ngrams.buckets
+    changes = [
+        f"{option(name)} {value or 'off'}, not {getattr(settings, name) or 'off'}"
+        for name, value in found.items()
+        if value != getattr(settings, name)
+    ]
+    words = old.words + [word for word in corpus.words if word not in old] if old else corpus.words
+    if model._user_dict != user_dict:
+        changes.append(f"{'another' if model._user_dict else 'no'} {option('user_dict')}")
+    if not changes and model.words != words:
+        changes = ["another text or vocabulary"]
+    if changes:
+        raise other_run(os.fspath(out or ""), changes)
+    if old and len(old) == len(model) and (old[corpus.words] == model[corpus.words]).all():
+        raise InputError(
+            f"cannot tell whether this run has finished, since {out} holds the vectors of "
+            f"{option('init')}. To train them on this text, pass {option('overwrite', True)}"
+        )
 
 
 def _holds_vectors(path: Path) -> bool:

@@ -6,10 +6,11 @@ from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from fewmax._app.activity import doing
 from fewmax._app.files import refuse_inputs
 from fewmax._app.settings import check_count
 from fewmax._app.system import check_memory, usable_cores
-from fewmax._errors import InputError, either, option, other_run
+from fewmax._errors import InputError, either, option
 from fewmax._kernels.cpu.aligned import padded
 from fewmax.text.reader import Source
 from fewmax.text.sources import list_files
@@ -21,7 +22,7 @@ from fewmax.vectors.cpu import CpuTrainer
 from fewmax.vectors.epochs import Report, Run
 from fewmax.vectors.further import Further, adopt_settings
 from fewmax.vectors.model import Vectors
-from fewmax.vectors.output import Output
+from fewmax.vectors.output import Output, check_finished
 from fewmax.vectors.results import Start
 from fewmax.vectors.settings import Settings
 from fewmax.vectors.sharing import Sharing, ngrams_of
@@ -113,7 +114,7 @@ def train(
         )
         settings = dataclasses.replace(settings, tokenizer=corpus.tokenizer)
         if finished:
-            _check_finished(finished, corpus, settings, old, entries, out)
+            check_finished(finished, corpus, settings, old, entries, out)
             report(_start(corpus, settings, settings.epochs, device, 0, None))
             return finished
         if output:
@@ -121,8 +122,9 @@ def train(
         corpus.warn_of_subsampling(settings)
 
         ngrams = old._subwords.ngrams if old and old._subwords else ngrams_of(settings)
-        sharing = Sharing.of(corpus.words, ngrams) if ngrams else None
-        further = Further(old, corpus, settings, sharing) if old else None
+        with doing("setting up the tables"):
+            sharing = Sharing.of(corpus.words, ngrams) if ngrams else None
+            further = Further(old, corpus, settings, sharing) if old else None
         trainer = _new_trainer(corpus, settings, sharing, threads, gpu)
         state = Checkpoint(
             settings,
@@ -169,34 +171,6 @@ def _check_writable(words: list[str], settings: Settings, format: str | None) ->
     writing.check_words(words)
     if format == "fasttext":
         fasttext.check_writable(len(words), settings.dim, settings.buckets * bool(settings.ngrams))
-
-
-def _check_finished(
-    model: Vectors,
-    corpus: Corpus,
-    settings: Settings,
-    old: Vectors | None,
-    user_dict: UserDict,
-    out: Source | None,
-) -> None:
-    """As far as the file tells how it was trained. A fastText model tells the most."""
-    found: dict[str, object] = {"dim": model.dim}
-    if history := model._history:
-        names = ("model", "window", "samples", "epochs", "min_count")
-        found |= {name: getattr(history, name) for name in names}
-        found["ngrams"] = model.ngrams and "{}-{}".format(*model.ngrams)
-    changes = [
-        f"{option(name)} {value or 'off'}, not {getattr(settings, name) or 'off'}"
-        for name, value in found.items()
-        if value != getattr(settings, name)
-    ]
-    words = old.words + [word for word in corpus.words if word not in old] if old else corpus.words
-    if model._user_dict != user_dict:
-        changes.append(f"{'another' if model._user_dict else 'no'} {option('user_dict')}")
-    if not changes and model.words != words:
-        changes = ["another text or vocabulary"]
-    if changes:
-        raise other_run(os.fspath(out or ""), changes)
 
 
 def _new_trainer(

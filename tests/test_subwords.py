@@ -40,6 +40,23 @@ def test_merged_rows_give_fasttexts_means(ngrams):
     assert len(sharing.members) == len(kinds)
 
 
+def test_rows_shrink_by_how_rarely_the_text_used_them():
+    sharing, counts = Sharing.of(["plays", "played"], Ngrams(3, 6, 99_999)), np.array([1000, 3000])
+    table, start = np.full((2, 3, 1), [[[10]], [[5]]], np.float32)  # own, own, shared
+    assert sharing.shrunk(table, counts, None)[:, 0] == pytest.approx([8, 9, 9.2])
+    assert sharing.shrunk(table, counts, start)[:, 0] == pytest.approx([9, 9.5, 9.6])
+    assert (table == 10).all()
+
+
+def test_a_result_that_had_to_wait_in_its_checkpoint_is_the_same(topic_text, tmp_path):
+    out, options = tmp_path / "out.bin", {"settings": SMALL, "threads": 1}
+    with pytest.raises(InputError, match="something else wrote"):
+        vectors.train(topic_text, out, report=lambda _: out.write_text("other"), **options)
+    out.unlink()
+    resumed = vectors.train(topic_text, out, resume=True, **options)
+    assert (resumed.matrix == vectors.train(topic_text, **options).matrix).all()
+
+
 def test_a_sweep_follows_its_formula():
     chance, sharing = np.random.default_rng(0), Sharing.of(WORDS, Ngrams(2, 4, 40))
     trained = np.zeros((len(WORDS), 32), np.float32)

@@ -95,9 +95,17 @@ class Further:
 
     def fill(self, inputs: Floats, outputs: Floats) -> None:
         """Put what the old model knows over the tables of a fresh run."""
-        dim = self._old.dim
         if self._outputs is not None:
-            outputs[self.known, :dim] = self._outputs
+            outputs[self.known, : self._old.dim] = self._outputs
+        self._fill_inputs(inputs)
+
+    def first_rows(self, shape: tuple[int, ...]) -> Floats:
+        """The input table that the run started from, without its random numbers or padding."""
+        self._fill_inputs(inputs := np.zeros(shape, np.float32))
+        return inputs[:, : self._old.dim]
+
+    def _fill_inputs(self, inputs: Floats) -> None:
+        dim = self._old.dim
         if not self._sharing:
             inputs[self.known, :dim] = self._vectors * self._scale
         elif self._old._subwords:

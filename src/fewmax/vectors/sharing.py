@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 from fewmax.vectors.ngrams import Floats, Ids, Ngrams, Starts, Subwords
 from fewmax.vectors.settings import Settings
 
-# fastText gives all of a word's rows the same update. Here a row's part grows with the number of
-# words that have it, and a word's own row gets less. That stands in for the noise that fastText's
-# busy rows pick up, to which it owes its analogies of word forms.
-SHARED_POWER, OWN_PACE = 0.22, 0.3
+# A row with few uses is mostly noise, so training ends by taking this much off what it has learned,
+# and half as much at this many uses. That favours the endings and stems that many words share.
+SHRINKAGE, HALFWAY_USES = 0.4, 1000
 
 
 def ngrams_of(settings: Settings) -> Ngrams | None:
@@ -66,10 +65,7 @@ class Sharing:
         entries, repeats = np.unique(owners * len(members) + rows, return_counts=True)
         owners, rows = np.divmod(entries, len(members))
         shares = repeats * members[rows] / (counts + 1)[owners]
-        paces = np.bincount(rows) ** SHARED_POWER
-        paces[: len(words)] = OWN_PACE
-        steps = repeats * paces[rows]
-        steps /= np.bincount(owners, shares * steps)[owners]
+        steps = repeats / np.bincount(owners, shares * repeats)[owners]  # 1, but for repeats
         return cls(
             ngrams=ngrams,
             starts=np.append(0, np.bincount(owners).cumsum()),
@@ -85,6 +81,15 @@ class Sharing:
         """The most that a word's vector gets of a random word's change, on average."""
         steps = np.bincount(self.rows, self.steps) / (len(self.starts) - 1)
         return float(np.add.reduceat(self.shares * steps[self.rows], self.starts[:-1]).max())
+
+    def shrunk(self, table: Floats, counts: NDArray[np.int64], start: Floats | None) -> Floats:
+        """A copy of `table`, with its rarely used rows moved back towards `start`, or zeros."""
+        uses = np.bincount(self.rows, counts.repeat(np.diff(self.starts)))
+        losses = (SHRINKAGE / (1 + uses / HALFWAY_USES)).astype(np.float32)[:, None]
+        rows = table * (1 - losses)
+        if start is not None:
+            rows += start * losses
+        return rows
 
     def subwords(self, words: list[str], table: Floats) -> Subwords:
         """The model in which every member of a row equals it."""

@@ -149,8 +149,7 @@ def train(
         del saved
         state = run.finish()
         del run, trainer
-        model = state.vectors(sharing=sharing)
-        model = further.merge(model) if further else model
+        model = _result(state, corpus, sharing, further)
         if output and format:
             output.save(model, format, threads, state)
     return model
@@ -187,6 +186,19 @@ def _new_trainer(
     from fewmax.vectors.gpu import GpuTrainer
 
     return GpuTrainer(corpus, settings, gpu, sharing)
+
+
+def _result(
+    state: Checkpoint, corpus: Corpus, sharing: Sharing | None, further: Further | None
+) -> Vectors:
+    """`state` stays as it is, since it may yet become a checkpoint."""
+    if sharing:
+        start = further.first_rows(state.inputs.shape) if further else None
+        inputs = sharing.shrunk(state.inputs[:, : state.settings.dim], corpus.counts, start)
+        state = dataclasses.replace(state, inputs=inputs)
+        del start
+    model = state.vectors(sharing=sharing)
+    return further.merge(model) if further else model
 
 
 def _start(

@@ -1,9 +1,9 @@
 """Word vectors beside gensim and fastText: the time of whole processes, and their quality.
 
-    python benchmarks/vectors.py TEXT SET... [--only PART...] [--peers gensim] [--seeds 1]
+    python benchmarks/vectors.py TEXT SET... [--only PART...] [--fasttext PROGRAM] [--seeds 1]
 
-TEXT is uncompressed and split at spaces. Each SET is rated pairs or analogies. The peers need
-`pip install gensim fasttext`, and the memory figures need Linux.
+TEXT is uncompressed and split at spaces. Each SET is rated pairs or analogies. It needs
+`pip install gensim`, and Linux for the memory figures. `subwords.py` says how to build PROGRAM.
 """
 
 import argparse
@@ -17,14 +17,16 @@ from common import Run, describe_machine, print_table, run
 
 from fewmax import vectors
 
-PEERS, SEEDS = ("gensim", "fastText"), (1, 2, 3)
-THREADS = 2
+SEEDS, THREADS = (1, 2, 3), 2
 
 
 class Benchmark:
     def __init__(self, options: argparse.Namespace, scratch: Path) -> None:
         self.text, self.sets = options.text, options.sets
-        self.peers, self.seeds = dict.fromkeys(["gensim", *options.peers]), options.seeds
+        self.peers = {"gensim": "gensim"} | (
+            {"fastText": options.fasttext} if options.fasttext else {}
+        )
+        self.seeds = options.seeds
         self.scratch, self.out = scratch, scratch / "words.bin"
 
     def fewmax(self, *flags: object, text: Path | None = None, out: Path | None = None) -> Run:
@@ -41,9 +43,9 @@ class Benchmark:
         results: dict[str, list[list[float]]] = {name: [] for name in names}
         for seed in seeds:
             for name in names:
-                if name in PEERS:
+                if peer := self.peers.get(name):
                     script = Path(__file__).with_name("vectors_peers.py")
-                    taken = run([script, name, self.text, self.out, model, dim, THREADS, seed])
+                    taken = run([script, peer, self.text, self.out, model, dim, THREADS, seed])
                 else:
                     flags = ["--model", model, "--dim", dim, "--seed", seed, *name.split()[1:]]
                     taken = self.fewmax(*flags)
@@ -137,7 +139,7 @@ if __name__ == "__main__":
     parser.add_argument("text", type=Path)
     parser.add_argument("sets", nargs="*", type=Path)
     parser.add_argument("--only", nargs="+", choices=[*parts, "gpu"], default=parts)
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
+    parser.add_argument("--fasttext", metavar="PROGRAM", help="a second peer")
     parser.add_argument("--seeds", nargs="+", type=int, default=SEEDS)
     arguments = parser.parse_args()
     print(describe_machine(), end="\n\n")

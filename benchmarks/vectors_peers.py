@@ -1,10 +1,11 @@
-"""Train with gensim or fastText at `fewmax vectors train`'s defaults, and save word2vec binary.
+"""Train with gensim or fastText's program at `fewmax vectors train`'s defaults.
 
-python benchmarks/vectors_peers.py gensim|fastText TEXT OUT skipgram|cbow DIM THREADS SEED
+python benchmarks/vectors_peers.py gensim|PROGRAM TEXT OUT.bin skipgram|cbow DIM THREADS SEED
 """
 
+import functools
+import os
 import sys
-from pathlib import Path
 
 
 def gensim(text: str, out: str, model: str, dim: int, threads: int, seed: int) -> None:
@@ -15,21 +16,16 @@ def gensim(text: str, out: str, model: str, dim: int, threads: int, seed: int) -
     trained.wv.save_word2vec_format(out, binary=True)
 
 
-def fasttext(text: str, out: str, model: str, dim: int, threads: int, seed: int) -> None:
-    """Without subwords, which is word2vec and its fastest mode. It keeps its own rate of 0.05.
-
-    Its Python interface takes no seed, but its threads make every run differ.
-    """
-    from fasttext import train_unsupervised
-
-    options = {"dim": dim, "thread": threads, "verbose": 0}
-    trained = train_unsupervised(text, model=model, t=1e-3, minn=0, maxn=0, bucket=0, **options)
-    rows = zip(trained.words, trained.get_input_matrix(), strict=True)
-    with Path(out).open("wb") as file:
-        file.write(f"{len(trained.words)} {dim}\n".encode())
-        file.writelines(word.encode() + b" " + row.tobytes() + b"\n" for word, row in rows)
+def fasttext(
+    program: str, text: str, out: str, model: str, dim: int, threads: int, seed: int
+) -> None:
+    """Without subwords, which is word2vec and its fastest mode. It keeps its own rate of 0.05."""
+    flags = f"-dim {dim} -thread {threads} -seed {seed} -t 0.001 -minn 0 -maxn 0 -bucket 0"
+    files = ["-input", text, "-output", out.removesuffix(".bin")]
+    os.execvp(program, [program, model, *files, *flags.split()])
 
 
 if __name__ == "__main__":
     peer, text, out, model, *numbers = sys.argv[1:]
-    {"gensim": gensim, "fastText": fasttext}[peer](text, out, model, *map(int, numbers))
+    train = gensim if peer == "gensim" else functools.partial(fasttext, peer)
+    train(text, out, model, *map(int, numbers))

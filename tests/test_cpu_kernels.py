@@ -30,6 +30,8 @@ from fewmax.functional import sampled_loss
         (vector.exp_nonpositive, np.exp, np.linspace(-10, 0, 5001), 6e-7),
         (vector.exp_nonpositive, np.exp, np.linspace(-60, -10, 5001), 4e-6),
         (vector.log1p_unit, np.log1p, np.geomspace(1e-26, 1, 5001), 3e-7),
+        (vector.tanh, np.tanh, np.linspace(-12, 12, 5001), 4e-7),
+        (vector.tanh, np.tanh, np.array([1e-30, 1e-4, 1e30, -np.inf, np.inf, np.nan]), 4e-7),
     ],
 )
 def test_series_are_accurate(function, truth, inputs, tolerance):

@@ -11,8 +11,7 @@ from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS, recycled
 from fewmax._kernels.cpu.jit import Floats, Ints, Rows, inlined
 from fewmax._kernels.cpu.threads import array, parallel, thread_count
 from fewmax._kernels.cpu.tiles import HEIGHT, WIDTH, multiply, pack_panel
-from fewmax._kernels.cpu.transform import tanh_and_derivative
-from fewmax._kernels.cpu.vector import f32, use_widest_vectors
+from fewmax._kernels.cpu.vector import f32, tanh, use_widest_vectors
 
 GROUP = 64  # rows that are packed together
 RUN = 16 * HEIGHT  # examples, whose scores for a group stay in the first-level cache
@@ -76,7 +75,7 @@ def _score_groups(
                 scores, found = out[start + n][first:], products[n]
                 if softcap:
                     for j in range(GROUP):
-                        found[j] = softcap * tanh_and_derivative(found[j] * inverse)[0]
+                        found[j] = softcap * tanh(found[j] * inverse)
                 for j in range(len(offsets)):
                     scores[j] = found[j] + offsets[j]
 

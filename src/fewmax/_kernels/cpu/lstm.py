@@ -15,14 +15,9 @@ from torch import Tensor
 
 from fewmax._checks import refuse_second_derivatives
 from fewmax._kernels.cpu import memory
-from fewmax._kernels.cpu.jit import Floats, helper
+from fewmax._kernels.cpu.jit import Floats
 from fewmax._kernels.cpu.threads import array, parallel, thread_count
-from fewmax._kernels.cpu.vector import f32, sigmoid, use_widest_vectors
-
-
-@helper
-def _tanh(x: f32) -> f32:
-    return f32(2) * sigmoid(f32(2) * x) - f32(1)
+from fewmax._kernels.cpu.vector import f32, sigmoid, tanh, use_widest_vectors
 
 
 @parallel
@@ -49,7 +44,7 @@ def _step(
         for j in range(d):
             new[j] = f[j] * old[j] + i[j] * g[j]
         for j in range(d):
-            output[j] = o[j] * _tanh(new[j])
+            output[j] = o[j] * tanh(new[j])
 
 
 @parallel
@@ -70,7 +65,7 @@ def _step_back(
         i, f, g, o = row, row[d:], row[2 * d :], row[3 * d :]
         by_output, by_cell = output_grads[time, n], cell_grads[n]
         for j in range(d):
-            squashed, gate, grad = _tanh(new[j]), o[j], by_output[j]
+            squashed, gate, grad = tanh(new[j]), o[j], by_output[j]
             by_cell[j] += grad * gate * (f32(1) - squashed * squashed)
             o[j] = grad * squashed * gate * (f32(1) - gate)
         for j in range(d):

@@ -3,7 +3,7 @@
 The right-hand matrix is packed once into panels: `panels[p, i]` holds columns p·WIDTH to
 (p + 1)·WIDTH of its row i. Past the last column it has padding.
 
-On an AMD processor these take two thirds of the time of `torch.mm`.
+They are as fast as `torch.mm` with AVX2, and faster on an AMD processor with AVX-512.
 """
 
 from typing import Any

@@ -114,6 +114,17 @@ def sigmoid(x: f32) -> f32:
 
 
 @helper
+def tanh(x: f32) -> f32:
+    """A minimax fit up to 9, where tanh rounds to 1. Its relative error is under 4e-7."""
+    x = greater(lesser(x, f32(9)), f32(-9))
+    s = x * x
+    above = f32(3.49899615e-3) + s * (f32(2.0661264e-5) + s * f32(1.34198242e-8))
+    below = f32(2.58902067e-2) + s * (f32(3.2910385e-4) + s * f32(7.80473025e-7))
+    above, below = f32(0.133839803) + s * above, f32(0.467173018) + s * below
+    return x * (f32(1) + s * above) / (f32(1) + s * below)
+
+
+@helper
 def log1p_unit(x: f32) -> f32:
     """log(1 + x) for 0 <= x <= 1, as the series of 2·atanh(x / (2 + x))."""
     z = x / (f32(2) + x)

@@ -3,9 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
+from fewmax.lm.scoring.lines import Rows
 from fewmax.text.vocabulary import Ids
 
-Rows = NDArray[np.intp]
 # Hypotheses of other lengths reach the same ending at other times, so a line looks back too.
 LAGS = np.arange(3)[:, None]
 

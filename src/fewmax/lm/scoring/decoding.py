@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fewmax.lm.networks import Network, State
-from fewmax.lm.scoring.beam import Rows
+from fewmax.lm.scoring.lines import Rows
 from fewmax.text.vocabulary import Ids
 
 

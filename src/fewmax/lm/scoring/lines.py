@@ -11,6 +11,7 @@ from fewmax.lm.results import END_OF_LINE_LABEL, LineScore
 from fewmax.text.tokenizers import UNKNOWN, Tokenizer
 from fewmax.text.vocabulary import END_OF_LINE, Ids, Vocabulary
 
+Rows = NDArray[np.intp]
 # Takes an end token and then lines that each close with one. Scores every id but the first.
 IdScorer = Callable[[Ids], NDArray[np.float32]]
 
@@ -54,9 +55,7 @@ class TextScorer:
         shares[unknown] = self.unknown_words.log_shares([tokens[i] for i in unknown.tolist()])
         return ids, shares
 
-    def encode_lines(
-        self, split: list[list[str]]
-    ) -> tuple[Ids, NDArray[np.float64], NDArray[np.intp]]:
+    def encode_lines(self, split: list[list[str]]) -> tuple[Ids, NDArray[np.float64], Rows]:
         """The ids for an `IdScorer`, what each but the first adds, and their `line_bounds`."""
         tokens = [END_OF_LINE]
         for line in split:
@@ -66,7 +65,7 @@ class TextScorer:
         return ids, shares[1:], line_bounds(ids, self._vocabulary.end_id)
 
 
-def line_bounds(ids: Ids, end_id: int) -> NDArray[np.intp]:
+def line_bounds(ids: Ids, end_id: int) -> Rows:
     """Line i is predicted from `ids[bounds[i] : bounds[i + 1]]`."""
     return np.flatnonzero(ids == end_id)
 

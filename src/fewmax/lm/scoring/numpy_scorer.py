@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewmax.lm.results import LineScore
-from fewmax.lm.scoring.beam import Beam, Rows
-from fewmax.lm.scoring.lines import TextScorer, line_bounds
+from fewmax.lm.scoring.beam import Beam
+from fewmax.lm.scoring.lines import Rows, TextScorer, line_bounds
 from fewmax.lm.scoring.prefixes import score_prefixes
 from fewmax.lm.settings import Settings
 from fewmax.lm.storage import folder as model_files

@@ -6,8 +6,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewmax._app.activity import tracked
-from fewmax.lm.scoring.beam import Beam, Rows
-from fewmax.lm.scoring.lines import line_bounds
+from fewmax.lm.scoring.beam import Beam
+from fewmax.lm.scoring.lines import Rows, line_bounds
 from fewmax.text.vocabulary import Ids
 
 States = TypeVar("States")

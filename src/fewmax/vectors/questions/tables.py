@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fewmax._app.delimited import split_fields
 from fewmax._errors import InputError
 from fewmax.text.reader import Source, name_of, read_lines
 
@@ -85,13 +86,7 @@ def _separator(lines: list[str]) -> str:
 
 
 def _split(line: str, separator: str) -> list[str]:
-    """A quote that does not enclose a field is part of a word."""
-    if separator == " ":
-        line = " ".join(line.split())
-    try:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True, strict=True))
-    except csv.Error:
-        return line.split(separator)
+    return split_fields(" ".join(line.split()) if separator == " " else line, separator)
 
 
 def _records(lines: list[Row], table: Table) -> Iterator[tuple[Row, list[str]]]:

@@ -180,13 +180,21 @@ def test_a_list_of_characters_keeps_the_space(tmp_path):
     assert model.unknown_words("ab c") == ["c"]
 
 
-def test_a_tokenizer_that_drops_characters_is_pointed_out(tmp_path):
-    path = tmp_path / "tokenizer.json"
-    tokenizers.Tokenizer(tokenizers.models.BPE({"a": 0}, [])).save(str(path))
+@pytest.mark.parametrize("byte_fallback", [False, True])
+def test_a_tokenizer_that_drops_characters_is_pointed_out(tmp_path, byte_fallback):
+    model = tokenizers.models.BPE({"a": 0}, [], byte_fallback=byte_fallback)
+    tokenizers.Tokenizer(model).save(str(path := tmp_path / "tokenizer.json"))
     with pytest.warns(UserWarning, match="has no unk_token"):
         assert subwords.read_subwords(path).split("aΩa") == ["a", "a"]
     learned, text = subwords.learn_bpe(["a\n"], 256)
     assert (list(text), learned.drops_characters()) == (["a\n"], False)
+
+
+def test_a_tokenizer_with_a_piece_for_each_byte_drops_nothing():
+    pieces = {f"<0x{byte:02X}>": byte for byte in range(256)}
+    model = tokenizers.Tokenizer(tokenizers.models.BPE(pieces, [], byte_fallback=True))
+    read = subwords.HuggingFace(content=model.to_str().encode())
+    assert (read.split("Ω"), read.drops_characters()) == (["<0xCE>", "<0xA9>"], False)
 
 
 def test_a_users_dictionary_stays_with_the_model(tmp_path, fewmax):

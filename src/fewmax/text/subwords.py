@@ -87,10 +87,12 @@ class HuggingFace(Subwords):
     def drops_characters(self) -> bool:
         """Without an unknown piece, the library's BPE skips what it has no piece for."""
         library, model = _library("tokenizers"), self._model.model
-        if not isinstance(model, library.models.BPE) or model.unk_token or model.byte_fallback:
+        if not isinstance(model, library.models.BPE) or model.unk_token:
             return False
-        # GPT-2's kind has a piece for every byte that UTF-8 uses, which is all but 13.
-        return len(set(library.pre_tokenizers.ByteLevel.alphabet()) - set(self.pieces)) > 13
+        # A piece for every byte that UTF-8 uses, which is all but 13, spells any character.
+        kinds = [library.pre_tokenizers.ByteLevel.alphabet()]
+        kinds += [[f"<0x{byte:02X}>" for byte in range(256)]] * model.byte_fallback
+        return all(len(set(each).difference(self.pieces)) > 13 for each in kinds)
 
     def _list_pieces(self) -> list[str | None]:
         pieces = {index: piece for piece, index in self._model.get_vocab().items()}

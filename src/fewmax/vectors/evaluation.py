@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import compress
 from typing import TYPE_CHECKING
+from unicodedata import normalize
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,9 +32,10 @@ def evaluate(
     is_covered = np.array([all(cases[word] for word in row) for row in asked])
     if isinstance(questions, Pairs):
         is_covered |= subwords and bool(model.ngrams)
+        # Not `fold` for an unseen word: it respells ß and ς, which would change its n-grams.
         words = [
-            model.words[cases[word][0]] if cases[word] else word
-            for row in compress(asked, is_covered)
+            model.words[rows[0]] if (rows := cases[fold(word)]) else normalize("NFC", word).lower()
+            for row in compress(questions.words, is_covered)
             for word in row
         ]
         units = search.unit(model[words])

@@ -53,7 +53,9 @@ def test_a_result_that_had_to_wait_in_its_checkpoint_is_the_same(topic_text, tmp
     with pytest.raises(InputError, match="something else wrote"):
         vectors.train(topic_text, out, report=lambda _: out.write_text("other"), **options)
     out.unlink()
+    waiting = vectors.load(f"{out}.checkpoint")
     resumed = vectors.train(topic_text, out, resume=True, **options)
+    assert np.linalg.norm(resumed.matrix) < 0.99 * np.linalg.norm(waiting.matrix)
     assert (resumed.matrix == vectors.train(topic_text, **options).matrix).all()
 
 

@@ -61,6 +61,15 @@ def test_new_words_join_the_old_space(tmp_path, before, after, name, scale):
     assert (vectors.load(tmp_path / "new.bin").matrix == model.matrix).all()
 
 
+@pytest.mark.parametrize("before", [{}, SUBWORDS], ids=str)
+def test_shrinking_takes_nothing_from_the_old_rows(before):
+    """Too few words for an alignment, which would scale a shrunken model back."""
+    old = vectors.train(FIRST, settings=changed(**before), threads=1)
+    words, still = TOPICS[0][:8], changed(learning_rate=1e-9, **SUBWORDS)
+    model = vectors.train([words], settings=still, init=old)
+    assert model[words] == pytest.approx(old[words], abs=1e-4)
+
+
 def test_old_words_learn_from_the_new_text():
     old, (mover, *_), home = vectors.train(FIRST, settings=SMALL), TOPICS[0], TOPICS[1]
     moved = [[*line, mover] if line[0] in home else line for line in FIRST if mover not in line]

@@ -146,6 +146,21 @@ def test_subwords_learn_and_miss_no_example(name, model, monkeypatch):
     assert {word for word, _ in trained.near("cats", top=3)} == {"cat0", "cat1", "cat2"}
 
 
+def test_subwords_trained_on_end_as_on_a_cpu(name, monkeypatch):
+    """At this rate only the shrinkage moves a row: a new one, and none of the old."""
+    monkeypatch.setattr("fewmax.vectors.sweeps.MIN_SWEEPS", 1)
+    settings = dataclasses.replace(SMALL, dim=5, min_count=1, ngrams="3-4", buckets=999)
+    old = vectors.train([["cat", "cats"], ["dog", "dogs"]] * 99, settings=settings)
+    still = dataclasses.replace(settings, epochs=1, learning_rate=1e-9)
+    for init in (None, old):
+        ours, cpus = (
+            vectors.train([["cat", "dog", "cow"]], settings=still, init=init, device=each).matrix
+            for each in (name, "cpu")
+        )
+        assert ours == pytest.approx(cpus, abs=1e-6)
+    assert ours[:4] == pytest.approx(old.matrix, abs=1e-6)
+
+
 def test_a_kernel_with_wrong_answers_is_never_trained_with(name, monkeypatch):
     monkeypatch.setattr("fewmax._kernels.gpu.word2vec.train_tiles", lambda *_, **options: None)
     with pytest.raises(InputError, match=r"wrong answer.*`device='cpu'`"):

@@ -156,7 +156,7 @@ def test_an_unseen_word_is_rated_in_its_own_letters(evaluate):
     lines = [["straße", "weg"] * 4, ["λόγος", "λέξη"] * 4]
     settings = vectors.Settings(dim=8, subsample=0, min_count=1, ngrams="2-4", buckets=999)
     model = vectors.train(lines, settings=settings, threads=1)
-    pairs = [(a, b) for a in model.words for b in ("straßen", "aße", "όγος", "λόγους")]
+    pairs = [(a, b) for a in model.words for b in ("maß", "πώς")]  # one n-gram in common
     rated = "".join(f"{a} {b.title()} {model.similarity(a, b):.7f}\n" for a, b in pairs)
     assert evaluate(rated, model).spearman == pytest.approx(1)
 

@@ -188,6 +188,19 @@ def test_lines_that_are_each_behind_the_other_both_stay():
     assert not beam.is_dropped.any()
 
 
+def test_a_beam_never_leaves_the_choice_to_a_hopeless_line():
+    """Two lines end alike and swap the lead. The third has nothing in common with them."""
+    chance = np.random.default_rng(0)
+    starts = [chance.integers(1, 4, (2, 3)) for _ in range(300)]
+    lines = [line for a, b in starts for line in ([*a, 1, 2, 3, 0], [*b[1:], 1, 2, 3, 0], [4, 0])]
+    ids, leads = np.concatenate([[0], *lines]), np.tile([0.0, 0.0, -1000.0], 300)
+    bounds, stepper = np.flatnonzero(ids == 0), TableStepper(-chance.exponential(5, (5, 5, 5)))
+    beam = Beam(ids, bounds, np.arange(300).repeat(3), leads, 1.0)
+    totals = leads + np.add.reduceat(score_prefixes(stepper, 0, ids, beam), bounds[:-1])
+    totals[beam.is_dropped] = -np.inf
+    assert set(totals.reshape(-1, 3).argmax(1)) == {0, 1}
+
+
 def test_it_answers_before_the_list_has_ended(toy_model, tmp_path, fewmax, monkeypatch):
     monkeypatch.setattr(rescorer, "CHARACTERS_AT_ONCE", 500)
     lines = [f"u{n}\t1\t-1\tthe noun1" for n in range(300)]

@@ -29,23 +29,29 @@ class Beam:
         self._totals, self._left = leads.copy(), np.bincount(utterances)
         self._endings = _number_endings(ids, bounds, utterances)
         self._so_far, self._best = np.empty(len(ids)), np.full(len(ids), -np.inf)
+        self._leaders = np.zeros(len(ids), np.intp)  # the line with each ending's best total
 
     def undecided(
         self, lines: Rows, places: Rows, scores: NDArray[np.float32]
     ) -> NDArray[np.bool_]:
         """Take the `scores` of the ids after `places`, and say which lines are worth going on."""
         self._totals[lines] += scores
-        self._so_far[places] = self._totals[lines]
-        np.maximum.at(self._best, self._endings[places], self._totals[lines])
+        totals, endings = self._totals[lines], self._endings[places]
+        self._so_far[places] = totals
+        np.maximum.at(self._best, endings, totals)
+        is_best = totals == self._best[endings]
+        self._leaders[endings[is_best]] = lines[is_best]
         recent = np.maximum(places - LAGS, self._bounds[lines])
-        is_behind = (self._best[self._endings[recent]] - self._so_far[recent]).max(0) > self._width
-        is_behind &= places + 1 < self._bounds[lines + 1]  # a whole line keeps its score
+        endings = self._endings[recent]
+        trails = self._best[endings] - self._so_far[recent] > self._width
+        trails &= places + 1 < self._bounds[lines + 1]  # a whole line keeps its score
+        # Only a leader that stays counts. Two lines can trail each other, at different tokens,
+        # and dropping both would leave the utterance to a third, however poor.
+        self.is_dropped[lines] = trails.any(0)
+        is_behind = (trails & ~self.is_dropped[self._leaders[endings]]).any(0)
+        self.is_dropped[lines] = is_behind
         utterances = self._utterances[lines]
-        losses = np.bincount(utterances[is_behind], minlength=len(self._left))
-        losses[losses == self._left] = 0  # each is behind another, at different tokens
-        is_behind &= losses[utterances] > 0
-        self._left -= losses
-        self.is_dropped[lines[is_behind]] = True
+        self._left -= np.bincount(utterances[is_behind], minlength=len(self._left))
         return ~is_behind & (self._left[utterances] > 1)
 
 

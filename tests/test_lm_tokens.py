@@ -197,6 +197,14 @@ def test_a_tokenizer_with_a_piece_for_each_byte_drops_nothing():
     assert (read.split("Ω"), read.drops_characters()) == (["<0xCE>", "<0xA9>"], False)
 
 
+def test_a_release_of_tokenizers_without_trainers_is_named(toy_text, monkeypatch):
+    stored = subwords.Bpe(content=b"{}")
+    monkeypatch.setattr(tokenizers, "__version__", "1.0.1")
+    for use in (lambda: train(toy_text / "valid.txt", tokenizer="bpe"), lambda: stored.split("a")):
+        with pytest.raises(InputError, match=r"^this tokenizer cannot use tokenizers 1\.0\.1: pip"):
+            use()
+
+
 def test_a_users_dictionary_stays_with_the_model(tmp_path, fewmax):
     (tmp_path / "text").write_text("我们喜欢云计算\n他们研究哈利·波特\n" * 40, "utf-8")
     (tmp_path / "words").write_text("云计算 5 n\n哈利·波特\n", "utf-8")

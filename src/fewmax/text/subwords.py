@@ -105,8 +105,9 @@ class HuggingFace(Subwords):
         return [pieces.get(index) for index in range(max(self._model.get_vocab().values()) + 1)]
 
     def _encode(self, parts: list[str]) -> list[list[int]]:
+        model = self._model  # a missing library is no fault of the text
         try:
-            encodings = self._model.encode_batch_fast(parts, add_special_tokens=False)
+            encodings = model.encode_batch_fast(parts, add_special_tokens=False)
         except Exception as error:  # the library has no class of its own
             raise InputError(f"the tokenizer cannot split this text: {error!s:.200}") from None
         return [each.ids for each in encodings]
@@ -142,11 +143,18 @@ SUBWORDS = {each.name: each for each in (Bpe, HuggingFace, SentencePiece)}
 
 def _library(name: str) -> ModuleType:
     try:
-        return importlib.import_module(name)
+        library = importlib.import_module(name)
     except ImportError:
         raise InputError(
             f"this tokenizer needs the {name} package: pip install 'fewmax[subwords]'"
         ) from None
+    # Release 1.0 has no trainers, and another interface.
+    if name == "tokenizers" and not library.__version__.startswith("0."):
+        raise InputError(
+            f"this tokenizer cannot use tokenizers {library.__version__}: "
+            "pip install 'tokenizers<1'"
+        )
+    return library
 
 
 def read_subwords(source: Source) -> Subwords:

@@ -149,6 +149,26 @@ def test_no_draw_depends_on_the_target():
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
+def test_a_base_that_learns_does_not_lead_the_pool_to_the_targets_that_it_has_just_counted():
+    (head, hidden, target), found = fitted(samplers.Online(V, 16), loss=Spy()), []
+    before = head.state_dict()["sampler.centroids"]
+    for each in (target, (target + V // 2) % V):
+        torch.manual_seed(1)
+        (twin := copy.deepcopy(head))(hidden, each)
+        found.append((twin.loss.drawn.ids, twin.loss.drawn.log_q))
+        assert not torch.equal(twin.state_dict()["sampler.centroids"], before)
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_a_centroid_weighs_its_rows_by_their_length_and_q():
+    counts = torch.arange(1.0, 17) ** 2  # one cluster
+    head, _, _ = fitted(samplers.Unigram(counts, 1, power=1), 16)
+    rows = head.weight.detach().double()
+    expected = counts.double() @ (rows - rows.mean(0))
+    actual = head.state_dict()["sampler.centroids"][0]
+    torch.testing.assert_close(actual, (expected / expected.norm()).float())
+
+
 def test_excluded_and_retired_classes_take_no_draws_and_included_ones_count_once():
     head, hidden, target = fitted(loss=Spy())
     target |= 4

@@ -28,7 +28,7 @@ from fewmax.samplers.hard_negatives import BaseDraw, HardNegatives
 POOL = 64  # classes, about
 UNIFORM_SHARE = 1 / 8  # of the draws, so that no class of the pool has a tiny Q
 FREQUENT = math.log(0.5)  # the base draws a class above this log Q often enough
-RAREST = -20.0  # a lower log Q counts as this, so that no direction vanishes
+RAREST = -20.0  # a lower log Q counts as this, so that no weighted row underflows
 MOST_REFRESHED, FEWEST_STEPS_A_SWEEP = 2048, 64
 CPU_PERIOD = 4  # steps share a refresh's fixed cost, where reading their count stalls nothing
 FITTING_SWEEPS, FITTING_STEPS, MOST_FITTED = 3, 16, 16_384
@@ -75,7 +75,7 @@ def with_hard_negatives(
     named = torch.cat([targets.clamp(NONE, table.num_classes), left_out], 1)
     with LOCK, without_autocast(hidden.device):
         tree = sampler._tree_for(table.weight)
-        if sampler.training:
+        if sampler.training and not sampler.reads_targets:
             _take_step(sampler, table, backend, len(hidden))
         level = tree.levels[0]
         clusters = tree.search(
@@ -94,6 +94,9 @@ def with_hard_negatives(
         shares, picks = backend.draw_by_scores(scores, random.float() / RANDOM_RANGE, UNIFORM_SHARE)
         hard = level.member_at(clusters, picks)
         is_covered = find_excluded(level.node_of(drawn.ids), clusters.where(clusters >= 0, -2))
+        # A base that learns has counted these targets, so its Q would turn centroids toward them.
+        if sampler.training and sampler.reads_targets:
+            _take_step(sampler, table, backend, len(hidden))
     counts = sampler.num_hard * shares.gather(1, picks)
     target_counts = sampler.num_hard * shares.gather(1, places.clamp(min=0)) * (places >= 0)
     return with_stratum(
@@ -156,7 +159,7 @@ def _refresh(
     # What all rows share changes no ranking, and would make their directions alike.
     centre = rows(in_turn(torch.zeros_like(tree.progress), CENTRE_ROWS, size)).mean(0)
 
-    def directions(ids: Tensor) -> Tensor:
+    def weighted_rows(ids: Tensor) -> Tensor:
         known = ids.clamp(min=0)
         log_q = sampler.log_q(known).float()
         belongs = (ids != NONE) & (log_q < FREQUENT)
@@ -164,4 +167,4 @@ def _refresh(
         # A centroid follows its long and frequent rows, which are the ones that compete.
         return (rows(known) - centre) * (belongs * log_q.clamp(min=RAREST).exp())[..., None]
 
-    tree.refresh(backend, directions, turn, count)
+    tree.refresh(backend, weighted_rows, turn, count)

@@ -1,7 +1,7 @@
 """A tree of spherical k-means clusters over a table's rows, refreshed a few rows at a time.
 
-Every shape is fixed and nothing synchronises with a GPU. A refresh reads only the table, so ranks
-that have the same table keep the same tree.
+Every shape is fixed and nothing synchronises with a GPU. A refresh draws nothing, so ranks that
+give it the same vectors keep the same tree.
 """
 
 import math
@@ -26,7 +26,8 @@ BEAM, CHOICES, SHALLOW = 8, 4, 3
 RECENTRINGS = 2  # of each node in a sweep, which then does the work of two
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
-# Vectors for ids, with zeros for NONE and for what belongs in no cluster.
+# Vectors for ids, with zeros for NONE and for what belongs in no cluster. A vector's length is its
+# weight in the centroid.
 Vectors = Callable[[Tensor], Tensor]
 
 

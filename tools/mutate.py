@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
+PACKAGE = ROOT / "src/fewmax"
 
 
 class Fault(NamedTuple):
@@ -94,6 +95,12 @@ FAULTS = {
         "pass",
         "hard_negatives",
     ),
+    "hard negatives: a centroid ignores Q": Fault(
+        "_core/hard_negatives.py",
+        "belongs * log_q.clamp(min=RAREST).exp()",
+        "belongs",
+        "hard_negatives",
+    ),
     "numba: the sign of log Q": Fault(
         "_kernels/cpu/batch_loss.py",
         " - _at(classes.log_q, j",
@@ -167,8 +174,11 @@ def first_failure(fault: Fault, copy: Path) -> str | None:
 
 if __name__ == "__main__":
     chosen = [name for name in FAULTS if any(word in name for word in sys.argv[1:] or [""])]
+    for name, fault in FAULTS.items():
+        if fault.right not in (PACKAGE / fault.file).read_text("utf-8"):
+            sys.exit(f"{name}: {fault.file} no longer has {fault.right!r}")
     with tempfile.TemporaryDirectory() as scratch:
-        package, failures = shutil.copytree(ROOT / "src/fewmax", Path(scratch, "fewmax")), []
+        package, failures = shutil.copytree(PACKAGE, Path(scratch, "fewmax")), []
         for name in chosen:
             failures.append(first_failure(FAULTS[name], package))
             print(f"{name}: {failures[-1] or 'NOT NOTICED'}", flush=True)

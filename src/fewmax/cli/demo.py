@@ -41,6 +41,8 @@ def demo(
         with doing("timing"):
             sampled, full = training_speeds(text, model.settings, resolve_device(device))
 
+    # Before any result is printed, since the first prediction may announce a compilation.
+    predictions = {prompt: model.predict(prompt, top=3) for prompt in PROMPTS}
     validation, start = display.best.validation, display.start
     print(
         "\nWhat it learned\n"
@@ -51,11 +53,8 @@ def demo(
         f"({sampled:,.0f} against {full:,.0f} tokens/s)\n"
         "\nWhat it expects after"
     )
-    for prompt in PROMPTS:
-        guesses = (
-            f"{printable(token)} {probability:.0%}"
-            for token, probability in model.predict(prompt, top=3)
-        )
+    for prompt, likeliest in predictions.items():
+        guesses = (f"{printable(token)} {probability:.0%}" for token, probability in likeliest)
         print(f"  {prompt:<18}{'   '.join(guesses)}")
     print("\nWhat to type next")
     for arguments, purpose in _next_commands(out):

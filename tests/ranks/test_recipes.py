@@ -23,9 +23,9 @@ RECIPES = [code for name, code in doc_examples.for_ranks().items() if "framework
 SMALL = {4096: 256, 50_000: 1000}
 
 
-def run(mark, folder, epochs, every_line=False):
+@contextlib.contextmanager
+def launched(folder):
     """As under torchrun, but in the pool's process group."""
-    (code,) = (each for each in RECIPES if mark in each)
     rank = str(dist.get_rank())
     variables = dict.fromkeys(["RANK", "LOCAL_RANK"], rank) | {"TORCHELASTIC_RUN_ID": "none"}
     variables |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], "2") | {"GROUP_RANK": "0"}
@@ -39,6 +39,12 @@ def run(mark, folder, epochs, every_line=False):
             dist, init_process_group=mock.DEFAULT, destroy_process_group=mock.DEFAULT
         ),
     ):
+        yield
+
+
+def run(mark, folder, epochs, every_line=False):
+    (code,) = (each for each in RECIPES if mark in each)
+    with launched(folder):
         return doc_examples.run(code, constants=SMALL | {10: epochs}, every_line=every_line)
 
 
@@ -60,6 +66,36 @@ def test_a_recipe_resumes_and_matches_one_process(mark, tmp_path):
         optimizer.step()
         optimizer.zero_grad()
     torch.testing.assert_close(names["model"].state_dict(), whole.state_dict(), rtol=0, atol=1e-4)
+
+
+def test_lightning_validates_a_sharded_head_and_refuses_to_fit_it(tmp_path):
+    import lightning
+
+    class Model(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.encoder = torch.nn.Linear(4, 4)
+            self.parts = torch.nn.ModuleDict({"head": fewmax.distributed.ShardedHead(4, 100)})
+
+        def training_step(self, batch):
+            return self.parts["head"](self.encoder(batch[0]), batch[1])
+
+        def validation_step(self, batch):
+            self.log("loss", self.parts["head"].nll(*batch, reduction="mean"), sync_dist=True)
+
+        def configure_optimizers(self):
+            return fewmax.optim.AdamW(self.parameters())
+
+    torch.manual_seed(0)
+    whole, hidden, target = fewmax.Head(4, 100), torch.randn(8, 4), torch.randint(100, (8,))
+    loader = torch.utils.data.DataLoader(torch.utils.data.TensorDataset(hidden, target), 4)
+    (model := Model()).parts["head"].load_state_dict(whole.state_dict())
+    expected = torch.nn.functional.cross_entropy(hidden @ whole.weight.T + whole.bias, target)
+    with launched(tmp_path):
+        trainer = lightning.Trainer(accelerator="cpu", devices=2, strategy="ddp", max_epochs=1)
+        assert trainer.validate(model, loader) == [{"loss": pytest.approx(expected.item())}]
+        with pytest.raises(RuntimeError, match="shards for replicas"):
+            trainer.fit(model, loader)
 
 
 def test_the_fsdp_recipe_resumes(tmp_path):

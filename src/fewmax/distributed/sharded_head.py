@@ -6,10 +6,11 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch import distributed as dist
+from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
 from fewmax._checks import as_ids, as_size, check_device, check_range
-from fewmax._compat import active_ddp
+from fewmax._compat import DDP_IGNORED, active_ddp
 from fewmax._core.growth import is_smaller
 from fewmax._core.tables import Table
 from fewmax._peers import is_dtensor, link
@@ -167,6 +168,19 @@ class ShardedHead(Head):
 
     def _holds_on_all_ranks(self, condition: bool) -> bool:
         return all(self._ranks.gather_numbers([int(condition)], self.weight.device)[0])
+
+
+def _hide_shards_from_lightning(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    """Outside `fit` it builds no DDP, and would copy the first rank's shard over the others."""
+    if module is None or not hasattr(type(parent), "validation_step"):
+        return
+    for prefix, part in module.named_modules(prefix=name):
+        if isinstance(part, ShardedHead):
+            shards = {f"{prefix}.weight", f"{prefix}.bias"}
+            setattr(parent, DDP_IGNORED, shards.union(getattr(parent, DDP_IGNORED, ())))
+
+
+register_module_module_registration_hook(_hide_shards_from_lightning)
 
 
 def check_shared_by(model: nn.Module, ranks: Ranks) -> None:

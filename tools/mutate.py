@@ -121,7 +121,7 @@ FAULTS = {
     ),
     "numba: memory is recycled while it is in use": Fault(
         "_kernels/cpu/aligned.py",
-        "weakref.finalize(owner, _keep, memory)",
+        "weakref.finalize(owner, _keep, memory).atexit = False",
         "_keep(memory)",
         "cpu_kernels",
     ),

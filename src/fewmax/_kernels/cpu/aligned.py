@@ -1,4 +1,4 @@
-"""Arrays that start on a cache line."""
+"""The kernels' arrays: they start on a cache line, and large ones reuse earlier ones' memory."""
 
 import math
 import weakref
@@ -44,7 +44,7 @@ def recycled(*shape: int) -> Floats:
         memory = aligned_empty(rounded)
     # Every view, and every tensor made from one, keeps this array alive.
     owner = np.frombuffer(memory.data, np.float32, size)
-    weakref.finalize(owner, _keep, memory)
+    weakref.finalize(owner, _keep, memory).atexit = False  # a handler may still hold it then
     return owner.reshape(shape)
 
 

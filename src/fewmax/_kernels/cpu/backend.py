@@ -89,7 +89,7 @@ class NumbaBackend(Backend):
         if not (is_plain_array(queries) and is_plain_array(rows)):
             return super().best_rows(queries, rows, count)
         threads, best = thread_count(), np.empty((len(queries), count), np.int64)
-        panels = tiles.pack_rows(threads, array(rows), np.arange(len(rows)))[0]
+        panels = tiles.pack_rows(threads, array(rows), np.arange(len(rows)), both=False)[0]
         scratch = (
             np.zeros((threads, tiles.HEIGHT, rows.shape[1]), np.float32),
             np.empty((threads, tiles.HEIGHT, len(panels) * tiles.WIDTH), np.float32),

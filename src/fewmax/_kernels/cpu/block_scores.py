@@ -1,52 +1,40 @@
 """Every example against every row of a block, for the exact methods. No row is copied to memory."""
 
-from typing import Any
-
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fewmax._kernels.cpu.aligned import CACHE_LINE_FLOATS, recycled
-from fewmax._kernels.cpu.jit import Floats, Ints, Rows, inlined
+from fewmax._kernels.cpu.jit import Floats, Ints, Rows
 from fewmax._kernels.cpu.threads import array, parallel, thread_count
 from fewmax._kernels.cpu.tiles import HEIGHT, WIDTH, multiply, pack_panel
-from fewmax._kernels.cpu.vector import f32, tanh, use_widest_vectors
+from fewmax._kernels.cpu.vector import f32, tanh, use_widest_vectors, widened
 
 GROUP = 64  # rows that are packed together
 RUN = 16 * HEIGHT  # examples, whose scores for a group stay in the first-level cache
 
 
-@inlined
-def _number(rows: NDArray[Any], shift: int, row: int, column: int) -> f32:
-    """`rows` are the bits of float32 or bfloat16, which is the upper half of one."""
-    return np.uint32(np.uint32(rows[row, column]) << shift).view(f32)
-
-
 @parallel
-def _few_products(
-    thread: int, threads: int, out: Floats, hidden: Floats, rows: NDArray[Any]
-) -> None:
+def _few_products(thread: int, threads: int, out: Floats, hidden: Floats, rows: Rows) -> None:
     """A row from each quarter at once: one core reads four streams faster than it reads one."""
     use_widest_vectors()
-    shift, quarter, last = 32 - 8 * rows.itemsize, (len(rows) + 3) // 4, len(rows) - 1
+    quarter, last = (len(rows) + 3) // 4, len(rows) - 1
     for w in range(thread * quarter // threads, (thread + 1) * quarter // threads):
         x, y, z = min(w + quarter, last), min(w + 2 * quarter, last), min(w + 3 * quarter, last)
         for n in range(len(hidden)):
             first = second = third = fourth = f32(0)
             for i in range(rows.shape[1]):
-                first += hidden[n, i] * _number(rows, shift, w, i)
-                second += hidden[n, i] * _number(rows, shift, x, i)
-                third += hidden[n, i] * _number(rows, shift, y, i)
-                fourth += hidden[n, i] * _number(rows, shift, z, i)
+                first += hidden[n, i] * widened(rows[w, i])
+                second += hidden[n, i] * widened(rows[x, i])
+                third += hidden[n, i] * widened(rows[y, i])
+                fourth += hidden[n, i] * widened(rows[z, i])
             out[n, w], out[n, x], out[n, y], out[n, z] = first, second, third, fourth
 
 
 def few_products(hidden: Tensor, rows: Tensor) -> Tensor:
     """`hidden @ rows.T` for few examples, at the speed of memory and with no float32 copy."""
-    bits = rows.detach().view(torch.uint16 if rows.dtype == torch.bfloat16 else torch.uint32)
     out = hidden.new_empty(len(hidden), len(rows))
-    _few_products(thread_count(), array(out), array(hidden), array(bits))
+    _few_products(thread_count(), array(out), array(hidden), array(rows))
     return out
 
 

@@ -182,10 +182,13 @@ def _pack(
             pack_row(upright, j, factors[j - p * WIDTH], table[ids[j]])
 
 
-def pack_rows(threads: int, table: Rows, ids: Ints, cosine: bool = False) -> tuple[Floats, Floats]:
-    """The panels of `table[ids].T` and of `table[ids]`. With `cosine`, rows have length 1."""
+def pack_rows(
+    threads: int, table: Rows, ids: Ints, cosine: bool = False, both: bool = True
+) -> tuple[Floats, Floats]:
+    """The panels of `table[ids].T`, and for `both` of `table[ids]`. `cosine` gives unit rows."""
     k, d = len(ids), table.shape[1]
-    transposed, upright = recycled(-(-k // WIDTH), d, WIDTH), recycled(-(-d // WIDTH), k, WIDTH)
+    transposed = recycled(-(-k // WIDTH), d, WIDTH)
+    upright = recycled(-(-d // WIDTH), k * both, WIDTH)
     if d % WIDTH:
         upright[-1] = 0
     _pack(threads, table, _whole_panels(ids), cosine, transposed, upright, recycled(threads, WIDTH))

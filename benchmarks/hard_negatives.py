@@ -77,7 +77,7 @@ def log_z(model: related.Model, data: related.Data) -> str:
 
 def draw_picture(results: Results, num_classes: int, path: Path) -> None:
     figure = Figure((8, 3.4), layout="constrained")
-    kinds = {"a static draw of k": (False, "#555555"), "with HardNegatives": (True, "#0072b2")}
+    kinds = {"sampled softmax": (False, "#555555"), "with HardNegatives": (True, "#0072b2")}
     measures = {"perplexity (lower is better)": 2, "NDCG@10 (higher is better)": 3}
     for axes, (measure, column) in zip(figure.subplots(1, 2), measures.items(), strict=True):
         for name, (is_hard, colour) in kinds.items():
@@ -86,19 +86,22 @@ def draw_picture(results: Results, num_classes: int, path: Path) -> None:
             )
             points = [(run[1], run[column]) for run in runs]
             axes.semilogx(*zip(*points, strict=True), "o-", color=colour, label=name)
-            for run, point in zip(runs, points, strict=True):
-                label = f"{int(run[0].rpartition('-')[2]):,}"
-                axes.annotate(
-                    label, point, (5, 4), textcoords="offset points", color=colour, fontsize="small"
-                )
+            for index, (run, point) in enumerate(zip(runs, points, strict=True)):
+                if is_hard and 0 < index < len(runs) - 1:  # these lie close together
+                    continue
+                is_left = is_hard and index == 0
+                place = (-7, -3) if is_left else (7, 3 if column == 2 else -10)
+                style = {"color": colour, "fontsize": "small", "ha": "right" if is_left else "left"}
+                label = f"k = {int(run[0].rpartition('-')[2]):,}"
+                axes.annotate(label, point, place, textcoords="offset points", **style)
         axes.set(xlabel="seconds of CPU to train", ylabel=measure)
-        axes.margins(0.15)
+        axes.margins(0.25, 0.12)
         axes.xaxis.set_major_locator(ticker.LogLocator(subs=(1, 2, 5)))
         axes.xaxis.set(major_formatter="{x:,.0f}", minor_formatter=ticker.NullFormatter())
         axes.spines[["top", "right"]].set_visible(False)
         axes.grid(alpha=0.25)
-    axes.legend(frameon=False, loc="lower right")
-    figure.suptitle(f"Related repositories on GitHub, V = {num_classes:,}")
+    figure.axes[0].legend(frameon=False, loc="upper right")
+    figure.suptitle(f"A recommender of V = {num_classes:,} items, which samples k for each batch")
     figure.savefig(path, dpi=130, metadata={"Software": None})
 
 

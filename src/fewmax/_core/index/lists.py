@@ -38,7 +38,7 @@ def load_faiss() -> Any:
     if tuple(map(int, faiss.__version__.split(".")[:2])) < (1, 13):
         raise ImportError(  # given nprobe with a call, it scans the wrong lists
             f"an index needs faiss 1.13 or later, and this is {faiss.__version__}: "
-            "pip install --upgrade faiss-cpu"
+            "pip install 'faiss-cpu>=1.13'"
         )
     return faiss
 

@@ -1,6 +1,7 @@
 """One training step of the output layer on a CPU: draw, forward, backward and Adam.
 
-    python benchmarks/cpu_step.py [shared] [tiny] [per-example] [exact] [evaluation] [tables]
+    python benchmarks/cpu_step.py [shared] [tiny] [per-example] [exact] [evaluation] [small-head]
+        [tables]
 
 It needs about 17 GB of memory. `steps.py` has the peers.
 """
@@ -88,6 +89,13 @@ def exact() -> None:
     report("V = 1M, against exact losses", seconds)
 
 
+def small_head() -> None:
+    """The full softmaxes at the sizes of the small language model that `lm compare` is run on."""
+    task = Task(batch=64 * 35, dim=64, classes=33_278, samples=1024)
+    steps = {name: make(task) for name, make in FULL_SOFTMAXES.items()}
+    report(str(task), median_seconds(steps, rounds=7, warm_up=1))
+
+
 @torch.no_grad()
 def evaluation() -> None:
     size, hidden = 100_000, torch.randn(SHARED.batch, SHARED.dim)
@@ -122,4 +130,4 @@ def tables() -> None:
 
 if __name__ == "__main__":
     spare_peers_page_faults()
-    run_parts(__doc__, [shared, tiny, per_example, exact, evaluation, tables])
+    run_parts(__doc__, [shared, tiny, per_example, exact, evaluation, small_head, tables])

@@ -14,6 +14,8 @@ from fewmax._kernels.cpu.draw import draw
 from fewmax._kernels.cpu.jit import Ints
 from fewmax._kernels.cpu.lanes import LANES
 from fewmax._kernels.cpu.pairs import NO_BIAS, PairedScores
+from fewmax._kernels.cpu.screening import calls as screening
+from fewmax._kernels.cpu.screening.rounding import MAX_WIDTH
 from fewmax._kernels.cpu.threads import array, thread_count
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Factors, Problem
@@ -25,6 +27,7 @@ from fewmax._kernels.reference.backend import (
 )
 from fewmax._kernels.reference.scores import PLAIN, ScoreTransform
 from fewmax._kernels.reference.updates import Update
+from fewmax._kernels.strata import Chosen, Pool, Strata
 from fewmax.candidates import Candidates
 
 TABLE_TYPES = (torch.float32, torch.bfloat16)
@@ -55,6 +58,16 @@ class NumbaBackend(Backend):
         if _can_score(*problem[:3]):
             return scores_by_kernel(PairedScores.apply, problem, ids)
         return super().paired_scores(problem, ids)
+
+    def scan(self, factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
+        if _can_score(*factors[:3]) and factors.weight.shape[1] <= MAX_WIDTH:
+            return screening.scan(factors, pool, seed)
+        return super().scan(factors, pool, seed)
+
+    def choose(self, strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
+        if is_plain_array(strata.masses) and strata.masses.dtype == torch.float32:
+            return screening.choose(strata, count, asked, seed)
+        return super().choose(strata, count, asked, seed)
 
     def member_scores(self, factors: Problem | Factors, members: Tensor, nodes: Tensor) -> Tensor:
         (hidden, weight, bias), transform = factors[:3], factors.transform or PLAIN

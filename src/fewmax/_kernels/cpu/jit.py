@@ -27,7 +27,7 @@ _VECTORISED: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, **NO_
 # Numba notices a change only in a kernel's own file, not in the helpers compiled into it.
 # This is no speed-up: with it in each kernel's name, an upgrade cannot run stale code.
 _SOURCES = [
-    *sorted(Path(__file__).parent.glob("*.py")),
+    *sorted(Path(__file__).parent.rglob("*.py")),
     Path(formula.__file__),
     Path(idle.__file__),
 ]

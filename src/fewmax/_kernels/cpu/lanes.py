@@ -20,7 +20,7 @@ Operand = Union["Lanes", float]
 
 
 class Lanes:
-    """LANES of them, or for loads, stores and arithmetic ROW_LANES too."""
+    """LANES of them, or any number for loads, stores, arithmetic and comparisons."""
 
     def __init__(self, builder: Any, value: Any) -> None:
         self._builder, self._value = builder, value
@@ -70,6 +70,16 @@ class Lanes:
         is_above = self._builder.fcmp_ordered(">", self._value, self._raw(limit))
         choice = self._builder.select(is_above, self._raw(above), self._raw(otherwise))
         return Lanes(self._builder, choice)
+
+    def at_least(self, limit: Operand) -> "Lanes":
+        """NaN gives `limit`."""
+        return self.where_above(limit, self, limit)
+
+    def shifted_left(self, bits: int) -> "Lanes":
+        """The floats that these become when their bits are shifted."""
+        kind = ir.VectorType(_INT, size := self._value.type.count)
+        shifted = self._builder.shl(self._builder.bitcast(self._value, kind), kind([bits] * size))
+        return Lanes(self._builder, self._builder.bitcast(shifted, self._value.type))
 
     def polynomial(self, coefficients: Sequence[float]) -> "Lanes":
         """From the constant term up. Terms go in pairs, which do not wait for each other."""
@@ -129,8 +139,9 @@ class Lanes:
         return Lanes(self._builder, self._builder.shuffle_vector(self._value, other._value, order))
 
     def _raw(self, operand: Operand) -> Any:
-        lanes = operand if isinstance(operand, Lanes) else Lanes.repeat(self._builder, operand)
-        return lanes._value
+        if isinstance(operand, Lanes):
+            return operand._value
+        return Lanes.repeat(self._builder, operand, self._value.type.count)._value
 
     def _apply(self, operation: Any, other: Operand) -> "Lanes":
         return Lanes(self._builder, operation(self._value, self._raw(other), flags=_MAY_FUSE))
@@ -144,7 +155,10 @@ class Sum:
         self._home = cgutils.alloca_once_value(builder, ir.VectorType(ir.FloatType(), size)(None))
 
     def add(self, lanes: Lanes) -> None:
-        (self.value + lanes).store(self._home)
+        self.set(self.value + lanes)
+
+    def set(self, lanes: Lanes) -> None:
+        lanes.store(self._home)
 
     @property
     def value(self) -> Lanes:

@@ -11,7 +11,8 @@ from fewmax._compat import is_transforming, owns_values, row_sparse, sparse_part
 from fewmax._kernels.formula import Formula
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Factors, Problem
-from fewmax._kernels.reference import scores, updates
+from fewmax._kernels.reference import scores, screening, updates
+from fewmax._kernels.strata import Chosen, Pool, Strata
 from fewmax.candidates import Candidates
 
 NOT_BUILT_IN = "by name it takes the built-in sampled losses only"
@@ -71,6 +72,14 @@ class Backend:
         with scores.without_autocast(ids.device):  # as the kernels score a target
             found = scores.paired_scores(problem.hidden, *rows, problem.transform)
         return found if torch.is_grad_enabled() else found.masked_fill(ids < 0, -torch.inf)
+
+    def scan(self, factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
+        """Screening's first step, under `no_grad`: the strata, and the log û of the probes."""
+        return screening.scan(factors, pool, seed)
+
+    def choose(self, strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
+        """Screening's second step. `asked`, (N, T), are the strata of the targets, or NONE."""
+        return screening.choose(strata, count, asked, seed)
 
     def member_scores(self, factors: Problem | Factors, members: Tensor, nodes: Tensor) -> Tensor:
         """`paired_scores` of `members[nodes]`, flat for each example, under `no_grad`.

@@ -1,0 +1,90 @@
+"""Screening's kernels, on torch's tensors and threads."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fewmax._kernels.cpu.aligned import aligned_empty, padded, recycled
+from fewmax._kernels.cpu.jit import Floats, Ints
+from fewmax._kernels.cpu.rows import group_rows
+from fewmax._kernels.cpu.screening.choice import Choice, choose_one, find_best
+from fewmax._kernels.cpu.screening.rounding import Words, fit_frame, round_queries, sample_of
+from fewmax._kernels.cpu.screening.scan import Blocks, Results, Table, new_room, scan_tasks
+from fewmax._kernels.cpu.threads import array, parallel, thread_count
+from fewmax._kernels.problem import Factors
+from fewmax._kernels.reference.scores import PLAIN
+from fewmax._kernels.strata import Chosen, Pool, Strata
+
+_NO_MEMBERS, _NO_LOG_Q = np.empty((0, 0), np.int32), np.empty((0, 0), np.float32)
+_NO_BIAS, _NONE_RETIRED = np.empty(0, np.float32), np.empty(0, bool)
+
+
+@parallel
+def _scan(thread: int, threads: int, arguments: tuple[object, ...]) -> None:
+    scan_tasks(thread, threads, *arguments)  # type: ignore[arg-type]
+
+
+def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
+    transform, weight, threads = factors.transform or PLAIN, factors.weight, thread_count()
+    queries, visits = array(transform.queries(factors.hidden)), array(pool.visits)
+    table = Table(
+        array(weight),
+        _NO_BIAS if factors.bias is None else array(factors.bias),
+        _NONE_RETIRED if pool.retired is None else array(pool.retired),
+        transform.cosine,
+        transform.softcap or 0.0,
+        transform.scale * transform.inner_bias,
+    )
+    members = _NO_MEMBERS if pool.members is None else array(pool.members)
+    count = max(1, len(members))
+    blocks = Blocks(
+        pool.width,
+        len(weight) if pool.members is None else members.shape[1],
+        members,
+        _NO_LOG_Q if pool.log_q is None else array(pool.log_q.float()),
+        *group_rows(np.where(visits < 0, count, visits).ravel(), count + 1),
+        array(pool.skipped),
+        array(pool.probes),
+    )
+    wanted, rows = np.flatnonzero(visits[:, 0] >= 0), weight[sample_of(len(weight))]
+    frame = fit_frame(queries[wanted[sample_of(len(wanted))]], array(transform.rows(rows).float()))
+    levels, masses, winners, chances = recycled(4, *visits.shape, pool.width)
+    probed = np.full(pool.probes.shape, -np.inf, np.float32)
+    out = Results(levels, masses, winners.view(np.int32), chances, probed)
+    room = new_room(threads, weight.shape[1], int(np.diff(blocks.bounds).max(initial=0)))
+    _scan(threads, (table, frame, round_queries(queries, frame), blocks, int(seed), out, room))
+    strata = Strata(*(torch.from_numpy(each).flatten(1) for each in out[:4]))
+    return strata, torch.from_numpy(probed)
+
+
+@parallel
+def _choose(
+    thread: int, threads: int, choice: Choice, seed: int, room: Floats, bounds: Ints
+) -> None:
+    count = len(choice.ids)
+    for n in range(thread * count // threads, (thread + 1) * count // threads):
+        choose_one(choice, n, seed, room[thread], bounds[thread])
+
+
+def choose(strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
+    threads, (examples, size) = thread_count(), strata.levels.shape
+    shapes = ((examples, count), asked.shape)
+    out = [np.empty(shape, kind) for shape in shapes for kind in (np.int64, np.float32)]
+    room = aligned_empty(threads, 3, padded(size + 1))
+    bounds = np.empty((threads, padded(count + 1)), np.int64)
+    _choose(threads, Choice(*map(array, (*strata, asked)), *out), int(seed), room, bounds)
+    return Chosen(*map(torch.from_numpy, out))
+
+
+@parallel
+def _best_places(thread: int, threads: int, scores: Floats, best: Ints, keys: Words) -> None:
+    for n in range(thread * len(scores) // threads, (thread + 1) * len(scores) // threads):
+        find_best(scores[n], keys[thread], best[n])
+
+
+def best_places(scores: Tensor, count: int) -> Tensor:
+    threads, best = thread_count(), np.empty((len(scores), count), np.int64)
+    _best_places(
+        threads, array(scores), best, np.empty((threads, padded(scores.shape[1])), np.int32)
+    )
+    return torch.from_numpy(best)

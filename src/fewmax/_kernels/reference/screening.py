@@ -1,0 +1,151 @@
+"""Screening in stock PyTorch, on any device. Shapes are static, and nothing synchronises."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fewmax._kernels.problem import Factors
+from fewmax._kernels.reference.scores import PLAIN, all_scores, paired_scores, widen
+from fewmax._kernels.strata import NONE, Chosen, Pool, Strata
+
+# The numbers of one piece: on a CPU it stays in the cache, and elsewhere it saves launches.
+CPU_PIECE, DEVICE_PIECE = 1 << 21, 1 << 26
+EXAMPLES_AT_ONCE = 1024
+TINY = 1e-30
+LOWEST = -3e38
+
+
+def uniform(seed: Tensor, stream: int, *shape: int) -> Tensor:
+    """Numbers above 0 and below 1, hashed from the seed, so that a draw is a function of it."""
+    bits = torch.arange(torch.Size(shape).numel(), device=seed.device).view(shape)
+    for key in (seed, (seed >> 31) + stream * 0x9E3779B9, 0):
+        bits = ((bits ^ key) & 0xFFFFFFFF) * 0x2C1B3C6D & 0xFFFFFFFF
+        bits = bits ^ bits >> 15
+    return ((bits & 0x7FFFFF).float() + 0.5) * 2.0**-23
+
+
+def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
+    """The strata, and the log û of the pool's probes."""
+    budget = CPU_PIECE if factors.hidden.is_cpu else DEVICE_PIECE
+    if pool.members is None or len(pool.members) == 1 == pool.visits.shape[1]:
+        step = EXAMPLES_AT_ONCE
+        depth = max(1, budget // (min(step, len(pool.visits)) or 1) // pool.width)
+    else:  # each example gathers its own rows
+        depth = pool.members.shape[1] // pool.width
+        step = max(
+            1, budget // pool.visits.shape[1] // pool.members.shape[1] // factors.weight.shape[1]
+        )
+    parts = []
+    for start in range(0, max(1, len(pool.visits)), step):
+        run = slice(start, start + step)
+        part = pool._replace(
+            visits=pool.visits[run], skipped=pool.skipped[run], probes=pool.probes[run]
+        )
+        examples = factors._replace(hidden=factors.hidden[run])
+        parts.append(_scan_examples(examples, part, depth, seed ^ start * 0x1E3779B97F4A))
+    *strata, probed = map(torch.cat, zip(*parts, strict=True))
+    return Strata(*strata), probed
+
+
+def _scan_examples(factors: Factors, pool: Pool, depth: int, seed: Tensor) -> tuple[Tensor, ...]:
+    """A piece at a time. A piece's winner replaces the last by its share of the mass so far."""
+    (count, visits), width = pool.visits.shape, pool.width
+    size = len(factors.weight) if pool.members is None else pool.members.shape[1]
+    levels = widen(factors.hidden).new_full((count, visits, 1, width), LOWEST)
+    masses, best = torch.zeros_like(levels), torch.zeros_like(levels)
+    slots = torch.zeros_like(levels, dtype=torch.long)
+    probed = levels.new_full(pool.probes.shape, -torch.inf)
+    for first in range(0, size, depth * width):
+        scores = _scores(factors, pool, slice(first, first + depth * width))
+        # Only a pool of one block comes in several pieces, so these places are positions.
+        flat, places = scores.flatten(1), pool.probes - first
+        is_here = (places >= 0) & (places < flat.shape[1])
+        probed = flat.gather(1, places.clamp(0, flat.shape[1] - 1)).where(is_here, probed)
+        flat = _without_ranges(flat, pool.skipped - first)
+        scores = F.pad(flat.view_as(scores), (0, -scores.shape[2] % width), value=-torch.inf)
+        scores = scores.unflatten(2, (-1, width))
+
+        peaks = torch.maximum(levels, scores.amax(2, keepdim=True))
+        before, levels = masses * (levels - peaks).exp(), peaks
+        ends = (scores - levels).exp_().cumsum_(2)
+        masses = before + ends[:, :, -1:]
+        points = uniform(seed, first, *masses.shape) * masses - before
+        picks = (ends <= points).sum(2, keepdim=True).clamp(max=ends.shape[2] - 1)
+        best = scores.gather(2, picks).where(points >= 0, best)
+        slots = (first + picks * width).where(points >= 0, slots)
+
+    slots = (slots[:, :, 0] + torch.arange(width, device=slots.device)).clamp(max=size - 1)
+    blocks = pool.visits.clamp(min=0)[..., None]
+    winners = slots.int() if pool.members is None else pool.members[blocks, slots]
+    log_chances = (best - levels - masses.log())[:, :, 0]
+    if pool.log_q is not None:
+        log_chances = log_chances + pool.log_q[blocks, slots]
+    is_padding = (pool.visits == NONE)[..., None]
+    levels, masses = levels[:, :, 0], masses[:, :, 0]
+    strata = (levels.masked_fill(is_padding, LOWEST), masses.masked_fill(is_padding, 0))
+    return *(each.flatten(1) for each in (*strata, winners, log_chances.exp())), probed
+
+
+def _scores(factors: Factors, pool: Pool, slots: slice) -> Tensor:
+    """log û of some slots of each visit: (N, P, slots)."""
+    hidden, weight, bias, _, transform = factors
+    is_shared = pool.members is None or len(pool.members) == 1 == pool.visits.shape[1]
+    blocks = 0 if is_shared else pool.visits.clamp(min=0)
+    members = None if pool.members is None else pool.members[blocks][..., slots]
+    rows = slots if members is None else members.clamp(min=0).flatten(0 if is_shared else 1)
+    inputs = (hidden, weight[rows], None if bias is None else bias[rows], transform or PLAIN)
+    scores = all_scores(*inputs) if is_shared else paired_scores(*inputs)
+    if pool.retired is not None:
+        scores = scores.masked_fill_(pool.retired[rows], -torch.inf)
+    scores = scores.unflatten(1, (pool.visits.shape[1], -1))
+    if pool.log_q is not None:
+        scores = scores - pool.log_q[blocks][..., slots]
+    return scores if members is None else scores.masked_fill_(members == NONE, -torch.inf)
+
+
+def _without_ranges(scores: Tensor, ranges: Tensor) -> Tensor:
+    if not ranges.shape[1]:
+        return scores
+    bounds, ones = ranges.clamp(0, scores.shape[1]), scores.new_ones((), dtype=torch.int32)
+    steps = ones.new_zeros(len(scores), scores.shape[1] + 1)
+    steps.scatter_add_(1, bounds[..., 0], ones.expand(bounds.shape[:2]))
+    steps.scatter_add_(1, bounds[..., 1], -ones.expand(bounds.shape[:2]))
+    return scores.masked_fill_(steps.cumsum_(1)[:, :-1] > 0, -torch.inf)
+
+
+def choose(strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
+    """Group the strata into `count` groups of about equal mass, and keep one winner of each.
+
+    With τ such that Σ min(1, mass / τ) = count, a stratum of mass τ or more is a group by itself.
+    The light ones are laid end to end, in units of τ, and go to the unit that holds their middle.
+    """
+    peak = strata.levels.amax(1, keepdim=True)
+    masses = strata.masses * (strata.levels - peak).exp()
+    ranks = torch.arange(count, device=masses.device)
+    tails = F.pad(masses.sort().values.cumsum(1), (count, 0))[:, -count:]
+    threshold = (tails / (ranks + 1)).amin(1, keepdim=True).clamp(min=TINY)
+    shares = (masses / threshold).nan_to_num(0, 0)
+    heavy_rank = (shares >= 1).cumsum(1)
+    is_heavy = (shares >= 1) & (heavy_rank < count)  # one group is left for the light ones
+    light = shares.masked_fill(is_heavy, 0)
+    last = count - 1 - is_heavy.sum(1, keepdim=True)
+    groups = torch.minimum((light.cumsum(1) - light / 2).long(), last)
+    groups = (count - heavy_rank).where(is_heavy, groups)
+
+    # The stratum with the least E / mass, for E ~ Exp(1), wins its group in proportion to mass.
+    keys = shares / -uniform(seed, 1, *shares.shape).log()
+    widths = shares.new_zeros(len(shares), count).scatter_add_(1, groups, shares)
+    bars = torch.zeros_like(widths).scatter_reduce_(1, groups, keys, "amax")
+    places = torch.arange(shares.shape[1], device=ranks.device) * (keys == bars.gather(1, groups))
+    picks = groups.new_zeros(widths.shape).scatter_reduce_(1, groups, places, "amax")
+    log_q = (strata.chances.gather(1, picks) * shares.gather(1, picks) / widths).log()
+    is_empty, is_broken = ~(log_q > -torch.inf), ~masses.sum(1, keepdim=True).isfinite()
+    ids = strata.winners.gather(1, picks).long().masked_fill(is_empty, NONE)
+    groups = groups.gather(1, asked.clamp(min=0))
+    widths = widths.gather(1, groups)
+    return Chosen(
+        ids.masked_fill(is_broken, 0),
+        log_q.masked_fill(is_empty, 0).masked_fill(is_broken, torch.nan),
+        groups,
+        peak + threshold.log() + widths.where(widths > 0, 1).log(),
+    )

@@ -3,6 +3,7 @@
 import copy
 import json
 import math
+import subprocess
 import sys
 from pathlib import Path
 
@@ -95,7 +96,54 @@ def test_filters_and_retired_classes():
         assert is_left.all()
     assert index.topk(hidden[0], 3)[1].shape == (3,)
     assert index.topk(hidden[:0].view(0, 2, D), 3)[1].shape == (0, 2, 3)
-    assert index.topk(hidden[0] * math.nan, 3)[0].isnan().all()
+    for filters in ({}, {"exclude": best[0]}, {"allowed": torch.arange(V) < 7}):
+        for search in (index, head):
+            assert search.topk(hidden[0] * math.nan, 3, **filters)[0].isnan().all()
+
+
+def test_any_copy_of_a_row_counts_as_a_hit():
+    head, hidden = clustered_head(bias=False, loss=losses.Softmax())
+    head.weight.data[:] = head.weight.data[: V // 25].repeat(25, 1)
+    index, scores = head.index(hidden), hidden.double() @ head.weight.double().T
+    found = scores.gather(1, index.topk(hidden, 10)[1])
+    share = (found >= scores.topk(10).values[:, -1:] - 1e-9).double().mean()
+    assert index.measure_recall(hidden) == pytest.approx(share)
+    assert index.recall > 0.9
+
+
+def test_classes_that_a_low_bias_masks_do_not_spoil_the_search():
+    head, hidden = clustered_head()
+    head.bias.data[::10] = -1e9
+    index = head.index(hidden)
+    assert "lists" in repr(index)
+    assert recall(index.topk(hidden, 10)[1], head.topk(hidden, 10)[1]) > 0.93
+
+
+def test_a_default_device_does_not_reach_the_index():
+    head, hidden = clustered_head()
+    expected = head.index(hidden).topk(hidden, 5)
+    with torch.device("meta"):
+        head.index()
+        torch.testing.assert_close(head.index(hidden).update().topk(hidden, 5), expected)
+
+
+FORKING = """
+import multiprocessing, sys, faiss, torch, fewmax
+from fewmax._core.index import index
+index.MIN_CLASSES, index.DEPTHS = 100, (10,)
+torch.set_num_threads(2), faiss.omp_set_num_threads(2)
+head, hidden = fewmax.Head(8, 2000), torch.randn(200, 8)
+best = (found := head.index(hidden)).topk(hidden, 5)[1]
+search = lambda: sys.exit(not found.topk(hidden, 5)[1].equal(best))
+worker = multiprocessing.get_context("fork").Process(target=search, daemon=True)
+worker.start(), worker.join(60)
+sys.exit(worker.exitcode != 0)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_forked_worker_searches_the_index():
+    subprocess.run([sys.executable, "-c", FORKING], check=True)
 
 
 @pytest.mark.parametrize("ignore_index", [-100, 0])
@@ -159,6 +207,50 @@ def test_a_changed_head_is_noticed_and_an_equal_one_is_not(tmp_path):
             Index.load(tmp_path / "index", head)
 
 
+@pytest.mark.parametrize("change", CHANGES)
+def test_an_update_follows_any_change(change, tmp_path):
+    head, hidden = clustered_head(loss=losses.NegativeSampling())
+    index = head.retire_([3]).index(hidden)
+    CHANGES[change](head)
+    assert index.update() is index
+    index.save(tmp_path / "index")
+    scores, ids = Index.load(tmp_path / "index", head).topk(hidden, 10)
+    assert_near(scores, head.score(hidden, ids))
+    assert recall(ids, head.topk(hidden, 10)[1]) > 0.93
+
+
+def test_an_update_finds_new_restored_and_moved_classes_with_the_old_lists(monkeypatch):
+    head, hidden = clustered_head()
+    index = head.retire_([3]).index(hidden)
+    monkeypatch.setattr("faiss.Kmeans", None)
+    head.restore_([3]).resize_(V + 2)
+    changed = torch.tensor([3, 8, V, V + 1])
+    head.weight.data[changed] = 10 * F.normalize(torch.randn(4, D))
+    queries = head.weight.data[changed] / 3
+    assert head.topk(queries, 1)[1][:, 0].equal(changed)
+    assert index.update().topk(queries, 1)[1][:, 0].equal(changed)
+    head.weight.data[:V] = head.weight.data[:V].roll(1, 0)
+    assert index.update(hidden).measure_recall(hidden) > 0.93
+
+
+def test_an_update_that_fails_leaves_the_index_as_it_was():
+    head, hidden = clustered_head()
+    index, row = head.index(hidden), head.weight.data[8].clone()
+    expected = index.topk(hidden, 3)
+    head.weight.data[8] = math.nan
+    with pytest.raises(ValueError, match="class 8 has NaN"):
+        index.update()
+    head.weight.data[8] = row
+    torch.testing.assert_close(index.topk(hidden, 3), expected)
+
+
+def test_an_exact_index_gets_lists_once_its_head_has_grown():
+    head = Head(D, 50)
+    index = head.index()
+    head.resize_(V)
+    assert "lists" in repr(index.update())
+
+
 def sample_head():
     state = load_file(SAMPLES / "index-format-1" / "head.safetensors")
     head = Head(*reversed(state["weight"].shape), loss=losses.Softmax())
@@ -166,13 +258,24 @@ def sample_head():
     return head
 
 
-def test_a_stored_index_opens_and_is_saved_as_it_was(tmp_path):
-    expected = json.loads((SAMPLES / "index-format-1" / "expected.json").read_text())
-    Index.load(SAMPLES / "index-format-1" / "index", sample_head()).save(tmp_path / "index")
-    index = Index.load(tmp_path / "index", sample_head())
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_index_opens_is_saved_as_it_was_and_is_updated(version, tmp_path):
+    folder, head = SAMPLES / f"index-format-{version}", sample_head()
+    expected = json.loads((folder / "expected.json").read_text())
+    Index.load(folder / "index", head).save(tmp_path / "index")
+    index, hidden = Index.load(tmp_path / "index", head), torch.tensor(expected["hidden"])
     assert repr(index) == expected["repr"]
-    assert index.topk(torch.tensor(expected["hidden"]), 3)[1].tolist() == expected["indices"]
+    assert index.topk(hidden, 3)[1].tolist() == expected["indices"]
     assert [path.name for path in tmp_path.iterdir()] == ["index"]
+    head.bias.data[7] = 50
+    assert (index.update().topk(hidden, 1)[1] == 7).all()
+
+
+def test_a_link_is_followed(tmp_path):
+    (link := tmp_path / "link").symlink_to(tmp_path / "index")
+    (head := Head(D, 50)).index().save(link)
+    assert link.is_symlink()
+    assert "50 classes" in repr(Index.load(tmp_path / "index", head))
 
 
 def test_faiss_visits_as_many_lists_as_each_call_asks_for():
@@ -209,7 +312,7 @@ def test_damaged_and_foreign_files_are_named(tmp_path, monkeypatch):
     path.write_bytes(sample.with_name("head.safetensors").read_bytes())
     refused("no index")
     with monkeypatch.context() as patch:
-        patch.setattr(storage, "VERSION", 2)
+        patch.setattr(storage, "VERSION", storage.VERSION + 1)
         storage.write(path, settings, arrays)
     refused("upgrade fewmax")
 

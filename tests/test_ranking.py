@@ -8,6 +8,7 @@ from reference import assert_near
 from test_head import LargestResult
 from torch import nn
 from torch.nn import functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from fewmax import Head, losses, samplers
 from fewmax._core import blocks, blockwise
@@ -184,3 +185,21 @@ def test_nothing_of_the_tables_length_is_made():
     with torch.no_grad(), LargestResult() as results:
         head.topk(hidden, 5), head.rank(hidden, torch.arange(2)), head.nll(hidden, torch.arange(2))
     assert 0 < results.largest < 1000
+
+
+@pytest.mark.parametrize("precision", ["high", "medium"])
+def test_ties_rank_last_where_torch_rounds_its_products(precision):
+    class Rounding(TorchDispatchMode):
+        def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+            if op.overloadpacket.__name__ in ("mm", "addmm") and args[-1].dtype == torch.float32:
+                args = (*args[:-2], *(factor.bfloat16().float() for factor in args[-2:]))
+            return op(*args, **(kwargs or {}))
+
+    head = Head(64, V, backend="torch")
+    head.weight.data[:] = torch.randn(64)
+    torch.set_float32_matmul_precision(precision)
+    try:
+        with Rounding():
+            assert (head.rank(torch.randn(20, 64), torch.arange(20)) == V).all()
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -1,5 +1,8 @@
 """Locks and atomic writes, which survive a kill or a crash at any moment.
 
+`writing` saves one file that a user names. A longer job holds `locked` or `locked_file`, and saves
+through `staging`, or through `committing` where several files belong together.
+
 Every working file has "fewmax" in its hidden name, so that no user's file is mistaken for one.
 """
 
@@ -9,16 +12,38 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
 from safetensors import SafetensorError
 
 from fewmax._app.activity import doing
+from fewmax._app.signals import DeferredSignals
 from fewmax._errors import InputError, option
 
 LOCK, UNFINISHED, FINISHED = ".fewmax-lock", ".fewmax-saving", ".fewmax-saved"
 OPENING_BYTES, MAX_NAME_BYTES = 4096, 200
+
+
+@contextmanager
+def writing(path: Path, argument: str = "path") -> Iterator[Path]:
+    """A temporary path, whose file then replaces `path`, or the file that `path` links to."""
+    home = real_path(path)
+    with locked_file(path, argument), saving(str(path)), staging(home.parent, home.name) as place:
+        yield place / home.name
+
+
+def real_path(path: str | os.PathLike[str]) -> Path:
+    """The file that `path` leads to. Unlike `Path.resolve`, it never raises for a loop of links."""
+    return Path(os.path.realpath(path))
+
+
+def locked_file(path: Path, argument: str = "out") -> AbstractContextManager[None]:
+    """Lock `path`, or the file that it links to."""
+    if str(path) == "-" or (path.exists() and not path.is_file()):
+        raise InputError(f"cannot write to {path}: {option(argument)} must name an ordinary file")
+    home = real_path(path)
+    return locked(home.parent, home.name, argument)
 
 
 @contextmanager
@@ -48,6 +73,8 @@ def locked(folder: Path, name: str = "", argument: str = "out") -> Iterator[None
         pass
     try:
         clear(folder, name)
+        if name:
+            finish_commit(_working(folder, name, FINISHED))
         yield
     finally:
         # Before the release, since filelock gives up a lock on a file that has been removed.
@@ -86,17 +113,25 @@ def staging(folder: Path, name: str = "") -> Iterator[Path]:
 
 
 @contextmanager
-def committing(folder: Path) -> Iterator[Path]:
-    """`staging` for files that belong together.
+def committing(folder: Path, name: str = "") -> Iterator[Path]:
+    """`staging` for files that belong together, in `folder` or beside its file `name`.
 
     One rename, to `FINISHED`, commits the save. Readers look there first, in case a kill came
-    before the files were moved out. The next writer must call `finish_commit`.
+    before the files were moved out. A folder's next writer must call `finish_commit`, which the
+    lock of a file does by itself.
     """
-    with _scratch(folder) as place:
+    with _scratch(folder, name) as place:
         yield place
         _flush(place, folder)
-        place.replace(folder / FINISHED)
-    finish_commit(folder / FINISHED)
+        with DeferredSignals():
+            finish_commit(place.replace(_working(folder, name, FINISHED)))
+
+
+def committed(path: str | os.PathLike[str], suffix: str = "") -> Path:
+    """Where the last committed save of `path` has the file whose name adds `suffix` to it."""
+    home = real_path(path)
+    waiting = _working(home.parent, home.name, FINISHED) / (home.name + suffix)
+    return waiting if os.path.lexists(waiting) else home.parent / waiting.name
 
 
 def finish_commit(finished: Path) -> None:

@@ -124,6 +124,12 @@ def topk(
     return best, ids.gather(1, order), log_z
 
 
+def with_padding(best: Tensor, ids: Tensor, log_z: Tensor, padding: int) -> tuple[Tensor, Tensor]:
+    """`topk`'s result with `padding` where no class is left, and NaN for a query that has NaN."""
+    ids = ids.masked_fill(best == -torch.inf, padding)
+    return best.masked_fill(log_z[:, None].isnan(), torch.nan), ids
+
+
 def _filtered(
     hidden: Tensor, weight: Tensor, score: Scorer, left_out: Filter, runs: list[slice], width: int
 ) -> Iterator[tuple[Block, int, Tensor]]:

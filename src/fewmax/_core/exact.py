@@ -17,7 +17,7 @@ from fewmax._checks import (
     check_range,
 )
 from fewmax._core.blocks import Filter, Scorer, score_type
-from fewmax._core.blockwise import Bars
+from fewmax._core.blockwise import Bars, with_padding
 from fewmax._core.class_lists import NO_CLASS, flatten_lists
 from fewmax._core.index.index import Index, build
 from fewmax._core.retired import check_live
@@ -107,9 +107,9 @@ class ExactMethods(TableHead):
         left_out = self._filter(hidden, exclude, allowed)
         with without_autocast(flat.device):
             best, indices, log_z = table.topk(flat, self._scorer(table), k, left_out)
-        best = torch.where(best == -torch.inf, best, best - log_z[:, None])
         if exclude is not None or allowed is not None or self._retired is not None:
-            indices = indices.masked_fill(best == -torch.inf, self.ignore_index)
+            best, indices = with_padding(best, indices, log_z, self.ignore_index)
+        best = torch.where(best == -torch.inf, best, best - log_z[:, None])
         shape = (*hidden.shape[:-1], k)
         return best.view(shape), indices.view(shape)
 
@@ -135,6 +135,8 @@ class ExactMethods(TableHead):
         """
         flat, table, ids, padding = self._target_inputs(hidden, target)
         left_out = self._filter(hidden, exclude, allowed)
+        if _rounds_products(flat.device.type):  # that would hide ties
+            flat = flat.double()
         with without_autocast(flat.device):
             bars = self._bars(flat, table, ids, padding)
             ahead = table.count_ahead(flat, self._scorer(table), bars, left_out)
@@ -274,6 +276,13 @@ class ExactMethods(TableHead):
         backend = backends.select(table.weight, self.backend)
         by_class = (correction, self._retired, table.shard_classes())
         return Scorer(bias, *by_class, table.transform, self.loss.link, backend)
+
+
+@torch.compiler.assume_constant_result
+def _rounds_products(device_type: str) -> bool:
+    """Whether torch is set to multiply float32 matrices in TF32 or bfloat16."""
+    library = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device_type)
+    return library is not None and library.matmul.fp32_precision in ("tf32", "bf16")
 
 
 def _check_allowed(allowed: Tensor, num_classes: int, hidden: Tensor) -> None:

@@ -1,7 +1,9 @@
 """The public index: it chooses how hard to search, applies the filters, and scores exactly."""
 
+import functools
 import math
 import os
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,11 +13,11 @@ from torch import Tensor
 
 from fewmax._app.arrays import Arrays
 from fewmax._core.blocks import Filter, Scorer
-from fewmax._core.class_lists import find_excluded
+from fewmax._core.blockwise import with_padding
 from fewmax._core.index import lists, queries, shortlist, storage
 from fewmax._core.index.levels import Level, depth_for, level_for
 from fewmax._core.index.shortlist import NO_FLAGS, NO_LISTS, Scores
-from fewmax._core.index.watch import Watch, describe
+from fewmax._core.index.watch import ROUNDING, Watch, describe
 from fewmax._core.tables import Table
 from fewmax._errors import InputError
 from fewmax._kernels.cpu.jit import Ints
@@ -31,13 +33,16 @@ DEPTHS = (10, 20, 64, 256, 1024)
 MORE_PROBES = 1.15
 CAPPED_SLOPES = (0.3, 0.05)  # a softcap flattens high products, and the bias then counts more
 MAX_GATHERED, MAX_PYTHON_LIST = 1 << 22, 256
+RETUNED_SHARE = 0.05  # updates that have placed this share of the classes tune the search again
+MAX_OUTLIER_SHARE = 0.02  # an update that leaves more builds the index anew
+MASKED_PRODUCTS, MASKED_NATS = 4, 30  # how far a masked class's offset lies below the best ones
 
 
 class Index:
     """Approximate `topk`, from `head.index()`. It reads its head's rows, and keeps no copy.
 
-    A search raises a `RuntimeError` once the head's scores have changed. Classes that are retired
-    later are left out, with no need for a new index.
+    A search raises a `RuntimeError` once the head's scores have changed, until `update` is called.
+    Classes that are retired later are left out, with no need for that.
 
     Attributes:
         recall: the share of the exact 10 best that it found, for queries that it was not tuned on.
@@ -56,6 +61,11 @@ class Index:
         if any(not self._lists or min(each) < 1 or each[0] > each[2] for each in self._levels):
             raise ValueError("its settings are out of range")
         self.recall = float(settings["recall"])
+        # Version 1 has only `recall`, and its first update is a new build.
+        self._wanted_recall = float(settings.get("wanted_recall", min(self.recall, 0.99)))
+        self._masked_below = float(settings.get("masked_below", -math.inf))
+        self._placed = int(settings.get("placed_since_tuning", 0))
+        lists.keep_forks_to_one_thread()
 
     @classmethod
     @torch.no_grad()
@@ -79,6 +89,20 @@ class Index:
         """Write one file, atomically. It does not hold the head, which `load` needs too."""
         storage.write(Path(path), self._settings, self._arrays)
 
+    @torch.no_grad()
+    def update(self, queries: Tensor | None = None) -> Self:
+        """Follow a head that has grown, restored classes or trained a little. Returns the index.
+
+        Only new classes, and those whose rows have moved, are placed in the lists. Once they
+        are 5% of all, the search is tuned and `recall` is measured again, and it never gets
+        shallower. If the rows have left the range of the old lists, the index is built anew.
+
+        Args:
+            queries: real `hidden` vectors, as for `head.index`, on which to tune now.
+        """
+        vars(self).update(vars(self._updated(queries)))
+        return self
+
     def topk(
         self,
         hidden: Tensor,
@@ -96,7 +120,7 @@ class Index:
         k, (flat, table) = head._checked_k(k), head._exact_inputs(hidden)
         if change := self._watch.change(table):
             raise RuntimeError(
-                f"the head is no longer the one that was indexed: {change}. Call head.index() again"
+                f"the head is no longer the one that was indexed: {change}. Call index.update()"
             )
         left_out = None if allowed is not None else _one_list(head, hidden, exclude)
         left_out = head._filter(hidden, exclude, allowed) if left_out is None else left_out
@@ -117,13 +141,14 @@ class Index:
         exclude: Tensor | None = None,
         allowed: Tensor | None = None,
     ) -> float:
-        """The share of the classes of the head's exact `topk` that this one finds."""
-        options = {"exclude": exclude, "allowed": allowed}
-        scores, ids = (each.reshape(-1, k) for each in self.topk(hidden, k, **options))
-        best = self._head.topk(hidden, k, **options)[1].reshape(-1, k)
-        is_hit = find_excluded(ids, best) & (scores > -torch.inf)
-        wanted = int((scores > -torch.inf).sum())
-        return int(is_hit.sum()) / wanted if wanted else 1.0
+        """The share of the head's exact `topk` that this finds. Equal scores count alike."""
+        ids = self.topk(hidden, k, exclude=exclude, allowed=allowed)[1].reshape(-1, k)
+        head, (flat, table) = self._head, self._head._exact_inputs(hidden)
+        left_out = head._filter(hidden, exclude, allowed)
+        best = self._best_scores(flat, table, k, left_out)
+        hits = _hits(self._scores(flat, table, array(ids)), best)
+        wanted = int((best > -np.inf).sum())
+        return int(hits.sum()) / wanted if wanted else 1.0
 
     def __repr__(self) -> str:
         how = "exact"
@@ -139,8 +164,9 @@ class Index:
         level = level_for(self._levels, depth_for(k, left_out), deeper_than)
         if level is None or not flat.shape[0]:
             with torch.no_grad(), without_autocast(flat.device):
-                exact, best, _ = table.topk(flat, _unlinked(head, table), k, left_out)
-            return array(exact), array(best.masked_fill(exact == -torch.inf, head.ignore_index))
+                found = table.topk(flat, _unlinked(head, table), k, left_out)
+            exact, best = with_padding(*found, head.ignore_index)
+            return array(exact), array(best)
         scores, ids, is_short = self._best(flat, table, level, k, left_out)
         if is_short:
             short = np.flatnonzero(scores[:, -1] == -np.inf)
@@ -153,8 +179,8 @@ class Index:
     ) -> tuple[Scores, Ints, bool]:
         """`shortlist.best_of` for one search."""
         assert self._lists is not None
-        (count, dim), (mask, listed) = flat.shape, left_out
-        if count > (step := max(1, MAX_GATHERED // (level.shortlist * dim))):
+        (count, dim), (mask, listed), outliers = flat.shape, left_out, self._lists.outliers
+        if count > (step := max(1, MAX_GATHERED // ((level.shortlist + len(outliers)) * dim))):
             runs = [slice(start, start + step) for start in range(0, count, step)]
             filters = (Filter(mask, None if listed is None else listed[run]) for run in runs)
             parts = (
@@ -168,6 +194,8 @@ class Index:
         if transform.softcap is not None and not transform.inner_bias:
             more = (queries.lifted(flat, table, slope) for slope in CAPPED_SLOPES)
             ids = np.concatenate([ids, *(self._lists.search(each, *level[1:]) for each in more)], 1)
+        if len(outliers):
+            ids = np.concatenate([ids, np.tile(outliers, (count, 1))], 1)
         dropped = NO_FLAGS
         for flags in (mask, self._head._retired):
             if flags is not None:
@@ -177,26 +205,79 @@ class Index:
         own_lists = NO_LISTS if listed is None else array(listed)
         return shortlist.best_of(found, ids, level.depth, k, dropped, own_lists)
 
-    def _tune(self, flat: Tensor, table: Table, recall: float) -> None:
-        """At each depth, the fewest lists to visit for `recall`, with a margin for chance."""
+    def _scores(self, flat: Tensor, table: Table, ids: Ints) -> Scores:
+        """As a search scores them, so that equal rows tie exactly."""
+        ids = ids.clip(0, len(self._offsets) - 1)
+        return shortlist.scored(flat, queries.lifted(flat, table), table, self._offsets, ids)
+
+    @torch.no_grad()
+    def _best_scores(self, flat: Tensor, table: Table, k: int, left_out: Filter) -> Scores:
+        """The exact k best of `_scores`, and −∞ where there are fewer or the query has NaN."""
+        with without_autocast(flat.device):
+            best, ids, _ = map(array, table.topk(flat, _unlinked(self._head, table), k, left_out))
+        runs = (slice(start, start + 64) for start in range(0, len(ids), 64))
+        scores = np.concatenate([best[:0], *(self._scores(flat[r], table, ids[r]) for r in runs)])
+        return np.where((best > -np.inf) & (scores > -np.inf), scores, -np.inf)
+
+    def _tune(self, hidden: Tensor, table: Table) -> None:
+        """Tune on half of the queries, and measure `recall` on the others."""
+        self._levels = list(self._tuned_levels(self._head._exact_inputs(hidden)[0][::2], table))
+        self.recall, self._placed = self.measure_recall(hidden[1::2]), 0
+        self._settings.update(levels=self._levels, recall=self.recall, placed_since_tuning=0)
+
+    def _tuned_levels(self, flat: Tensor, table: Table) -> Iterator[Level]:
+        """At each depth, the fewest lists to visit for the recall, with a margin for chance."""
         assert self._lists is not None
         depths = [each for each in DEPTHS if 4 * each <= (self._offsets > -np.inf).sum()]
-        scorer, probes = _unlinked(self._head, table), 4
-        best = array(table.topk(flat, scorer, max(depths, default=1), Filter())[0])
+        best = self._best_scores(flat, table, max(depths, default=1), Filter())
+        before = {level.depth: level.probes for level in self._levels}
+        recall, probes = self._wanted_recall, 4
         for depth in depths:
             count = max(queries.MIN_QUERIES // 2, len(flat) * 2 * DEPTHS[0] // depth)
-            last = best[:count, depth - 1, None]
-            while True:  # by score, so that classes that tie are as good as each other
+            probes = max(probes, before.get(depth, 0))
+            while True:
                 level = Level(depth, probes, round((4 * depth + 48) * max(1, probes / 192)))
                 scores = self._best(flat[:count], table, level, depth, Filter())[0]
-                shares = (scores >= last - 1e-6 * (1 + abs(last))).mean(1)
+                shares = _hits(scores, best[:count, :depth]) / depth
                 if shares.mean() - 2 * shares.std() / math.sqrt(len(shares)) >= recall:
                     break
-                if probes == self._lists.count:
+                if probes >= self._lists.count:
                     return
                 factor = MORE_PROBES if 1 - shares.mean() < 2 * (1 - recall) else 1.5
                 probes = min(math.ceil(probes * factor), self._lists.count)
-            self._levels.append(level)
+            yield level
+
+    def _updated(self, hidden: Tensor | None) -> "Index":
+        head, table, old = self._head, _whole_table(self._head), self._settings["head"]
+        offsets, old_offsets = _offsets(head, table), torch.from_numpy(self._offsets)
+        classes = (offsets > self._masked_below).nonzero()[:, 0]
+        can_follow = "centre" in self._arrays and table.weight.shape[1] == old["size"][1]
+        if not can_follow or len(classes) < MIN_CLASSES:
+            return build(head, hidden, self._wanted_recall)
+        hidden = None if hidden is None else _sampled(head, hidden)
+        now, shared = describe(table, old_offsets), min(len(offsets), len(old_offsets))
+        may_have_moved = torch.ones_like(offsets, dtype=torch.bool)
+        if now["weight"] == old["weight"]:
+            both = offsets[:shared], old_offsets[:shared].to(offsets.dtype)
+            may_have_moved[:shared] = ~torch.isclose(*both, ROUNDING, ROUNDING)
+        has_new_options = now["score options"] != old["score options"]
+        may_have_moved |= has_new_options
+        vectors = functools.partial(_vectors, table, offsets)
+        _check_finite(vectors, (may_have_moved & (offsets != -torch.inf)).nonzero()[:, 0])
+        with without_autocast(table.weight.device), without_autocast(offsets.device):
+            arrays, placed = lists.update(self._arrays, vectors, classes, may_have_moved)
+            if len(arrays["outliers"]) > MAX_OUTLIER_SHARE * len(classes):
+                return build(head, hidden, self._wanted_recall)
+            settings = {
+                "head": describe(table, offsets),
+                "placed_since_tuning": self._placed + placed,
+            }
+            index = Index(head, self._settings | settings, arrays | {"offsets": offsets.numpy()})
+            if hidden is None and (has_new_options or index._placed > RETUNED_SHARE * len(classes)):
+                hidden = queries.stand_ins(table, offsets, classes)
+            if hidden is not None:
+                index._tune(hidden, table)
+        return index
 
 
 @torch.no_grad()
@@ -204,33 +285,67 @@ def build(head: "ExactMethods", hidden: Tensor | None, recall: float) -> Index:
     lists.load_faiss()
     if not 0 < recall < 1:
         raise ValueError(f"recall must lie between 0 and 1; got {recall!r}. topk() is exact")
-    table = _whole_table(head)
-    offsets = head._class_offsets(table).to("cpu", copy=True)
-    if head._retired is not None:
-        offsets.masked_fill_(head._retired.cpu(), -torch.inf)
+    offsets = _offsets(head, table := _whole_table(head))
     classes = (offsets != -torch.inf).nonzero()[:, 0]
-
-    def vectors(ids: Tensor) -> Tensor:
-        rows = (table.transform or PLAIN).rows(table.weight[ids.to(table.weight.device)])
-        return torch.cat([rows.to("cpu", torch.float32), offsets[ids, None].float()], 1)
-
-    for part in classes.split(lists.SPAN):
-        if len(broken := part[~vectors(part).isfinite().all(1)]):
-            raise ValueError(f"class {int(broken[0])} has NaN or infinity in its weight or bias")
-    hidden = None if hidden is None else queries.sampled(hidden, len(head._exact_inputs(hidden)[0]))
+    _check_finite(vectors := functools.partial(_vectors, table, offsets), classes)
+    hidden = None if hidden is None else _sampled(head, hidden)
     settings = {"head": describe(table, offsets), "levels": [], "recall": 1.0}
-    arrays = {"offsets": offsets.numpy()}
+    settings["wanted_recall"], arrays = float(recall), {"offsets": offsets.numpy()}
     if len(classes) < MIN_CLASSES:
         return Index(head, settings, arrays)
     with without_autocast(table.weight.device), without_autocast(offsets.device):
         hidden = queries.stand_ins(table, offsets, classes) if hidden is None else hidden
-        flat = head._exact_inputs(hidden)[0]
-        arrays |= lists.build(vectors, classes, torch.from_numpy(queries.lifted(flat, table)))
-        index = Index(head, settings, arrays)
-        index._tune(flat[::2], table, recall)
-    index.recall = index.measure_recall(hidden[1::2])
-    settings.update(levels=index._levels, recall=index.recall)
+        lifted = torch.from_numpy(queries.lifted(head._exact_inputs(hidden)[0], table))
+        settings["masked_below"] = floor = _masked_below(vectors, classes, offsets, lifted)
+        if len(classes := classes[offsets[classes] > floor]) < MIN_CLASSES:
+            return Index(head, settings, arrays)
+        index = Index(head, settings, arrays | lists.build(vectors, classes, lifted))
+        index._tune(hidden, table)
     return index
+
+
+def _offsets(head: "ExactMethods", table: Table) -> Tensor:
+    offsets = head._class_offsets(table).to("cpu", copy=True)
+    if head._retired is not None:
+        offsets.masked_fill_(head._retired.cpu(), -torch.inf)
+    return offsets
+
+
+def _vectors(table: Table, offsets: Tensor, ids: Tensor) -> Tensor:
+    rows = (table.transform or PLAIN).rows(table.weight[ids.to(table.weight.device)])
+    return torch.cat([rows.to("cpu", torch.float32), offsets[ids, None].float()], 1)
+
+
+def _check_finite(vectors: lists.VectorsOf, classes: Tensor) -> None:
+    for part in classes.split(lists.SPAN):
+        if len(broken := part[~vectors(part).isfinite().all(1)]):
+            raise ValueError(f"class {int(broken[0])} has NaN or infinity in its weight or bias")
+
+
+def _sampled(head: "ExactMethods", hidden: Tensor) -> Tensor:
+    return queries.sampled(hidden, len(head._exact_inputs(hidden)[0]))
+
+
+def _masked_below(
+    vectors: lists.VectorsOf, classes: Tensor, offsets: Tensor, lifted: Tensor
+) -> float:
+    """An offset so low that no query like `lifted` can bring its class within a search's depth.
+
+    Such a mask would use up the precision of the codes, so only an exact search finds the class.
+    """
+    longest = max(vectors(part)[:, :-1].norm(dim=1).max() for part in classes.split(lists.SPAN))
+    largest_product = longest * (lifted[:, :-1].norm(dim=1) / lifted[:, -1]).max()
+    deepest = offsets.topk(DEPTHS[-1]).values[-1]
+    return float(deepest - MASKED_PRODUCTS * largest_product - MASKED_NATS)
+
+
+def _hits(found: Scores, best: Scores) -> Ints:
+    """For each query, how many of the `best` scores were `found`. Equal scores count alike."""
+    is_wanted = best > -np.inf
+    last = np.where(is_wanted, best, np.finfo(best.dtype).max).min(1, keepdims=True)
+    found = np.where(is_wanted, found, -np.inf)
+    ties = np.minimum((found == last).sum(1), (best == last).sum(1))
+    return np.asarray((found > last).sum(1) + ties)
 
 
 def _whole_table(head: "ExactMethods") -> Table:

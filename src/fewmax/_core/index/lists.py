@@ -6,7 +6,8 @@ keeps their products and whitens the queries, so that an error costs the same in
 
 import functools
 import math
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fewmax._app.arrays import Arrays
+from fewmax._kernels.cpu.jit import Floats, Ints
 
 LISTS_PER_ROOT, POINTS_PER_LIST, ROUNDS = 6, 36, 6
 CODE_POINTS, SPAN = 1 << 14, 1 << 16
@@ -23,9 +25,14 @@ CODE_POINTS, SPAN = 1 << 14, 1 << 16
 # are among the best for queries far from them, so those with the most reach are in more lists.
 DEVIATIONS, SPILLED_SHARES = 4.0, (0.7, 0.35, 0.12)
 EXPLAINED = 0.7  # of a vector's part along one centroid, taken away to choose its next
+# A class is placed anew once its code's squared error is this many times that of a new code.
+STALE_ERROR = 1.5
 GRID = np.linspace(-2.5, 2.5, 16, dtype=np.float32)  # the best even one for a standard normal
 SPARE_LISTS = 1.5  # so many times the lists to visit are found on that grid, and scored again
 QUERY_BY_QUERY = 11  # faiss's default sorts a batch by list, which costs one query a seventh more
+
+VectorsOf = Callable[[Tensor], Tensor]
+Entries = tuple[Ints, Ints, NDArray[np.uint8]]  # lists, classes and codes
 
 
 def load_faiss() -> Any:
@@ -43,12 +50,24 @@ def load_faiss() -> Any:
     return faiss
 
 
-def build(vectors: Callable[[Tensor], Tensor], classes: Tensor, queries: Tensor) -> Arrays:
+@functools.cache
+def keep_forks_to_one_thread() -> None:
+    """A forked worker would wait for ever for the OpenMP threads of its parent."""
+
+    def in_child() -> None:
+        load_faiss().omp_set_num_threads(1)
+        torch.set_num_threads(1)
+
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=in_child)
+
+
+def build(vectors: VectorsOf, classes: Tensor, queries: Tensor) -> Arrays:
     """The arrays of `Lists`. `vectors` gives those of some of `classes`."""
     faiss, generator = load_faiss(), torch.Generator().manual_seed(0)
 
     def some(ids: Tensor, count: int) -> Tensor:
-        return ids[torch.randperm(len(ids), generator=generator)[:count]]
+        return ids[torch.randperm(len(ids), generator=generator, device="cpu")[:count]]
 
     centre = vectors(some(classes, SPAN)).mean(0)
     forward, backward = _whitening(queries, generator)
@@ -58,7 +77,8 @@ def build(vectors: Callable[[Tensor], Tensor], classes: Tensor, queries: Tensor)
 
     mean_query = (queries @ backward).mean(0)
     reach = torch.cat([_reach(mapped(part), mean_query) for part in classes.split(SPAN)])
-    classes = classes[reach.argsort(descending=True)]
+    reach, order = reach.sort(descending=True)
+    classes = classes[order]
     count, dim = math.ceil(LISTS_PER_ROOT * math.sqrt(len(classes))), forward.shape[1]
     sample = mapped(some(classes[: max(count, len(classes) // 2)], POINTS_PER_LIST * count))
     clusters = faiss.Kmeans(dim, count, niter=ROUNDS, spherical=True, min_points_per_centroid=1)
@@ -70,30 +90,108 @@ def build(vectors: Callable[[Tensor], Tensor], classes: Tensor, queries: Tensor)
     length = (sample * nearest).sum(1).mean().clamp(min=1e-6)
     coder = faiss.ProductQuantizer(dim, dim // 2, 4)
     coder.cp.min_points_per_centroid = 1
-    coder.train((sample - length * nearest).numpy())
+    coder.train(residuals := (sample - length * nearest).numpy())
+    errors = _errors(coder, coder.compute_codes(residuals), residuals)
 
-    entries = []
-    for start in range(0, len(classes), SPAN):
-        ids = classes[start : start + SPAN]
-        whole, homes = mapped(ids), list[Tensor]()
-        rest = whole
-        for share in (1, *SPILLED_SHARES):
-            if (size := min(len(ids), math.ceil(share * len(classes)) - start)) > 0:
-                homes.append(_nearest(rest := rest[:size], directions, homes))
-                along = directions[homes[-1]]
-                codes = coder.compute_codes((whole[:size] - length * along).numpy())
-                entries.append((homes[-1].numpy(), ids[:size].numpy(), codes))
-                rest = rest - EXPLAINED * (rest * along).sum(1, keepdim=True) * along
-    lists, members, codes = map(np.concatenate, zip(*entries, strict=True))
-    order = lists.argsort(kind="stable")
-    return {
+    arrays = {
         "query_map": backward.contiguous().numpy(),
         "centroids": (length * directions).numpy(),
         "codebook": faiss.vector_to_array(coder.centroids).reshape(dim // 2, 16, 2),
-        "list_sizes": np.bincount(lists, minlength=count).astype(np.int64),
-        "members": members[order],
-        "codes": codes[order],
+        "centre": centre.numpy(),
+        "mean_query": mean_query.numpy(),
+        "spill_reaches": reach[[int(share * len(reach)) for share in SPILLED_SHARES]].numpy(),
+        "largest_error": 2 * np.quantile(errors, [0.999]).astype(np.float32),
+        "outliers": np.empty(0, np.int64),
     }
+    return arrays | _joined(list(_Coder(arrays, vectors).place(classes)), count)
+
+
+def update(
+    arrays: Arrays, vectors: VectorsOf, classes: Tensor, may_have_moved: Tensor
+) -> tuple[Arrays, int]:
+    """The same lists, holding `classes` as they are now, and how many had to be placed.
+
+    A class that the old codebook cannot describe becomes an outlier, which every search scores.
+
+    Args:
+        may_have_moved: booleans, for every class of the head.
+    """
+    coder, sizes, members = _Coder(arrays, vectors), arrays["list_sizes"], arrays["members"]
+    old = np.repeat(np.arange(len(sizes)), sizes), members, arrays["codes"]
+    size = max(len(may_have_moved), members.max() + 1)
+    is_wanted, has_good_code, is_stale = np.zeros((3, size), bool)
+    is_wanted[classes.numpy()] = True
+    is_suspect = is_wanted & np.pad(may_have_moved.numpy(), (0, size - len(may_have_moved)))
+    has_good_code[members] = ~is_suspect[members]
+    suspects = np.flatnonzero(is_suspect[members])
+    for start in range(0, len(suspects), SPAN):
+        lists, ids, codes = (part[suspects[start : start + SPAN]] for part in old)
+        errors, least_errors = coder.errors((lists, ids, codes))
+        is_stale[ids[errors > STALE_ERROR * least_errors]] = True
+        has_good_code[ids[errors <= coder.largest_error]] = True
+    stays = is_wanted & has_good_code & ~is_stale
+    new, kept = torch.from_numpy(np.flatnonzero(is_wanted & ~stays)), stays[members]
+    entries = [(old[0][kept], members[kept], old[2][kept]), *coder.place(new)]
+    outliers = np.concatenate([arrays["outliers"][stays[arrays["outliers"]]], *coder.outliers])
+    return arrays | _joined(entries, len(sizes)) | {"outliers": outliers}, len(new)
+
+
+class _Coder:
+    """Gives classes their lists and their codes, by the centroids and the codebook of `arrays`."""
+
+    def __init__(self, arrays: Arrays, vectors: VectorsOf) -> None:
+        faiss, self._vectors = load_faiss(), vectors
+        self._centre, self._mean_query, self._centroids, backward = (
+            torch.from_numpy(arrays[name])
+            for name in ("centre", "mean_query", "centroids", "query_map")
+        )
+        self._forward = torch.linalg.pinv(backward.double()).T.float()
+        self._spill_reaches = arrays["spill_reaches"].tolist()
+        self.largest_error = arrays["largest_error"][0]
+        self.outliers: list[Ints] = []  # placed with a poor code, and with the reach to be missed
+        self._quantiser = faiss.ProductQuantizer(backward.shape[1], backward.shape[1] // 2, 4)
+        faiss.copy_array_to_vector(arrays["codebook"].ravel(), self._quantiser.centroids)
+
+    def place(self, classes: Tensor) -> Iterator[Entries]:
+        directions = F.normalize(self._centroids)
+        for ids in classes.split(SPAN):
+            whole = self._mapped(ids)
+            reach, order = _reach(whole, self._mean_query).sort(descending=True)
+            ids, whole, homes = ids[order], whole[order], list[Tensor]()
+            rest = whole
+            for size in (len(ids), *(int((reach > least).sum()) for least in self._spill_reaches)):
+                if size:
+                    homes.append(_nearest(rest := rest[:size], directions, homes))
+                    residuals = (whole[:size] - self._centroids[homes[-1]]).numpy()
+                    codes = self._quantiser.compute_codes(residuals)
+                    if len(homes) == 1:
+                        is_poor = _errors(self._quantiser, codes, residuals) > self.largest_error
+                        self.outliers.append(
+                            ids.numpy()[is_poor & (reach.numpy() > self._spill_reaches[0])]
+                        )
+                    yield homes[-1].numpy(), ids[:size].numpy(), codes
+                    along = directions[homes[-1]]
+                    rest = rest - EXPLAINED * (rest * along).sum(1, keepdim=True) * along
+
+    def errors(self, entries: Entries) -> tuple[Floats, Floats]:
+        """The squared errors of the codes, and those that new codes would have."""
+        lists, ids, codes = entries
+        residuals = self._mapped(torch.from_numpy(ids)).numpy() - self._centroids.numpy()[lists]
+        new = self._quantiser.compute_codes(residuals)
+        return _errors(self._quantiser, codes, residuals), _errors(self._quantiser, new, residuals)
+
+    def _mapped(self, ids: Tensor) -> Tensor:
+        return (self._vectors(ids) - self._centre) @ self._forward
+
+
+def _errors(quantiser: Any, codes: NDArray[np.uint8], residuals: Floats) -> Floats:
+    return np.asarray(np.square(quantiser.decode(codes) - residuals).sum(1))
+
+
+def _joined(entries: list[Entries], count: int) -> Arrays:
+    lists, members, codes = map(np.concatenate, zip(*entries, strict=True))
+    order, sizes = lists.argsort(kind="stable"), np.bincount(lists, minlength=count)
+    return {"list_sizes": sizes.astype(np.int64), "members": members[order], "codes": codes[order]}
 
 
 def _whitening(queries: Tensor, generator: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -105,7 +203,7 @@ def _whitening(queries: Tensor, generator: torch.Generator) -> tuple[Tensor, Ten
     moments.diagonal()[:-1] += weight * typical
     values, axes = torch.linalg.eigh(moments)
     even = dim + dim % 2
-    random = torch.randn(even, even, generator=generator, dtype=torch.float64)
+    random = torch.randn(even, even, generator=generator, dtype=torch.float64, device="cpu")
     rotation, roots = torch.linalg.qr(random)[0][:dim], values.sqrt()
     return (axes * roots @ rotation).float(), (axes / roots @ rotation).float()
 
@@ -132,6 +230,7 @@ class Lists:
     def __init__(self, arrays: Arrays, dim: int, num_classes: int) -> None:
         faiss = load_faiss()
         sizes, members, codes = (arrays[name] for name in ("list_sizes", "members", "codes"))
+        self.outliers = arrays.get("outliers", members[:0])
         self.count, even, self._map = len(sizes), dim + dim % 2, arrays["query_map"]
         for name, (dtype, *shape) in {
             "query_map": ("float32", dim, even),
@@ -140,13 +239,24 @@ class Lists:
             "list_sizes": ("int64", self.count),
             "members": ("int64", sum(sizes.tolist())),
             "codes": ("uint8", len(members), (even + 2) // 4),
+            # Version 1 lacks these, which only `update` needs.
+            "centre": ("float32", dim),
+            "mean_query": ("float32", even),
+            "spill_reaches": ("float32", len(SPILLED_SHARES)),
+            "largest_error": ("float32", 1),
+            "outliers": ("int64", len(self.outliers)),
         }.items():
-            if arrays[name].dtype != dtype or list(arrays[name].shape) != shape:
+            if name in arrays and (arrays[name].dtype, *arrays[name].shape) != (dtype, *shape):
                 raise ValueError(f"its {name} have the wrong shape or type")
-        if sizes.min() < 0 or not 0 <= members.min() <= members.max() < num_classes:
+        in_range = (
+            0 <= ids.min() <= ids.max() < num_classes
+            for ids in (members, self.outliers)
+            if len(ids)
+        )
+        if sizes.min() < 0 or not len(members) or not all(in_range):
             raise ValueError("its lists are out of range")
 
-        centroids = arrays["centroids"]
+        centroids, codebook = arrays["centroids"], arrays["codebook"]
         rough = faiss.IndexPQFastScan(even, even, 4, faiss.METRIC_INNER_PRODUCT)
         grids = centroids.mean(0)[:, None] + centroids.std(0)[:, None] * GRID
         faiss.copy_array_to_vector(grids.ravel(), rough.pq.centroids)
@@ -156,7 +266,7 @@ class Lists:
         self._centroids.add(centroids)
         shape = [even, self.count, even // 2, 4]
         plain = faiss.IndexIVFPQ(self._centroids, *shape, faiss.METRIC_INNER_PRODUCT)
-        faiss.copy_array_to_vector(arrays["codebook"].ravel(), plain.pq.centroids)
+        faiss.copy_array_to_vector(codebook.ravel(), plain.pq.centroids)
         parts = (np.split(each, sizes.cumsum()[:-1]) for each in (members, codes))
         for place, (ids, own_codes) in enumerate(zip(*parts, strict=True)):
             if len(ids):

@@ -28,14 +28,14 @@ def sampled(hidden: Tensor, count: int) -> Tensor:
     """Some of the `count` queries that a user gave."""
     if count < MIN_QUERIES or not hidden.isfinite().all():
         raise ValueError(f"an index is tuned on {MIN_QUERIES} finite queries or more; got {count}")
-    chosen = torch.randperm(count, generator=torch.Generator().manual_seed(0))[:MAX_QUERIES]
-    return hidden.reshape(count, -1)[chosen]
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
+    return hidden.reshape(count, -1)[order[:MAX_QUERIES]]
 
 
 def stand_ins(table: Table, offsets: Tensor, classes: Tensor) -> Tensor:
     """Queries near a row, whose products spread by 1.5 to 4 nats, as trained models' do."""
     generator = torch.Generator().manual_seed(0)
-    pool = classes[torch.randint(len(classes), (SPAN,), generator=generator)]
+    pool = classes[torch.randint(len(classes), (SPAN,), generator=generator, device="cpu")]
     rows = widen(table.weight[pool.to(table.weight.device)]).cpu()
     rows, popularity = rows - rows.mean(0), offsets[pool].softmax(0)
     near = rows[popularity.multinomial(MAX_QUERIES, replacement=True, generator=generator)]

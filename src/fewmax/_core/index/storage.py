@@ -13,7 +13,7 @@ from fewmax._app import files
 from fewmax._app.arrays import Arrays
 from fewmax._errors import InputError, newer_format
 
-FORMAT, VERSION = "fewmax-index", 1
+FORMAT, VERSION = "fewmax-index", 2
 
 
 def damaged(path: Path, cause: object) -> InputError:
@@ -24,12 +24,8 @@ def write(path: Path, settings: dict[str, Any], arrays: Arrays) -> None:
     text = json.dumps(settings)
     header = {"format": FORMAT, "version": str(VERSION), "settings": text}
     header["crc32"] = _checksum(text, arrays)
-    with (
-        files.locked(path.parent, path.name, "path"),
-        files.saving(str(path)),
-        files.staging(path.parent, path.name) as place,
-    ):
-        save_file(arrays, place / path.name, header)
+    with files.writing(path) as file:
+        save_file(arrays, file, header)
 
 
 def read(path: Path) -> tuple[dict[str, Any], Arrays]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from fewmax._compat import write_count
 from fewmax._core.index.shortlist import take
 from fewmax._core.tables import Table
+from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.reference.scores import PLAIN
 
 if TYPE_CHECKING:
@@ -23,7 +24,9 @@ def describe(table: Table, offsets: Tensor) -> dict[str, Any]:
     transform, checksum = table.transform or PLAIN, 0
     for rows, part in zip(table.weight.split(SPAN), offsets.split(SPAN), strict=False):
         rows = rows.detach().to("cpu", torch.float32)[: len(part)]
-        checksum = zlib.crc32(rows[part[: len(rows)] > -torch.inf].numpy(), checksum)
+        is_live = part[: len(rows)] > -torch.inf
+        rows = rows.contiguous() if is_live.all() else rows[is_live]
+        checksum = zlib.crc32(array(rows), checksum)
     options = [transform.scale, transform.softcap, transform.cosine, transform.inner_bias]
     return {"size": list(table.weight.shape), "score options": options, "weight": checksum}
 

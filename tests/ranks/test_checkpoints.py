@@ -187,3 +187,17 @@ def test_a_schedule_a_tied_head_and_strided_weights_come_back(tmp_path):
     again = fewmax.optim.AdamW(head.parameters())
     assert load(head, tmp_path, again, prefix="head.") == schedule
     assert_close(again.state[head.weight], optimizer.state[model.head.weight])
+
+
+@pytest.mark.on_ranks
+@pytest.mark.parametrize("kind", [fewmax.optim.AdamW, fewmax.optim.RowAdam])
+def test_a_bfloat16_head_resumes_with_the_bits_that_its_optimizer_keeps(tmp_path, kind):
+    heads = [new_head(ShardedHead, dtype=torch.bfloat16) for _ in range(2)]
+    saved, resumed = (kind(head.parameters(), 0.01) for head in heads)
+    hidden = torch.randn(CLASSES, heads[0].in_features).to(DEVICE, torch.bfloat16)
+    heads[0](hidden, torch.arange(CLASSES, device=DEVICE)).backward()
+    saved.step()
+    save(heads[0], shared(tmp_path), saved)
+    load(heads[1], shared(tmp_path), resumed)
+    assert saved.state[heads[0].bias]["low_bits"].any()
+    torch.testing.assert_close(resumed.state_dict()["state"], saved.state_dict()["state"])

@@ -12,6 +12,16 @@ from fewmax._errors import InputError
 from fewmax._peers import is_running
 
 Result = TypeVar("Result")
+# The types that both NCCL and gloo send. Others, such as int16, travel as bytes.
+SENDABLE = (
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64),
+    *(torch.uint8, torch.int8, torch.int32, torch.int64),
+)
+
+
+def _sendable(values: Tensor) -> Tensor:
+    """The memory of a contiguous tensor, with the same first dimension."""
+    return values if values.dtype in SENDABLE else values.unsqueeze(-1).view(torch.uint8)
 
 
 class Ranks:
@@ -39,7 +49,7 @@ class Ranks:
 
     def copy_from_first(self, values: Tensor) -> None:
         whole = values.detach().contiguous()
-        dist.broadcast(whole, group=self.group, group_src=0)
+        dist.broadcast(_sendable(whole), group=self.group, group_src=0)
         if not values.is_contiguous():
             values.detach().copy_(whole)
 
@@ -47,7 +57,8 @@ class Ranks:
         """Every rank's `values`, stacked."""
         gathered = values.new_empty(self.size, values.numel())
         if values.numel():
-            dist.all_gather(list(gathered), values.contiguous().view(-1), group=self.group)
+            own = _sendable(values.contiguous().view(-1))
+            dist.all_gather(list(_sendable(gathered)), own, group=self.group)
         return gathered.view(self.size, *values.shape)
 
     def from_first(self, work: Callable[[], Result]) -> Result:
@@ -84,7 +95,8 @@ class _Exchange(torch.autograd.Function):
     ) -> Tensor:
         ctx.reverse = (received, sent, ranks)
         arrived = values.new_empty(sum(received), *values.shape[1:])
-        dist.all_to_all_single(arrived, values.contiguous(), received, sent, group=ranks.group)
+        buffers = _sendable(arrived), _sendable(values.contiguous())
+        dist.all_to_all_single(*buffers, received, sent, group=ranks.group)
         return arrived
 
     @staticmethod

@@ -74,10 +74,37 @@ def test_transforms_and_recorders_are_seen():
     torch.func.grad(look)(torch.ones(1))
     with FlopCounterMode(display=False):
         look(torch.ones(1))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # tracing is deprecated
-        torch.jit.trace(look, torch.ones(1), check_trace=False)
-    assert seen == [(False, False), (True, False), (False, True), (False, True)]
+    assert seen == [(False, False), (True, False), (False, True)]
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        with warnings.catch_warnings(action="ignore"):
+            torch.jit.trace(look, torch.ones(1), check_trace=False)
+        assert seen[3:] == [(False, True)]
+
+
+@pytest.fixture
+def without_private_names(monkeypatch):
+    monkeypatch.setattr(_compat, "_find", lambda path: None)
+
+
+@pytest.mark.usefixtures("without_private_names")
+def test_public_equivalents_stand_in_for_names_that_are_gone():
+    test_an_assertion_and_a_shared_addition()
+    test_norms_and_scaling_of_several_tensors()
+    test_a_function_stays_uncompiled_under_the_compiler()
+    assert _compat.is_recording()  # the answers that are safe, and only slower
+    assert not _compat.owns_values(torch.ones(1))
+
+
+@pytest.mark.usefixtures("without_private_names")
+@pytest.mark.parametrize("name", ["active_ddp", "backward_pass_id", "check_module_hooks"])
+def test_a_name_without_an_equivalent_is_missed_loudly(name):
+    with pytest.raises(RuntimeError, match=r"fewmax needs torch's .* install an earlier torch"):
+        getattr(_compat, name)()
+
+
+def test_numbas_own_compiler_stands_in(monkeypatch):
+    monkeypatch.delattr("numba.core.codegen.JITCodeLibrary")
+    assert _compat.quick_compiler.__wrapped__(True) is numba.core.compiler.Compiler
 
 
 def test_an_assertion_and_a_shared_addition():

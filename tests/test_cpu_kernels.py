@@ -124,8 +124,9 @@ def test_a_traced_topk_is_the_eager_one():
     def best(hidden):
         return head.topk(hidden, 2)[0]
 
-    for traced in (torch.jit.trace(best, 0 * hidden), make_fx(best)(0 * hidden)):
-        assert_near(traced(hidden), best(hidden))
+    assert_near(make_fx(best)(0 * hidden)(hidden), best(hidden))
+    if hasattr(torch.jit, "trace"):  # torch 2.16 has none
+        assert_near(torch.jit.trace(best, 0 * hidden)(hidden), best(hidden))
 
 
 def test_a_step_does_not_import_torchs_compiler():

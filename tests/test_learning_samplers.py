@@ -3,11 +3,15 @@
 import copy
 import itertools
 import math
+import multiprocessing
+import os
+import threading
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from numba.core.compiler_lock import global_compiler_lock
 from reference import assert_near
 from torch.utils.checkpoint import checkpoint
 
@@ -192,3 +196,26 @@ def test_what_is_learned_is_saved_and_is_left_alone_in_eval_mode(name):
 def test_mistakes_are_named(mistake, message):
     with pytest.raises((ValueError, TypeError), match=message):
         mistake()
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.filterwarnings("ignore:.*use of fork")
+@pytest.mark.parametrize("lock", [samplers.base.LOCK, global_compiler_lock], ids=["draw", "jit"])
+def test_a_fork_never_inherits_a_lock_that_another_thread_holds(lock):
+    is_held, is_forking = threading.Event(), threading.Event()
+    os.register_at_fork(before=is_forking.set)
+
+    def hold():
+        with lock:
+            is_held.set()
+            is_forking.wait()
+
+    def work():
+        with lock:
+            samplers.Online(9, 2, memory=8)(torch.arange(3))
+
+    threading.Thread(target=hold).start()
+    is_held.wait()
+    (child := multiprocessing.get_context("fork").Process(target=work, daemon=True)).start()
+    child.join(60)
+    assert child.exitcode == 0

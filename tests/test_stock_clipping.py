@@ -126,15 +126,13 @@ def test_what_would_not_be_sparse_is_refused():
             sparse([[1]], 6, 3).clamp_(**bounds)
 
 
-def test_only_missing_kernels_are_registered(monkeypatch):
-    registered = []
-    monkeypatch.setattr(torch.library, "impl", lambda name, key, _: registered.append((name, key)))
-    importlib.reload(sparse_ops).register_missing(backends.select)
-    assert not registered
-    assert torch.linalg.vector_norm(torch.tensor([3.0, 0, 4]).to_sparse()) == 5
-    assert _compat.has_kernel("aten::clamp_", "SparseCUDA")
-    assert _compat.has_kernel("aten::_foreach_norm.Scalar", "SparseCUDA")  # a composite
-    assert not _compat.has_kernel("aten::cumprod", "SparseCPU")
+@pytest.mark.filterwarnings("error")
+def test_the_kernels_can_be_registered_again_and_cover_every_device():
+    importlib.reload(sparse_ops).register(backends.select)
+    assert torch.linalg.vector_norm(torch.tensor([3.0, 0, -4]).to_sparse(), math.inf) == 4
+    for name in ("linalg_vector_norm", "clamp_", "clamp_min_", "clamp_max_"):
+        for key in ("SparseCUDA", "SparseMPS"):
+            assert torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)
 
 
 def test_torchs_total_norm_is_told_from_other_callers():
@@ -144,7 +142,7 @@ def test_torchs_total_norm_is_told_from_other_callers():
         @classmethod
         def __torch_function__(cls, func, types, args=(), kwargs=None):
             if func is torch.linalg.vector_norm:
-                seen.append(_compat.is_in_total_norm())
+                seen.append(_compat.is_in_stock_clipping())
             with _compat.without_torch_function():
                 return func(*args, **kwargs or {})
 

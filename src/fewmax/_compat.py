@@ -1,17 +1,18 @@
 """Every use of a private name of torch or Numba, with its reason. Each has a test.
 
 Functions import torch or Numba themselves: word vectors need only Numba, and `--help` neither.
-Left where they are overridden are the hooks that `nn.Module` and `Optimizer` offer to subclasses.
+Where a name is gone, a public equivalent takes its place if there is one. Otherwise its use raises.
 """
 
 import functools
+import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from importlib import import_module
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar
 
 if TYPE_CHECKING:
     from torch import Tensor, nn
@@ -27,6 +28,8 @@ NO_PYTHON_WRAPPER, NO_C_WRAPPER = {"no_cpython_wrapper": True}, {"no_cfunc_wrapp
 DDP_IGNORED = "_ddp_params_and_buffers_to_ignore"
 # The method by which `nn.DataParallel` copies a module. No hook tells a module that it is copied.
 REPLICATE = "_replicate_for_data_parallel"
+# Methods of `nn.Module` that fewmax overrides. After a change of name, torch would skip them.
+_MODULE_HOOKS = (REPLICATE, "_apply", "_save_to_state_dict", "_load_from_state_dict")
 # Functions of torch that are used as they are, under a plain name.
 _TORCH_FUNCTIONS = {
     # Whether a `torch.func` transform is running, whose tensors have no memory of their own.
@@ -40,8 +43,6 @@ _TORCH_FUNCTIONS = {
     "active_ddp": "nn.parallel.DistributedDataParallel._get_active_ddp_module",
     # −1 outside a backward pass. It tells one pass from another, and a recomputation.
     "backward_pass_id": "_C._current_graph_task_id",
-    # Whether torch can run an operator for a dispatch key. Nothing public asks without a tensor.
-    "has_kernel": "_C._dispatch_has_computed_kernel_for_dispatch_key",
     # For a subclass's `__torch_function__`. The public default wraps every result in the subclass.
     "without_torch_function": "_C.DisableTorchFunctionSubclass",
     # Runs a callback at the end of this backward pass, after DDP's own collectives.
@@ -49,10 +50,63 @@ _TORCH_FUNCTIONS = {
 }
 
 
+def _assert_on_host(condition: "Tensor", message: str) -> None:
+    if not condition:
+        raise RuntimeError(message)
+
+
+_FALLBACKS: dict[str, Callable[..., Any]] = {
+    "is_transforming": lambda: False,  # a kernel then raises, but only under `torch.func`
+    "assert_on_device": _assert_on_host,
+    "add_to_each": lambda tensors, terms: [x.add_(y) for x, y in zip(tensors, terms, strict=True)],
+    "norms_of": lambda tensors, order: [each.flatten().norm(order) for each in tensors],
+    "scale_each": lambda tensors, factor: [each.mul_(factor) for each in tensors],
+}
+
+
 def __getattr__(name: str) -> Any:
     if name not in _TORCH_FUNCTIONS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return attrgetter(_TORCH_FUNCTIONS[name])(import_module("torch"))
+    path = _TORCH_FUNCTIONS[name]
+    return _find(path) or _FALLBACKS.get(name, lambda *_: _refuse(path))
+
+
+@functools.cache
+def _find(path: str) -> Any:
+    """The attribute of torch at this dotted path, or None."""
+    try:
+        return attrgetter(path)(import_module("torch"))
+    except AttributeError:
+        return None
+
+
+def _refuse(name: str) -> NoReturn:
+    raise RuntimeError(
+        f"fewmax needs torch's {name}, which has changed in torch "
+        f"{import_module('torch').__version__}; upgrade fewmax, or install an earlier torch"
+    )
+
+
+def check_module_hooks() -> None:
+    for name in _MODULE_HOOKS:
+        if not _find(f"nn.Module.{name}"):
+            _refuse(f"nn.Module.{name}")
+
+
+def fork_between_compilations() -> None:
+    """A child that is forked while another thread compiles would wait for Numba's lock for ever."""
+    with suppress(ImportError):
+        from numba.core.compiler_lock import global_compiler_lock
+
+        hold_across_forks(global_compiler_lock)
+
+
+def hold_across_forks(lock: Any) -> None:
+    """A fork waits for this reentrant lock, so the child gets it free, and what it guards whole."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(
+            before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+        )
 
 
 def cpu_features() -> str:
@@ -77,10 +131,15 @@ def quick_compiler(is_link_only: bool) -> type:
     It optimises and assembles each function by itself, and again in every caller up the chain. A
     function that `is_link_only` becomes machine code only as a part of its callers.
     """
-    from numba.core.codegen import JITCodeLibrary
+    from numba.core import codegen
     from numba.core.compiler import Compiler
 
-    class Library(JITCodeLibrary):  # type: ignore[misc]
+    base: Any = getattr(codegen, "JITCodeLibrary", None)
+    methods = ("_optimize_functions", "_optimize_final_module", "_get_module_for_linking")
+    if not all(hasattr(base, name) for name in methods):
+        return Compiler
+
+    class Library(base):  # type: ignore[misc]
         def _optimize_functions(self, module: Any) -> None:
             module.data_layout = self._final_module.data_layout
 
@@ -106,15 +165,15 @@ def quick_compiler(is_link_only: bool) -> type:
 
 def is_recording() -> bool:
     """Whether a tracer or a dispatch mode is active, which would miss a write through NumPy."""
-    import torch
+    is_tracing, count_modes = _find("_C._is_tracing"), _find("_C._len_torch_dispatch_stack")
+    return bool(count_modes is None or count_modes() or (is_tracing and is_tracing()))
 
-    return bool(torch._C._is_tracing() or torch._C._len_torch_dispatch_stack())
 
-
-def is_in_total_norm() -> bool:
-    """Whether `torch.nn.utils.get_total_norm` is among the callers. It has no hook."""
+def is_in_stock_clipping() -> bool:
+    """Whether a caller is in the module of `torch.nn.utils.get_total_norm`. It has no hook."""
+    home = import_module("torch").nn.utils.get_total_norm.__module__
     frames = traceback.walk_stack(sys._getframe())
-    return any(frame.f_code.co_name == "_get_total_norm" for frame, _ in frames)
+    return any(frame.f_globals.get("__name__") == home for frame, _ in frames)
 
 
 def row_sparse(rows: "Tensor", values: "Tensor", shape: Sequence[int], *, merged: bool) -> "Tensor":
@@ -140,7 +199,7 @@ def sparse_parts(grad: "Tensor") -> tuple["Tensor", "Tensor"]:
 
 def owns_values(values: "Tensor") -> bool:
     """Whether only their sparse tensor shares memory with these values from `sparse_parts`."""
-    return _storage_users(values) == _sole_users()
+    return bool(_find("_C._storage_Use_Count")) and _storage_users(values) == _sole_users()
 
 
 def tracking_views() -> AbstractContextManager[object]:
@@ -201,7 +260,19 @@ def uncompiled(module: "nn.Module") -> "nn.Module | None":
 
 def ddp_ignored_names(ddp: Any) -> set[str] | None:
     """The live set that a DDP under construction has yet to read, or None at any other time."""
-    return None if "reducer" in vars(ddp) else vars(ddp).get("parameters_to_ignore")
+    return None if "reducer" in vars(ddp) else _ddp_ignored(ddp)
+
+
+def check_ddp_ignores(ddp: Any, names: set[str]) -> None:
+    """For a DDP that was given `DDP_IGNORED`. It would otherwise mix up the ranks' shards."""
+    if not names <= _ddp_ignored(ddp):
+        _refuse(DDP_IGNORED)
+
+
+def _ddp_ignored(ddp: Any) -> set[str]:
+    if "parameters_to_ignore" not in vars(ddp):
+        _refuse("DistributedDataParallel.parameters_to_ignore")
+    return ddp.parameters_to_ignore
 
 
 def let_ddp_reduce_nothing(ddp: Any, spare: "Tensor") -> None:
@@ -236,7 +307,7 @@ def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments,
 
     disabled: list[Callable[Arguments, Result]] = []
     is_compiling = torch.compiler.is_compiling
-    frame_hook = torch._C._dynamo.eval_frame.get_eval_frame_callback
+    frame_hook = _find("_C._dynamo.eval_frame.get_eval_frame_callback") or (lambda: True)
 
     @functools.wraps(function)
     def call(*arguments: Arguments.args, **options: Arguments.kwargs) -> Result:
@@ -263,13 +334,16 @@ def hooked_when_needed(func: Callable[..., Any]) -> Any:
 
     @functools.wraps(func)
     def call(self: Any, *arguments: Any, **options: Any) -> Any:
-        is_watched = (
-            self._optimizer_step_pre_hooks
-            or self._optimizer_step_post_hooks
-            or shared._global_optimizer_pre_hooks
-            or shared._global_optimizer_post_hooks
-            or torch.autograd.profiler._is_profiler_enabled
-        )
+        try:
+            is_watched = (
+                self._optimizer_step_pre_hooks
+                or self._optimizer_step_post_hooks
+                or shared._global_optimizer_pre_hooks
+                or shared._global_optimizer_post_hooks
+                or torch.autograd.profiler._is_profiler_enabled
+            )
+        except AttributeError:
+            is_watched = True
         return (hooked if is_watched else func)(self, *arguments, **options)
 
     return call

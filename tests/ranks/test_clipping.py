@@ -1,5 +1,7 @@
 """PyTorch's own clipping on a `ShardedHead` takes the norm of the whole table."""
 
+from unittest import mock
+
 import pytest
 import torch
 from rank_pool import DEVICE
@@ -7,8 +9,8 @@ from split_model import DIM, assert_close, batch, new_head
 from torch import distributed as dist
 from torch import nn
 
-from fewmax import Head
-from fewmax.distributed import ShardedHead
+from fewmax import Head, _peers, optim
+from fewmax.distributed import DataParallel, ShardedHead
 
 pytestmark = pytest.mark.on_ranks
 
@@ -32,3 +34,33 @@ def test_the_stock_norm_spans_the_shards(sparse, foreach):
         ]
         assert_close(*norms)
         assert_close(split.weight.grad.to_dense(), whole.weight.grad[split.class_ids()])
+
+
+@pytest.mark.parametrize("sparse", [True, False])
+def test_a_torch_that_would_take_each_ranks_own_norm_is_refused(sparse):
+    whole, split = new_head(Head, sparse=False), new_head(ShardedHead, sparse=sparse)
+    split.load_state_dict(whole.state_dict())
+    uncached = _peers._stock_norm_spans_ranks.__wrapped__
+    with (
+        mock.patch.object(_peers, "_stock_norm_spans_ranks", uncached),
+        mock.patch.object(_peers, "norms_of", None),  # as if torch called another function
+        mock.patch("fewmax._kernels.sparse_ops.norm_across_shards", lambda _, norm, order: norm),
+    ):
+        for head, inputs in zip((whole, split), batch(0, whole.sampler), strict=True):
+            head(inputs.pop("inputs")[:, None].expand(-1, DIM) / 9, **inputs).backward()
+    with pytest.raises(RuntimeError, match=r"use fewmax\.optim\.clip_grad_norm_"):
+        nn.utils.clip_grad_norm_(split.parameters(), 0.1)
+    assert_close(*(optim.clip_grad_norm_(head.parameters(), 0.1) for head in (split, whole)))
+    for head in (split, whole):
+        optim.RowAdagrad(head.parameters(), eps=0.1).step()
+    assert_close(split.weight, whole.weight[split.class_ids()])
+
+
+def test_a_ddp_that_cannot_be_told_to_leave_the_shards_alone_is_refused():
+    model = nn.ModuleList([nn.Linear(1, 1), new_head(ShardedHead)]).to(DEVICE)
+    with (
+        mock.patch("fewmax.distributed.data_parallel.DDP_IGNORED", "another_name"),
+        mock.patch("fewmax.distributed.plain_ddp.take_over_tables"),
+        pytest.raises(RuntimeError, match="fewmax needs torch's"),
+    ):
+        DataParallel(model, init_sync=False)

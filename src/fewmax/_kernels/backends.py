@@ -21,4 +21,4 @@ def select(tensor: Tensor, name: str = "auto") -> Backend:
     return _BY_NAME[name]
 
 
-sparse_ops.register_missing(select)
+sparse_ops.register(select)

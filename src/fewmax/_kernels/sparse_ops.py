@@ -1,9 +1,10 @@
-"""The operators that `torch.nn.utils`' clipping calls, and that torch lacks for sparse tensors.
+"""The operators that `torch.nn.utils`' clipping calls, for sparse tensors.
 
 Their `_foreach` forms fall back on these. No dense tensor reaches them.
 """
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,26 +12,32 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewmax._compat import has_kernel, never_compiled, tracking_views
+from fewmax._compat import never_compiled, tracking_views
 from fewmax._kernels.reference.backend import Backend
 from fewmax._peers import norm_across_shards
 
 Select = Callable[[Tensor], Backend]
+DISPATCH_KEYS = ("SparseCPU", "SparseCUDA", "SparseMPS", "SparseXPU")
+_library = torch.library.Library("aten", "IMPL")  # its kernels last as long as it does
 
 
-def register_missing(select: Select) -> None:
-    """Leaves alone what has a kernel: torch's, another library's, or ours before a reload."""
+def register(select: Select) -> None:
+    """These replace torch's own, where it has them.
+
+    Its norm, from 2.14 on, knows nothing of shards, and is not the dense one at every order.
+    """
     kernels: dict[str, Callable[..., Tensor]] = {
         "linalg_vector_norm": _vector_norm,
         "clamp_": _clamp_,
         "clamp_min_": _clamp_,
         "clamp_max_": lambda select, tensor, max: _clamp_(select, tensor, max=max),
     }
-    for name, kernel in kernels.items():
-        for key in ("SparseCPU", "SparseCUDA"):
-            if not has_kernel(f"aten::{name}", key):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        for name, kernel in kernels.items():
+            for key in DISPATCH_KEYS:
                 bound = never_compiled(functools.partial(kernel, select))
-                torch.library.impl(f"aten::{name}", key, bound)
+                _library.impl(name, bound, key, allow_override=True)
 
 
 def _vector_norm(

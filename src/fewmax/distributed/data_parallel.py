@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from fewmax._compat import DDP_IGNORED, forward_hooks
+from fewmax._compat import DDP_IGNORED, check_ddp_ignores, forward_hooks
 from fewmax._core.head_base import HeadBase
 from fewmax.distributed.means import weigh_if_linked
 from fewmax.distributed.model_tables import INSTEAD_OF_JOIN, ModelTables
@@ -71,6 +71,7 @@ class DataParallel(DistributedDataParallel):
             vars(module)[DDP_IGNORED] = ignored | tables.names()
             try:
                 super().__init__(module, process_group=process_group, **options)
+                check_ddp_ignores(self, tables.names())
             finally:
                 vars(module)[DDP_IGNORED] = ignored
         else:  # DDP refuses such a model

@@ -13,6 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fewmax._compat import ddp_ignored_names, is_joining, let_ddp_reduce_nothing, never_compiled
+from fewmax.distributed.data_parallel import DataParallel
 from fewmax.distributed.model_tables import INSTEAD_OF_JOIN, ModelTables
 from fewmax.distributed.ranks import Ranks
 from fewmax.head import Head
@@ -22,12 +23,14 @@ _tables_of = WeakIdKeyDictionary()  # each DDP that needs them
 
 def take_over_tables(ddp: DistributedDataParallel, module: nn.Module) -> None:
     """Called from DDP's constructor. A model that DDP can handle by itself is left to it."""
-    if (ignored := ddp_ignored_names(ddp)) is None:
+    if isinstance(ddp, DataParallel) and not ddp._has_dense:  # it skips DDP's constructor
         return
+    heads = [part for part in module.modules() if isinstance(part, Head)]
     tables = ModelTables(module)
+    if not (heads or tables.of_heads) or (ignored := ddp_ignored_names(ddp)) is None:
+        return
     left_to_user = {p for name, p in module.named_parameters() if name in ignored}
     tables.sparse -= left_to_user
-    heads = [part for part in module.modules() if isinstance(part, Head)]
     dense = {head.weight for head in heads} - tables.outside_ddp - left_to_user
     if sizes := [(weight, len(weight)) for weight in dense if weight.requires_grad]:
         ddp.register_forward_pre_hook(functools.partial(_check_not_resized, sizes))

@@ -12,7 +12,7 @@ from fewmax._checks import can_read
 from fewmax._compat import never_compiled, norms_of, scale_each
 from fewmax._kernels import backends
 from fewmax._kernels.reference.backend import Backend
-from fewmax._peers import Peers, ShardGradient, is_dtensor, peers_of
+from fewmax._peers import Peers, is_dtensor, peers_of
 from fewmax.optim.base import is_row_sparse
 
 
@@ -91,7 +91,7 @@ def _merged_values(parameters: list[Tensor]) -> list[Tensor]:
             parameter.grad = grad.coalesce()
             values.append(parameter.grad.values())
         else:  # a shard's own norm is wanted here
-            values.append(grad.detach() if type(grad) is ShardGradient else grad)
+            values.append(grad.detach() if peers_of(parameter) else grad)
     for backend, grads in tables.items():
         merged, sums = backend.merge_rows(list(grads.values()))
         for parameter, grad in zip(grads, merged, strict=True):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch import distributed as dist
 
 from fewmax._checks import as_ids, as_size, check_range
-from fewmax._compat import never_compiled
+from fewmax._compat import hold_across_forks, never_compiled
 from fewmax._kernels.cpu.alias import RANDOM_RANGE
 from fewmax._peers import is_running
 from fewmax.candidates import Candidates
@@ -19,6 +19,7 @@ from fewmax.candidates import Candidates
 ODD_MULTIPLIER = 0x1E3779B97F4A7C15
 NEVER_DRAWN = math.log(torch.finfo(torch.float32).tiny)  # the log Q of a retired class
 LOCK = threading.RLock()  # one for all samplers, since mixtures can share parts
+hold_across_forks(LOCK)
 
 
 def drawing_from(generator: torch.Generator | None) -> dict[str, Any]:

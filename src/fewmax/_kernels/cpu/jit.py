@@ -12,7 +12,13 @@ import numpy as np
 from numba.core import event
 from numpy.typing import NDArray
 
-from fewmax._compat import NO_C_WRAPPER, NO_PYTHON_WRAPPER, NO_REFERENCE_COUNTS, quick_compiler
+from fewmax._compat import (
+    NO_C_WRAPPER,
+    NO_PYTHON_WRAPPER,
+    NO_REFERENCE_COUNTS,
+    fork_between_compilations,
+    quick_compiler,
+)
 from fewmax._kernels import formula, idle
 
 Floats = NDArray[np.float32]
@@ -54,6 +60,7 @@ class _WhileCompiling(event.Listener):  # type: ignore[misc]
 
 
 event.register("numba:compile", _WhileCompiling())
+fork_between_compilations()
 
 
 def compile_kernel(function: Callable[..., Any], is_internal: bool = False, **options: Any) -> Any:

@@ -43,8 +43,9 @@ def thread_count() -> int:
 
 def _after_fork() -> None:
     """OpenMP's threads do not survive a fork of a process that has used them."""
-    global _most_threads
+    global _most_threads, _launch_lock
     _most_threads = 1 if _has_started else _most_threads
+    _launch_lock = threading.Lock()  # a thread that held it is gone
 
 
 if hasattr(os, "register_at_fork"):

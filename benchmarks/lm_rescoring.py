@@ -24,8 +24,9 @@ from common import describe_machine, print_table, run
 
 from fewmax.lm.rescoring.choice import Hypotheses, tune
 from fewmax.lm.rescoring.lists import read_nbest
+from fewmax.lm.rescoring.references import References
 from fewmax.lm.rescoring.rescorer import Rescorer
-from fewmax.lm.rescoring.word_error import References, gain_interval, word_errors
+from fewmax.lm.rescoring.word_error import gain_interval, word_errors
 from fewmax.lm.scoring.lines import MAX_LOG_SHARE, UnknownWords
 from fewmax.lm.scoring.numpy_scorer import NumpyScorer
 from fewmax.lm.storage.folder import read_description
@@ -80,11 +81,9 @@ def rescore(folder: Path, lists: Lists, *flags: str) -> tuple[float, np.ndarray]
 def tuned_flags(folder: Path, lists: Lists) -> tuple[str, ...]:
     description = read_description(folder)
     tokenizer = description.vocabulary.tokenizer(description.settings.tokenizer)
-    rescorer = Rescorer(
-        description.vocabulary, tokenizer, NumpyScorer(folder, description).score_prefixes
-    )
-    scores = np.concatenate([x.model for *_, x in rescorer.scored(lists.utterances, None, None)])
-    weight, penalty = tune(lists.with_scores(scores), lists.errors, None, None)
+    score_ids = NumpyScorer(folder, description, self_normalized=True).score_prefixes
+    rescorer = Rescorer(lists.utterances, description.vocabulary, tokenizer, score_ids)
+    weight, penalty = tune(rescorer.score(lists.utterances), lists.errors, None, None)
     return "--weight", str(weight), "--word-penalty", str(penalty)
 
 
@@ -154,7 +153,10 @@ def speed(folder: Path, lists: Lists, ngrams: dict[str, object]) -> None:
         tasks = {
             "`lm rescore`": lambda: rescore(folder, lists, *flags),
             "with `--beam inf`": lambda: rescore(folder, lists, *flags, "--beam", "inf"),
-            "`lm score`": lambda: (command("score", folder, plain)[0], None),
+            "`lm score --self-normalized`": lambda: (
+                command("score", folder, plain, "--self-normalized")[0],
+                None,
+            ),
         }
         for name, ngram in ngrams.items():
             tasks[f"KenLM on {name}, once loaded"] = functools.partial(query, ngram)
@@ -176,11 +178,12 @@ def exact(folder: Path, lists: Lists) -> None:
 
 
 def memory(folder: Path, nbest: str) -> None:
-    """The list is one file, and is repeated."""
-    rows = []
+    """The list is one file, and is repeated under new ids."""
+    rows, lines = [], Path(nbest).read_bytes().splitlines(keepends=True)
     with tempfile.TemporaryDirectory() as scratch:
         for copies in COPIES:
-            (path := Path(scratch, "list")).write_bytes(Path(nbest).read_bytes() * copies)
+            repeated = (b"%d" % copy + line for copy in range(copies) for line in lines)
+            (path := Path(scratch, "list")).write_bytes(b"".join(repeated))
             peak = run(["-m", "fewmax", "lm", "rescore", folder, path]).mebibytes
             rows.append([f"{path.stat().st_size / 1e6:.1f}", f"{peak:.0f}"])
     print_table(["the list, MB", "peak memory, MiB"], rows)

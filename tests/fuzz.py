@@ -32,6 +32,7 @@ from safetensors.numpy import load_file, save_file
 
 from fewmax import InputError, lm, vectors
 from fewmax.lm.scoring import numpy_scorer
+from fewmax.lm.scoring.lines import TextScorer
 from fewmax.lm.storage import folder as model_files
 from fewmax.text import reader
 from fewmax.text.sources import read_text
@@ -205,7 +206,10 @@ def model_case(folder, chance):
         mutate_tensors(path, chance)
     lines = ["the café is hot", "", "<s> [noise] <unk> xq \ud800 </s>"]
     if numpy_scorer.supports((description := model_files.read_description(folder)).settings, "cpu"):
-        numpy_scorer.NumpyScorer(folder, description).score(lines)
+        scorer = TextScorer(
+            description.vocabulary.tokenizer(description.settings.tokenizer), description.vocabulary
+        )
+        scorer.score(lines, numpy_scorer.NumpyScorer(folder, description).score_lines)
     model = lm.load(folder, device="cpu")
     model.score(lines)
     model.predict("the")

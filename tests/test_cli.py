@@ -69,24 +69,14 @@ def test_score_passes_ids_through(fewmax, toy_model):
     assert sum(record["token_scores"]) == pytest.approx(record["score"], abs=1e-5)
 
 
-def test_score_says_when_it_must_be_exact(fewmax, toy_text, tmp_path):
+def test_a_model_that_does_not_normalise_itself_always_gets_its_sum(fewmax, toy_text, tmp_path):
     text = toy_text / "valid.txt"
-    fewmax(
-        "lm",
-        "train",
-        text,
-        "--out",
-        tmp_path,
-        "--loss",
-        "sampled-softmax",
-        "--dim",
-        8,
-        "--epochs",
-        1,
+    lm.train(text, tmp_path, settings=lm.Settings(loss="sampled-softmax", dim=8, epochs=1))
+    default, exact, unsummed = (
+        list(map(float, fewmax("lm", "score", tmp_path, text, *flags).out.split()))
+        for flags in ([], ["--exact"], ["--self-normalized"])
     )
-    default, exact = (fewmax("lm", "score", tmp_path, text, *flags) for flags in ([], ["--exact"]))
-    assert default.out == exact.out
-    assert "computed exactly" in default.err
+    assert default == unsummed == pytest.approx(exact, abs=2e-4)
 
 
 def test_score_answers_each_line_before_the_next_arrives(toy_model):
@@ -151,7 +141,7 @@ def test_users_words_stay_text(fewmax, tmp_path):
 def test_a_mistake_gets_one_line(fewmax, toy_model, tmp_path, monkeypatch, arguments, message):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "empty.txt").touch()
-    (tmp_path / "two.txt").write_text("two words")
+    (tmp_path / "two.txt").write_text("two words" + "\n" * 20)
     words = [toy_model if word == "MODEL" else word for word in arguments.split()]
     output = fewmax("lm", *words, status=1)
     assert not output.out

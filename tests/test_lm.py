@@ -76,17 +76,17 @@ def test_evaluation_reads_one_stream(model, toy_model, tmp_path, monkeypatch):
     assert {name: getattr(result, name) for name in expected} == pytest.approx(expected, rel=1e-4)
 
 
-@pytest.mark.parametrize("exact", [False, True])
+@pytest.mark.parametrize("options", [{}, {"exact": True}, {"self_normalized": True}], ids=str)
 @pytest.mark.parametrize(("tokens", "lines"), [(2048, 256), (6, 3)])
 def test_each_line_is_scored_on_its_own(
-    model, toy_model, toy_text, monkeypatch, exact, tokens, lines
+    model, toy_model, toy_text, monkeypatch, options, tokens, lines
 ):
     monkeypatch.setattr(inference, "TOKENS_AT_ONCE", tokens)
     monkeypatch.setattr(inference, "LINES_AT_ONCE", lines)
     mean_log_z = model.evaluate(toy_text / "valid.txt").log_z_mean
-    for line, result in zip(LINES, model.score(iter(LINES), exact=exact), strict=True):
+    for line, result in zip(LINES, model.score(iter(LINES), **options), strict=True):
         log_probs, log_z = plain_pytorch(toy_model, [*line.split(), "\n"])
-        expected = log_probs if exact else log_probs + log_z - mean_log_z
+        expected = log_probs + (log_z - mean_log_z) * ("self_normalized" in options)
         expected[:-1] += torch.tensor([log_share(toy_model, word) for word in line.split()])
         assert result.token_scores == pytest.approx(expected.tolist(), abs=5e-5)
         assert result.score == pytest.approx(float(expected.sum()), abs=5e-4)
@@ -136,7 +136,9 @@ def test_a_seed_fixes_the_bytes_and_spares_the_callers_generator(toy_text, tmp_p
 
 def test_an_epoch_trains_on_every_token_once(toy_text):
     path = toy_text / "valid.txt"
-    corpus = read_corpus(path, path, lm.Settings(tokenizer="whitespace", min_count=1))
+    corpus = read_corpus(
+        path, toy_text / "train.txt", lm.Settings(tokenizer="whitespace", min_count=1)
+    )
     trainer = Trainer(corpus, lm.Settings(dim=4, batch_size=4, epochs=1), Job(torch.device("cpu")))
     targets = []
     trainer.network.head.register_forward_pre_hook(lambda _, inputs: targets.append(inputs[1]))
@@ -215,7 +217,7 @@ def test_a_full_gpu_is_named(toy_text, monkeypatch):
 
 def test_validation_text_of_unknown_words_is_no_divergence(tmp_path):
     (tmp_path / "train").write_text("a b c d\n" * 2000)
-    (tmp_path / "valid").write_text("A B C D\n")
+    (tmp_path / "valid").write_text("e f g h\n")
     events, settings = [], lm.Settings(dim=np.int64(4), epochs=1)
     model = lm.train(
         tmp_path / "train", valid=tmp_path / "valid", settings=settings, report=events.append

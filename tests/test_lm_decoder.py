@@ -12,9 +12,11 @@ import torch
 from test_lm_models import SETTINGS, WORDS, each_network, random_network
 
 from fewmax import lm
-from fewmax.lm.scoring import decoding, inference, numpy_scorer
-from fewmax.lm.scoring.prefixes import score_prefixes
+from fewmax.lm.scoring import decoding, numpy_scorer
+from fewmax.lm.scoring.network_scorer import NetworkScorer
 from fewmax.lm.storage.folder import read_description
+
+WAYS = [{}, {"exact": True}, {"self_normalized": True}]
 
 
 def random_model(settings):
@@ -24,20 +26,20 @@ def random_model(settings):
 
 
 @each_network
-@pytest.mark.parametrize("exact", [False, True])
-def test_steps_sum_to_the_score_however_states_are_reordered(settings, exact):
+@pytest.mark.parametrize("options", WAYS, ids=str)
+def test_steps_sum_to_the_score_however_states_are_reordered(settings, options):
     model, chance = random_model(settings), random.Random(0)
     state, lines, totals = model.start(2), [[], []], torch.zeros(2)
     for _ in range(9):
         rows = chance.choices(range(len(lines)), k=4)
         tokens = chance.choices([*"abcd", "zebra", "<unk>"], k=4)
-        scores, state = model.step(state[torch.tensor(rows)], tokens, exact=exact)
+        scores, state = model.step(state[torch.tensor(rows)], tokens, **options)
         lines = [[*lines[row], token] for row, token in zip(rows, tokens, strict=True)]
         # A new prefix joins the longer ones.
         state, lines = lm.DecoderState.cat([state, model.start()]), [*lines, []]
         totals = torch.cat([totals[rows] + scores, torch.zeros(1)])
-    totals += model.step(copy.deepcopy(state), ["</s>"] * 5, exact=exact)[0]
-    whole = model.score([" ".join(line) for line in lines], exact=exact)
+    totals += model.step(copy.deepcopy(state), ["</s>"] * 5, **options)[0]
+    whole = model.score([" ".join(line) for line in lines], **options)
     assert totals.tolist() == pytest.approx([line.score for line in whole], abs=1e-4)
 
 
@@ -45,9 +47,9 @@ def test_steps_sum_to_the_score_however_states_are_reordered(settings, exact):
 def test_next_scores_are_those_of_steps_and_change_no_state(settings):
     model, candidates = random_model(settings), ["c", "zebra", "</s>"]
     _, state = model.step(model.start(2), ["a", "b"])
-    for exact in (False, True):
-        table = model.next_scores(state, candidates, exact=exact)
-        steps = [model.step(state, [token] * 2, exact=exact)[0] for token in candidates]
+    for options in WAYS:
+        table = model.next_scores(state, candidates, **options)
+        steps = [model.step(state, [token] * 2, **options)[0] for token in candidates]
         torch.testing.assert_close(table, torch.stack(steps, 1))
     everything = dict(zip(model.tokens, model.next_scores(state[1])[0].exp().tolist(), strict=True))
     assert everything == pytest.approx(dict(model.predict("b", top=99)), rel=1e-4)
@@ -78,20 +80,21 @@ def test_the_tree_gives_the_scores_of_whole_lines(settings, tmp_path, monkeypatc
     model, (_, ids) = random_model(settings), alike_lines()
     monkeypatch.setattr(decoding.NetworkStepper, "lines_at_once", 25)
     monkeypatch.setattr(numpy_scorer, "LINES_AT_ONCE", 4)
+    lm.save(model, tmp_path)
     for exact in (True, False):
-        expected = inference.score_lines(model._network, ids, exact)
-        stepper = decoding.NetworkStepper(model._network, exact)
-        assert score_prefixes(stepper, WORDS.end_id, ids) == pytest.approx(expected, abs=1e-5)
-    if numpy_scorer.supports(settings, "cpu"):
-        lm.save(model, tmp_path)
-        scorer = numpy_scorer.NumpyScorer(tmp_path, read_description(tmp_path))
-        assert scorer.score_prefixes(ids) == pytest.approx(expected, abs=1e-5)
+        scorers = [model._id_scorer(exact, self_normalized=not exact)]
+        if numpy_scorer.supports(settings, "cpu"):
+            scorers += [numpy_scorer.NumpyScorer(tmp_path, read_description(tmp_path), not exact)]
+        for scorer in scorers:
+            assert scorer.score_prefixes(ids) == pytest.approx(
+                scorers[0].score_lines(ids), abs=1e-5
+            )
 
 
 def test_each_distinct_prefix_is_run_once():
     network, (lines, ids), sizes = random_network(SETTINGS[0]), alike_lines(), []
     network.register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].numel()))
-    score_prefixes(decoding.NetworkStepper(network, False), WORDS.end_id, ids)
+    NetworkScorer(network, None).score_prefixes(ids)
     prefixes = {tuple(line[:length]) for line in lines for length in range(len(line) + 1)}
     assert sum(sizes) == len(prefixes) < len(ids) / 2
 

@@ -94,7 +94,9 @@ def test_a_run_that_began_without_marks_resumes_without(tmp_path, monkeypatch, p
     read = getattr(training, reader)
     with monkeypatch.context() as patch:
         if package is lm:
-            patch.setattr(training, reader, lambda *given: read(*given[:-1], Lexicon(marks=False)))
+            patch.setattr(
+                training, reader, lambda *given, **_: read(*given[:-1], Lexicon(marks=False))
+            )
         else:
             patch.setattr(training, reader, lambda *given, **_: read(*given, marks=False))
         with pytest.raises(KeyboardInterrupt):

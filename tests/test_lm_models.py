@@ -116,10 +116,9 @@ def test_scores_without_torch_are_the_models(toy_text, tmp_path, fewmax, monkeyp
     model = lm.train(toy_text / "valid.txt", tmp_path, settings=settings)
     monkeypatch.setattr(numpy_scorer, "LINES_AT_ONCE", 7)
     lines = ["", "zebra the", *toy_language.text(20, seed=5).splitlines(), "the noun1 " * 30]
-    monkeypatch.setattr(numpy_scorer, "NUMBERS_AT_ONCE", 1)
     monkeypatch.setattr(lm, "load", None)
     output = fewmax("lm", "score", tmp_path, "--json", stdin="\n".join(lines)).out
-    for printed, line in zip(output.splitlines(), model.score(lines), strict=True):
+    for printed, line in zip(output.splitlines(), model.score(lines, exact=True), strict=True):
         assert json.loads(printed)["token_scores"] == pytest.approx(line.token_scores, abs=1e-5)
         assert json.loads(printed)["unknown"] == line.unknown
 

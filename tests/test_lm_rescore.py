@@ -1,5 +1,6 @@
 """`fewmax lm rescore`: the lists of each tool, word errors, tuning, and what it points out."""
 
+import csv
 import json
 import random
 import re
@@ -12,8 +13,8 @@ from hypothesis import strategies as st
 
 from fewmax import lm
 from fewmax.lm.rescoring import rescorer
-from fewmax.lm.rescoring.choice import Hypotheses, tune
-from fewmax.lm.rescoring.lists import read_nbest
+from fewmax.lm.rescoring.choice import Hypotheses, cautious_weight, tune
+from fewmax.lm.rescoring.lists import Utterance, read_nbest
 from fewmax.lm.rescoring.word_error import gain_interval, word_errors
 from fewmax.lm.scoring.beam import Beam
 from fewmax.lm.scoring.prefixes import score_prefixes
@@ -54,6 +55,24 @@ def moses(folder):
     return write(folder / "nbest", (line.format(*row) for row in rows()))
 
 
+def marian(folder):
+    line = "{0}||| {3} ||| 0-0 1-1 ||| WordScores= -1 -2 ||| F0= -9 ||| {2}"
+    return write(folder / "nbest", (line.format(*row) for row in rows()))
+
+
+def saved_by_csv(delimiter, quoting):
+    def form(folder, lists=LISTS):
+        with (folder / "list.csv").open("w", newline="") as file:
+            writer = csv.writer(file, delimiter=delimiter, quoting=quoting)
+            writer.writerows([("id", "rank", "score", "text"), *rows(lists), [""] * 4])
+        return folder / "list.csv"
+
+    return form
+
+
+TABLES = [saved_by_csv(x, way) for x in "\t,;" for way in (csv.QUOTE_MINIMAL, csv.QUOTE_NONNUMERIC)]
+
+
 def kaldi(folder):
     for name, rank, score, text in rows():
         job = folder / f"archives.{9 + (name == '2')}"
@@ -84,13 +103,27 @@ def espnet_1(folder):
     return write(folder / "data.json", [json.dumps({"utts": results}, indent=4)])
 
 
-@pytest.mark.parametrize("form", [table, spreadsheet, moses, kaldi, espnet, espnet_1])
+@pytest.mark.parametrize(
+    "form", [table, spreadsheet, moses, marian, kaldi, espnet, espnet_1, *TABLES]
+)
 def test_each_tools_list_gives_the_same(toy_model, tmp_path, fewmax, form):
     source = form(tmp_path)
     for name, texts, scores in read_nbest(source, "utf-8", None):
         assert [" ".join(text.split()) for text in texts] == [text for _, text in LISTS[name]]
         assert scores == pytest.approx([score for score, _ in LISTS[name]])
     assert fewmax("lm", "rescore", toy_model, source, *WEIGHTS) == (BEST, "")
+
+
+@pytest.mark.parametrize("form", [table, *TABLES])
+def test_a_hypothesis_keeps_its_own_quotes(tmp_path, form):
+    texts = ["yes, sir; no", '"go" she said', '"go away"', '"open', 'a 5" disk']
+    [read] = read_nbest(form(tmp_path, {"u": [(-1, text) for text in texts]}), "utf-8", None)
+    assert read.texts == texts
+
+
+def test_the_quotes_that_r_escapes(tmp_path):
+    [read] = read_nbest(write(tmp_path / "list", ['"u"\t1\t-1\t"say \\"go\\""']), "utf-8", None)
+    assert (read.name, read.texts) == ("u", ['say "go"'])
 
 
 def test_kaldis_acoustic_scale_and_its_text_file_as_the_list(tmp_path):
@@ -112,7 +145,7 @@ def test_the_choice_follows_the_formula(toy_model, tmp_path, fewmax, monkeypatch
 
     def total(hypothesis):
         score, text = hypothesis
-        [line] = model.score([text], exact="--exact" in options)
+        [line] = model.score([text], self_normalized="--exact" not in options)
         return score + 0.4 * line.score + 3 * len(text.split())
 
     monkeypatch.setattr(rescorer, "CHARACTERS_AT_ONCE", 900)
@@ -242,6 +275,22 @@ def test_tuning_finds_a_planted_weight_at_any_scale():
         assert tune(hypotheses, errors, None, -scale) == planted
 
 
+def test_the_default_weight_follows_the_scale_and_is_0_for_a_useless_model():
+    """Both passes see the truth through noise, the model through much more."""
+    truth, noise, more_noise = np.random.default_rng(0).normal(size=(3, 20_000))
+    starts, first = np.arange(0, 20_000, 10), truth + noise
+    order = (np.argsort(-first.reshape(-1, 10)) + starts[:, None]).ravel()
+    truth, first, more_noise = truth[order], first[order], more_noise[order]
+    weights = []
+    for scale in (1, 100):
+        hypotheses = Hypotheses(scale * first, truth + 4 * more_noise, 0 * first, starts)
+        weights.append(weight := cautious_weight(hypotheses))
+        assert truth[hypotheses.best(weight, 0)].mean() > truth[starts].mean()
+    assert weights[1] == pytest.approx(100 * weights[0], rel=0.01)
+    assert cautious_weight(Hypotheses(first, more_noise, 0 * first, starts)) < weights[0] / 5
+    assert cautious_weight(Hypotheses(first, -first, 0 * first, starts)) == 0
+
+
 @given(*[st.lists(st.sampled_from("abc"), max_size=80)] * 2)
 def test_word_errors_are_levenshteins(reference, hypothesis):
     row = list(range(len(reference) + 1))
@@ -271,6 +320,9 @@ def test_the_interval_is_that_of_a_mean():
         (["id\tscore\trank\ttext"], "line 1: the columns must be"),
         (["id\trank\tscore\ttext"], "has no hypotheses"),
         (["a\t1\t-1\tthe", "b\t1\t-1\tthe", "a\t2\t-2\tthe"], "line 3: 'a' has no rank 1"),
+        (["a\t0\t-1\tthe", "b\t0\t-1\tthe", "a\t1\t-2\tthe"], "has 'a' in two places"),
+        (["a\t1\t-1\t" + "17 203 5 " * 4], "100% of the words in the hypotheses"),
+        (["a\t1\t-1\t" + "é" * 600_000], "longer than the limit of 1,048,576 bytes"),
         (["a\t1\t-1\tthe", "a\t1\t-2\tthe"], "line 2: 'a' has rank 1 twice"),
         (["a\t1\t1.5\tthe", "a\t2\t2.5\tthe"], "as costs do"),
         (["0 ||| the ||| -1"], "line 1: expected `number |||"),
@@ -304,33 +356,86 @@ def test_references_that_do_not_match_are_named(toy_model, tmp_path, fewmax):
         (["0 the", "1 the"], 1, "no line that starts with the id '2'"),
         (["0 the", "0 the"], 1, "line 2: '0' comes twice"),
         (["0", "1", "2"], 1, "has no words"),
-        (["0 the", "1 the", "2 the", "3 the"], 0, "1 utterances of"),
-        (["0 THE", "1 THE", "2 THE"], 0, "in lower case, and the references in upper case"),
+        ([f"{n} the" for n in range(7)], 1, "no hypotheses for 4 of the 7 utterances"),
+        (["0 " + "a" * 2**20 + "a"], 1, "longer than the limit"),
     ]:
         write(tmp_path / "text", lines)
         assert message in fewmax(*command, status=status).err
 
 
-def test_letter_case_is_pointed_out_and_can_be_folded(toy_text, toy_model, tmp_path, fewmax):
-    source = table(tmp_path, {n: [(s, text.upper()) for s, text in LISTS[n]] for n in LISTS})
-    settings = lm.Settings(tokenizer="bpe", dim=4, epochs=1)
-    lm.train(toy_text / "valid.txt", tmp_path / "bpe", settings=settings)
-    for folder in (toy_model, tmp_path / "bpe"):
-        log = fewmax("lm", "rescore", folder, source, *WEIGHTS).err
-        assert "in upper case, and the model's words in lower case; pass --fold-case" in log
-    assert fewmax("lm", "rescore", toy_model, source, *WEIGHTS, "--fold-case") == (BEST.upper(), "")
-    ids = table(tmp_path, {"a": [(-1, "17 203 5")]})
-    assert "does not know 100%" in fewmax("lm", "rescore", toy_model, ids).err
+def rates(log):
+    return [float(rate) for rate in re.findall(r"(?m)^\w+ +([\d.]+)%", log)]
 
 
-@pytest.mark.parametrize("tokenizer", ["chars", "jieba"])
-def test_spaces_in_chinese_hypotheses_are_not_scored(tmp_path, fewmax, tokenizer):
-    text = write(tmp_path / "text", ["我们喜欢研究"] * 60)
-    lm.train(text, tmp_path / "model", settings=lm.Settings(dim=4, epochs=1, tokenizer=tokenizer))
-    spaced, plain = "我 们 喜 欢 研 究", "我们喜欢研究"
-    lists = {"a": [(0.0, spaced), (-0.001, plain)], "b": [(0.0, plain), (-0.001, spaced)]}
-    output = fewmax("lm", "rescore", tmp_path / "model", table(tmp_path, lists)).out
-    assert output == f"a\t{spaced}\nb\t{plain}\n"
+@pytest.mark.parametrize(
+    "line",
+    ["{} {}", "{}\t{}", "{},{}", "{};{}", '"{}","{}"', '"{}"\t"{}"', '{}\t"{}"', '"{}" "{}"'],
+)
+def test_references_in_a_table_or_another_case(toy_model, tmp_path, fewmax, line):
+    titled = {"id": "text"} | {name: text.upper() for name, text in TRUTH.items()}
+    references = write(tmp_path / "text", (line.format(*row) for row in titled.items()))
+    output, log = fewmax("lm", "rescore", toy_model, table(tmp_path), "--references", references)
+    assert (output, rates(log)) == (BEST, [round(500 / 12, 2), 0, 0])
+
+
+def test_a_reference_without_hypotheses_counts_as_deleted(toy_model, tmp_path, fewmax):
+    lines = [*(f"{name} {text}" for name, text in TRUTH.items()), "3 a b c d"]
+    references = write(tmp_path / "text", lines)
+    log = fewmax("lm", "rescore", toy_model, table(tmp_path), "--references", references).err
+    assert rates(log) == [56.25, 25, 25]
+
+
+@pytest.mark.parametrize("tokenizer", ["whitespace", "bpe"])
+@pytest.mark.parametrize("has_capitals", [False, True])
+def test_a_list_in_another_case_is_scored_in_the_models(tmp_path, tokenizer, has_capitals):
+    text = toy_language.text(300, seed=0).replace("noun", "Noun" if has_capitals else "noun")
+    (tmp_path / "text").write_text(text)
+    settings = lm.Settings(tokenizer=tokenizer, dim=4, epochs=1)
+    model, lines = lm.train(tmp_path / "text", settings=settings), text.splitlines()[:9]
+    score_ids = model._id_scorer(exact=True, self_normalized=False).score_prefixes
+    for spell, fold_case in [(str.upper, False), (str.lower, False), (str.title, True)]:
+        batch = [Utterance("u", list(map(spell, lines)), [0.0] * 9)]
+        chooser = rescorer.Rescorer(
+            batch, model._vocabulary, model._tokenizer, score_ids, fold_case
+        )
+        expected = [line.score for line in model.score(lines)]
+        assert chooser.score(batch).model == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    "cut",
+    [
+        lambda word: word.replace("noun", "no@@ un"),
+        lambda word: "▁" + word.replace("noun", "no un"),
+        lambda word: word.replace("noun", "no ##un"),
+    ],
+)
+def test_pieces_are_joined(toy_model, tmp_path, fewmax, cut):
+    lists = {n: [(s, " ".join(map(cut, text.split()))) for s, text in LISTS[n]] for n in LISTS}
+    references = write(tmp_path / "text", (f"{name} {text}" for name, text in TRUTH.items()))
+    command = ["lm", "rescore", toy_model, table(tmp_path, lists), *WEIGHTS]
+    output, log = fewmax(*command, "--references", references)
+    assert (output, rates(log)) == (BEST, [round(500 / 12, 2), 0, 0])
+
+
+@pytest.mark.parametrize("tokenizer", ["chars", "jieba", "bpe", "whitespace"])
+def test_the_spacing_of_chinese_changes_nothing(tmp_path, fewmax, tokenizer):
+    right, wrong = "我们 喜欢 研究 ： “ 语言 。 ”", "我们 喜欢 研 ： “ 语言 。 ”"
+    spacings = [str, lambda x: x.replace(" ", ""), lambda x: " ".join(x.replace(" ", ""))]
+    text = write(tmp_path / "text", [spacings[tokenizer != "whitespace"](right)] * 200)
+    settings = lm.Settings(dim=8, epochs=8, learning_rate=0.03, tokenizer=tokenizer)
+    lm.train(text, tmp_path / "model", settings=settings)
+    logs = set()
+    for space, space_truth in zip(spacings, [*spacings[1:], str], strict=True):
+        source = table(tmp_path, {"u": [(0.0, space(wrong)), (-1.0, space(right))]})
+        references = write(tmp_path / "references", [f"u {space_truth(right)}"])
+        output, log = fewmax(
+            "lm", "rescore", tmp_path / "model", source, "--references", references
+        )
+        assert (output, rates(log)) == (f"u\t{space(right)}\n", [round(100 / 12, 2), 0, 0])
+        logs.add(log)
+    assert len(logs) == 1
+    assert "character error rate, on 12 characters" in log
 
 
 def test_a_hypothesis_stays_text_in_a_terminal(toy_model, fewmax):
@@ -338,9 +443,10 @@ def test_a_hypothesis_stays_text_in_a_terminal(toy_model, fewmax):
     assert output == "a\\x1b[0m\tthe \\x1b[2J\n"
 
 
-def test_score_says_when_it_is_given_a_list(toy_model, tmp_path, fewmax):
+def test_score_refuses_a_list(toy_model, tmp_path, fewmax):
     words = kaldi(tmp_path) / "archives.9" / "words_text"
-    for source in (table(tmp_path), moses(tmp_path), words, espnet(tmp_path / "espnet")):
-        assert "fewmax lm rescore" in fewmax("lm", "score", toy_model, source).err
+    for source in (table(tmp_path), moses(tmp_path), espnet(tmp_path / "espnet")):
+        assert "fewmax lm rescore" in fewmax("lm", "score", toy_model, source, status=1).err
+    assert not fewmax("lm", "score", toy_model, table(tmp_path), "--verbatim").err
     assert not fewmax("lm", "score", toy_model, words, "--ids").err
     assert not fewmax("lm", "score", toy_model, stdin=toy_language.text(9, seed=0)).err

@@ -210,10 +210,12 @@ def test_other_settings_or_text_are_refused_by_name(train, stopped, toy_text):
     assert {path.name: path.read_bytes() for path in stopped.iterdir()} == before
 
 
-def test_another_validation_text_is_named(train, tmp_path, toy_text):
-    train(tmp_path, valid=toy_text / "valid.txt")
+def test_another_validation_text_is_named(train, tmp_path):
+    (tmp_path / "first").write_text("the noun2 verb2 like2\n")
+    train(tmp_path, valid=tmp_path / "first")
+    (tmp_path / "other").write_text("the noun1 verb2 like1\n")
     with pytest.raises(InputError, match="another validation text"):
-        train(tmp_path, valid=toy_text / "train.txt", resume=True)
+        train(tmp_path, valid=tmp_path / "other", resume=True)
 
 
 @pytest.mark.parametrize("harm", ["cut", "another model's", "missing"])

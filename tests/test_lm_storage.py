@@ -28,7 +28,7 @@ def contents(folder):
 
 def unshared_scores(folder, lines, exact=False):
     """As they were recorded, with the whole of `<unk>` for each unknown word."""
-    results = lm.load(folder).score(lines, exact=exact)
+    results = lm.load(folder).score(lines, exact=exact, self_normalized=not exact)
     return [r.score - sum(log_share(folder, word) for word in r.tokens[:-1]) for r in results]
 
 

@@ -161,7 +161,7 @@ def test_a_fixed_list_is_the_vocabulary(toy_text, tmp_path, fewmax):
 def test_a_list_that_does_not_suit_the_text_is_pointed_out(toy_text, tmp_path):
     text, words = toy_text / "valid.txt", tmp_path / "words"
     for content, message in [
-        ("\n".join(text.read_text().upper().split()), "0% of the words.*letter case differs"),
+        ("der\ndie\ndas\n", "100% of the words.*not in the vocabulary"),
         ("the DH AH\n", "line 1: `vocab` takes a word on each line"),
         ("<eps> 0\n", "no words"),
     ]:
@@ -181,20 +181,19 @@ def test_a_list_of_characters_keeps_the_space(tmp_path):
 
 
 @pytest.mark.parametrize("byte_fallback", [False, True])
-def test_a_tokenizer_that_drops_characters_is_pointed_out(tmp_path, byte_fallback):
+def test_a_tokenizer_without_an_unknown_piece_drops_no_character(tmp_path, byte_fallback):
     model = tokenizers.models.BPE({"a": 0}, [], byte_fallback=byte_fallback)
     tokenizers.Tokenizer(model).save(str(path := tmp_path / "tokenizer.json"))
-    with pytest.warns(UserWarning, match="has no unk_token"):
-        assert subwords.read_subwords(path).split("aΩa") == ["a", "a"]
+    assert subwords.read_subwords(path).split("aΩa") == ["a", "<unk>", "a"]
     learned, text = subwords.learn_bpe(["a\n"], 256)
-    assert (list(text), learned.drops_characters()) == (["a\n"], False)
+    assert (list(text), learned.with_unknown_piece()) == (["a\n"], learned)
 
 
 def test_a_tokenizer_with_a_piece_for_each_byte_drops_nothing():
     pieces = {f"<0x{byte:02X}>": byte for byte in range(256)}
     model = tokenizers.Tokenizer(tokenizers.models.BPE(pieces, [], byte_fallback=True))
     read = subwords.HuggingFace(content=model.to_str().encode())
-    assert (read.split("Ω"), read.drops_characters()) == (["<0xCE>", "<0xA9>"], False)
+    assert (read.split("Ω"), read.with_unknown_piece()) == (["<0xCE>", "<0xA9>"], read)
 
 
 def test_a_release_of_tokenizers_without_trainers_is_named(toy_text, monkeypatch):

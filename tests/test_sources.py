@@ -93,7 +93,9 @@ def test_every_kind_of_source_gives_the_same_model(toy_text, tmp_path, fewmax, c
 def test_eval_and_score_read_records(toy_model, fewmax):
     records = '{"t": "the noun1"}\n{"t": "the\\nzebra"}\n'
     scored = fewmax("lm", "score", toy_model, "--field", "t", stdin=records)
-    assert scored.out == fewmax("lm", "score", toy_model, stdin="the noun1\nthe zebra\n").out
+    first, *others = fewmax("lm", "score", toy_model, stdin="the noun1\nthe\nzebra\n").out.split()
+    expected = [float(first), sum(map(float, others))]
+    assert list(map(float, scored.out.split())) == pytest.approx(expected, abs=2e-4)
     output = fewmax("lm", "eval", toy_model, "-", "--field", "t", "--json", stdin=records).out
     assert (json.loads(output)["tokens"], json.loads(output)["unknown"]) == (7, 1)
 

@@ -114,7 +114,8 @@ def test_pickled_models_and_their_parts_open_and_work():
     saved = pickle.loads((SAMPLES / "objects-1.pickle").read_bytes())
     for name in ("lstm", "transformer", "log-bilinear"):
         model, lines, scores = saved[name]
-        assert [line.score for line in model.score(lines)] == pytest.approx(scores, abs=1e-4)
+        found = model.score(lines, self_normalized=True)
+        assert [line.score for line in found] == pytest.approx(scores, abs=1e-4)
         assert not model._vocabulary.marks
     for tokenizer, line, tokens in saved["tokenizers"]:
         assert tokenizer.split(line) == tokens

@@ -81,7 +81,7 @@ def test_another_encoding_is_refused_with_its_place_or_read_on_request(tmp_path,
         ("plain words".encode("utf-16-le"), "NUL byte"),
         (b"", "no words"),
         (b" \n\n", "no words"),
-        (b"one two\n", "no word occurs 2 times"),
+        (" ".join("abcdefghijklmnopqrstuvwxyz"), "no word occurs 2 times"),
         (b"one one\n", "pass `valid`"),
     ],
 )
@@ -143,17 +143,17 @@ def test_ids_go_by_count_and_then_by_spelling():
 
 def test_a_text_with_its_own_unknown_word_keeps_every_word(tmp_path):
     path = write(tmp_path, "a a b <unk>\n\n")
-    corpus = corpus_of(path, valid=path)
+    corpus = corpus_of(path, valid=write(tmp_path, "b a\n", "valid"))
     assert [corpus.vocabulary.tokens[i] for i in corpus.train] == [*"aab", "<unk>", "\n", "\n"]
 
 
 def test_held_out_text_is_whole_lines_from_all_over_and_is_not_counted(tmp_path):
-    path = write(tmp_path, "".join(f"line{n} of part{n // 500}\n" for n in range(2000)))
+    path = write(tmp_path, "".join(f"of line{n} part{n // 500}\n" for n in range(2000)))
     corpus = corpus_of(path, min_count=1)
     assert len(corpus.train) + len(corpus.valid) == 8000
     assert len(corpus.valid) == pytest.approx(400, rel=0.1)
     lines = corpus.valid.reshape(-1, 4)
-    assert (lines[:, 0] == corpus.vocabulary.unknown_id).all()
+    assert (lines[:, 1] == corpus.vocabulary.unknown_id).all()
     assert (lines[:, 3] == corpus.vocabulary.end_id).all()
     assert len(set(lines[:, 2])) == 4
     assert np.bincount(corpus.train).tolist() == [n for n in corpus.vocabulary.counts if n]

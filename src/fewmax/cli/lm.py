@@ -4,7 +4,8 @@ import dataclasses
 import json
 import secrets
 import sys
-from collections.abc import Callable
+from collections import Counter
+from itertools import chain, zip_longest
 from pathlib import Path
 from typing import Annotated
 
@@ -14,11 +15,12 @@ from typer import Argument, Option
 from fewmax import lm
 from fewmax._errors import InputError
 from fewmax.cli import lm_rescoring, lm_training
-from fewmax.cli.lm_models import Exact, Folder, describe, load, load_for_scoring
+from fewmax.cli.lm_models import Exact, Folder, Ids, Verbatim, describe, load, open_scorer
 from fewmax.cli.options import Device, Encoding, Field, Json
 from fewmax.cli.output import describe_log_z, note, printable
-from fewmax.text.reader import STANDARD_INPUT
+from fewmax.text.reader import STANDARD_INPUT, name_of
 
+MIN_LINES_TO_REFUSE = 5  # one odd query must not end the command for a program that pipes to it
 SEED_STRIDE = 0x9E3779B1  # so that neighbouring seeds share no lines
 
 app = typer.Typer(help="Train and use language models.", no_args_is_help=True)
@@ -35,10 +37,13 @@ def evaluate(
     as_json: Json = False,
     encoding: Encoding = "utf-8",
     field: Field = None,
+    ids: Ids = False,
+    verbatim: Verbatim = False,
     device: Device = "auto",
 ) -> None:
     """Print the exact perplexity of a text, read as one stream."""
-    result = load(folder, device).evaluate(file, encoding=encoding, field=field)
+    model = load(folder, device)
+    result = model.evaluate(file, encoding=encoding, field=field, ids=ids, verbatim=verbatim)
     if as_json:
         print(json.dumps(dataclasses.asdict(result)))
     else:
@@ -57,6 +62,14 @@ def score(
         str, Argument(metavar="[FILE]", help="Lines to score, or - for standard input.")
     ] = STANDARD_INPUT,
     exact: Exact = False,
+    self_normalized: Annotated[
+        bool,
+        Option(
+            "--self-normalized",
+            help="After NCE, skip the sum over the vocabulary. A word then costs one dot product, "
+            "but its score can be several nats off.",
+        ),
+    ] = False,
     ids: Annotated[
         bool, Option("--ids", help="Each line starts with an id, to print after its score.")
     ] = False,
@@ -68,46 +81,35 @@ def score(
     ] = False,
     encoding: Encoding = "utf-8",
     field: Field = None,
+    verbatim: Verbatim = False,
     device: Device = "auto",
 ) -> None:
-    """Print each line's natural-log probability.
+    """Print each line's natural-log probability."""
+    from fewmax.lm.reading import Reading
+    from fewmax.lm.rescoring.lists import is_nbest_folder
+    from fewmax.lm.scoring.lines import TextScorer
+    from fewmax.lm.spelling import refuse_unknown_text
 
-    After NCE, a word costs one dot product.
-    """
-    from fewmax.lm.rescoring.lists import is_nbest_folder, is_nbest_text
-    from fewmax.text.sources import read_entries
-
-    if ids and field is not None:
-        raise InputError("--ids reads an id from the start of a plain line, so not with --field")
-    score_lines, unknown = _open_scorer(folder, exact, device), 0
-    for batch, lines in enumerate(read_entries(file, encoding, field)):
-        if not batch and (is_nbest_text(lines, ids) or is_nbest_folder(Path(file))):
-            note(
-                "This looks like an n-best list, whose ids and numbers are scored as words here. "
-                "`fewmax lm rescore` reads such lists."
-            )
-        names: list[str | None] = [None] * len(lines)
-        if ids:
-            for index, line in enumerate(lines):
-                names[index], lines[index], *_ = *line.split(maxsplit=1), "", ""
-        results = list(zip(score_lines(lines), names, strict=True))
-        shown = (_format_score(*result, as_json, perplexity) for result in results)
-        print("\n".join(shown), flush=True)
-        unknown += sum(line.unknown for line, _ in results)
-    if unknown and not as_json and sys.stderr.isatty():
-        note(f"unknown words, which share <unk>: {unknown:,}. --json counts them for each line")
-
-
-def _open_scorer(
-    folder: Path, exact: bool, device: str
-) -> Callable[[list[str]], list[lm.LineScore]]:
-    from fewmax.lm.scoring import numpy_scorer
-
+    reading = Reading(encoding, field, ids, verbatim)
+    if not verbatim and is_nbest_folder(Path(file)):
+        raise InputError(f"{file} holds an n-best list, which `fewmax lm rescore` reads")
     description = describe(folder)
-    if not exact and numpy_scorer.supports(description.settings, device):
-        return numpy_scorer.NumpyScorer(folder, description).score
-    model = load_for_scoring(folder, exact, device)
-    return lambda lines: model.score(lines, exact=exact)
+    vocabulary = description.vocabulary
+    scorer = TextScorer(vocabulary.tokenizer(description.settings.tokenizer), vocabulary)
+    score_ids = open_scorer(folder, description, exact, self_normalized, device).score_lines
+    unknown = words = 0
+    for batch, (names, lines) in enumerate(reading.entries(file, scorer.spelling)):
+        results = scorer.score(lines, score_ids, verbatim)
+        if not (batch or verbatim) and len(lines) >= MIN_LINES_TO_REFUSE:
+            counts = Counter(chain.from_iterable(line.tokens[:-1] for line in results))
+            remedy = "Give text in the model's letter case, or pass --verbatim to score it as it is"
+            refuse_unknown_text(name_of(file), counts, vocabulary, remedy, any_cause=False)
+        shown = (_format_score(*row, as_json, perplexity) for row in zip_longest(results, names))
+        print("\n".join(shown), flush=True)
+        unknown += sum(line.unknown for line in results)
+        words += sum(len(line.tokens) - 1 for line in results)
+    if unknown and not as_json and (sys.stderr.isatty() or 2 * unknown > words):
+        note(f"unknown words, which share <unk>: {unknown:,}. --json counts them for each line")
 
 
 def _format_score(line: lm.LineScore, name: str | None, as_json: bool, perplexity: bool) -> str:

@@ -9,20 +9,30 @@ from fewmax import lm
 from fewmax.cli.output import note, printable
 
 if TYPE_CHECKING:
+    from fewmax.lm.scoring.network_scorer import NetworkScorer
+    from fewmax.lm.scoring.numpy_scorer import NumpyScorer
     from fewmax.lm.storage.folder import Description
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A folder from `fewmax lm train`.")]
-Exact = Annotated[bool, Option("--exact", help="Sum over the whole vocabulary.")]
+Exact = Annotated[bool, Option("--exact", help="Sum over the whole vocabulary in float32.")]
+Ids = Annotated[bool, Option("--ids", help="Each line starts with an id, as in Kaldi's text.")]
+Verbatim = Annotated[
+    bool,
+    Option(
+        "--verbatim",
+        help="Take the text as it is: keep its letter case, and skip the checks of its content.",
+    ),
+]
 
 
-def load_for_scoring(folder: Path, exact: bool, device: str) -> "lm.LanguageModel":
-    model = lm.load(folder, device=device)
-    if not exact and not model.self_normalized:
-        note(
-            f"A model trained with --loss {model.settings.loss} does not normalise itself, so "
-            "these scores are computed exactly, which is slower."
-        )
-    return model
+def open_scorer(
+    folder: Path, description: "Description", exact: bool, self_normalized: bool, device: str
+) -> "NumpyScorer | NetworkScorer":
+    from fewmax.lm.scoring import numpy_scorer
+
+    if not exact and numpy_scorer.supports(description.settings, device):
+        return numpy_scorer.NumpyScorer(folder, description, self_normalized)
+    return lm.load(folder, device=device)._id_scorer(exact, self_normalized)
 
 
 def describe(folder: Path) -> "Description":

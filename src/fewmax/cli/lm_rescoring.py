@@ -1,20 +1,18 @@
 """`fewmax lm rescore`."""
 
-import functools
 import math
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
 from fewmax._errors import InputError
-from fewmax.cli.lm_models import Exact, Folder, describe, load_for_scoring
+from fewmax.cli.lm_models import Exact, Folder, describe, open_scorer
 from fewmax.cli.options import Device, Encoding
 from fewmax.cli.output import note, printable
 from fewmax.text.reader import STANDARD_INPUT
 
 if TYPE_CHECKING:
-    from fewmax.lm.rescoring.rescorer import Report, Rescorer
+    from fewmax.lm.rescoring.rescorer import Report
 
 TUNED = "Tuned with --references, and otherwise"
 
@@ -30,20 +28,25 @@ def rescore(
         ),
     ],
     weight: Annotated[
-        float | None, Option(help=f"The factor on the model's log-probability. {TUNED} 0.3.")
+        float | None,
+        Option(help=f"The factor on the model's log-probability. {TUNED} a cautious one."),
     ] = None,
     word_penalty: Annotated[
         float | None, Option(help=f"Subtracted for each word; below 0, a bonus. {TUNED} 0.")
     ] = None,
     references: Annotated[
         str | None,
-        Option(metavar="FILE", help="Lines of an id and the true words, for the word error rate."),
+        Option(metavar="FILE", help="Lines of an id and the true words, for the error rate."),
     ] = None,
     acoustic_scale: Annotated[
         float | None, Option(help="The factor on Kaldi's acoustic cost. [default: 0.1]")
     ] = None,
     fold_case: Annotated[
-        bool, Option("--fold-case", help="Score the hypotheses in the model's letter case.")
+        bool,
+        Option(
+            "--fold-case",
+            help="Read each word in its likeliest letter case, even if the list has both cases.",
+        ),
     ] = False,
     beam: Annotated[
         float | None,
@@ -60,8 +63,8 @@ def rescore(
 
     The best has the highest first-pass score + weight × log-probability − penalty × words.
     """
-    from fewmax.lm.rescoring import rescorer
     from fewmax.lm.rescoring.lists import read_nbest
+    from fewmax.lm.rescoring.rescorer import BEAM, Rescorer
 
     numbers = {"weight": weight, "word-penalty": word_penalty, "acoustic-scale": acoustic_scale}
     for flag, value in numbers.items():
@@ -74,41 +77,20 @@ def rescore(
     if nbest == references == STANDARD_INPUT:
         raise InputError("the list and --references cannot both be standard input")
     utterances = read_nbest(nbest, encoding, acoustic_scale)
-    chooser = _open(folder, exact, device, fold_case, beam)
-    if references is not None:
-        report = chooser.measure(utterances, references, encoding, weight, word_penalty, _print)
-        _show(report, is_tuned=weight is None or word_penalty is None)
-        return
-    if weight is None:
-        note(
-            f"Using --weight {rescorer.WEIGHT}. With --references, it is tuned to your first pass."
-        )
-        weight = rescorer.WEIGHT
-    chooser.rescore(utterances, weight, word_penalty or 0.0, _print)
-
-
-def _open(
-    folder: Path, exact: bool, device: str, fold_case: bool, beam: float | None
-) -> "Rescorer":
-    from fewmax.lm.rescoring.rescorer import BEAM, Rescorer
-    from fewmax.lm.scoring import numpy_scorer
-    from fewmax.lm.scoring.prefixes import score_prefixes
-
     description = describe(folder)
     vocabulary, settings = description.vocabulary, description.settings
-    if not exact and numpy_scorer.supports(settings, device):
-        score_ids = numpy_scorer.NumpyScorer(folder, description).score_prefixes
-    else:
-        from fewmax.lm.scoring.decoding import NetworkStepper
-
-        model = load_for_scoring(folder, exact, device)
-        stepper = NetworkStepper(model._network, exact or not model.self_normalized)
-        score_ids = functools.partial(score_prefixes, stepper, vocabulary.end_id)
+    score_ids = open_scorer(folder, description, exact, not exact, device).score_prefixes
     if beam is None:  # one character or piece in common says too little about the rest
         beam = math.inf if exact or vocabulary.subwords or settings.tokenizer == "chars" else BEAM
-    return Rescorer(
-        vocabulary, vocabulary.tokenizer(settings.tokenizer), score_ids, fold_case, beam
-    )
+    tokenizer = vocabulary.tokenizer(settings.tokenizer)
+    rescorer = Rescorer(utterances, vocabulary, tokenizer, score_ids, fold_case, beam)
+    if references is not None:
+        report = rescorer.measure(references, encoding, weight, word_penalty, _print)
+        _show(report, is_tuned=weight is None or word_penalty is None)
+        return
+    chosen = rescorer.rescore(weight, word_penalty or 0.0, _print)
+    if weight is None:
+        note(f"chose a cautious --weight {chosen:g}; one tuned with --references gains more")
 
 
 def _print(name: str, text: str) -> None:
@@ -118,7 +100,8 @@ def _print(name: str, text: str) -> None:
 def _show(report: "Report", is_tuned: bool) -> None:
     low, high = (100 * bound for bound in report.gain)
     gain = 100 * (report.before - report.after)
-    note(f"word error rate, on {report.words:,} words in {report.utterances:,} utterances")
+    size = f"{report.length:,} {report.unit}s in {report.utterances:,} utterances"
+    note(f"{report.unit} error rate, on {size}")
     note(f"before  {report.before:7.2%}")
     note(f"after   {report.after:7.2%}  a gain of {gain:.2f}; 95% interval {low:.2f} to {high:.2f}")
     note(f"oracle  {report.oracle:7.2%}")

@@ -10,6 +10,7 @@ from fewmax import lm
 from fewmax._app.system import launched_rank
 from fewmax._errors import InputError
 from fewmax.cli import options
+from fewmax.cli.lm_models import Ids, Verbatim
 from fewmax.cli.options import Device, Encoding, Field, Overwrite, Resume, settings_as_flags
 from fewmax.cli.output import describe_log_z, figure, note, paragraph, print_table, printable
 from fewmax.cli.progress import ComparisonDisplay, LanguageModelDisplay
@@ -73,6 +74,8 @@ def train(
     settings: lm.Settings,
     encoding: Encoding = "utf-8",
     field: Field = None,
+    ids: Ids = False,
+    verbatim: Verbatim = False,
     device: Device = "auto",
     checkpoint_minutes: Annotated[
         float, Option(help="Time between checkpoints. Each epoch ends with one too.")
@@ -101,6 +104,8 @@ def train(
         user_dict=user_dict,
         encoding=encoding,
         field=field,
+        ids=ids,
+        verbatim=verbatim,
         device=device,
         resume=resume,
         overwrite=overwrite,
@@ -149,6 +154,8 @@ def compare(
     settings: lm.Settings,
     encoding: Encoding = "utf-8",
     field: Field = None,
+    ids: Ids = False,
+    verbatim: Verbatim = False,
     device: Device = "auto",
     overwrite: Overwrite = False,
 ) -> None:
@@ -173,6 +180,8 @@ def compare(
             seconds=seconds,
             encoding=encoding,
             field=field,
+            ids=ids,
+            verbatim=verbatim,
             device=device,
             overwrite=overwrite,
             report=display,

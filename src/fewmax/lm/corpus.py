@@ -2,7 +2,11 @@
 
 import hashlib
 import os
-from collections.abc import Iterable, Iterator, Sequence
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,10 +14,14 @@ import numpy as np
 
 from fewmax._app.files import refuse_inputs
 from fewmax._errors import InputError, option
+from fewmax.lm import copies
+from fewmax.lm.copies import Spans, size_of
 from fewmax.lm.lexicon import Lexicon
+from fewmax.lm.reading import Reading
 from fewmax.lm.settings import Settings
-from fewmax.text.reader import Source, name_of
-from fewmax.text.sources import list_files, names_of, read_text
+from fewmax.lm.spelling import Spelling, refuse_unknown_text
+from fewmax.text.reader import STANDARD_INPUT, Source, name_of
+from fewmax.text.sources import list_files, names_of
 from fewmax.text.stream import END_ID, LEFT_OUT, Stream, stream_text
 from fewmax.text.tokenizers import Tokenizer
 from fewmax.text.vocabulary import Ids, Vocabulary
@@ -22,6 +30,8 @@ HELD_OUT_SHARE = 0.05
 MAX_HELD_OUT_TOKENS = 100_000
 MAX_HELD_OUT_PASSAGES = 20
 MIN_TOKENS_TO_HOLD_OUT = 20
+_TRAINING_NAME = re.compile("(?i)(?<![a-z])train(ing)?(?![a-z])")
+_HELD_OUT_NAME = re.compile("(?i)(?<![a-z])(test|dev|val|valid|validation|eval)(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -53,75 +63,172 @@ def stream_file(source: Source, blocks: Iterator[str], tokenizer: Tokenizer) -> 
     return stream
 
 
-def encode_file(
-    source: Source,
-    encoding: str,
-    tokenizer: Tokenizer,
-    vocabulary: Vocabulary,
-    field: str | None = None,
-) -> Ids:
-    stream = stream_file(source, read_text([source], encoding, field), tokenizer)
-    return stream.renumber(vocabulary.encode(stream.tokens))
-
-
 def read_corpus(
     text: Source | Iterable[Source],
     valid: Source | None,
     settings: Settings,
-    encoding: str = "utf-8",
-    field: str | None = None,
+    reading: Reading | None = None,
     outputs: Sequence[Path] = (),
     lexicon: Lexicon | None = None,
+    resumed: Collection[str] = (),
 ) -> Corpus:
-    """Read training text. Without `valid`, some is held out, and its words are not counted.
+    """Read training text. Without `valid`, some is held out.
 
-    `valid` and `outputs` are skipped where a folder or pattern includes them.
+    Neither the validation text nor a copy of it is trained on or counted. `outputs` are skipped
+    where a folder or pattern includes them. `resumed` has the fingerprints of saved runs' texts.
     """
+    reading, lexicon = reading or Reading(), lexicon or Lexicon()
+    files = _training_files(text, valid, outputs, reading.verbatim)
+    names = names_of(files)
+    stream, tokenizer = lexicon.split(reading.blocks(files, lexicon.spelling()), settings)
+    if stream.counts[END_ID] == len(stream.ids):
+        raise InputError(f"there are no words in {names}")
+    if not reading.verbatim:
+        lexicon.check_list(stream, tokenizer, names)
+
+    def keeps_copies(tokens: int) -> bool:
+        """A run that began with them goes on with them."""
+        return reading.verbatim or any(x.startswith(f"{tokens:,} tokens") for x in resumed)
+
+    def vocabulary_without(spans: Spans) -> tuple[Vocabulary, int]:
+        counts = stream.counts - np.bincount(_take(stream, spans), minlength=len(stream.tokens))
+        by_token = dict(zip(stream.tokens, counts.tolist(), strict=True))
+        return lexicon.vocabulary(by_token, tokenizer, settings, names)
+
+    if valid is None:
+        held_out, left_out = _hold_out(stream, names, keeps_copies)
+        vocabulary, min_count = vocabulary_without(left_out)
+        valid_ids = vocabulary.encode(stream.tokens)[_take(stream, held_out)]
+    else:
+        held_out = left_out = np.empty((0, 2), np.intp)
+        vocabulary, min_count = vocabulary_without(left_out)
+        blocks = reading.blocks([valid], Spelling(tokenizer, vocabulary))
+        valid_stream = stream_file(valid, blocks, tokenizer)
+        if not keeps_copies(len(stream.ids)):
+            refuse_unknown(valid, valid_stream, vocabulary)
+            if len(left_out := _copies_of(valid_stream, stream, name_of(valid), names)):
+                vocabulary, min_count = vocabulary_without(left_out)
+        valid_ids = valid_stream.renumber(vocabulary.encode(valid_stream.tokens))
+    if copied := size_of(left_out) - size_of(held_out):
+        warnings.warn(
+            f"{copied:,} tokens of {names} repeat the validation text, and are left out",
+            stacklevel=2,
+        )
+    for start, end in left_out.tolist():
+        stream.ids[start:end] = len(stream.tokens)
+    train = stream.renumber(np.append(vocabulary.encode(stream.tokens), np.int32(LEFT_OUT)))
+    return Corpus(tokenizer, vocabulary, min_count, train, valid_ids, lexicon.earlier is not None)
+
+
+def refuse_unknown(source: Source, stream: Stream, vocabulary: Vocabulary) -> None:
+    remedy = (
+        "Its perplexity would be that of <unk>. Give text like the model's own, "
+        f"or pass {option('verbatim', True)} to measure it all the same"
+    )
+    refuse_unknown_text(name_of(source), stream.counts_by_token(), vocabulary, remedy)
+
+
+def _training_files(
+    text: Source | Iterable[Source], valid: Source | None, outputs: Sequence[Path], verbatim: bool
+) -> list[Source]:
     sources = [text] if isinstance(text, str | os.PathLike) else list(text)
     if not sources:
         raise InputError("no training files were given")
     valid_files = list_files([valid] if valid else [])
-    files = list_files(sources, without=[*outputs, *valid_files])
+    files = list_files(sources, without=outputs)
     refuse_inputs(outputs, files + valid_files)
-    names, lexicon = names_of(files), lexicon or Lexicon()
-    stream, tokenizer = lexicon.split(read_text(files, encoding, field), settings)
-    if stream.counts[END_ID] == len(stream.ids):
-        raise InputError(f"there are no words in {names}")
-    held_out = _hold_out(stream) if valid is None else np.empty(0, np.int32)
-    train_counts = stream.counts - np.bincount(held_out, minlength=len(stream.tokens))
-    counts = dict(zip(stream.tokens, train_counts.tolist(), strict=True))
-    vocabulary, min_count = lexicon.vocabulary(counts, tokenizer, settings, names)
-    new_ids = vocabulary.encode(stream.tokens)
-    if valid is not None:
-        valid_ids = encode_file(valid, encoding, tokenizer, vocabulary, field)
-    elif len(held_out):
-        valid_ids = new_ids[held_out]
-    else:
+    held_out = set(map(_identity, valid_files))
+    if not (kept := [file for file in files if _identity(file) not in held_out]):
+        if verbatim:
+            return files
         raise InputError(
-            f"{names} has only {len(stream.ids)} tokens, too few to hold some out for "
+            f"{names_of(files)} is the validation text too, which leaves nothing to train on. "
+            f"Give {option('valid')} another text, or leave it out to have some held out"
+        )
+    for source in () if verbatim else sources:
+        _refuse_test_sets(source, kept)
+    return kept
+
+
+def _identity(source: Source) -> object:
+    """The same for every name of a file."""
+    with suppress(OSError, ValueError):  # the reader will say what is wrong
+        if source != STANDARD_INPUT and (status := Path(source).stat()).st_ino:
+            return status.st_dev, status.st_ino
+    return os.fspath(source)
+
+
+def _refuse_test_sets(source: Source, files: list[Source]) -> None:
+    """A data set often comes as one folder or zip archive, with its training and test parts."""
+    if (path := Path(source)).is_dir():
+        inside = [str(x.relative_to(path)) for x in map(Path, files) if x.is_relative_to(path)]
+    else:
+        inside = _members(path)
+    training = {name for name in inside if _TRAINING_NAME.search(name)}
+    held_out = {name for name in inside if _HELD_OUT_NAME.search(name)}
+    training, held_out = training - held_out, held_out - training
+    # Among many documents, one may be about a train and another about a test.
+    if training and held_out and 10 * len(training | held_out) >= len(inside):
+        raise InputError(
+            f"{source} holds {min(held_out)!r:.80} beside {min(training)!r:.80}, and both would "
+            "be trained on. Name the training files alone, unpacked if they are in an archive"
+        )
+
+
+def _members(path: Path) -> list[str]:
+    """The files of a zip archive. For anything else, a damaged one too, there are none."""
+    errors = zipfile.BadZipFile, OSError, ValueError, NotImplementedError, OverflowError
+    if path.is_file():  # a pipe can be read only once
+        with suppress(*errors), zipfile.ZipFile(path) as archive:
+            return [name for name in archive.namelist() if not name.endswith("/")]
+    return []
+
+
+def _take(stream: Stream, spans: Spans) -> Ids:
+    return np.concatenate([stream.ids[:0], *(stream.ids[a:b] for a, b in spans.tolist())])
+
+
+def _copies_of(valid: Stream, text: Stream, valid_name: str, names: str) -> Spans:
+    found = (copies.copied_passages(text, valid), copies.copied_lines(text, valid))
+    spans = copies.merged(np.concatenate(found))
+    if 2 * size_of(spans) > len(text.ids):
+        raise InputError(
+            f"most of {names} is also in the validation text, {valid_name}. "
+            f"Give {option('valid')} another text, or leave it out to have some held out"
+        )
+    return spans if copies.is_leak(size_of(spans), len(valid.ids)) else spans[:0]
+
+
+def _hold_out(
+    stream: Stream, names: str, keeps_copies: Callable[[int], bool]
+) -> tuple[Spans, Spans]:
+    """The validation text, and what is not trained on: that text and its copies."""
+
+    def with_copies(spans: Spans) -> Spans:
+        valid = Stream(stream.tokens, stream.counts, _take(stream, spans))
+        return copies.merged(np.concatenate([spans, copies.copied_passages(stream, valid)]))
+
+    if (total := len(stream.ids)) < MIN_TOKENS_TO_HOLD_OUT:
+        raise InputError(
+            f"{names} has only {total} tokens, too few to hold some out for "
             f"validation; give more text, or pass {option('valid')}"
         )
-    train = stream.renumber(np.append(new_ids, np.int32(LEFT_OUT)))
-    return Corpus(tokenizer, vocabulary, min_count, train, valid_ids, lexicon.earlier is not None)
-
-
-def _hold_out(stream: Stream) -> Ids:
-    """Remove the validation ids from the stream, leaving `len(stream.tokens)` as a filler."""
-    taken, gap = [np.empty(0, np.int32)], len(stream.tokens)
-    for passage in [stream.ids[place] for place in _passages_to_hold_out(stream.ids)]:
-        taken.append(passage[passage != gap])
-        passage[:] = gap
-    return np.concatenate(taken)
-
-
-def _passages_to_hold_out(ids: Ids) -> Iterator[slice]:
-    """Passages spread over the text, since its end alone may not be like the rest."""
-    total = len(ids)
-    if total < MIN_TOKENS_TO_HOLD_OUT:
-        return
     size = min(int(total * HELD_OUT_SHARE), MAX_HELD_OUT_TOKENS)
+    held_out = _passages(stream.ids, size)
+    left_out = held_out if keeps_copies(total - size_of(held_out)) else with_copies(held_out)
+    if 10 * size_of(left_out) > 9 * total:  # one passage over and over has nothing else to measure
+        return held_out, held_out
+    if (excess := size_of(left_out) / (2 * HELD_OUT_SHARE * total)) > 1.5:
+        held_out = _passages(stream.ids, int(size / excess))  # the copies would cost too much text
+        left_out = with_copies(held_out)
+    is_leak = copies.is_leak(size_of(left_out) - size_of(held_out), size_of(held_out))
+    return held_out, left_out if is_leak else held_out
+
+
+def _passages(ids: Ids, size: int) -> Spans:
+    """They are spread over the text, since its end alone may not be like the rest."""
     passages = min(max(1, size // 100), MAX_HELD_OUT_PASSAGES)
-    length = size // passages
+    length = max(1, size // passages)
 
     def line_start_before(position: int) -> int:
         """Or `position` itself, where lines are much longer than a passage."""
@@ -129,6 +236,5 @@ def _passages_to_hold_out(ids: Ids) -> Iterator[slice]:
         ends = np.flatnonzero(ids[first:position] == END_ID)
         return first + int(ends[-1]) + 1 if len(ends) else position
 
-    for passage in range(1, passages + 1):
-        end = line_start_before(total * passage // passages)
-        yield slice(line_start_before(end - length), end)
+    ends = [line_start_before(len(ids) * n // passages) for n in range(1, passages + 1)]
+    return copies.merged(np.array([(line_start_before(end - length), end) for end in ends]))

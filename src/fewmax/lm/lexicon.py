@@ -8,6 +8,7 @@ from itertools import islice
 
 from fewmax._errors import InputError, option
 from fewmax.lm.settings import Settings
+from fewmax.lm.spelling import Spelling, refuse_unknown_text
 from fewmax.text.reader import Source
 from fewmax.text.stream import Stream, stream_text
 from fewmax.text.subwords import SUBWORDS, Bpe, Subwords, learn_bpe, read_subwords
@@ -44,6 +45,12 @@ class Lexicon:
             words=None if vocab is None else read_word_list(vocab, encoding),
             user_dict=() if user_dict is None else read_user_dict(user_dict, encoding),
         )
+
+    def spelling(self) -> Spelling | None:
+        """That of the list or the earlier model, which the text has to follow."""
+        if self.words is not None:
+            return Spelling(Tokenizer(), Vocabulary.from_counts(dict.fromkeys(self.words, 1), 1))
+        return Spelling(self.tokenizer, self.earlier) if self.tokenizer and self.earlier else None
 
     def split(self, blocks: Iterator[str], settings: Settings) -> tuple[Stream, Tokenizer]:
         self._check(settings)
@@ -82,7 +89,6 @@ class Lexicon:
             words, min_count = self.words, 1
             if " " in counts:  # a token under `chars`, which no list can spell
                 words = [*words, " "]
-            _check_list(words, counts, tokenizer, names)
         else:
             if min_count is None:  # words seen once train UNKNOWN, unless the text already has it
                 min_count = 1 if counts.get(UNKNOWN) else 2
@@ -96,6 +102,26 @@ class Lexicon:
         vocabulary.user_dict = getattr(tokenizer, "user_dict", ())
         vocabulary.subwords = tokenizer if isinstance(tokenizer, Subwords) else None
         return vocabulary, min_count
+
+    def check_list(self, stream: Stream, tokenizer: Tokenizer, names: str) -> None:
+        """Refuse a list that was made for another letter case, language or tokenizer."""
+        if self.words is None:
+            return
+        listed = Vocabulary.from_counts(dict.fromkeys([*self.words, " "], 1), 1)
+        remedy = (
+            f"Give a {option('vocab')} of this text's words, and a {option('tokenizer')} that "
+            f"splits it into them; or pass {option('verbatim', True)} to train all the same"
+        )
+        refuse_unknown_text(names, stream.counts_by_token(), listed, remedy)
+        seen = set(stream.tokens)
+        unseen = (word for word in self.words if word not in seen)
+        if split := list(islice((word for word in unseen if tokenizer.split(word) != [word]), 3)):
+            warnings.warn(
+                f"the tokenizer {tokenizer.name} splits some words in "
+                f"{option('vocab')}, such as {', '.join(map(repr, split)):.100}; "
+                f"{option('tokenizer', 'whitespace')} keeps them whole",
+                stacklevel=2,
+            )
 
 
 def _blend(earlier: Vocabulary, counts: dict[str, int]) -> dict[str, int]:
@@ -112,25 +138,3 @@ def _blend(earlier: Vocabulary, counts: dict[str, int]) -> dict[str, int]:
         for token, count in text.items():
             blended[token] = blended.get(token, 0) + round(count * scale)
     return blended
-
-
-def _check_list(words: list[str], counts: dict[str, int], tokenizer: Tokenizer, names: str) -> None:
-    """Point out a list that was made for another letter case or another tokenizer."""
-    total = sum(counts.values()) - counts.get(END_OF_LINE, 0)
-    known = sum(counts.get(word, 0) for word in words)
-    if 2 * known < total:
-        folded = set(map(str.lower, words))
-        is_case = 2 * sum(n for word, n in counts.items() if word.lower() in folded) >= total
-        problem = f"only {known / total:.0%} of the words in {names} are in {option('vocab')}"
-        problem += ": their letter case differs" * is_case
-        if not known:
-            raise InputError(problem)
-        warnings.warn(problem, stacklevel=2)
-    unseen = (word for word in words if word not in counts)
-    if split := list(islice((word for word in unseen if tokenizer.split(word) != [word]), 3)):
-        warnings.warn(
-            f"the tokenizer {tokenizer.name} splits some words in "
-            f"{option('vocab')}, such as {', '.join(map(repr, split)):.100}; "
-            f"{option('tokenizer', 'whitespace')} keeps them whole",
-            stacklevel=2,
-        )

@@ -13,23 +13,23 @@ from fewmax._app.devices import resolve_device
 from fewmax._app.files import locked
 from fewmax._app.settings import MAX_SEED, check_count
 from fewmax._errors import InputError, option
-from fewmax.lm.corpus import stream_file
+from fewmax.lm.corpus import refuse_unknown, stream_file
 from fewmax.lm.networks import NETWORKS, Network, State
+from fewmax.lm.reading import Reading
 from fewmax.lm.results import END_OF_LINE_LABEL, LineScore, TextEvaluation, perplexity
 from fewmax.lm.scoring import decoding
 from fewmax.lm.scoring.decoding import DecoderState
-from fewmax.lm.scoring.inference import TOKENS_AT_ONCE, score_lines, score_stream, summarize
+from fewmax.lm.scoring.inference import TOKENS_AT_ONCE, score_stream, summarize
 from fewmax.lm.scoring.lines import TextScorer
+from fewmax.lm.scoring.network_scorer import NetworkScorer
+from fewmax.lm.scoring.normalizer import PLAIN_LOSSES, Normalizer
 from fewmax.lm.settings import Settings
 from fewmax.lm.storage import folder as model_files
 from fewmax.lm.storage import metrics
 from fewmax.text.reader import Source
 from fewmax.text.size import TextSize
-from fewmax.text.sources import read_text
 from fewmax.text.tokenizers import UNKNOWN
 from fewmax.text.vocabulary import END_OF_LINE, Vocabulary
-
-CANDIDATES_AT_ONCE = 1 << 14
 
 
 class LanguageModel:
@@ -50,15 +50,28 @@ class LanguageModel:
 
     @property
     def self_normalized(self) -> bool:
-        """Whether `score` can skip the sum over the vocabulary."""
+        """Whether `score` can skip the sum over the vocabulary, under `self_normalized=True`."""
         return self._network.head.self_normalized
 
     def evaluate(
-        self, file: Source, *, encoding: str = "utf-8", field: str | None = None
+        self,
+        file: Source,
+        *,
+        encoding: str = "utf-8",
+        field: str | None = None,
+        ids: bool = False,
+        verbatim: bool = False,
     ) -> TextEvaluation:
-        """The exact perplexity of a file or folder read as one stream, and log Z over it."""
+        """The exact perplexity of a file or folder read as one stream, and log Z over it.
+
+        The text is read in the model's letter case, and refused if most of its words are unknown.
+        `verbatim` turns both off. With `ids`, each line starts with an id, which is left out.
+        """
         size, vocabulary = TextSize(), self._vocabulary
-        stream = stream_file(file, size.count(read_text([file], encoding, field)), self._tokenizer)
+        blocks = Reading(encoding, field, ids, verbatim).blocks([file], self._scorer.spelling)
+        stream = stream_file(file, size.count(blocks), self._tokenizer)
+        if not verbatim:
+            refuse_unknown(file, stream, vocabulary)
         new_ids = vocabulary.encode(stream.tokens)
         unknown = np.flatnonzero(new_ids == vocabulary.unknown_id).tolist()
         if not vocabulary.subwords:  # a text that has <unk> has no spelling to pay for
@@ -75,16 +88,29 @@ class LanguageModel:
             bytes=size.bytes,
         )
 
-    def score(self, lines: Iterable[str], *, exact: bool = False) -> list[LineScore]:
+    def score(
+        self,
+        lines: Iterable[str],
+        *,
+        exact: bool = False,
+        self_normalized: bool = False,
+        verbatim: bool = False,
+    ) -> list[LineScore]:
         """The natural-log probability of each line on its own, end token included.
 
-        A word costs one dot product, minus the mean log Z of the validation text. With `exact`,
-        or if the model is not `self_normalized`, it costs the whole vocabulary. An unknown word
-        gets a share of the probability of `<unk>`, where `evaluate` gives it the whole.
+        An unknown word gets a share of the probability of `<unk>`, where `evaluate` gives it the
+        whole. A string with line ends gets the sum of its lines' scores.
+
+        Args:
+            lines: the texts to score.
+            exact: sum over the vocabulary in float32. By default a CPU sums a large one in 8-bit
+                integers, and scores only its likeliest words exactly.
+            self_normalized: skip that sum, if the model is `self_normalized`. A word then costs
+                one dot product, but its score can be several nats off, and above 0.
+            verbatim: do not read the lines in the model's letter case and spacing.
         """
-        exact = exact or not self.self_normalized
-        score_ids = functools.partial(score_lines, self._network, exact=exact)
-        return self._scorer.score(lines, score_ids)
+        score_ids = self._id_scorer(exact, self_normalized).score_lines
+        return self._scorer.score(lines, score_ids, verbatim)
 
     @property
     def tokens(self) -> tuple[str, ...]:
@@ -97,8 +123,8 @@ class LanguageModel:
         return tuple(END_OF_LINE_LABEL if token == END_OF_LINE else token for token in tokens)
 
     def tokenize(self, text: str) -> list[str]:
-        """The tokens of a line, without its end."""
-        return self._tokenizer.split(text)
+        """The tokens of a line, without its end, as `score` reads it."""
+        return self._tokenizer.split(self._scorer.spelling(text))
 
     def start(self, count: int = 1) -> DecoderState:
         """The state of `count` prefixes at the start of a line."""
@@ -107,36 +133,42 @@ class LanguageModel:
 
     @torch.no_grad()
     def step(
-        self, state: DecoderState, tokens: Sequence[str], *, exact: bool = False
+        self,
+        state: DecoderState,
+        tokens: Sequence[str],
+        *,
+        exact: bool = False,
+        self_normalized: bool = False,
     ) -> tuple[Tensor, DecoderState]:
         """Add a token to each prefix. Returns their log-probabilities, and the new state.
 
-        Over a line's tokens and "</s>" they sum to its `score`, and `exact` means the same.
+        Over a line's tokens and "</s>" they sum to its `score`, and the options mean the same.
         """
         ids, shares = self._encode(tokens)
         if len(ids) != len(state):
             raise ValueError(f"got {len(ids)} tokens for a state of {len(state)} prefixes")
-        scores = self._network.head.score(state._hidden, ids) + shares - self._log_z(state, exact)
+        scores = self._id_scorer(exact, self_normalized).log_probs(state._hidden, ids) + shares
         return scores, decoding.advance(self._network, state, ids)
 
     @torch.no_grad()
     def next_scores(
-        self, state: DecoderState, candidates: Sequence[str] | None = None, *, exact: bool = False
+        self,
+        state: DecoderState,
+        candidates: Sequence[str] | None = None,
+        *,
+        exact: bool = False,
+        self_normalized: bool = False,
     ) -> Tensor:
         """What `step` would give each candidate after each prefix: (prefixes, candidates).
 
         It does not run the network. Without `candidates`, it gives the exact log-probabilities of
         all `tokens`, with the whole of `<unk>`'s.
         """
-        head = self._network.head
         if candidates is None:
-            return head.log_prob(state._hidden)
+            return self._network.head.log_prob(state._hidden)
         ids, shares = self._encode(candidates)
-        if not len(state) * len(ids):
-            return shares.expand(len(state), -1)
-        parts = ids.expand(len(state), -1).split(max(1, CANDIDATES_AT_ONCE // len(state)), 1)
-        scores = torch.cat([head.score(state._hidden, part) for part in parts], 1)
-        return scores + shares - self._log_z(state, exact)[:, None]
+        pairs = ids.expand(len(state), -1)
+        return self._id_scorer(exact, self_normalized).log_probs(state._hidden, pairs) + shares
 
     def _encode(self, tokens: Sequence[str]) -> tuple[Tensor, Tensor]:
         if isinstance(tokens, str) or not all(isinstance(token, str) for token in tokens):
@@ -146,12 +178,27 @@ class LanguageModel:
         device = self._network.device
         return ids.to(device, torch.long), shares.to(device, torch.float32)
 
-    def _log_z(self, state: DecoderState, exact: bool) -> Tensor:
-        return decoding.log_z(self._network, state, exact or not self.self_normalized)
+    def _id_scorer(self, exact: bool, self_normalized: bool) -> NetworkScorer:
+        network = self._network
+        if exact and self_normalized:
+            raise InputError(
+                f"pass {option('exact', True)} or {option('self_normalized', True)}, but not both"
+            )
+        if self_normalized and self.self_normalized:
+            return NetworkScorer(network, None)
+        if exact or network.device.type != "cpu" or self.settings.loss not in PLAIN_LOSSES:
+            return NetworkScorer(network, network.head.log_partition)
+        return NetworkScorer(network, lambda h: torch.from_numpy(self._normalizer(h.numpy())))
+
+    @functools.cached_property
+    def _normalizer(self) -> Normalizer:
+        head = self._network.head
+        assert head.bias is not None
+        return Normalizer(head.weight.detach().numpy(), head.bias.detach().numpy())
 
     def unknown_words(self, text: str) -> list[str]:
         """The tokens of `text` that the model reads as `<unk>`."""
-        tokens = self._tokenizer.split(text)
+        tokens = self.tokenize(text)
         is_unknown = self._vocabulary.encode(tokens) == self._vocabulary.unknown_id
         return [tokens[position] for position in np.flatnonzero(is_unknown)]
 
@@ -160,7 +207,7 @@ class LanguageModel:
         """The likeliest tokens after `text`, the start of a line, with exact probabilities."""
         if top < 1:
             raise InputError(f"{option('top')} must be 1 or more; got {top}")
-        hidden, _ = self._run_prefix(self._tokenizer.split_prefix(text))
+        hidden, _ = self._run_prefix(self._tokenizer.split_prefix(self._scorer.spelling(text)))
         log_probs, ids = self._network.head.topk(hidden, min(top, len(self._vocabulary)))
         labels = [self.tokens[index] for index in ids.tolist()]
         return list(zip(labels, log_probs.exp().tolist(), strict=True))
@@ -185,7 +232,7 @@ class LanguageModel:
             raise InputError(f"{option('temperature')} must be 0 or more; got {temperature}")
         generator = None if seed is None else torch.Generator().manual_seed(seed & MAX_SEED)
         network, vocabulary = self._network, self._vocabulary
-        tokens = self._tokenizer.split_prefix(prompt)
+        tokens = self._tokenizer.split_prefix(self._scorer.spelling(prompt))
         hidden, state = self._run_prefix(tokens)
         for added in range(max_tokens):
             # The Gumbel-max trick: it needs no division by the temperature, and no cap on V.
@@ -208,7 +255,7 @@ class LanguageModel:
 
     def _run_prefix(self, tokens: list[str]) -> tuple[Tensor, State | None]:
         """The hidden vector and the state after the first `tokens` of a line."""
-        ids = torch.from_numpy(self._vocabulary.encode([END_OF_LINE, *tokens]))
+        ids = torch.from_numpy(self._scorer.encode([END_OF_LINE, *tokens])[0])
         state = None
         for part in ids.to(self._network.device).split(TOKENS_AT_ONCE):
             hidden, state = self._network(part[:, None], state)

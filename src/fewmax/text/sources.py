@@ -75,34 +75,45 @@ def _walk(folder: Path, unwanted: set[Path]) -> Iterator[Path]:
 
 def read_text(sources: Iterable[Source], encoding: str, field: str | None) -> Iterator[str]:
     """The text of all `sources` in blocks, with "\\n" after every line and record."""
+    for _, blocks in read_files(sources, encoding, field):
+        yield from blocks
+
+
+def read_files(
+    sources: Iterable[Source], encoding: str, field: str | None, verbatim: bool = False
+) -> Iterator[tuple[str, Iterator[str]]]:
+    """The name and the text of each file. With `verbatim`, JSON without a `field` is plain text."""
     for source in list_files(sources):
         for name, blocks in read_documents(source, encoding):
-            blocks, records = _find_records(blocks, name, field)
-            if records is None:
-                yield from blocks
-            for texts in records or ():
-                yield "".join(text.removesuffix("\n") + "\n" for text in texts)
+            blocks, records = _find_records(blocks, name, field, verbatim)
+            yield name, blocks if records is None else map(_as_lines, records)
 
 
-def read_entries(source: Source, encoding: str, field: str | None) -> Iterator[list[str]]:
+def read_entries(
+    source: Source, encoding: str, field: str | None, verbatim: bool = False
+) -> Iterator[list[str]]:
     """The lines that have arrived, or for JSON the records' `field`. No list is empty."""
     for file in list_files([source]):
         for name, blocks in read_documents(file, encoding):
-            records = None
-            if file != STANDARD_INPUT or field is not None:  # piped lines are never refused as JSON
-                blocks, records = _find_records(blocks, name, field)
+            # A program that writes to a pipe may be waiting for the answer to its first line.
+            waits = file != STANDARD_INPUT or field is not None
+            blocks, records = _find_records(blocks, name, field, verbatim, waits)
             yield from records or split_lines(blocks, name)
 
 
+def _as_lines(texts: list[str]) -> str:
+    return "".join(text.removesuffix("\n") + "\n" for text in texts)
+
+
 def _find_records(
-    blocks: Iterator[str], name: str, field: str | None
+    blocks: Iterator[str], name: str, field: str | None, verbatim: bool, waits: bool = True
 ) -> tuple[Iterator[str], Iterator[list[str]] | None]:
     """The blocks again, and their records' texts if the name, `field` or the opening says JSON."""
     is_named_plain = bool(_PLAIN_NAME.search(name))
-    if field is None and is_named_plain:
+    if field is None and (is_named_plain or verbatim):
         return blocks, None
-    opening = ""
-    while not _is_enough(opening) and (block := next(blocks, "")):
+    opening = next(blocks, "")
+    while waits and not _is_enough(opening) and (block := next(blocks, "")):
         opening += block
     blocks = chain(filter(None, [opening]), blocks)
     is_one_value = bool(_JSON_ARRAY.match(opening) or _INDENTED_OBJECT.match(opening))

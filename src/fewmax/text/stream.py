@@ -38,6 +38,9 @@ class Stream:
     counts: NDArray[np.int64]
     ids: Ids
 
+    def counts_by_token(self) -> dict[str, int]:
+        return dict(zip(self.tokens, self.counts.tolist(), strict=True))
+
     def renumber(self, new_ids: Ids) -> Ids:
         """`new_ids[ids]` without any that are LEFT_OUT, written over `ids`."""
         size = 0

@@ -5,7 +5,6 @@ import importlib
 import json
 import re
 import tempfile
-import warnings
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -84,15 +83,21 @@ class HuggingFace(Subwords):
         ids = [index for index in map(self._model.token_to_id, tokens) if index is not None]
         return self._model.decode(ids).strip(" ")
 
-    def drops_characters(self) -> bool:
-        """Without an unknown piece, the library's BPE skips what it has no piece for."""
+    def with_unknown_piece(self) -> "HuggingFace":
+        """Without one, the library's BPE skips a character that it lacks, at no cost."""
         library, model = _library("tokenizers"), self._model.model
         if not isinstance(model, library.models.BPE) or model.unk_token:
-            return False
+            return self
         # A piece for every byte that UTF-8 uses, which is all but 13, spells any character.
         kinds = [library.pre_tokenizers.ByteLevel.alphabet()]
         kinds += [[f"<0x{byte:02X}>" for byte in range(256)]] * model.byte_fallback
-        return all(len(set(each).difference(self.pieces)) > 13 for each in kinds)
+        if any(len(set(each).difference(self.pieces)) <= 13 for each in kinds):
+            return self
+        described = json.loads(self._model.to_str())
+        pieces = described["model"]["vocab"]
+        pieces.setdefault(UNKNOWN, max(pieces.values(), default=-1) + 1)
+        described["model"]["unk_token"] = UNKNOWN
+        return HuggingFace(content=json.dumps(described).encode())
 
     def _list_pieces(self) -> list[str | None]:
         pieces = {index: piece for piece, index in self._model.get_vocab().items()}
@@ -173,16 +178,11 @@ def read_subwords(source: Source) -> Subwords:
     except Exception as error:
         cause = f" ({error!s:.100})" * bool(is_json or isinstance(error, ValueError))
         raise InputError(
-            f"{source} is neither a tokenizer.json nor a SentencePiece model{cause}. "
-            f"For a list of words, use {option('vocab')}"
+            f"{source} is neither a tokenizer.json nor a SentencePiece model{cause}. Give the "
+            "tokenizer.json or the .model file, and not the list of pieces beside it. "
+            f"For a list of whole words, use {option('vocab')}"
         ) from None
-    if isinstance(tokenizer, HuggingFace) and tokenizer.drops_characters():
-        warnings.warn(
-            f"{source} has no unk_token, so a character that it lacks is left out of the text, "
-            "and costs nothing in a score",
-            stacklevel=2,
-        )
-    return tokenizer
+    return tokenizer.with_unknown_piece() if isinstance(tokenizer, HuggingFace) else tokenizer
 
 
 def learn_bpe(blocks: Iterable[str], size: int) -> tuple[Bpe, Iterator[str]]:

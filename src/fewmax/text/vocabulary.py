@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fewmax._errors import InputError, option
 from fewmax.text.subwords import Subwords
-from fewmax.text.tokenizers import BRACKETS, UNKNOWN, Tokenizer, make_tokenizer
+from fewmax.text.tokenizers import BRACKETS, MAX_TOKEN_BYTES, UNKNOWN, Tokenizer, make_tokenizer
 from fewmax.text.user_dict import UserDict
 
 Ids = NDArray[np.int32]
@@ -22,6 +22,17 @@ def too_few_words(source: str, min_count: int) -> InputError:
         f"no word occurs {min_count} times or more in {source}; "
         f"give more text, or lower {option('min_count')}"
     )
+
+
+def refuse_long_tokens(tokens: Iterable[str], place: str) -> None:
+    """The scanner's limit, for tokens that do not pass through it."""
+    for token in tokens:
+        may_pass = 4 * len(token) > MAX_TOKEN_BYTES
+        if may_pass and len(token.encode("utf-8", "surrogatepass")) > MAX_TOKEN_BYTES:
+            raise InputError(
+                f"a token in {place} is longer than the limit of {MAX_TOKEN_BYTES:,} bytes: "
+                f"it starts {token[:20]!r}"
+            )
 
 
 class Vocabulary:

@@ -1,5 +1,7 @@
 """An LSTM."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
@@ -30,7 +32,9 @@ class Lstm(Network):
             # Given float32, torch picks oneDNN's LSTM even on a CPU where that lacks bfloat16.
             vectors = vectors.to(torch.get_autocast_dtype("cpu"))
             state = state and tuple(part.to(vectors.dtype) for part in state)
-        hidden, (output, cell) = self.lstm(vectors, state)
+        # CUDA's autocast would run cuDNN's LSTM in float16, where small gradients underflow.
+        with torch.autocast("cuda", enabled=False) if vectors.is_cuda else nullcontext():
+            hidden, (output, cell) = self.lstm(vectors, state)
         return self._drop(hidden), (output.detach(), cell.detach())
 
     def _through_kernels(self, vectors: Tensor, state: State | None) -> tuple[Tensor, State]:

@@ -12,6 +12,7 @@ Floats = NDArray[np.float64]
 WEIGHTS = (0.0, *np.geomspace(0.01, 30, 21).tolist())
 PENALTIES_FOR_A_WEIGHT_OF_1 = sorted(np.arange(-10.0, 6.5).tolist(), key=abs)
 REFINEMENTS, STEPS = (0.1, 0.025), (0, -1, 1, -2, 2, -3, 3, -4, 4)
+MAX_AGREEMENT = 1 / 3  # a short list can agree by chance
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,22 @@ def tune(
         factors = [1 + size * step * (weight is None) for step in STEPS]
         w, p = fewest([(w * f, p * f + 3 * size * w * step) for f, step in product(factors, STEPS)])
     return w, p
+
+
+def cautious_weight(hypotheses: Hypotheses) -> float:
+    """A weight for when there are no references: 0 for a model that tells nothing about the list.
+
+    Each hypothesis is compared with its utterance's first. The model's differences are brought to
+    the first pass's scale, and count for as much as the two agree on their signs beyond chance.
+    """
+    starts = hypotheses.starts
+    firsts = starts.repeat(np.diff(starts, append=len(hypotheses.model)))
+    gaps = np.stack([each - each[firsts] for each in (hypotheses.first_pass, hypotheses.model)])
+    if not (gaps := gaps[:, gaps.all(0)]).size:
+        return 0.0
+    first_pass_scale, model_scale = np.median(np.abs(gaps), 1)
+    agreement = np.clip(np.sign(gaps).prod(0).mean(), 0, MAX_AGREEMENT)
+    return _round(agreement * first_pass_scale / model_scale)
 
 
 def _round(value: float) -> float:

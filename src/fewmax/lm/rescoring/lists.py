@@ -9,6 +9,7 @@ from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
 
+from fewmax._app.delimited import split_fields
 from fewmax._errors import InputError, option
 from fewmax.text.reader import MAX_LINE_CHARACTERS, STANDARD_INPUT, Source, name_of, read_lines
 
@@ -20,12 +21,11 @@ FORMS = (
     "an n-best list has lines of `utterance, rank, score, text` with tabs between, or Moses's "
     "`number ||| text ||| features ||| score`; or it is the folder that Kaldi or ESPnet wrote"
 )
-_NUMBER = r"[-+]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?"
-_TABLE_LINE = re.compile(rf"[^\t]+\t *[0-9]+ *\t *{_NUMBER} *(\t|$)")
-_MOSES_LINE = re.compile(r"\s*[0-9]+ +\|\|\|.*\|\|\|")
+_SORT = "an utterance's lines must follow one another, as after `sort -s -k1,1`"
+_MOSES_LINE = re.compile(r"\s*+[0-9]++\s*+\|\|\|.*\|\|\|")
 _KALDI_KEY = re.compile(r"(\S+)-([0-9]{1,9})")
 _PHRASE_SPAN = re.compile(r"(?<!\S)\|[0-9]+-[0-9]+\|(?!\S)")  # from Moses's -report-segmentation
-_TENSOR = re.compile(r"tensor\(([^,)]*).*\)")  # ESPnet prints its score with `str`
+_TENSOR = re.compile(r"tensor\(([^,)]*+).*\)\s*+")  # ESPnet prints its score with `str`
 
 
 class Utterance(NamedTuple):
@@ -61,6 +61,19 @@ _Hypothesis = tuple[str, int, float, str, _Line]  # utterance, rank, score, text
 
 
 def read_nbest(source: Source, encoding: str, acoustic_scale: float | None) -> Iterator[Utterance]:
+    return _each_once(_read(source, encoding, acoustic_scale), name_of(source))
+
+
+def _each_once(utterances: Iterable[Utterance], name: str) -> Iterator[Utterance]:
+    seen = set()
+    for utterance in utterances:
+        if utterance.name in seen:
+            raise InputError(f"{name} has {utterance.name!r:.60} in two places; {_SORT}")
+        seen.add(utterance.name)
+        yield utterance
+
+
+def _read(source: Source, encoding: str, acoustic_scale: float | None) -> Iterator[Utterance]:
     path = Path(source)
     folder = path.parent if path.name in KALDI_FILES[0] and path.is_file() else path
     if source != STANDARD_INPUT and (archives := _kaldi_folders(folder)):
@@ -82,13 +95,13 @@ def is_nbest_folder(path: Path) -> bool:
     return bool(_kaldi_folders(path) or _espnet_folders(path))
 
 
-def is_nbest_text(lines: list[str], has_ids: bool) -> bool:
-    """Whether these first lines of a file have fields that are not words."""
-    lines = [line for line in lines[:UTTERANCES_TO_CHECK] if line.strip()]
-    listed = sum(bool(_TABLE_LINE.match(line) or _MOSES_LINE.match(line)) for line in lines)
-    keys = [_KALDI_KEY.fullmatch(line.split()[0]) for line in lines]
-    is_kaldi = not has_ids and len(keys) > 1 and all(keys) and any(k and k[2] == "1" for k in keys)
-    return 2 * listed > len(lines) or is_kaldi
+def table_row(line: str, separator: str, is_quoted: bool) -> list[str]:
+    """Unless the table quotes all its strings, quotes that a field did not need are its own."""
+    if is_quoted:
+        line = re.sub(r'\\"(?=.)', '""', line)  # R's escape
+    elif '"' not in line or not re.search('""|[,;]', line):
+        return line.split(separator)
+    return split_fields(line, separator) or [""]
 
 
 def _lines(source: Source, encoding: str) -> Iterator[_Line]:
@@ -109,25 +122,28 @@ def _read_file(source: Source, encoding: str) -> Iterator[Utterance]:
             "these hypotheses have no scores. Give the folder that has Kaldi's "
             f"{', '.join(names[0] for names in KALDI_FILES)}, or ESPnet's 1best_recog"
         )
-    fields = first.text.split("\t")
+    separator = next((x for x in "\t;," if first.text.split(x, 2)[2:]), "\t")
+    is_quoted = first.text.startswith('"') or f'{separator}"' in first.text
+    fields = table_row(first.text, separator, is_quoted)
     if len(fields) == 4 and not re.search("[0-9]", fields[1] + fields[2]):  # the columns' titles
         if "score" not in fields[2].lower():
             raise first.error("the columns must be utterance, rank, score and text, in that order")
     else:
         lines = chain([first], lines)
-    return _refusing_costs(_group(map(_table, lines)), first.file)
+    rows = ((table_row(line.text, separator, is_quoted), line) for line in lines)
+    filled = (_table(row, line) for row, line in rows if any(map(str.strip, row)))
+    return _refusing_costs(_group(filled), first.file)
 
 
-def _table(line: _Line) -> _Hypothesis:
-    name, *fields = line.text.split("\t", 3)
+def _table(row: list[str], line: _Line) -> _Hypothesis:
+    name, *fields = row
     if len(fields) < 2 or not name.strip():
         raise line.error(FORMS)
     if not (rank := fields[0].strip()).isdecimal() or len(rank) > 9:
         raise line.error(f"the rank {rank!r:.30} is not a whole number")
-    text = fields[2] if len(fields) > 2 else ""
-    if "\t" in text.strip():
+    if len(texts := list(filter(str.strip, fields[2:]))) > 1:
         raise line.error("there are more than the four fields utterance, rank, score and text")
-    return name.strip(), int(rank), line.parse(fields[1], "score"), text, line
+    return name.strip(), int(rank), line.parse(fields[1], "score"), "".join(texts), line
 
 
 def _refusing_costs(utterances: Iterator[Utterance], name: str) -> Iterator[Utterance]:
@@ -142,7 +158,7 @@ def _refusing_costs(utterances: Iterator[Utterance], name: str) -> Iterator[Utte
 
 
 def _moses(lines: Iterable[_Line]) -> Iterator[_Hypothesis]:
-    """Alignments may follow the fourth field, which is the weighted sum of the features."""
+    """The total is the first lone number after the features. Alignments go on either side."""
     last, rank = -1, 0
     for line in lines:
         fields = line.text.split("|||")
@@ -151,17 +167,23 @@ def _moses(lines: Iterable[_Line]) -> Iterator[_Hypothesis]:
         if int(name) < last:
             raise line.error(f"the sentences must be in order, and this follows number {last}")
         last, rank = int(name), rank + 1 if int(name) == last else 1
-        yield name, rank, line.parse(fields[3], "score"), _PHRASE_SPAN.sub("", fields[1]), line
+        total = next(filter(_is_number, fields[3:]), fields[-1])
+        yield name, rank, line.parse(total, "score"), _PHRASE_SPAN.sub("", fields[1]), line
+
+
+def _is_number(field: str) -> bool:
+    try:
+        float(field)
+    except ValueError:
+        return False
+    return True
 
 
 def _group(hypotheses: Iterable[_Hypothesis]) -> Iterator[Utterance]:
-    """Ranks show a list whose lines are scattered, so no names need to be remembered."""
     for name, group in groupby(hypotheses, itemgetter(0)):
         _, ranks, scores, texts, lines = zip(*sorted(group, key=itemgetter(1)), strict=True)
         if ranks[0] > 1:
-            raise lines[0].error(
-                f"{name!r:.60} has no rank 1 here; an utterance's lines must follow one another"
-            )
+            raise lines[0].error(f"{name!r:.60} has no rank 1 here; {_SORT}")
         if len(set(ranks)) < len(ranks):
             again = next(i for i in range(1, len(ranks)) if ranks[i] == ranks[i - 1])
             raise lines[again].error(f"{name!r:.60} has rank {ranks[again]} twice")
@@ -240,7 +262,8 @@ def _espnet_rank(folder: Path, encoding: str) -> Iterator[tuple[str, float, str,
         if not (line and other) or line.key_and_rest()[0] != other.key_and_rest()[0]:
             raise (line or other).error("the files text and score must list the same utterances")
         (name, text), (_, score) = line.key_and_rest(), other.key_and_rest()
-        yield name, other.parse(_TENSOR.sub(r"\1", score), "score"), text, line
+        tensor = _TENSOR.fullmatch(score)
+        yield name, other.parse(tensor[1] if tensor else score, "score"), text, line
 
 
 def _espnet_json(lines: Iterable[_Line], name: str) -> Iterator[Utterance]:
@@ -257,6 +280,13 @@ def _espnet_json(lines: Iterable[_Line], name: str) -> Iterator[Utterance]:
             if not (scores and all(map(math.isfinite, scores))):
                 raise ValueError(f"{key!r:.60} has no finite scores")
             yield Utterance(key, [text.replace("▁", " ") for text in texts], scores)
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        ValueError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+        OverflowError,
+    ) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{name} is JSON, but not ESPnet's results: {cause!s:.100}") from None

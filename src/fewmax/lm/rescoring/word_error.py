@@ -1,51 +1,35 @@
-"""References, word errors, and how far to trust a gain."""
+"""Word and character errors, and how far to trust a gain."""
 
-import unicodedata
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fewmax._errors import InputError, option
-from fewmax.text.reader import Source, name_of, read_lines
+from fewmax.lm.spelling import MARK, UNSPACED, UNSPACED_CHARACTER
 from fewmax.text.tokenizers import Tokenizer
 
 RESAMPLES = 1000
-words_of = Tokenizer().split
+_CHARACTER = re.compile(rf"{MARK.pattern}|\S")
+_WORD = re.compile(rf"[{UNSPACED}]|[^\s{UNSPACED}]+")
+_prepare = Tokenizer().prepare
 
 
-class References:
-    """Lines of `utterance words`. For numbered utterances, as Moses's, also plain lines."""
+def characters_of(text: str) -> list[str]:
+    return _CHARACTER.findall(_prepare(text))
 
-    def __init__(self, source: Source, encoding: str, first_utterance: str) -> None:
-        self.name, self._used = name_of(source), set[str]()
-        lines = list(read_lines(source, encoding))
-        numbered = ((n, [*line.split(maxsplit=1), ""]) for n, line in enumerate(lines, 1))
-        keyed = [(number, fields[0], fields[1]) for number, fields in numbered if fields[0]]
-        if first_utterance.isdecimal() and 2 * sum(x[1].isdecimal() for x in keyed) <= len(keyed):
-            if first_utterance != "0":
-                raise InputError(f"the list does not start at 0, so {self.name} needs its ids")
-            keyed = [(index + 1, str(index), line) for index, line in enumerate(lines)]
-        self._texts: dict[str, str] = {}
-        for number, key, text in keyed:
-            if (key := unicodedata.normalize("NFC", key)) in self._texts:
-                raise InputError(
-                    f"{self.name}, line {number:,}: {key!r:.60} comes twice. A line of "
-                    f"{option('references')} is an utterance's id and then its words"
-                )
-            self._texts[key] = text
 
-    def __len__(self) -> int:
-        """The references that have not been taken."""
-        return len(self._texts)
+def words_of(text: str) -> list[str]:
+    """A Chinese character among other words counts as one."""
+    return _prepare(text).split() if text.isascii() else _WORD.findall(_prepare(text))
 
-    def take(self, name: str) -> str:
-        if (name := unicodedata.normalize("NFC", name)) in self._used:
-            raise InputError(f"the list has the utterance {name!r:.60} in two places")
-        if name not in self._texts:
-            raise InputError(f"{self.name} has no line that starts with the id {name!r:.60}")
-        self._used.add(name)
-        return self._texts.pop(name)
+
+def choose_units(sample: str) -> Callable[[str], list[str]]:
+    """Characters for a script without spaces, whose words no two programs divide alike."""
+    unspaced = len(UNSPACED_CHARACTER.findall(sample))
+    # Letters are counted, and not words, so that the spacing cannot decide.
+    others = sum(map(str.isalpha, UNSPACED_CHARACTER.sub("", MARK.sub("", sample))))
+    return characters_of if 4 * unspaced > others else words_of
 
 
 def word_errors(reference: Sequence[str], hypotheses: Sequence[Sequence[str]]) -> list[int]:

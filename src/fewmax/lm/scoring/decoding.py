@@ -1,6 +1,6 @@
 """A network, one token at a time: for a decoder, and for a tree of prefixes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -63,29 +63,20 @@ def start(network: Network) -> DecoderState:
     return advance(network, None, torch.tensor([network.end_id], device=network.device))
 
 
-@torch.no_grad()
-def log_z(network: Network, state: DecoderState, exact: bool) -> Tensor:
-    if exact and len(state):
-        return network.head.log_partition(state._hidden)
-    return network.log_z_mean.expand(len(state))
-
-
 class NetworkStepper:
     """A `prefixes.Stepper`."""
 
     lines_at_once = 512
 
-    def __init__(self, network: Network, exact: bool) -> None:
-        self._network, self._exact = network, exact
+    def __init__(self, network: Network, log_probs: Callable[[Tensor, Tensor], Tensor]) -> None:
+        self._network, self._log_probs = network, log_probs
 
     def start(self, ids: Ids) -> DecoderState:
         return start(self._network)
 
-    @torch.no_grad()
     def score(self, states: DecoderState, rows: Rows, tokens: Rows) -> NDArray[np.float32]:
-        network, chosen = self._network, self._tensor(rows)
-        scores = network.head.score(states._hidden[chosen], self._tensor(tokens))
-        return (scores - log_z(network, states, self._exact)[chosen]).cpu().numpy()
+        hidden = states._hidden[self._tensor(rows)]
+        return self._log_probs(hidden, self._tensor(tokens)).cpu().numpy()
 
     def advance(self, states: DecoderState, rows: Rows, tokens: Rows) -> DecoderState:
         return advance(self._network, states[self._tensor(rows)], self._tensor(tokens))

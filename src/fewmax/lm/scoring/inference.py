@@ -1,7 +1,7 @@
 """Run a network over ids: one long stream, or many separate lines."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 import torch
@@ -54,7 +54,9 @@ def summarize(parts: Iterable[Scored], unknown_id: int) -> Evaluation:
 
 
 @torch.no_grad()
-def score_lines(network: Network, ids: Ids, exact: bool) -> NDArray[np.float32]:
+def score_lines(
+    network: Network, log_probs: Callable[[Tensor, Tensor], Tensor], ids: Ids
+) -> NDArray[np.float32]:
     """A `lines.IdScorer`: each token's log-probability, every line from the start state."""
     bounds = line_bounds(ids, network.end_id)
     starts, ends, lengths = bounds[:-1], bounds[1:], np.diff(bounds)
@@ -73,7 +75,6 @@ def score_lines(network: Network, ids: Ids, exact: bool) -> NDArray[np.float32]:
                 state = tuple(part[:, : len(group)].contiguous() for part in state)
             hidden, state = network(stream[positions], state)
             hidden, positions = hidden[inside], positions[inside]
-            log_z = network.head.log_partition(hidden) if exact else network.log_z_mean
-            scores[positions] = network.head.score(hidden, stream[positions + 1]) - log_z
+            scores[positions] = log_probs(hidden, stream[positions + 1])
             done += steps
     return scores.cpu().numpy()

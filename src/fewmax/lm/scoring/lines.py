@@ -2,14 +2,17 @@
 
 import functools
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
+from itertools import chain, pairwise, starmap
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fewmax.lm.results import END_OF_LINE_LABEL, LineScore
+from fewmax.lm.spelling import Spelling
 from fewmax.text.tokenizers import UNKNOWN, Tokenizer
-from fewmax.text.vocabulary import END_OF_LINE, Ids, Vocabulary
+from fewmax.text.vocabulary import END_OF_LINE, Ids, Vocabulary, refuse_long_tokens
 
 Rows = NDArray[np.intp]
 # Takes an end token and then lines that each close with one. Scores every id but the first.
@@ -17,42 +20,46 @@ IdScorer = Callable[[Ids], NDArray[np.float32]]
 
 MAX_LOG_SHARE = math.log(1e-7)
 PSEUDOCOUNT = 0.1
+_LINE_END = re.compile("\r\n?|\n")
 
 
 class TextScorer:
     def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self.unknown_words = UnknownWords(vocabulary)
+        self.spelling = Spelling(tokenizer, vocabulary)
 
-    def score(self, lines: Iterable[str], score_ids: IdScorer) -> list[LineScore]:
-        is_text, lines = isinstance(lines, str), list(lines)
-        if is_text or not all(isinstance(line, str) for line in lines):
+    def score(
+        self, texts: Iterable[str], score_ids: IdScorer, verbatim: bool = False
+    ) -> list[LineScore]:
+        """A text of several lines gets the sum of their scores."""
+        is_text, texts = isinstance(texts, str), list(texts)
+        if is_text or not all(isinstance(text, str) for text in texts):
             raise TypeError("score takes a list of lines, each a string: use score([line])")
-        split = self._tokenizer.split_all(lines)
-        if not split:
+        if not texts:
             return []
+        grouped = list(map(_lines_of, texts))
+        lines = [line if verbatim else self.spelling(line) for group in grouped for line in group]
+        split = self._tokenizer.split_all(lines)
         ids, shares, bounds = self.encode_lines(split)
+        bounds = bounds[np.cumsum([0, *map(len, grouped)])]
         scores, is_unknown = score_ids(ids) + shares, ids[1:] == self._vocabulary.unknown_id
         totals = np.add.reduceat(scores, bounds[:-1]).tolist()
         unknown = np.add.reduceat(is_unknown, bounds[:-1], dtype=int).tolist()
-        each = scores.tolist()
+        tokens = list(chain.from_iterable((*line, END_OF_LINE_LABEL) for line in split))
+        token_scores, spans = scores.tolist(), starmap(slice, pairwise(bounds.tolist()))
         return [
-            LineScore(
-                score=total,
-                tokens=[*line, END_OF_LINE_LABEL],
-                token_scores=each[start : start + len(line) + 1],
-                unknown=count,
-            )
-            for total, line, start, count in zip(
-                totals, split, bounds.tolist(), unknown, strict=False
-            )
+            LineScore(score=total, tokens=tokens[span], token_scores=token_scores[span], unknown=n)
+            for total, span, n in zip(totals, spans, unknown, strict=True)
         ]
 
     def encode(self, tokens: Sequence[str]) -> tuple[Ids, NDArray[np.float64]]:
         """The ids, and what each token adds to its id's score: 0, unless it is unknown."""
         ids = self._vocabulary.encode(tokens)
         unknown, shares = np.flatnonzero(ids == self._vocabulary.unknown_id), np.zeros(len(ids))
-        shares[unknown] = self.unknown_words.log_shares([tokens[i] for i in unknown.tolist()])
+        words = [tokens[place] for place in unknown.tolist()]
+        refuse_long_tokens(words, "the text")
+        shares[unknown] = self.unknown_words.log_shares(words)
         return ids, shares
 
     def encode_lines(self, split: list[list[str]]) -> tuple[Ids, NDArray[np.float64], Rows]:
@@ -63,6 +70,11 @@ class TextScorer:
             tokens.append(END_OF_LINE)
         ids, shares = self.encode(tokens)
         return ids, shares[1:], line_bounds(ids, self._vocabulary.end_id)
+
+
+def _lines_of(text: str) -> list[str]:
+    lines = _LINE_END.split(text)
+    return lines if lines[-1] or len(lines) == 1 else lines[:-1]
 
 
 def line_bounds(ids: Ids, end_id: int) -> Rows:

@@ -1,90 +1,108 @@
-"""An NCE model's self-normalised scores in NumPy.
+"""A language model's scores in NumPy.
 
 Measured: `lm score` with the LSTM takes half of torch's time on WikiText-2's validation text.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fewmax.lm.results import LineScore
 from fewmax.lm.scoring.beam import Beam
-from fewmax.lm.scoring.lines import Rows, TextScorer, line_bounds
+from fewmax.lm.scoring.lines import Rows, line_bounds
+from fewmax.lm.scoring.normalizer import PLAIN_LOSSES, Floats, Normalizer
 from fewmax.lm.scoring.prefixes import score_prefixes
 from fewmax.lm.settings import Settings
 from fewmax.lm.storage import folder as model_files
 from fewmax.text.vocabulary import Ids
 
-Floats = NDArray[np.float32]
 Take = Callable[..., Floats]  # an array of the model, by its name and shape
+Hidden = Iterator[tuple[Rows, Floats]]  # places in the ids, and the hidden vector after each
 
-NUMBERS_AT_ONCE = 1 << 15  # three such blocks fit a second-level cache
 LINES_AT_ONCE = 256
 
 
 def supports(settings: Settings, device: str) -> bool:
-    return settings.loss == "nce" and settings.model in _MODELS and device in ("auto", "cpu")
+    return settings.loss in PLAIN_LOSSES and settings.model in _MODELS and device in ("auto", "cpu")
 
 
 class NumpyScorer:
-    def __init__(self, folder: Path, description: model_files.Description) -> None:
-        settings, self._vocabulary = description.settings, description.vocabulary
-        self._scorer = TextScorer(self._vocabulary.tokenizer(settings.tokenizer), self._vocabulary)
-        arrays, size = model_files.read_tensors(folder, model_files.WEIGHTS), len(self._vocabulary)
+    """With `self_normalized`, an NCE model takes log Z to be its mean on the validation text."""
+
+    def __init__(
+        self, folder: Path, description: model_files.Description, self_normalized: bool = False
+    ) -> None:
+        settings, self._end_id = description.settings, description.vocabulary.end_id
+        arrays = model_files.read_tensors(folder, model_files.WEIGHTS)
+        size, dim = len(description.vocabulary), settings.dim
 
         def take(name: str, *shape: int) -> Floats:
             if name not in arrays or arrays[name].shape != shape:
                 raise model_files.mismatch(folder)
             return arrays.pop(name).astype(np.float32, copy=False)
 
-        self._inputs = take("embedding.weight", size, settings.dim)
-        self._outputs = self._inputs if settings.tied else take("head.weight", size, settings.dim)
-        self._offsets = take("head.bias", size) - take("log_z_mean")
+        self._inputs = take("embedding.weight", size, dim)
+        outputs = self._inputs if settings.tied else take("head.weight", size, dim)
+        bias, mean = take("head.bias", size), take("log_z_mean")
         self._model = _MODELS[settings.model](take, settings)
         if not all(name.startswith("head.sampler.") for name in arrays):
             raise model_files.mismatch(folder)
+        if self_normalized and settings.loss == "nce":
+            self._head = _Head(outputs, bias - mean, None)
+        else:
+            self._head = _Head(outputs, bias, Normalizer(outputs, bias))
 
-    def score(self, lines: Iterable[str]) -> list[LineScore]:
-        """As `LanguageModel.score`."""
-        return self._scorer.score(lines, self._score_ids)
+    def score_lines(self, ids: Ids) -> Floats:
+        """A `lines.IdScorer`."""
+        scores = np.empty(len(ids) - 1, np.float32)
+        for places, hidden in _in_batches(self._model.hidden(self._inputs, ids, self._end_id)):
+            scores[places] = self._head.score(hidden, ids[places + 1])
+        return scores
 
     def score_prefixes(self, ids: Ids, beam: Beam | None = None) -> Floats:
         """As `prefixes.score_prefixes`."""
-        end_id = self._vocabulary.end_id
         if isinstance(self._model, _LogBilinear):  # it has no state that would be worth sharing
-            return self._score_ids(ids)
-        stepper = _LstmStepper(self._model, self._inputs, self._outputs, self._offsets, end_id)
-        return score_prefixes(stepper, end_id, ids, beam)
+            return self.score_lines(ids)
+        stepper = _LstmStepper(self._model, self._inputs, self._head, self._end_id)
+        return score_prefixes(stepper, self._end_id, ids, beam)
 
-    def _score_ids(self, ids: Ids) -> Floats:
-        products = self._model.products(self._inputs, self._outputs, ids, self._vocabulary.end_id)
-        return products + self._offsets[ids[1:]]
+
+class _Head(NamedTuple):
+    weight: Floats
+    bias: Floats
+    normalizer: Normalizer | None
+
+    def score(self, hidden: Floats, tokens: Ids | Rows) -> Floats:
+        scores = np.einsum("ij,ij->i", hidden, self.weight.take(tokens, 0)) + self.bias[tokens]
+        return np.minimum(scores - self.normalizer(hidden), 0) if self.normalizer else scores
+
+
+def _in_batches(parts: Hidden) -> Hidden:
+    """A few long lines give a few vectors at a time, which is too few for the normalizer."""
+    places, vectors, size = [], [], 0
+    for part, hidden in parts:
+        places.append(part)
+        vectors.append(hidden)
+        if (size := size + len(part)) >= LINES_AT_ONCE:
+            yield np.concatenate(places), np.concatenate(vectors)
+            places, vectors, size = [], [], 0
+    if places:
+        yield np.concatenate(places), np.concatenate(vectors)
 
 
 class _LogBilinear:
     def __init__(self, take: Take, settings: Settings) -> None:
         self._context = take("context", settings._context_size, settings.dim)
 
-    def products(self, inputs: Floats, outputs: Floats, ids: Ids, end_id: int) -> Floats:
-        """Each hidden vector times the output row of the next token."""
-        (size, dim), count = self._context.shape, len(ids) - 1
-        places = np.arange(count)
+    def hidden(self, inputs: Floats, ids: Ids, end_id: int) -> Hidden:
+        places, size = np.arange(len(ids) - 1), len(self._context)
         in_line = places - np.maximum.accumulate(places * (ids[:-1] == end_id))
-        read, targets = np.pad(ids[:-1], (size - 1, 0)), ids[1:]
-        scores, rows = np.empty(count, np.float32), max(16, NUMBERS_AT_ONCE // dim)
-        terms, products = np.empty((size, rows), np.float32), np.empty((rows, dim), np.float32)
-        distances = np.arange(size)[:, None]
-        for start in range(0, count, rows):
-            part = slice(start, start + rows)
-            following = outputs.take(targets[part], 0)
-            vectors, n = inputs.take(read[start : part.stop + size - 1], 0), len(following)
-            for distance, weights in enumerate(self._context):
-                np.multiply(vectors[size - 1 - distance :][:n], following, out=products[:n])
-                np.matmul(products[:n], weights, out=terms[distance, :n])
-            scores[part] = terms[:, :n].sum(0, where=distances <= in_line[part])
-        return scores
+        for part in _parts(len(places)):
+            vectors = inputs.take(ids[np.maximum(places[part] - np.arange(size)[:, None], 0)], 0)
+            vectors[np.arange(size)[:, None] > in_line[part]] = 0
+            yield places[part], np.einsum("tij,tj->ij", vectors, self._context)
 
 
 class _Lstm:
@@ -99,8 +117,8 @@ class _Lstm:
             biases = [take(f"lstm.bias_{part}", 4 * dim) * scales for part in parts]
             self._layers.append((*map(np.ascontiguousarray, weights), biases[0] + biases[1]))
 
-    def products(self, inputs: Floats, outputs: Floats, ids: Ids, end_id: int) -> Floats:
-        bounds, scores = line_bounds(ids, end_id), np.empty(len(ids) - 1, np.float32)
+    def hidden(self, inputs: Floats, ids: Ids, end_id: int) -> Hidden:
+        bounds = line_bounds(ids, end_id)
         longest_first = np.argsort(-np.diff(bounds), kind="stable")
         starts, lengths = bounds[longest_first], np.diff(bounds)[longest_first]
         input_gates, rows = self.input_gates(inputs, ids)
@@ -110,9 +128,7 @@ class _Lstm:
             for time in range(lengths[first]):
                 places = starts[group][lengths[group] > time] + time
                 gates = input_gates.take(rows[ids[places]], 0)
-                hidden = self.step(gates, state[:, :, : len(places)])
-                scores[places] = np.einsum("ij,ij->i", hidden, outputs.take(ids[places + 1], 0))
-        return scores
+                yield places, self.step(gates, state[:, :, : len(places)]).copy()
 
     def input_gates(self, inputs: Floats, ids: Ids) -> tuple[Floats, Rows]:
         """The first layer's input projection, once for each distinct id, and each id's row."""
@@ -152,21 +168,17 @@ class _LstmStepper:
 
     lines_at_once = 1 << 14
 
-    def __init__(
-        self, lstm: _Lstm, inputs: Floats, outputs: Floats, offsets: Floats, end_id: int
-    ) -> None:
-        self._lstm, self._inputs, self._outputs = lstm, inputs, outputs
-        self._offsets, self._end_id = offsets, end_id
+    def __init__(self, lstm: _Lstm, inputs: Floats, head: _Head, end_id: int) -> None:
+        self._lstm, self._inputs, self._head, self._end_id = lstm, inputs, head, end_id
 
     def start(self, ids: Ids) -> Floats:
         self._gates, self._gate_rows = self._lstm.input_gates(self._inputs, ids)
         return self.advance(self._lstm.zeros(1), np.array([0]), np.array([self._end_id]))
 
     def score(self, states: Floats, rows: Rows, tokens: Rows) -> Floats:
-        scores = self._offsets[tokens]
+        scores = np.empty(len(rows), np.float32)
         for part in _parts(len(rows)):
-            hidden = states[-1, 0].take(rows[part], 0)
-            scores[part] += np.einsum("ij,ij->i", hidden, self._outputs.take(tokens[part], 0))
+            scores[part] = self._head.score(states[-1, 0].take(rows[part], 0), tokens[part])
         return scores
 
     def advance(self, states: Floats, rows: Rows, tokens: Rows) -> Floats:

@@ -20,6 +20,7 @@ from fewmax.lm.corpus import Corpus, read_corpus
 from fewmax.lm.job import Job
 from fewmax.lm.lexicon import Lexicon
 from fewmax.lm.networks import Network
+from fewmax.lm.reading import Reading
 from fewmax.lm.results import Outcome, Progress, Start
 from fewmax.lm.scoring.inference import score_stream, summarize
 from fewmax.lm.settings import COMPARED_LOSSES, COMPARED_SAMPLES, Settings
@@ -55,6 +56,8 @@ def compare(
     seconds: float | None = None,
     encoding: str = "utf-8",
     field: str | None = None,
+    ids: bool = False,
+    verbatim: bool = False,
     device: str = "auto",
     overwrite: bool = False,
     report: Report | None = None,
@@ -85,7 +88,8 @@ def compare(
     with locked(folder) if folder else nullcontext():
         is_replacing = folder is not None and _holds_comparison(folder, overwrite)
         lexicon, outputs = Lexicon.read(vocab, user_dict, encoding), paths_in(folder, FILES)
-        corpus = read_corpus(text, valid, settings, encoding, field, outputs, lexicon)
+        reading = Reading(encoding, field, ids, verbatim)
+        corpus = read_corpus(text, valid, settings, reading, outputs, lexicon)
         settings = fit_to_corpus(settings, corpus)
         runs = plan_runs(settings, losses, samples, len(corpus.vocabulary))
         for run in runs:

@@ -17,6 +17,7 @@ from fewmax.lm.job import Job
 from fewmax.lm.lexicon import Lexicon
 from fewmax.lm.model import LanguageModel
 from fewmax.lm.networks.base import ModelMismatch
+from fewmax.lm.reading import Reading
 from fewmax.lm.settings import Settings
 from fewmax.lm.storage import folder as model_files
 from fewmax.lm.storage import metrics
@@ -40,6 +41,8 @@ def train(
     user_dict: Source | None = None,
     encoding: str = "utf-8",
     field: str | None = None,
+    ids: bool = False,
+    verbatim: bool = False,
     device: str = "auto",
     resume: bool = False,
     overwrite: bool = False,
@@ -55,6 +58,7 @@ def train(
         text: the training text, a sentence or paragraph to a line: files, folders, or "-".
         out: the model folder. It gets the best model so far, a checkpoint, and the metrics.
         valid: validation text. Without it, 5% of `text` is held out, up to 100,000 tokens.
+            Copies of it in `text` are left out.
         settings: the model and its training. The defaults need no tuning.
         init: the folder of a model to train on from, which is left alone. It gives the network,
             the tokenizer and its words, and the new words of `text` are added.
@@ -62,6 +66,9 @@ def train(
         user_dict: a file of words for the jieba tokenizer.
         encoding: that of the text files.
         field: read JSON Lines or a JSON array, and take the text from this field.
+        ids: each line of the text files starts with an id, as in Kaldi's `text`.
+        verbatim: read the files as they are. They are neither respelled, nor checked for ids,
+            unknown words or copies of the validation text.
         device: "auto" takes a GPU if there is one.
         resume: go on from the checkpoint in `out`, or from the start if nothing is there yet.
         overwrite: replace a model that is already in `out`, unless it is resumed. It stays until
@@ -74,7 +81,7 @@ def train(
     Raises:
         InputError: a file or setting cannot be used, or training diverged.
     """
-    folder = None if out is None else Path(out)
+    folder, reading = None if out is None else Path(out), Reading(encoding, field, ids, verbatim)
     if not 0 <= checkpoint_minutes <= math.inf:
         raise InputError(
             f"{option('checkpoint_minutes')} must be 0 or more; got {checkpoint_minutes!r}"
@@ -103,7 +110,8 @@ def train(
                 lexicon = adaptation.inherit_lexicon(earlier, lexicon)
             else:
                 lexicon = _as_saved(lexicon, list(runs.values()), given)
-            corpus = read_corpus(text, valid, given, encoding, field, outputs, lexicon)
+            resumed = [saved.record.training_text for saved in runs.values() if saved.record]
+            corpus = read_corpus(text, valid, given, reading, outputs, lexicon, resumed=resumed)
             record = Record(fingerprint(corpus.train, corpus.vocabulary), fingerprint(corpus.valid))
             if runs:
                 fitted, record, place = _choose_run(runs, given, corpus, record, job.size)

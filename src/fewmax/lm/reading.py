@@ -1,0 +1,146 @@
+"""How every command reads a language model's text."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+
+from fewmax._errors import InputError, option
+from fewmax.lm.spelling import Spelling
+from fewmax.text.reader import Source, name_of
+from fewmax.text.sources import read_entries, read_files
+
+LINES_TO_CHECK, CHARACTERS_TO_CHECK = 100, 1 << 16
+# One short numbered list among many files is no reason to stop.
+MIN_LINES, MIN_LINES_IN_A_LATER_FILE = 5, 30
+_ID = re.compile(r"(?<=\n)[^\S\n]*+\S*+")
+_NBEST_LINE = re.compile(
+    r'[^\t]++\t *+"?[0-9]++"? *+\t *+"?[-+]?[0-9.]++(?:[eE][-+]?[0-9]++)?"? *+(\t|$)'
+    r"|\s*+[0-9]++ *+\|\|\|.*\|\|\|"
+)
+_DIGIT = re.compile("[0-9]")
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The flags that say how to read a text.
+
+    Attributes:
+        ids: each line starts with an id, which is not text.
+        verbatim: the text is neither checked nor respelled.
+    """
+
+    encoding: str = "utf-8"
+    field: str | None = None
+    ids: bool = False
+    verbatim: bool = False
+
+    def __post_init__(self) -> None:
+        if self.ids and self.field is not None:
+            raise InputError(
+                f"{option('ids', True)} reads an id from the start of a plain line, "
+                f"so not with {option('field')}"
+            )
+
+    def blocks(self, sources: Iterable[Source], spelling: Spelling | None = None) -> Iterator[str]:
+        """The text as one stream, with "\\n" after every line."""
+        least = MIN_LINES
+        for name, blocks in read_files(sources, self.encoding, self.field, self.verbatim):
+            opening = ""
+            while len(opening) < CHARACTERS_TO_CHECK and (block := next(blocks, "")):
+                opening += block
+            lines = opening.split("\n", LINES_TO_CHECK)[:-1]
+            self._check(name, lines, least, spelling)
+            if self.ids and not self.verbatim:
+                _refuse_words_as_ids(name, lines)
+            blocks, least = chain([opening], blocks), MIN_LINES_IN_A_LATER_FILE
+            if self.ids:
+                blocks = _without_ids(_whole_lines(blocks))
+            if spelling and not self.verbatim:
+                blocks = _respelled(_whole_lines(blocks), spelling)
+            yield from filter(None, blocks)
+
+    def entries(self, source: Source, spelling: Spelling) -> Iterator[tuple[list[str], list[str]]]:
+        """The ids, if any, and the lines or records that have arrived. They are not respelled."""
+        batches = read_entries(source, self.encoding, self.field, self.verbatim)
+        for batch, lines in enumerate(batches):
+            if not batch:
+                self._check(name_of(source), lines, MIN_LINES, spelling)
+            if self.ids:
+                rows = [[*line.split(maxsplit=1), "", ""] for line in lines]
+                yield [row[0] for row in rows], [row[1] for row in rows]
+            else:
+                yield [], lines
+
+    def _check(self, name: str, lines: list[str], least: int, spelling: Spelling | None) -> None:
+        """Refuse a file whose first lines have fields that are not words."""
+        if self.verbatim or self.field is not None:
+            return
+        lines = [line for line in lines[:LINES_TO_CHECK] if line.strip()]
+        otherwise = f"To read every field as a word, pass {option('verbatim', True)}"
+        listed = sum(bool(_NBEST_LINE.match(line)) for line in lines)
+        if 2 * listed > len(lines) and (least == MIN_LINES or listed >= least):
+            raise InputError(
+                f"{name} has numbers in fields before its text, as an n-best list does, which "
+                f"`fewmax lm rescore` reads. {otherwise}"
+            )
+        if not self.ids and len(lines) >= least and _start_with_ids(lines, spelling):
+            raise InputError(
+                f"each line of {name} starts with an id, such as {lines[0].split()[0]!r:.40}; "
+                f"pass {option('ids', True)} to leave the ids out of the text. {otherwise}"
+            )
+
+
+def _first_and_others(lines: list[str]) -> tuple[list[str], list[str]]:
+    rows = [row for line in lines if (row := line.split())]
+    return [row[0] for row in rows], [word for row in rows for word in row[1:]]
+
+
+def _start_with_ids(lines: list[str], spelling: Spelling | None) -> bool:
+    """Ids have digits and never recur. In a text of item numbers, that is true of every column."""
+    first, others = _first_and_others(lines)
+    ids = set(filter(_DIGIT.search, first))
+    if len(ids) < 0.9 * len(lines) or 2 * len(others) < len(lines):
+        return False
+    if spelling and 2 * sum(map(spelling.knows, ids)) > len(ids):
+        return False
+    if 2 * sum(map(bool, map(_DIGIT.search, others))) < len(others):
+        return True
+    return 2 * len(set(others)) < len(others) and 10 * len(ids.intersection(others)) <= len(ids)
+
+
+def _refuse_words_as_ids(name: str, lines: list[str]) -> None:
+    """Among several files, one without ids would lose the first word of each line."""
+    first, _ = _first_and_others(lines)
+    has_digits = 2 * sum(map(bool, map(_DIGIT.search, first))) > len(first)
+    if len(first) >= MIN_LINES and not has_digits and len(set(first)) < 0.9 * len(first):
+        raise InputError(
+            f"the lines of {name} start with words such as {first[0]!r:.40}, and not with ids. "
+            f"With {option('ids', True)}, every file needs ids; to drop those words too, "
+            f"pass {option('verbatim', True)}"
+        )
+
+
+def _whole_lines(blocks: Iterable[str]) -> Iterator[str]:
+    """The same text, cut at line ends. A very long line is cut at spaces."""
+    rest = ""
+    for block in blocks:
+        rest += block
+        cut = rest.rfind("\n") + 1
+        if not cut and len(rest) > CHARACTERS_TO_CHECK:
+            cut = rest.rfind(" ") + 1 or len(rest)
+        if cut:
+            yield rest[:cut]
+            rest = rest[cut:]
+    yield rest
+
+
+def _without_ids(blocks: Iterable[str]) -> Iterator[str]:
+    last = "\n"
+    for block in blocks:
+        yield _ID.sub("", last + block)[1:]
+        last = block[-1:]
+
+
+def _respelled(blocks: Iterable[str], spelling: Spelling) -> Iterator[str]:
+    return ("\n".join(map(spelling, block.split("\n"))) for block in blocks)

@@ -1,11 +1,12 @@
 """Exact ranking against plain PyTorch. Times are of the CPU, so use one thread.
 
-OMP_NUM_THREADS=1 python benchmarks/serving.py [topk] [filters] [onnx]
+OMP_NUM_THREADS=1 python benchmarks/serving.py [topk] [filters] [histories] [one-query] [onnx]
 """
 
 import functools
 import tempfile
 import time
+import timeit
 from collections.abc import Callable, Mapping
 
 import torch
@@ -28,8 +29,8 @@ def least_milliseconds(tasks: Mapping[str, Callable[[], object]], rounds: int) -
     return times
 
 
-def random_head(dtype: torch.dtype = torch.float32) -> fewmax.Head:
-    head = fewmax.Head(D, V, loss=fewmax.losses.Softmax(), dtype=dtype).requires_grad_(False)
+def random_head(dtype: torch.dtype = torch.float32, size: int = V) -> fewmax.Head:
+    head = fewmax.Head(D, size, loss=fewmax.losses.Softmax(), dtype=dtype).requires_grad_(False)
     head.bias.normal_()
     head.topk(torch.zeros(D), 1)  # loads the kernels
     return head
@@ -74,6 +75,45 @@ def filters() -> None:
     print_table(["16 queries", "ms"], [[name, f"{ms:.0f}"] for name, ms in times.items()])
 
 
+def histories() -> None:
+    """A batch of 256, whose time should not depend on its longest list."""
+    rows = []
+    for size in (10_000, 400_000):
+        head, hidden = random_head(size=size), torch.randn(256, D)
+        padded = torch.full((256, 5000), -100)
+        padded[:, :50], padded[0] = torch.randint(size, (256, 50)), torch.randperm(size)[:5000]
+        seen = torch.zeros(256, size, dtype=torch.bool)
+        seen[(padded >= 0).nonzero()[:, 0], padded[padded >= 0]] = True
+        targets, topk = torch.randint(size, (256, 50)), functools.partial(head.topk, hidden, 10)
+        tasks = {
+            "topk": topk,
+            "50 excluded, and 5,000 for one: CSR": functools.partial(
+                topk, exclude=seen.to_sparse_csr()
+            ),
+            "the same, padded": functools.partial(topk, exclude=padded),
+            "rank": functools.partial(head.rank, hidden, targets[:, 0]),
+            "rank, 50 targets": functools.partial(head.rank, hidden, targets),
+        }
+        rows.append([f"{size:,}", *(f"{ms:.1f}" for ms in least_milliseconds(tasks, 7).values())])
+    print_table(["V", *tasks], rows)
+
+
+def one_query() -> None:
+    """Microseconds, for a table so small that a call's checks count."""
+    head, hidden, target = random_head(size=10_000), torch.randn(1, D), torch.tensor([7])
+    weight, bias = head.export()
+    calls = {
+        "topk": lambda: head.topk(hidden, 10),
+        "plain topk": lambda: torch.addmm(bias, hidden, weight.T).log_softmax(1).topk(10),
+        "score": lambda: head.score(hidden, target),
+        "plain score": lambda: (hidden * weight[target]).sum(1) + bias[target],
+    }
+    tasks = {
+        name: functools.partial(timeit.timeit, call, number=1000) for name, call in calls.items()
+    }
+    print_table(list(tasks), [[f"{us:.0f}" for us in least_milliseconds(tasks, 5).values()]])
+
+
 class Served(torch.nn.Module):
     def __init__(self) -> None:
         super().__init__()
@@ -111,4 +151,4 @@ def onnx() -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, [topk, filters, onnx])
+    run_parts(__doc__, [topk, filters, histories, one_query, onnx])

@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 import fewmax
 from fewmax import Head, Index, InputError, losses, samplers
+from fewmax._core.filters import Filter
 from fewmax._core.index import index as searching
 from fewmax._core.index import shortlist, storage
 
@@ -84,6 +85,7 @@ def test_filters_and_retired_classes():
         (100, {}),
         (10, {"exclude": F.pad(best, (0, 1), value=-100)}),
         (3, {"exclude": best[:, :2]}),
+        (10, {"exclude": torch.zeros(200, V).scatter(1, best, 1).to_sparse_csr()}),
         (10, {"exclude": torch.arange(V // 2)[None]}),
         (10, {"allowed": torch.rand(V) < 0.5, "exclude": best[:, :3]}),
         (10, {"allowed": head.weight[:, 0] > 0}),
@@ -169,7 +171,7 @@ def test_one_query_gets_what_a_batch_does(ignore_index, monkeypatch):
 def test_a_shortlist_loses_its_gaps_and_repeats_and_what_lies_too_deep():
     ids = np.array([[7, -1, 3, 7, 9, 4, 8, 2]] * 2)
     scores = np.array([[2, 9, 5, 2, math.nan, 1, 3, 0]] * 2, np.float32)
-    dropped, listed = ids == 8, np.array([[-1, 2], [3, 3]])
+    dropped, listed = ids == 8, Filter(None, torch.tensor([[-1, 2], [3, 3]])).sorted_keys()
     best, classes, is_short = shortlist.best_of(scores, ids, 4, 3, dropped, listed)
     assert classes.tolist() == [[3, 7, 4], [7, 4, -1]]
     assert (best.tolist(), is_short) == ([[5, 2, 1], [2, 1, -math.inf]], True)

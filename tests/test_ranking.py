@@ -56,6 +56,19 @@ def all_scores(head, hidden):
 
 def filters(kind):
     """The arguments, and which classes they leave to each example."""
+    if kind.startswith("sparse"):
+        seen = (
+            torch.rand(1 if kind == "sparse row" else N, V)
+            < torch.tensor([[0.6], [0], [0.1], [0.01], [0.3]])[: 1 if kind == "sparse row" else N]
+        )
+        allowed, matrix = (
+            torch.rand(V) < (0.1 if kind == "sparse, few" else 0.9),
+            seen.float().to_sparse_csr(),
+        )
+        matrix.values()[::7] = 0
+        return {"exclude": matrix, "allowed": allowed}, (allowed & (matrix.to_dense() == 0)).expand(
+            N, V
+        )
     exclude = {"lists": torch.randint(V, (N, 40)), "shared": torch.randint(V, (1, 400))}.get(kind)
     allowed = torch.rand(V) < {"lists": 0.1, "mask": 0.7}.get(kind, 0.9)
     is_left = allowed.repeat(N, 1)
@@ -74,7 +87,7 @@ def retire_some(head):
 
 
 @each_head
-@pytest.mark.parametrize("kind", ["lists", "shared", "mask"])
+@pytest.mark.parametrize("kind", ["lists", "shared", "mask", "sparse", "sparse, few", "sparse row"])
 def test_topk_and_rank_among_the_classes_that_are_left(options, kind):
     head, hidden = random_head(**options), torch.randn(N, D)
     is_live, (arguments, is_left) = retire_some(head), filters(kind)
@@ -144,6 +157,36 @@ def test_a_constant_model_ranks_every_target_last(size, count, dtype):
     head.weight.data[:] = torch.randn(67)
     hidden, target = torch.randn(count, 67), torch.arange(size)[-33:].expand(count, -1)
     assert (head.rank(hidden, target) == size).all()
+
+
+@pytest.mark.parametrize("count", [7, 50])
+def test_many_targets_are_ranked_among_ties_and_masked_classes(count, backend):
+    head, hidden = random_head(backend=backend), torch.randn(N, D)
+    head.weight.data[300:400], head.bias.data[300:400] = (
+        head.weight.data[:100],
+        head.bias.data[:100],
+    )
+    head.bias.data[7], hidden[1] = -1e9, 0
+    target = torch.randint(V, (N, count))
+    target[2, 3:], target[3, ::2], target[4, 0] = -100, -100, 7
+    scores = all_scores(head, hidden).detach().round(decimals=11)
+    expected = (scores[:, None] >= scores.gather(1, target.clamp(min=0))[..., None]).sum(2)
+    assert torch.equal(head.rank(hidden, target), expected * (target >= 0))
+
+
+@pytest.mark.parametrize("is_plain", [True, False])
+def test_a_sparse_exclude_is_its_padded_lists(is_plain, monkeypatch):
+    """Off the CPU, nothing goes through NumPy."""
+    head, hidden = random_head(ignore_index=0), torch.randn(2, 3, D)
+    head.bias.data[0], lists = 100, head.topk(hidden, 9)[1] * (torch.rand(2, 3, 9) < 0.6)
+    matrix = torch.zeros(6, V).scatter(1, lists.flatten(0, 1), 5)
+    matrix[:, 0], expected = 0, head.topk(hidden, 8, exclude=lists)
+    monkeypatch.setattr("fewmax._core.filters.is_plain_array", lambda tensor: is_plain)
+    for exclude in (matrix.to_sparse_csr(), matrix.to_sparse()):
+        torch.testing.assert_close(head.topk(hidden, 8, exclude=exclude), expected)
+    for wrong in (matrix[:2], matrix[:, 1:]):
+        with pytest.raises(ValueError, match=r"expected \(6, 700\)"):
+            head.topk(hidden, 8, exclude=wrong.to_sparse_csr())
 
 
 def test_scores_that_float32_cannot_tell_apart_are_ranked():

@@ -6,7 +6,7 @@ from test_sharded_head import pair
 from torch import distributed as dist
 
 from fewmax import losses
-from fewmax._core import exact
+from fewmax._core.filters import MAX_REPEATED_LIST
 
 pytestmark = pytest.mark.on_ranks
 
@@ -22,11 +22,12 @@ def test_each_rank_has_its_own_masks_and_lists(step):
     hidden, target = torch.randn(count, DIM).to(DEVICE), random_ids(count, 2 + rank) // 5 * 5
     target[:1, 1] = -100
     allowed = (torch.rand(CLASSES) < 0.7).to(DEVICE)
-    blocked = random_ids(1, 9).repeat(1, exact.MAX_REPEATED_LIST)
+    blocked = random_ids(1, 9).repeat(1, MAX_REPEATED_LIST)
     for filters in [
         {},
         {"exclude": random_ids(count, 3 + rank), "allowed": allowed},
         {"exclude": blocked} if rank else {},
+        {"exclude": (torch.rand(count, CLASSES) < 0.3).to(DEVICE).to_sparse_csr()},
     ]:
         assert split.rank(hidden, target, **filters).equal(whole.rank(hidden, target, **filters))
         for k in (3, CLASSES):

@@ -1,4 +1,4 @@
-"""A table in blocks of rows, with their corrected scores and the classes that are left out."""
+"""A table in blocks of rows, with their corrected scores."""
 
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from fewmax._checks import is_plain_array
-from fewmax._core.class_lists import NO_CLASS, without_excluded
 from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import ScoreTransform, widen
 
@@ -90,42 +89,3 @@ def class_blocks(
             part = slice(first - start, first - start + width)
             block = weight[first : first + width]
             yield Block(first, block, _part(offsets, part), _part(dropped, part))
-
-
-class Filter(NamedTuple):
-    """The rows that a call leaves out."""
-
-    mask: Tensor | None = None  # booleans, true for what the whole batch leaves out
-    lists: Tensor | None = None  # (N, E), each example's own, padded with NO_CLASS
-
-    def of(self, rows: Tensor) -> "Filter":
-        """For a table of those rows alone, which rise."""
-        if self.lists is None:
-            return Filter(_part(self.mask, rows))
-        places = torch.searchsorted(rows, self.lists.contiguous()).clamp(max=len(rows) - 1)
-        return Filter(_part(self.mask, rows), places.where(rows[places] == self.lists, NO_CLASS))
-
-    def lists_of(self, examples: slice) -> "Lists":
-        return Lists(_part(self.lists, examples))
-
-
-class Lists:
-    """Each example's excluded rows. A CPU sorts them once, so that a block visits only its own."""
-
-    def __init__(self, lists: Tensor | None) -> None:
-        self._lists, self._sorted = lists, None
-        if lists is not None and is_plain_array(lists):
-            rows = lists.numpy().ravel()
-            order = rows.argsort()
-            self._sorted = rows[order], order // max(1, lists.shape[1])
-
-    def drop(self, scores: Tensor, first: int) -> Tensor:
-        """The scores of a block that starts at row `first`, with −∞ for what is excluded."""
-        if self._lists is None:
-            return scores
-        if self._sorted is None:
-            return without_excluded(scores, self._lists - first)
-        rows, examples = self._sorted
-        part = slice(*rows.searchsorted([first, first + scores.shape[1]]))
-        scores.numpy()[examples[part], rows[part] - first] = -torch.inf
-        return scores

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fewmax._checks import check_same_shapes, is_plain_array, refuse_second_derivatives
-from fewmax._core.blocks import Block, Filter, Scorer, class_blocks, score_type
-from fewmax._kernels.reference.scores import PLAIN, without_autocast
+from fewmax._core.blocks import Block, Scorer, class_blocks, score_type
+from fewmax._core.filters import Filter
+from fewmax._kernels.reference.scores import PLAIN, paired_scores, without_autocast
 
 # Examples and classes in a block. A CPU's block fits its cache; a GPU's keeps it busy.
 CPU_BLOCK = (512, 2048)
@@ -18,6 +19,7 @@ DEVICE_BLOCK = (4096, 8192)
 TRACED_BLOCKS, MIN_TRACED_WIDTH = 16, 1 << 14
 # A mask that leaves this share of the rows, and this many numbers, has them gathered.
 MAX_GATHERED_SHARE, MAX_GATHERED = 1 / 4, 1 << 24
+MAX_COMPARISONS = 1 << 20  # of near ties with their bars, at once
 
 
 def _layout(hidden: Tensor, weight: Tensor, score: Scorer, k: int = 0) -> tuple[list[slice], int]:
@@ -134,10 +136,10 @@ def _filtered(
     hidden: Tensor, weight: Tensor, score: Scorer, left_out: Filter, runs: list[slice], width: int
 ) -> Iterator[tuple[Block, int, Tensor]]:
     """Each block's scores for each run of examples, with −∞ for what is left out."""
-    lists = [left_out.lists_of(examples) for examples in runs]
+    drops = [left_out.dropper(examples) for examples in runs]
     for block in class_blocks(weight, score, width, left_out.mask):
         for run, examples in enumerate(runs):
-            yield block, run, lists[run].drop(score(hidden[examples], block), block.first)
+            yield block, run, drops[run](score(hidden[examples], block), block.first)
 
 
 def _few_rows(weight: Tensor, mask: Tensor | None, k: int) -> Tensor | None:
@@ -167,21 +169,61 @@ def count_ahead(
     """How many other rows reach each bar, (N, T). A NaN reaches every bar."""
     score = score._replace(link=_finite)
     (runs, width), counts = _layout(hidden, weight, score), torch.zeros_like(bars.rows)
-    for block, run, scores in _filtered(hidden, weight, score, left_out, runs, width):
-        examples = runs[run]
-        for place in range(counts.shape[1]):
-            row, level, margin = (each[examples, place, None] for each in bars)
-            column = row - block.first
-            if level.dtype == scores.dtype:
-                counts[examples, place] += _reaching(scores, level, column).sum(1).long()
-                continue
-            sure = _reaching(scores, level + margin, column)
-            near = _reaching(scores, level - margin, column).sub_(sure)
-            counts[examples, place] += sure.sum(1).long()
-            if len(columns := near.amax(0).nonzero()[:, 0]):
-                again = score(hidden[examples].double(), block.in_float64(columns))
-                counts[examples, place] += ((again >= level) & near[:, columns].bool()).sum(1)
-    return counts
+    blocks = _filtered(hidden, weight, score, left_out, runs, width)
+    if bars.levels.dtype == (dtype := score_type(hidden, weight)):
+        for block, run, scores in blocks:
+            for place in range(counts.shape[1]):
+                row, level, _ = (part[runs[run], place, None] for part in bars)
+                counts[runs[run], place] += (
+                    _reaching(scores, level, row - block.first).sum(1).long()
+                )
+        return counts
+    highs, order = (bars.levels + bars.margins).to(dtype).sort()
+    rows, levels, margins = (part.gather(1, order) for part in bars)
+    lows = (levels - margins).to(dtype).flip(1).cummin(1).values.flip(1)
+    ordered = _Intervals(rows, levels, lows, highs)
+    for block, run, scores in blocks:
+        own = _Intervals(*(part[runs[run]] for part in ordered))
+        _count_precisely(counts[runs[run]], hidden[runs[run]], block, scores, score, own)
+    return torch.empty_like(counts).scatter_(1, order, counts)
+
+
+class _Intervals(NamedTuple):
+    """`Bars` in rising order. A score from `lows` to below `highs` is too near to tell."""
+
+    rows: Tensor
+    levels: Tensor
+    lows: Tensor
+    highs: Tensor
+
+
+def _count_precisely(
+    counts: Tensor, hidden: Tensor, block: Block, scores: Tensor, score: Scorer, bars: _Intervals
+) -> None:
+    """Add one block to `counts`. What is near a bar is scored again, in float64."""
+    own = bars.rows - block.first
+    near = score.backend.count_reaching(counts, scores, own, bars.lows, bars.highs)
+    for examples, columns in near.split(MAX_COMPARISONS // max(1, counts.shape[1]) + 1, 1):
+        if len(columns):
+            precise = _in_float64(hidden, block, score, examples, columns)[:, None]
+            rough = scores[examples, columns, None]
+            is_ahead = (rough >= bars.lows[examples]) & (rough < bars.highs[examples])
+            is_ahead &= (precise >= bars.levels[examples]) & (own[examples] != columns[:, None])
+            counts.index_add_(0, examples, is_ahead.long())
+
+
+def _in_float64(
+    hidden: Tensor, block: Block, score: Scorer, examples: Tensor, columns: Tensor
+) -> Tensor:
+    """The scores of some pairs. Where many rows tie, one product of matrices is quicker."""
+    if len(columns) > len(block.weight):
+        distinct, places = columns.unique(return_inverse=True)
+        return score(hidden.double(), block.in_float64(distinct))[examples, places]
+    _, rows, offsets, _ = block.in_float64(columns)
+    offsets = None if offsets is None else offsets[:, None]
+    return _finite(
+        paired_scores(hidden[examples].double(), rows[:, None], offsets, score.transform)
+    )[:, 0]
 
 
 def _finite(scores: Tensor) -> Tensor:

@@ -6,19 +6,18 @@ from functools import partial
 from typing import cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fewmax._checks import (
     as_ids,
     as_size,
     can_read,
     check_choice,
-    check_device,
     check_range,
 )
-from fewmax._core.blocks import Filter, Scorer, score_type
+from fewmax._core.blocks import Scorer, score_type
 from fewmax._core.blockwise import Bars, with_padding
-from fewmax._core.class_lists import NO_CLASS, flatten_lists
+from fewmax._core.filters import Filter, make_filter
 from fewmax._core.index.index import Index, build
 from fewmax._core.retired import check_live
 from fewmax._core.shapes import REDUCTIONS, flatten_hidden, without_padding
@@ -27,7 +26,6 @@ from fewmax._core.tables import Table
 from fewmax._kernels import backends
 from fewmax._kernels.reference.scores import PLAIN, paired_scores, widen, without_autocast
 
-MAX_REPEATED_LIST = 256  # a longer list that the batch shares becomes a mask
 TANH_ROUNDINGS = 16  # the error of the kernels' soft cap, at most
 
 
@@ -100,7 +98,8 @@ class ExactMethods(TableHead):
         Args:
             exclude: (..., E), the classes that each example leaves out, padded with
                 `ignore_index`, which is then left out too. A size of 1 is broadcast, and one list
-                for the whole batch may be of any length.
+                for the whole batch may be of any length. Or a sparse CSR tensor, (N, V), whose
+                entries other than zero are left out, and which needs no padding.
             allowed: (V,) booleans, the classes that the whole batch may get.
         """
         k, (flat, table) = self._checked_k(k), self._exact_inputs(hidden)
@@ -218,30 +217,7 @@ class ExactMethods(TableHead):
         return k
 
     def _filter(self, hidden: Tensor, exclude: Tensor | None, allowed: Tensor | None) -> Filter:
-        size, mask = self.num_classes, None
-        if allowed is not None:
-            _check_allowed(allowed, size, hidden)
-            mask = ~allowed
-        if exclude is None:
-            return Filter(mask)
-        exclude = as_ids("exclude", exclude)
-        is_shared = exclude.dim() == hidden.dim() and all(
-            length == 1 or (stride == 0 and length == wanted > 0)
-            for length, wanted, stride in zip(
-                exclude.shape[:-1], hidden.shape, exclude.stride(), strict=False
-            )
-        )
-        is_long = torch.compiler.is_compiling() or exclude.shape[-1] > MAX_REPEATED_LIST
-        if is_shared := is_shared and is_long:
-            exclude, hidden = exclude[(0,) * (exclude.dim() - 1)], hidden.new_empty(1)
-        lists = flatten_lists("exclude", exclude, hidden, size, self.ignore_index)
-        if 0 <= self.ignore_index < size:
-            lists = nn.functional.pad(lists, (0, 1), value=self.ignore_index)
-        if not is_shared:
-            return Filter(mask, lists)
-        listed = torch.zeros(size + 1, dtype=torch.bool, device=lists.device)
-        listed = listed.scatter_(0, lists[0] - NO_CLASS, True)[1:]
-        return Filter(listed if mask is None else listed | mask)
+        return make_filter(hidden, exclude, allowed, self.num_classes, self.ignore_index)
 
     def _bars(self, flat: Tensor, table: Table, ids: Tensor, padding: Tensor) -> Bars:
         """A product of matrices rounds a score otherwise than this one does, so equal rows would
@@ -259,7 +235,7 @@ class ExactMethods(TableHead):
         levels = own - torch.finfo(precise).eps * errors.to(precise)
         is_finite = levels.isfinite() & ~padding
         margins = (torch.finfo(dtype).eps * errors).where(is_finite, 0)
-        return Bars(ids, levels.where(is_finite, lowest), margins)
+        return Bars(ids, levels.where(is_finite, lowest).masked_fill(padding, torch.inf), margins)
 
     def _class_offsets(self, table: Table) -> Tensor:
         """All that is added to h·W[w] before the link, for every row."""
@@ -283,15 +259,3 @@ def _rounds_products(device_type: str) -> bool:
     """Whether torch is set to multiply float32 matrices in TF32 or bfloat16."""
     library = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device_type)
     return library is not None and library.matmul.fp32_precision in ("tf32", "bf16")
-
-
-def _check_allowed(allowed: Tensor, num_classes: int, hidden: Tensor) -> None:
-    if not isinstance(allowed, Tensor) or allowed.dtype != torch.bool:
-        got = allowed.dtype if isinstance(allowed, Tensor) else type(allowed).__name__
-        raise TypeError(f"allowed must be a tensor of booleans, one for each class; got {got}")
-    if allowed.shape != (num_classes,):
-        raise ValueError(
-            f"allowed has shape {tuple(allowed.shape)}; expected ({num_classes},), for the whole "
-            "batch. Give each example's own classes as exclude"
-        )
-    check_device("allowed", allowed, hidden)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewmax._core.blocks import SPAN, Filter, Scorer
+from fewmax._core.blocks import SPAN, Scorer
 from fewmax._core.blockwise import Bars
 from fewmax._core.class_lists import NO_CLASS
+from fewmax._core.filters import Filter, Pairs
 from fewmax._core.tables import Table, classes_of, drawn_ids, on_rows
 from fewmax._kernels.problem import Problem
 from fewmax._kernels.reference.backend import Backend
@@ -124,6 +125,8 @@ class ShardedTable(Table):
         ranks, lists = self._ranks, own.lists
         if lists is None:
             lists = self.weight.new_empty(counts[ranks.rank], 0, dtype=torch.long)
+        elif isinstance(lists, Pairs):
+            lists = lists.padded(counts[ranks.rank])
         lists = self._own_rows(self._all_lists(lists, counts, NO_CLASS))
         if not any(ranks.gather_numbers([int(own.mask is not None)], lists.device)[0]):
             yield slice(None), Filter(None, lists if lists.shape[1] else None)

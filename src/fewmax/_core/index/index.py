@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from fewmax._app.arrays import Arrays
-from fewmax._core.blocks import Filter, Scorer
+from fewmax._core.blocks import Scorer
 from fewmax._core.blockwise import with_padding
+from fewmax._core.filters import Filter, examples_of
 from fewmax._core.index import lists, queries, shortlist, storage
 from fewmax._core.index.levels import Level, depth_for, level_for
-from fewmax._core.index.shortlist import NO_FLAGS, NO_LISTS, Scores
+from fewmax._core.index.shortlist import NO_FLAGS, Scores
 from fewmax._core.index.watch import ROUNDING, Watch, describe
 from fewmax._core.tables import Table
 from fewmax._errors import InputError
@@ -32,7 +33,7 @@ MIN_CLASSES = 20_000  # fewer are searched exactly in about the same time
 DEPTHS = (10, 20, 64, 256, 1024)
 MORE_PROBES = 1.15
 CAPPED_SLOPES = (0.3, 0.05)  # a softcap flattens high products, and the bias then counts more
-MAX_GATHERED, MAX_PYTHON_LIST = 1 << 22, 256
+MAX_GATHERED = 1 << 22
 RETUNED_SHARE = 0.05  # updates that have placed this share of the classes tune the search again
 MAX_OUTLIER_SHARE = 0.02  # an update that leaves more builds the index anew
 MASKED_PRODUCTS, MASKED_NATS = 4, 30  # how far a masked class's offset lies below the best ones
@@ -122,8 +123,7 @@ class Index:
             raise RuntimeError(
                 f"the head is no longer the one that was indexed: {change}. Call index.update()"
             )
-        left_out = None if allowed is not None else _one_list(head, hidden, exclude)
-        left_out = head._filter(hidden, exclude, allowed) if left_out is None else left_out
+        left_out = head._filter(hidden, exclude, allowed)
         found, shape = self._search(flat, table, k, left_out), (*hidden.shape[:-1], k)
         scores, ids = (torch.from_numpy(each.reshape(shape)) for each in found)
         if not flat.is_cpu:
@@ -160,32 +160,32 @@ class Index:
         self, flat: Tensor, table: Table, k: int, left_out: Filter, deeper_than: int = 0
     ) -> tuple[Scores, Ints]:
         """The scores are those before the link."""
-        head, (mask, listed) = self._head, left_out
-        level = level_for(self._levels, depth_for(k, left_out), deeper_than)
+        head, keys = self._head, left_out.sorted_keys()
+        longest = int(np.bincount(examples_of(keys)).max()) if len(keys) else 0
+        level = level_for(self._levels, depth_for(k, left_out.mask, longest), deeper_than)
         if level is None or not flat.shape[0]:
             with torch.no_grad(), without_autocast(flat.device):
                 found = table.topk(flat, _unlinked(head, table), k, left_out)
             exact, best = with_padding(*found, head.ignore_index)
             return array(exact), array(best)
-        scores, ids, is_short = self._best(flat, table, level, k, left_out)
+        scores, ids, is_short = self._best(flat, table, level, k, left_out.mask, keys)
         if is_short:
             short = np.flatnonzero(scores[:, -1] == -np.inf)
-            rest = Filter(mask, None if listed is None else listed[short])
+            rest = left_out.of_examples(short, len(flat))
             scores[short], ids[short] = self._search(flat[short], table, k, rest, level.depth)
         return scores, ids
 
     def _best(
-        self, flat: Tensor, table: Table, level: Level, k: int, left_out: Filter
+        self, flat: Tensor, table: Table, level: Level, k: int, mask: Tensor | None, keys: Ints
     ) -> tuple[Scores, Ints, bool]:
         """`shortlist.best_of` for one search."""
         assert self._lists is not None
-        (count, dim), (mask, listed), outliers = flat.shape, left_out, self._lists.outliers
+        (count, dim), outliers = flat.shape, self._lists.outliers
         if count > (step := max(1, MAX_GATHERED // ((level.shortlist + len(outliers)) * dim))):
-            runs = [slice(start, start + step) for start in range(0, count, step)]
-            filters = (Filter(mask, None if listed is None else listed[run]) for run in runs)
+            # Lower keys number the examples of a run from 0. Those before it match no example.
             parts = (
-                self._best(flat[run], table, level, k, own)
-                for run, own in zip(runs, filters, strict=True)
+                self._best(flat[start : start + step], table, level, k, mask, keys - start)
+                for start in range(0, count, step)
             )
             scores, classes, are_short = zip(*parts, strict=True)
             return np.concatenate(scores), np.concatenate(classes), any(are_short)
@@ -202,8 +202,7 @@ class Index:
                 own = shortlist.take(flags, ids)
                 dropped = own if dropped is NO_FLAGS else dropped | own
         found = shortlist.scored(flat, lifted, table, self._offsets, ids)
-        own_lists = NO_LISTS if listed is None else array(listed)
-        return shortlist.best_of(found, ids, level.depth, k, dropped, own_lists)
+        return shortlist.best_of(found, ids, level.depth, k, dropped, keys)
 
     def _scores(self, flat: Tensor, table: Table, ids: Ints) -> Scores:
         """As a search scores them, so that equal rows tie exactly."""
@@ -237,7 +236,9 @@ class Index:
             probes = max(probes, before.get(depth, 0))
             while True:
                 level = Level(depth, probes, round((4 * depth + 48) * max(1, probes / 192)))
-                scores = self._best(flat[:count], table, level, depth, Filter())[0]
+                scores = self._best(flat[:count], table, level, depth, None, np.empty(0, np.int64))[
+                    0
+                ]
                 shares = _hits(scores, best[:count, :depth]) / depth
                 if shares.mean() - 2 * shares.std() / math.sqrt(len(shares)) >= recall:
                     break
@@ -357,21 +358,6 @@ def _whole_table(head: "ExactMethods") -> Table:
             "Head, or give each rank's export() to a store of your own"
         )
     return table
-
-
-def _one_list(head: "ExactMethods", hidden: Tensor, exclude: Tensor | None) -> Filter | None:
-    """`head._filter` for one query's short and valid list, in a tenth of the time. Else None."""
-    if not (isinstance(exclude, Tensor) and exclude.dtype == torch.long and exclude.is_cpu):
-        return None
-    shape, size, padding = exclude.shape, head.num_classes, head.ignore_index
-    is_one = bool(shape) and shape[:-1] == hidden.shape[:-1] and shape[:-1].numel() == 1
-    if not (is_one and hidden.is_cpu and shape[-1] <= MAX_PYTHON_LIST):
-        return None
-    ids = [each for each in exclude.numpy().ravel().tolist() if each != padding]
-    if ids and not 0 <= min(ids) <= max(ids) < size:
-        return None
-    ids += [padding] * (0 <= padding < size)
-    return Filter(None, torch.from_numpy(np.array([ids], np.int64)))
 
 
 def _unlinked(head: "ExactMethods", table: Table) -> Scorer:

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from fewmax._core.blocks import Filter
+from torch import Tensor
 
 
 class Level(NamedTuple):
@@ -14,10 +14,9 @@ class Level(NamedTuple):
     shortlist: int
 
 
-def depth_for(k: int, left_out: Filter) -> int:
+def depth_for(k: int, mask: Tensor | None, longest_list: int) -> int:
     """How many of the best classes will nearly always hold k that the filters leave."""
-    mask, listed = left_out
-    wanted = k if listed is None else k + min(k, listed.shape[1])
+    wanted = k + min(k, longest_list)
     if mask is None:
         return wanted
     gone = int(mask.count_nonzero()) / len(mask)

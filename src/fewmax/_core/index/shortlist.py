@@ -10,8 +10,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fewmax._core.filters import EXAMPLE_BITS
 from fewmax._core.tables import Table
-from fewmax._kernels.cpu.jit import Floats, Ints, Rows, serial
+from fewmax._kernels.cpu.jit import Floats, Ints, Rows, helper, serial
 from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.cpu.vector import dot, prefetch_row
 from fewmax._kernels.reference.scores import paired_scores, without_autocast
@@ -19,7 +20,7 @@ from fewmax._kernels.reference.scores import paired_scores, without_autocast
 Scores = NDArray[Any]  # float32, or float64 for such a head
 Flags = NDArray[np.bool_]
 KERNEL_TYPES = (torch.float32, torch.bfloat16)
-NO_FLAGS, NO_LISTS = np.empty((0, 0), np.bool_), np.empty((0, 0), np.int64)
+NO_FLAGS = np.empty((0, 0), np.bool_)
 
 
 def take(table: Tensor, ids: Ints) -> NDArray[Any]:
@@ -43,19 +44,19 @@ def scored(flat: Tensor, lifted: Floats, table: Table, offsets: Scores, ids: Int
 
 
 def best_of(
-    scores: Scores, ids: Ints, depth: int, k: int, dropped: Flags, lists: Ints
+    scores: Scores, ids: Ints, depth: int, k: int, dropped: Flags, keys: Ints
 ) -> tuple[Scores, Ints, bool]:
     """Of the best `depth` distinct classes, the first k that are neither `dropped` nor listed.
 
     Args:
         dropped: for each of `ids`, or NO_FLAGS.
-        lists: (N, E), or NO_LISTS.
+        keys: those of `Filter.sorted_keys`.
 
     Returns:
         Their scores and ids, and whether any example has fewer, and so ends in −∞.
     """
     best, classes = np.empty((len(ids), k), scores.dtype), np.empty((len(ids), k), np.int64)
-    is_short = _keep_best(scores, ids, dropped, lists, np.empty(depth, np.int64), best, classes)
+    is_short = _keep_best(scores, ids, dropped, keys, np.empty(depth, np.int64), best, classes)
     return best, classes, is_short
 
 
@@ -70,12 +71,21 @@ def _score_rows(queries: Floats, weight: Rows, offsets: Scores, ids: Ints, score
             scores[n, j] = dot(weight[row], queries[n]) + offsets[row]
 
 
+@helper
+def _holds(keys: Ints, key: int) -> bool:
+    low, high = 0, len(keys)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if keys[middle] < key else (low, middle)
+    return low < len(keys) and keys[low] == key
+
+
 @serial
 def _keep_best(
     scores: Scores,
     ids: Ints,
     dropped: Flags,
-    lists: Ints,
+    keys: Ints,
     places: Ints,
     best: Scores,
     classes: Ints,
@@ -97,10 +107,8 @@ def _keep_best(
                 places[rank] = j
         kept = 0
         for j in places[:count]:
-            is_kept = kept < k and not (len(dropped) and dropped[n, j])
-            for column in range(lists.shape[1] if is_kept else 0):
-                is_kept &= lists[n, column] != own_ids[j]
-            if is_kept:
+            is_dropped = len(dropped) and dropped[n, j]
+            if kept < k and not is_dropped and not _holds(keys, own_ids[j] << EXAMPLE_BITS | n):
                 best[n, kept], classes[n, kept] = own[j], own_ids[j]
                 kept += 1
         for rank in range(kept, k):

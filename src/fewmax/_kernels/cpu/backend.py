@@ -6,7 +6,7 @@ from torch import Tensor
 
 from fewmax._checks import can_read, is_plain_array
 from fewmax._compat import direct_apply, never_compiled
-from fewmax._kernels.cpu import memory, partition, rows, search, tiles, updates
+from fewmax._kernels.cpu import memory, partition, ranks, rows, search, tiles, updates
 from fewmax._kernels.cpu.aligned import aligned_empty, padded
 from fewmax._kernels.cpu.autograd import SampledLoss
 from fewmax._kernels.cpu.block_scores import block_scores, few_products
@@ -163,6 +163,13 @@ class NumbaBackend(Backend):
         if block.dtype == torch.float32 and is_plain_array(block):
             return partition.keep_largest(kept, block, first, k)
         return super().keep_largest(kept, block, first, k)
+
+    def count_reaching(
+        self, counts: Tensor, block: Tensor, own: Tensor, lows: Tensor, highs: Tensor
+    ) -> Tensor:
+        if block.dtype == torch.float32 and is_plain_array(block):
+            return ranks.count_reaching(counts, block, own, lows, highs)
+        return super().count_reaching(counts, block, own, lows, highs)
 
     def draw(
         self, random: Tensor, target: Tensor, tables: AliasTables, stratified: bool

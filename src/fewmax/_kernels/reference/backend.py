@@ -151,6 +151,24 @@ class Backend:
         top, places = torch.cat([kept[0], top], 1).topk(k, sorted=False)
         return top, torch.cat([kept[1], ids + first], 1).gather(1, places)
 
+    def count_reaching(
+        self, counts: Tensor, block: Tensor, own: Tensor, lows: Tensor, highs: Tensor
+    ) -> Tensor:
+        """Add to `counts`, (n, T), how many of an example's scores reach each of its `highs`.
+
+        Returns the places, (2, M), of the scores that reach one of `lows` and not its high. Both
+        rise along a row. The score in the column `own`, if the block has it, does not count.
+        """
+        # Floats are summed several times as fast as booleans.
+        near, reached = torch.zeros_like(block), torch.empty_like(block)
+        inside = own.clamp(0, block.shape[1] - 1)
+        for place in range(counts.shape[1]):
+            near += torch.ge(block, lows[:, place, None], out=reached)
+            near -= torch.ge(block, highs[:, place, None], out=reached)
+            counts[:, place] += reached.sum(1).long()
+        counts -= ((inside == own) & (block.gather(1, inside) >= highs)).long()
+        return near.nonzero().T
+
     def draw(
         self, random: Tensor, target: Tensor, tables: AliasTables, stratified: bool
     ) -> Candidates:

@@ -174,14 +174,6 @@ def test_softmax_is_cross_entropy():
     torch.testing.assert_close(head(hidden, target), expected)
 
 
-def test_eval_mode_gives_the_same_loss():
-    head, values = random_head(losses.NCE()), []
-    for training in (True, False):
-        torch.manual_seed(1)
-        values.append(head.train(training)(torch.ones(4, 6), torch.arange(4)))
-    assert values[0] == values[1]
-
-
 @each_loss
 def test_state_dict_carries_the_correction(loss):
     head, hidden = random_head(loss), torch.randn(4, 6)
@@ -336,7 +328,7 @@ def test_byte_targets_are_not_taken_for_padding():
 @pytest.mark.parametrize("method", ["forward", "nll"])
 def test_second_derivatives_are_refused_and_never_zero(method):
     hidden = torch.randn(2, 4, requires_grad=True)
-    value = getattr(Head(4, 10), method)(hidden, torch.arange(2)).sum()
+    value = getattr(Head(4, 10, sparse=True), method)(hidden, torch.arange(2)).sum()
     with pytest.raises(RuntimeError, match="first derivatives only"):
         torch.autograd.grad(value, hidden, create_graph=True)
 

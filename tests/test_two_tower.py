@@ -63,7 +63,8 @@ def test_the_frozen_head_has_the_same_loss(loss):
     for parameter in head.parameters():
         nn.init.normal_(parameter)
     hidden, target = 3 * torch.randn(2, 3, D), torch.randint(V, (2, 3, 2))
-    assert_near(head.to_head(batch_size=7)(hidden, target), head(hidden, target))
+    assert_near(head.to_head(batch_size=7).train()(hidden, target), head(hidden, target))
+    assert_near(head.to_head()(hidden, target), head.eval()(hidden, target))
     assert head(hidden, torch.full((2, 3), -100)) == 0
     assert head(hidden[:0], target[:0]) == 0
 

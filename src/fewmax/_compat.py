@@ -238,6 +238,11 @@ def own_parameters(module: "nn.Module") -> dict[str, Any]:
     return module._parameters
 
 
+def own_modules(module: "nn.Module") -> dict[str, Any]:
+    """The module's own table of submodules, which is quicker to read than its attributes."""
+    return module._modules
+
+
 def own_buffers(module: "nn.Module") -> dict[str, Any]:
     """The module's live dict. `named_buffers` would cost a tenth of a small step."""
     return module._buffers

@@ -6,10 +6,11 @@ from torch import Tensor
 
 from fewmax._checks import as_ids, check_bias, check_choice, check_device
 from fewmax._core.class_lists import NO_CLASS
-from fewmax._core.hard_negatives import NEEDS_TABLE
 from fewmax._core.options import checked_transform
 from fewmax._core.own_candidates import single_loss
 from fewmax._core.problem import make_problem
+from fewmax._core.screening.plan import NEEDS_TABLE
+from fewmax._core.screening.recomputation import keep_draw
 from fewmax._core.shapes import REDUCTIONS, finish_loss, without_padding
 from fewmax._core.tables import Table
 from fewmax._core.target_lists import list_loss
@@ -87,9 +88,10 @@ def sampled_loss(
         table.transform = checked_transform(scale, softcap, cosine, margin, angular_margin)
     given = (hidden, table, target, candidates, loss, log_z, include, exclude, ignore_index)
     options = (reduction if weights is None else "none", target_weights, label_smoothing)
-    problem = table.with_rows(make_problem(*given, *options, backend))
+    problem = table.with_rows(drawn := make_problem(*given, *options, backend))
     kernels, has_lists = backends.select(hidden, backend), problem.target.dim() > 1
     losses = list_loss(kernels, problem) if has_lists else single_loss(kernels, problem)
+    keep_draw(drawn, losses)
     return finish_loss(losses, hidden, problem.target, weights, problem.ignore_index, reduction)
 
 

@@ -7,18 +7,25 @@ import torch
 from torch import Tensor, nn
 
 from fewmax import functional
+from fewmax._compat import own_modules, own_parameters
 from fewmax._core.catalogue import Catalogue
 from fewmax._core.exact import ExactMethods
+from fewmax._core.exact_loss import exact_loss, plain_cross_entropy
 from fewmax._core.full_loss import full_loss
 from fewmax._core.fully_sharded import FullySharded, on_whole_parameters
-from fewmax._core.head_base import PIECE
+from fewmax._core.head_base import PIECE, HeadBase
 from fewmax._core.options import checked_transform
+from fewmax._core.screening.plan import is_exact_cheaper
 from fewmax._core.tying import Tie, check_embedding, check_linear
 from fewmax._kernels.cpu import memory
 from fewmax._kernels.reference.scores import PLAIN, widen
 from fewmax.candidates import Candidates
-from fewmax.losses import ExhaustiveLoss, SampledLoss
+from fewmax.losses import ExhaustiveLoss, FullLogistic, ImportanceSampling, SampledLoss, Softmax
 from fewmax.samplers import Sampler
+from fewmax.samplers.default import DefaultSampler
+from fewmax.samplers.hard_negatives import BaseDraw
+
+ESTIMATE = ImportanceSampling()
 
 
 class Head(FullySharded, Catalogue, ExactMethods):
@@ -31,8 +38,10 @@ class Head(FullySharded, Catalogue, ExactMethods):
     Args:
         in_features: d, the size of a hidden vector.
         num_classes: V.
-        loss: one of `fewmax.losses`. The default is `SampledSoftmax()`.
-        sampler: one of `fewmax.samplers`. The default draws 1,024 classes uniformly. It also
+        loss: one of `fewmax.losses`. The default is `SampledSoftmax()`. On a screened draw the
+            default takes the formula of `ImportanceSampling`, whose value is the cross-entropy.
+        sampler: one of `fewmax.samplers`. The default is screening, as in `HardNegatives`, with
+            no counts. A loss that needs a shared Q gets 1,024 uniform classes. The sampler also
             sets the first bias, which is all that an exhaustive loss uses it for.
         bias: whether to learn a bias for each class.
         scale, softcap: a score is softcap·tanh(scale·h·w / softcap) + bias, in training and in
@@ -41,7 +50,7 @@ class Head(FullySharded, Catalogue, ExactMethods):
         margin, angular_margin: the training loss takes cos(θ + angular_margin) − margin for the
             target's h·w, as in CosFace and ArcFace. The angle is in radians, and needs `cosine`.
         label_smoothing: the share of each target that the training loss spreads evenly over all
-            classes, as in `cross_entropy`. For the two softmax losses, NCE and negative sampling.
+            classes, as in `cross_entropy`. For the softmax losses, NCE and negative sampling.
         sparse: give `weight` and `bias` row-sparse gradients. This is the fast way, and needs the
             optimizers and the `clip_grad_norm_` of `fewmax.optim`. An exhaustive loss touches
             every row, so its gradients are dense either way.
@@ -57,8 +66,7 @@ class Head(FullySharded, Catalogue, ExactMethods):
         scale, softcap, cosine, margin, angular_margin, label_smoothing: may be set between steps.
 
     Example:
-        >>> sampler = samplers.Unigram(counts, num_samples=1024)
-        >>> head = Head(256, len(counts), loss=losses.NCE(), sampler=sampler, sparse=True)
+        >>> head = Head(256, len(counts))
         >>> head(hidden, target).backward()
         >>> perplexity = head.nll(hidden, target, reduction="mean").exp()
     """
@@ -138,6 +146,8 @@ class Head(FullySharded, Catalogue, ExactMethods):
         # A head of one column starts all else as usual, without a second table.
         head = cls(1, len(weight), bias=True, device=weight.device, dtype=weight.dtype, **options)
         head.in_features, head.weight = weight.shape[1], cast(nn.Parameter, weight)
+        if head._has_default_sampler:  # which depends on the width
+            head.sampler = head._default_sampler()
         head._create_log_z(weight)
         return head
 
@@ -179,14 +189,15 @@ class Head(FullySharded, Catalogue, ExactMethods):
         exclude: Tensor | None = None,
         target_weights: Tensor | None = None,
     ) -> Tensor:
-        """The training loss for `hidden` (..., d) and `target` (...), in train and eval mode.
+        """The loss for `hidden` (..., d) and `target` (...).
 
-        A sampled loss is no log-likelihood: take perplexity from `nll`.
+        In train mode it is the sampled loss, whose default estimates the cross-entropy. In eval
+        mode it is the exact cross-entropy, or the full logistic loss for a `multi_label` one.
 
         Args:
             target: may be (..., T), padded with `ignore_index`, for several. An example's loss is
                 then the mean over its targets. A `multi_label` loss takes them all as true.
-            candidates: takes the place of the sampler's draw.
+            candidates: takes the place of the sampler's draw, in eval mode too.
             weights: (...), a factor for each example's loss. "mean" divides by their sum.
             include: (..., M), classes that are candidates of an example for certain, such as hard
                 negatives, padded with `ignore_index`. An exhaustive loss has them anyway.
@@ -195,17 +206,39 @@ class Head(FullySharded, Catalogue, ExactMethods):
             target_weights: (..., T), soft targets, such as a teacher's probabilities for its top
                 classes. The mean over an example's targets takes these weights, whatever their sum.
         """
-        hidden, table = self._training_inputs(hidden, target)
-        options: dict[str, Any] = {"weights": weights, "exclude": exclude, "backend": self.backend}
-        options.update(ignore_index=self.ignore_index, reduction=self.reduction)
-        options.update(target_weights=target_weights, label_smoothing=self.label_smoothing)
-        if isinstance(self.loss, ExhaustiveLoss):
-            if candidates is not None:
-                raise ValueError(f"{self.loss!r} visits every class, and takes no candidates")
-            return full_loss(hidden, table, target, loss=self.loss, **options)
-        drawn = self._draw(hidden, target, candidates, table)
-        options.update(log_z=self._learned_log_z(hidden, table), include=include)
-        return functional.sampled_loss(hidden, table, target, drawn, loss=self.loss, **options)
+        if candidates is weights is include is exclude is target_weights is None and self._is_plain:
+            tables = own_parameters(self)
+            count = target.numel() if type(target) is Tensor else 0
+            if count and is_exact_cheaper(count, self.num_classes, hidden):
+                inputs = (hidden, tables["weight"], tables["bias"], target)
+                found = plain_cross_entropy(*inputs, self.ignore_index, self.reduction)
+                if found is not None:
+                    return found
+        lists = {"include": include, "exclude": exclude, "target_weights": target_weights}
+        return head_loss(self, hidden, target, candidates, weights=weights, **lists)
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether this is a dense linear layer with the default loss, and no option."""
+        own, tables = vars(self), own_parameters(self)
+        sampler, weight = own_modules(self).get("sampler"), tables.get("weight")
+        bias = tables.get("bias", False)  # a fixed bias is a buffer
+        if self._ties:
+            self._table()
+        return (
+            self._estimates
+            and type(sampler) is DefaultSampler
+            and sampler.num_hard is None
+            and (own["scale"], own["softcap"], own["cosine"], own["margin"]) == PLAIN[:4]
+            and not (own["sparse"] or own["label_smoothing"] or own["angular_margin"])
+            and own["backend"] == "auto"
+            and self._retired is None
+            and self._mesh is None
+            and type(self) is Head
+            and type(weight) is nn.Parameter
+            and len(weight) == own["num_classes"] == sampler.num_classes
+            and (bias is None or (type(bias) is nn.Parameter and len(bias) == len(weight)))
+        )
 
     def extra_repr(self) -> str:
         always = (
@@ -213,3 +246,36 @@ class Head(FullySharded, Catalogue, ExactMethods):
             f"bias={self.bias is not None}, sparse={self.sparse}"
         )
         return ", ".join(filter(None, [always, self._score_options(), *self._training_options()]))
+
+
+def head_loss(
+    head: HeadBase,
+    hidden: Tensor,
+    target: Tensor,
+    candidates: Candidates | None,
+    *,
+    include: Tensor | None,
+    **options: Any,
+) -> Tensor:
+    """The call of any head. `options` are its `weights`, `exclude` and `target_weights`."""
+    queries, table = head._training_inputs(hidden, target)
+    options.update(ignore_index=head.ignore_index, reduction=head.reduction)
+    options.update(label_smoothing=head.label_smoothing, backend=head.backend)
+    if isinstance(head.loss, ExhaustiveLoss):
+        if candidates is not None:
+            raise ValueError(f"{head.loss!r} visits every class, and takes no candidates")
+        return full_loss(queries, table, target, loss=head.loss, **options)
+    if candidates is None and not head.training:
+        has_margin = table.transform is not None and table.transform.has_margin
+        has_options = has_margin or head.label_smoothing or options["exclude"] is not None
+        if isinstance(head, ExactMethods) and not (has_options or head.loss.multi_label):
+            return exact_loss(hidden, table, target, loss=Softmax(), nll=head.nll, **options)
+        table = table.whole() or table
+        if isinstance(missing := head._missing_log_q(table), Tensor):
+            table.bias = missing if table.bias is None else widen(table.bias) + missing
+        loss = FullLogistic() if head.loss.multi_label else Softmax()
+        return exact_loss(queries, table, target, loss=loss, nll=None, **options)
+    drawn = head._draw(queries, target, candidates, table)
+    options.update(log_z=head._learned_log_z(queries, table), include=include)
+    loss = ESTIMATE if isinstance(drawn, BaseDraw) and head._estimates else head.loss
+    return functional.sampled_loss(queries, table, target, drawn, loss=loss, **options)

@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from fewmax._checks import as_size
-from fewmax._core.hard_negatives import NEEDS_TABLE
 from fewmax._core.head_base import HeadBase
+from fewmax._core.screening.plan import NEEDS_TABLE
 from fewmax._core.shapes import without_padding
 from fewmax._core.tables import ComputedTable, Table
 from fewmax._core.towers import as_queries, as_table, check_temperature
-from fewmax.head import Head
+from fewmax.candidates import Candidates
+from fewmax.head import Head, head_loss
 from fewmax.losses import ExhaustiveLoss, SampledLoss
 from fewmax.samplers import HardNegatives, Sampler
 
@@ -29,7 +30,7 @@ class TwoTowerHead(HeadBase):
             Cosine scores span only 2 / temperature, which bounds how much likelier one class can
             be than another.
 
-    The other arguments are those of `Head`.
+    The other arguments are those of `Head`, but the default sampler draws 1,024 classes uniformly.
 
     Example:
         >>> sampler = samplers.Mixed(samplers.InBatch(num_items), samplers.Uniform(num_items, 256))
@@ -37,6 +38,8 @@ class TwoTowerHead(HeadBase):
         >>> head(user_tower(users), items).backward()
         >>> log_probs, recommended = head.to_head().topk(user_tower(users), 20)
     """
+
+    _has_table = False
 
     def __init__(
         self,
@@ -62,7 +65,20 @@ class TwoTowerHead(HeadBase):
         self._create_log_z(torch.empty(0, device=self._device()))
         self._start_log_z(None)
 
-    forward = Head.forward
+    def forward(
+        self,
+        hidden: Tensor,
+        target: Tensor,
+        *,
+        candidates: Candidates | None = None,
+        weights: Tensor | None = None,
+        include: Tensor | None = None,
+        exclude: Tensor | None = None,
+        target_weights: Tensor | None = None,
+    ) -> Tensor:
+        """The loss, as for `Head`. In eval mode it is exact, so every class is encoded."""
+        lists = {"include": include, "exclude": exclude, "target_weights": target_weights}
+        return head_loss(self, hidden, target, candidates, weights=weights, **lists)
 
     @torch.no_grad()
     def to_head(self, *, batch_size: int = 4096) -> Head:

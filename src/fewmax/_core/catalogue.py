@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from fewmax._checks import as_ids, as_size, check_range
 from fewmax._core import growth
 from fewmax._core.catalogue_state import CatalogueState, bias_shift, resized_flags
-from fewmax._core.hard_negatives import check_loss
+from fewmax._core.screening.plan import check_loss
 from fewmax._peers import is_dtensor, link, peers_of
 from fewmax.losses import SampledLoss
 from fewmax.optim.growth import by_row, padded, resized_state, states_of

@@ -10,18 +10,18 @@ from torch import Tensor, nn
 
 from fewmax._checks import as_ids, as_size, check_choice
 from fewmax._compat import own_parameters, state_metadata
-from fewmax._core.hard_negatives import check_loss
 from fewmax._core.options import check_smoothing
+from fewmax._core.screening.plan import Route, check_loss, choose_route, obstacle
 from fewmax._core.shapes import REDUCTIONS, flatten_hidden
 from fewmax._core.tables import Table
 from fewmax._kernels import backends
 from fewmax._kernels.reference.scores import widen
 from fewmax.candidates import Candidates
-from fewmax.losses import ExhaustiveLoss, SampledLoss, SampledSoftmax
+from fewmax.losses import ExhaustiveLoss, ImportanceSampling, SampledLoss, SampledSoftmax
 from fewmax.losses.base import fused_formula
 from fewmax.samplers import HardNegatives, Sampler, Uniform
+from fewmax.samplers.default import NUM_SAMPLES, NUM_SCREENED, DefaultSampler
 
-DEFAULT_NUM_SAMPLES = 1024
 PIECE = 1 << 20  # classes to start at a time, so that no temporary is as long as a large table
 MAX_FIRST_LOG_Z_ERROR = math.log(1000)
 
@@ -30,6 +30,8 @@ class HeadBase(nn.Module):
     log_z_weight: nn.Parameter | None
     log_z_bias: nn.Parameter | None
     label_smoothing: float = 0.0  # for a pickle that has none
+    _default_loss: SampledSoftmax | None = None  # the head's own choice, if it was given no loss
+    _has_table = True  # which screening needs
 
     def __init__(
         self,
@@ -45,16 +47,18 @@ class HeadBase(nn.Module):
         super().__init__()
         self.in_features = as_size("in_features", in_features)
         self.num_classes = as_size("num_classes", num_classes)
-        self.loss = SampledSoftmax() if loss is None else loss
+        if loss is None:
+            loss = self._default_loss = SampledSoftmax()
+        self.loss = loss
         if not isinstance(self.loss, SampledLoss | ExhaustiveLoss):
             raise TypeError(f"loss must be a loss object, such as losses.NCE(); got {loss!r}")
         check_choice("reduction", reduction, REDUCTIONS)
-        check_smoothing(label_smoothing, self.loss)
+        is_screened = self._has_table if sampler is None else isinstance(sampler, HardNegatives)
+        check_smoothing(label_smoothing, self.loss, is_screened)
         self.label_smoothing = float(label_smoothing)
         backends.select(torch.empty(0), backend).check_formula(fused_formula(self.loss))
         self._has_default_sampler = sampler is None
-        if sampler is None and isinstance(self.loss, SampledLoss):
-            sampler = Uniform(num_classes, DEFAULT_NUM_SAMPLES)
+        sampler = self._default_sampler() if sampler is None else sampler
         if not isinstance(sampler, Sampler | None):
             raise TypeError(
                 f"sampler must be a sampler object, such as samplers.Uniform({num_classes}, 1024); "
@@ -72,6 +76,24 @@ class HeadBase(nn.Module):
     def self_normalized(self) -> bool:
         """Whether training drives `score` towards log p, with no sum over the classes."""
         return self.loss.self_normalized
+
+    def _default_sampler(self) -> Sampler | None:
+        loss = self.loss
+        if not isinstance(loss, SampledLoss):
+            return None
+        # A user's own loss may need a shared Q without saying so.
+        if not self._has_table or obstacle(loss) or fused_formula(loss) is None:
+            return Uniform(self.num_classes, NUM_SAMPLES)
+        num_samples = (
+            NUM_SCREENED if self._estimates or type(loss) is ImportanceSampling else NUM_SAMPLES
+        )
+        return DefaultSampler(self.num_classes, self.in_features, num_samples)
+
+    @property
+    def _estimates(self) -> bool:
+        """Whether the loss is the default, which on a screened draw estimates the cross-entropy."""
+        loss = self._default_loss
+        return loss is self.loss and not loss.z_penalty and loss.remove_hits is None
 
     def _check_sampler(self) -> None:
         if (sampler := self.sampler) is not None and sampler.num_classes != self.num_classes:
@@ -141,12 +163,19 @@ class HeadBase(nn.Module):
                 "log_z='learned', unless the weights are already trained for this loss"
             )
 
+    def _training_inputs(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Table]:
+        raise NotImplementedError
+
     def _draw(
         self, hidden: Tensor, target: Tensor, given: Candidates | None, table: Table
     ) -> Candidates:
         if given is None:
             sampler = self.sampler
             assert sampler is not None
+            if isinstance(sampler, HardNegatives):
+                route = choose_route(sampler, table, hidden, math.prod(hidden.shape[:-1]))
+                if route is not Route.CLUSTERS and type(sampler) is DefaultSampler:
+                    return sampler._without_draw(target)
             table.show_to(sampler)
             return sampler(self._targets_for_sampler(target, sampler), hidden=hidden)
         if self.loss.omits_log_q and self._has_default_sampler:
@@ -162,6 +191,12 @@ class HeadBase(nn.Module):
             target = as_ids("target", target)
             return target.masked_fill(target == self.ignore_index, -1)
         return target
+
+    def _missing_log_q(self, table: Table, ids: Tensor | None = None) -> Tensor | float:
+        """The log Q that the loss left out of the scores of `ids`, or of every row."""
+        if self.sampler is None or not self.loss.omits_log_q:
+            return 0.0
+        return self.loss.correction(self.sampler.log_q(table.row_classes() if ids is None else ids))
 
     def _fixed_log_z(self) -> float:
         return 0.0 if isinstance(self.loss.log_z, str | None) else self.loss.log_z

@@ -8,7 +8,7 @@ from torch import Tensor
 from fewmax._checks import can_read, check_device, check_non_negative, is_checked_on_device
 from fewmax._compat import assert_on_device
 from fewmax._kernels.reference.scores import PLAIN, ScoreTransform
-from fewmax.losses import NCE, NegativeSampling, SampledSoftmax, Softmax
+from fewmax.losses import NCE, ImportanceSampling, NegativeSampling, SampledSoftmax, Softmax
 from fewmax.losses.base import Loss
 
 SMOOTHED_LOSSES = (SampledSoftmax, Softmax, NCE, NegativeSampling)
@@ -48,12 +48,12 @@ def _as_positive(name: str, value: float) -> float:
     return number
 
 
-def check_smoothing(label_smoothing: float, loss: Loss) -> None:
+def check_smoothing(label_smoothing: float, loss: Loss, is_screened: bool = False) -> None:
     if label_smoothing == 0:
         return
     if not 0 <= _as_number("label_smoothing", label_smoothing) <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1; got {label_smoothing!r}")
-    if type(loss) not in SMOOTHED_LOSSES:
+    if type(loss) not in SMOOTHED_LOSSES and not (is_screened and type(loss) is ImportanceSampling):
         reason = "it has no form in which the candidates also count as targets"
         if loss.multi_label:
             reason = "its labels are independent, and form no distribution to smooth"

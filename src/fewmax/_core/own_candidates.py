@@ -1,24 +1,55 @@
-"""A draw with a few more candidates for each example, from `include` or from hard negatives.
+"""A draw with a few more candidates for each example, from `include` or from clusters.
 
 The loss is that of both lists joined. Where the formula allows, a shared draw keeps its matrix
 products, and the example's own candidates are added to their result.
 """
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewmax._core.class_lists import NO_CLASS, find_excluded, with_removed
+from fewmax._core.class_lists import (
+    NO_CLASS,
+    find_excluded,
+    with_removed,
+    with_replaced,
+    without_targets,
+)
+from fewmax._core.retired import without_retired
+from fewmax._core.tables import Table
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import OwnCandidates, Problem
 from fewmax._kernels.reference.backend import Backend
 from fewmax.candidates import Candidates
-from fewmax.losses import ImportanceSampling
+from fewmax.losses import ImportanceSampling, SampledSoftmax
 from fewmax.losses.base import fused_formula
 
 PARTITION = ImportanceSampling()  # its loss is log Ẑ − s(t)
+
+
+class ClassLists(NamedTuple):
+    """A call's `include` and `exclude`, as (N, any length) with NO_CLASS for padding."""
+
+    included: Tensor | None = None
+    excluded: Tensor | None = None
+
+
+def with_lists(problem: Problem, table: Table, lists: ClassLists) -> Problem:
+    """Apply the lists and the table's retired classes to a plain draw."""
+    drawn, target, loss = problem.candidates, problem.target, problem.loss
+    smooths = isinstance(loss, SampledSoftmax) and loss.remove_hits is None
+    if lists.included is not None or (smooths and problem.label_smoothing > 0):
+        drawn = with_replaced(drawn, target)
+    if lists.excluded is not None:
+        excluded = without_targets(lists.excluded, target)
+        drawn = with_removed(drawn, find_excluded(drawn.ids, excluded))
+    if table.retired is not None:
+        drawn = without_retired(drawn, table.retired, target, problem.ignore_index)
+    problem = problem._replace(candidates=drawn)
+    return problem if lists.included is None else with_included(problem, lists.included)
 
 
 def with_stratum(
@@ -55,13 +86,19 @@ def with_included(problem: Problem, included: Tensor) -> Problem:
 
 def joined_if_needed(problem: Problem) -> Problem:
     """With one list for each example, unless the loss can take the two apart."""
-    own, drawn, formula = problem.own, problem.candidates, problem.formula
+    drawn, formula = problem.candidates, problem.formula
     is_separable = formula is not None and not formula.blackout and problem.is_plain_loss
-    if own is None or (is_separable and drawn.ids.dim() == 1 and len(drawn.ids)):
+    return problem if is_separable and drawn.ids.dim() == 1 and len(drawn.ids) else joined(problem)
+
+
+def joined(problem: Problem) -> Problem:
+    """With the draw and each example's own candidates in one list."""
+    own, drawn = problem.own, problem.candidates
+    if own is None:
         return problem
     shape = (len(own.ids), k := drawn.ids.shape[-1])
     assert drawn.removed is not None
-    joined = Candidates(
+    both = Candidates(
         torch.cat([drawn.ids.expand(shape), own.ids], 1),
         torch.cat([drawn.log_q.expand(shape), own.log_q], 1),
         drawn.target_log_q,
@@ -70,7 +107,7 @@ def joined_if_needed(problem: Problem) -> Problem:
         ),
         torch.cat([drawn.removed, own.removed], 1),
     )
-    return problem._replace(candidates=joined, own=None)
+    return problem._replace(candidates=both, own=None)
 
 
 def single_loss(backend: Backend, problem: Problem) -> Tensor:

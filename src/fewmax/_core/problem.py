@@ -10,20 +10,16 @@ from fewmax._core.class_lists import (
     NO_CLASS,
     find_excluded,
     flatten_lists,
-    with_removed,
-    with_replaced,
     without_targets,
 )
-from fewmax._core.hard_negatives import with_hard_negatives
 from fewmax._core.options import check_margin, check_smoothing, with_target_weights
-from fewmax._core.own_candidates import joined_if_needed, with_included
-from fewmax._core.retired import is_retired, without_retired
+from fewmax._core.own_candidates import ClassLists, joined_if_needed, with_lists
+from fewmax._core.retired import is_retired
+from fewmax._core.screening.draw import screened
 from fewmax._core.shapes import flatten_hidden, flatten_target
 from fewmax._core.tables import Table
-from fewmax._kernels import backends
 from fewmax._kernels.problem import Problem
 from fewmax.candidates import Candidates
-from fewmax.losses import SampledSoftmax
 from fewmax.losses.base import SampledLoss, fused_formula
 from fewmax.samplers.hard_negatives import BaseDraw
 
@@ -45,47 +41,52 @@ def make_problem(
 ) -> Problem:
     """Its ids are still classes: `table.with_rows` makes them row numbers."""
     flat, target = flatten_hidden(hidden, table.weight), flatten_target(given, hidden, ignore_index)
-    check_smoothing(label_smoothing, loss)
+    check_smoothing(label_smoothing, loss, is_screened := isinstance(candidates, BaseDraw))
     check_margin(table.transform, target, loss)
     if target_weights is not None:
         soft = (target_weights, given, target, hidden, loss, ignore_index)
         target, target_weights = with_target_weights(*soft)
-    draw, candidates = candidates, _flatten_candidates(candidates, hidden, given, target)
     if include is not None and loss.omits_log_q:
         raise ValueError(
             f"{loss!r} is corrected by a Q that all examples share, so takes no include="
         )
     included = excluded = None
-    if include is not None:
-        included = flatten_lists("include", include, hidden, table.num_classes, ignore_index)
-        included = included if included.shape[1] else None
-    smooths = label_smoothing > 0 and isinstance(loss, SampledSoftmax) and loss.remove_hits is None
-    if included is not None or isinstance(draw, BaseDraw) or smooths:
-        candidates = with_replaced(candidates, target)
     if exclude is not None:
         excluded = flatten_lists("exclude", exclude, hidden, table.num_classes, ignore_index)
-        excluded = without_targets(excluded, target)
-        candidates = with_removed(candidates, find_excluded(candidates.ids, excluded))
-    if table.retired is not None:
-        candidates = without_retired(candidates, table.retired, target, ignore_index)
-    log_z, formula = _flatten_log_z(log_z, loss, hidden), fused_formula(loss)
-    inputs = (flat, table.weight, table.bias, log_z, target, candidates)
-    num_live = table.num_classes - table.num_retired
-    options = (table.transform, target_weights, None, label_smoothing, num_live)
-    problem = Problem(*inputs, loss, formula, table.sparse, ignore_index, reduction, *options)
-    if included is not None:
-        problem = with_included(problem, _still_wanted(included, excluded, table))
-    if isinstance(draw, BaseDraw):
-        lists = [each for each in (included, excluded) if each is not None]
-        left_out = torch.cat([target.new_empty(len(target), 0), *lists], 1)
-        problem = with_hard_negatives(
-            problem, draw, table, left_out, backends.select(flat, backend)
-        )
+    if include is not None:
+        included = flatten_lists("include", include, hidden, table.num_classes, ignore_index)
+        included = _still_wanted(included, excluded, target, table) if included.shape[1] else None
+    problem = Problem(
+        hidden=flat,
+        weight=table.weight,
+        bias=table.bias,
+        log_z=_flatten_log_z(log_z, loss, hidden),
+        target=target,
+        candidates=_flatten_candidates(candidates, hidden, given, target),
+        loss=loss,
+        formula=fused_formula(loss),
+        sparse=table.sparse,
+        ignore_index=ignore_index,
+        reduction=reduction,
+        transform=table.transform,
+        target_weights=target_weights,
+        label_smoothing=label_smoothing,
+        num_classes=table.num_classes - table.num_retired,
+    )
+    if is_screened:
+        assert isinstance(candidates, BaseDraw)
+        lists = ClassLists(included, excluded)
+        problem = screened(problem, candidates, table, lists, backend)
+    else:
+        problem = with_lists(problem, table, ClassLists(included, excluded))
     return problem if problem.own is None else joined_if_needed(problem)
 
 
-def _still_wanted(included: Tensor, excluded: Tensor | None, table: Table) -> Tensor:
+def _still_wanted(
+    included: Tensor, excluded: Tensor | None, target: Tensor, table: Table
+) -> Tensor:
     if excluded is not None:
+        excluded = without_targets(excluded, target)
         included = included.masked_fill(find_excluded(included, excluded), NO_CLASS)
     if table.retired is not None:
         included = included.masked_fill(is_retired(included, table.retired), NO_CLASS)

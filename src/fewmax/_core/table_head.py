@@ -44,8 +44,12 @@ class TableHead(HeadBase):
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for tie in self._ties:
             tie.follow(self)
-        if isinstance(self.sampler, HardNegatives) and not self.weight.is_meta:
-            self.sampler._tree_for(self.weight)  # a new head's state is what some loaders fill
+        if (
+            isinstance(sampler := self.sampler, HardNegatives)
+            and sampler._has_clusters
+            and not self.weight.is_meta
+        ):
+            sampler._tree_for(self.weight)  # in-place loaders restore only the keys that exist
         super()._save_to_state_dict(state, prefix, keep_vars)
 
     def _num_rows(self) -> int:
@@ -75,12 +79,6 @@ class TableHead(HeadBase):
     def _queries(self, hidden: Tensor) -> Tensor:
         """What the weight's rows are multiplied with."""
         return hidden
-
-    def _missing_log_q(self, table: Table, ids: Tensor | None = None) -> Tensor | float:
-        """The log Q that the loss left out of the scores of `ids`, or of every row."""
-        if self.sampler is None or not self.loss.omits_log_q:
-            return 0.0
-        return self.loss.correction(self.sampler.log_q(table.row_classes() if ids is None else ids))
 
 
 def _changed(transform: ScoreTransform, *names: str) -> list[str]:

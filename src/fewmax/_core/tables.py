@@ -16,7 +16,6 @@ from fewmax._core.blocks import Scorer
 from fewmax._core.class_lists import NO_CLASS
 from fewmax._core.filters import Filter
 from fewmax._kernels.problem import Problem
-from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import ScoreTransform, all_scores, gather_rows
 from fewmax.samplers import Sampler
 
@@ -26,6 +25,7 @@ class Table:
 
     retired: Tensor | None = None  # (V,) booleans by class, which training leaves out
     num_retired = 0
+    num_shards = 1
 
     def __init__(
         self,
@@ -45,11 +45,22 @@ class Table:
         """The weights and biases of `ids`. Those that are not `wanted` may hold anything finite."""
         return gather_rows(self.weight, self.bias, ids, self.sparse)
 
-    def member_scores(
-        self, backend: Backend, problem: Problem, members: Tensor, nodes: Tensor
-    ) -> Tensor:
-        """Each example's scores for the classes `members[nodes]`, flat, and −∞ for padding."""
-        return backend.member_scores(problem, members, nodes)
+    def on_shards(
+        self, function: Callable[..., tuple[Tensor, ...]], hidden: Tensor, *lists: Tensor
+    ) -> tuple[Tensor, ...]:
+        """`function(hidden, *lists)` wherever there are rows, with each result as (shards, N, ...).
+
+        The lists are (N, any length), padded with NO_CLASS. Nothing has a gradient.
+        """
+        return tuple(each[None] for each in function(hidden, *lists))
+
+    def rows_of(self, ids: Tensor) -> Tensor:
+        """The row of each class in this process's weight, or NO_CLASS."""
+        return ids
+
+    def most_examples(self, count: int) -> int:
+        """The largest batch of any process that shares this table, given this one's."""
+        return count
 
     def whole(self) -> "Table | None":
         """A local table of every class, if this process can have one."""

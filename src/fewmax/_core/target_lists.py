@@ -13,11 +13,13 @@ from torch.nn import functional as F
 
 from fewmax._checks import check_range
 from fewmax._core.class_lists import NO_CLASS, find_excluded, with_removed
-from fewmax._core.own_candidates import own_terms, single_loss, without_replaced
+from fewmax._core.own_candidates import joined, own_terms, single_loss, without_replaced
 from fewmax._kernels.padding import Batch
-from fewmax._kernels.problem import OwnCandidates, Problem
+from fewmax._kernels.problem import Factors, OwnCandidates, Problem
 from fewmax._kernels.reference.backend import Backend
+from fewmax._kernels.reference.scores import PLAIN, gather_bias
 from fewmax.candidates import Candidates
+from fewmax.losses import ImportanceSampling
 
 
 class TargetLists(Batch):
@@ -26,10 +28,16 @@ class TargetLists(Batch):
     Attributes:
         ids: their targets, with each list's first one in place of its padding.
         present: where `ids` is no padding.
+        weights: of each target. `mean` divides by their sum, unless they are `is_normalized`.
     """
 
     def __init__(
-        self, target: Tensor, num_classes: int, ignore_index: int, weights: Tensor | None = None
+        self,
+        target: Tensor,
+        num_classes: int,
+        ignore_index: int,
+        weights: Tensor | None = None,
+        is_normalized: bool = False,
     ) -> None:
         present = target != ignore_index
         columns = torch.arange(target.shape[1], device=target.device)
@@ -37,28 +45,28 @@ class TargetLists(Batch):
         filled = self.fill(target)
         super().__init__(filled[:, 0], num_classes, ignore_index)
         self.ids, self.present = self.select(filled), self.select(present)
-        self._weights = self.present if weights is None else self.select(weights)
+        self.weights = self.present if weights is None else self.select(weights)
+        self._is_normalized = is_normalized
         check_range("target", self.ids, num_classes)
 
     def fill(self, per_target: Tensor) -> Tensor:
         return per_target.gather(1, self._columns)
 
     def sum(self, per_target: Tensor) -> Tensor:
-        return (torch.where(self.present, per_target, 0) * self._weights.to(per_target.dtype)).sum(
-            1
-        )
+        return (torch.where(self.present, per_target, 0) * self.weights.to(per_target.dtype)).sum(1)
 
     def mean(self, per_target: Tensor) -> Tensor:
-        total = self._weights.sum(1, dtype=per_target.dtype)
+        if self._is_normalized:
+            return self.sum(per_target)
+        total = self.weights.sum(1, dtype=per_target.dtype)
         return self.sum(per_target) / total.where(total != 0, 1)
 
 
 def list_loss(backend: Backend, problem: Problem) -> Tensor:
     """For `target` (N, T), and candidates whose per-target fields are (N, T)."""
     drawn, reduction = problem.candidates, problem.reduction
-    lists = TargetLists(
-        problem.target, len(problem.weight), problem.ignore_index, problem.target_weights
-    )
+    weights = (problem.target_weights, problem.num_uniform > 0)
+    lists = TargetLists(problem.target, len(problem.weight), problem.ignore_index, *weights)
     replaces = None if drawn.replaces is None else lists.fill(drawn.replaces)
     drawn = replace(drawn, target_log_q=lists.fill(drawn.target_log_q), replaces=replaces)
     own = problem.own and problem.own._replace(replaces=lists.fill(problem.own.replaces))
@@ -71,6 +79,8 @@ def _list_losses(backend: Backend, problem: Problem, lists: TargetLists) -> Tens
     formula, smoothing = problem.formula, problem.label_smoothing
     if problem.loss.multi_label:
         return _logistic(backend, problem, lists)
+    if problem.is_screened and type(problem.loss) is ImportanceSampling:
+        return lists.mean(_estimates(backend, joined(problem), lists))
     if formula is None or problem.has_margin:
         return _pair_by_pair(backend, problem, lists)
     if formula.removes_hits or formula.z_penalty or formula.blackout:
@@ -146,6 +156,38 @@ def _softmax(backend: Backend, problem: Problem, lists: TargetLists, replacing: 
         )
         negatives = torch.cat([negatives.expand_as(positives)[..., None], terms], 2).logsumexp(2)
     return lists.mean(-F.logsigmoid(positives - negatives))
+
+
+def _estimates(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor:
+    """Each target's log Ẑ − s(t). All the targets count exactly in Ẑ, so one sum serves them."""
+    drawn, ids, transform = problem.candidates, lists.ids, problem.transform or PLAIN
+    every, count = torch.cat([ids, drawn.ids], 1), ids.shape[1]
+    if problem.has_margin:
+        linear = transform._replace(softcap=None, inner_bias=False)
+        factors = Factors(problem.hidden, problem.weight, None, problem.sparse, linear)
+        products = backend.paired_scores(factors, every)
+        bias = None if problem.bias is None else gather_bias(problem.bias, every, problem.sparse)
+        scores, marked = (
+            transform.finish(each, bias) for each in (products, transform.with_margin(products))
+        )
+    else:
+        scores = marked = backend.paired_scores(problem, every)
+    ordered, order = ids.sort(stable=True)
+    is_repeat = F.pad(ordered[:, 1:] == ordered[:, :-1], (1, 0)).gather(1, order.argsort())
+    is_gone = find_excluded(drawn.ids, ids)
+    is_gone = is_gone if drawn.removed is None else is_gone | drawn.removed
+    log_q = F.pad(drawn.log_q.to(scores.dtype), (count, 0))
+    log_q = log_q.masked_fill(torch.cat([is_repeat, is_gone], 1), torch.inf)
+    if not problem.has_margin:
+        return -(scores[:, :count] - (scores - log_q).logsumexp(1, keepdim=True))
+
+    # Each real target in turn has the margin, also while a uniform class is the label.
+    real = count - problem.num_uniform
+    scores = torch.where(every[:, None] == ids[:, :real, None], marked[:, None], scores[:, None])
+    losses = (scores - log_q[:, None]).logsumexp(2, keepdim=True) - scores[..., :count]
+    shares = lists.weights[:, :real, None].to(losses.dtype)
+    uniform = (losses[..., real:] * shares).sum(1) / shares.sum(1).clamp(min=1e-30)
+    return torch.cat([losses.diagonal(0, 1, 2), uniform], 1)
 
 
 def _pair_by_pair(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor:

@@ -1,7 +1,7 @@
 """The one description of a sampled loss that every back end takes."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
@@ -22,6 +22,16 @@ class OwnCandidates(NamedTuple):
     log_q: Tensor
     removed: Tensor
     replaces: Tensor  # in the targets' shape: a place among these, or −1 for the draw's own
+
+
+@dataclass(eq=False)
+class KeptDraw:
+    """A draw that cannot be made again, kept for a checkpointed function's second run."""
+
+    seed: Tensor
+    target: Tensor
+    candidates: Candidates
+    own: OwnCandidates | None
 
 
 class Factors(NamedTuple):
@@ -54,6 +64,9 @@ class Problem(NamedTuple):
     label_smoothing: float = 0.0
     num_classes: int = 0  # V, which smoothing spreads its weight over
     own: OwnCandidates | None = None  # `_core.own_candidates` takes them before a back end sees it
+    is_screened: bool = False  # the candidates come from screening, and not from a plain draw
+    num_uniform: int = 0  # the last targets of each list are uniform classes, for label smoothing
+    kept: KeptDraw | None = None
 
     @property
     def has_margin(self) -> bool:

@@ -16,13 +16,15 @@ NONE = -1  # no row, block or position
 class Pool(NamedTuple):
     """The classes that each example scores: a few blocks, each a list of S rows of the table.
 
-    A class's position is visit · S + slot. Its stratum is visit · width + slot % width.
+    A class's position is block · S + slot. Its stratum is visit · width + slot % width.
     """
 
     width: int  # a power of two, and at least 16
     members: Tensor | None  # (B, S) int32, padded with NONE. None is one block of every row
-    visits: Tensor  # (N, P): each example's blocks, padded with NONE
-    skipped: Tensor  # (N, E, 2): ranges of positions, start and end, that an example leaves out
+    visits: Tensor  # (N, P): each example's distinct blocks, followed by NONE
+    # (N, E, 2): the start and end of each range of positions that an example leaves out.
+    # Where `members` is None, a range holds one position at most.
+    skipped: Tensor
     probes: Tensor  # (N, T): positions whose log û is wanted, or NONE
     log_q: Tensor | None = None  # (B, S), if the members are a sample
     retired: Tensor | None = None  # booleans for the table's rows

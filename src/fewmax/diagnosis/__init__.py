@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from fewmax._checks import as_size
-from fewmax._core.head_base import DEFAULT_NUM_SAMPLES
 from fewmax.diagnosis.advice import ENOUGH, advise, for_hard_negatives
 from fewmax.diagnosis.results import Diagnosis, Trial
 from fewmax.diagnosis.trials import Batch
 from fewmax.head import Head
 from fewmax.samplers import HardNegatives, Uniform
+from fewmax.samplers.default import NUM_SAMPLES
 from fewmax.two_tower import EncodedHead
 
 __all__ = ["Diagnosis", "Trial", "diagnose"]
@@ -54,7 +54,7 @@ def diagnose(
     with torch.inference_mode(False), torch.enable_grad():
         batch = Batch(head, hidden, target, exclude)
         if (own := head.sampler) is None:
-            own = Uniform(head.num_classes, DEFAULT_NUM_SAMPLES).to(hidden.device)
+            own = Uniform(head.num_classes, NUM_SAMPLES).to(hidden.device)
             own.observe_retired(head._retired)
         if num_samples is None:
             sizes = (max(1, round(factor * own.num_samples)) for factor in FACTORS)

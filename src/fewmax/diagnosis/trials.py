@@ -9,10 +9,9 @@ from torch import Tensor
 
 from fewmax._core.class_lists import flatten_lists, without_excluded, without_targets
 from fewmax._core.full_loss import full_loss
-from fewmax._core.hard_negatives import check_loss, fit_clusters
+from fewmax._core.screening.plan import check_loss
 from fewmax._core.shapes import flatten_target
 from fewmax._core.tables import Table
-from fewmax._kernels import backends
 from fewmax._kernels.reference.scores import widen, without_autocast
 from fewmax.diagnosis.results import Trial
 from fewmax.functional import sampled_loss
@@ -108,8 +107,7 @@ class Batch:
             check_loss(self.loss)
         except ValueError:
             return None
-        sampler, backend = HardNegatives(base), backends.select(self.weight, self.head.backend)
-        fit_clusters(sampler, self._table(self.weight, None), backend)
+        sampler = HardNegatives(base)
         return self.trial(sampler, draws, generator)
 
     def _table(self, weight: Tensor, bias: Tensor | None) -> Table:

@@ -1,6 +1,6 @@
 """A table of which each rank holds a shard. All ranks call each method together."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -12,7 +12,6 @@ from fewmax._core.class_lists import NO_CLASS
 from fewmax._core.filters import Filter, Pairs
 from fewmax._core.tables import Table, classes_of, drawn_ids, on_rows
 from fewmax._kernels.problem import Problem
-from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import gather_rows
 from fewmax.distributed.placement import Placement, Route
 from fewmax.distributed.ranks import MappedGradient
@@ -24,7 +23,7 @@ class ShardedTable(Table):
     def __init__(self, shard: Table, placement: Placement) -> None:
         super().__init__(shard.weight, shard.bias, shard.sparse, shard.transform)
         self.num_classes, self._placement = placement.num_classes, placement
-        self._ranks = placement.ranks
+        self._ranks, self.num_shards = placement.ranks, placement.ranks.size
 
     def with_rows(self, problem: Problem) -> Problem:
         # Candidates of padding are not fetched, or their rows would get an optimizer update.
@@ -37,16 +36,19 @@ class ShardedTable(Table):
         route = Route(self._placement, classes_of(problem, uses, self.num_classes))
         return on_rows(problem, uses, route.places, route.ids, *self._fetch(route))
 
-    def member_scores(
-        self, backend: Backend, problem: Problem, members: Tensor, nodes: Tensor
-    ) -> Tensor:
-        """Each shard scores its own classes, since a score is far smaller than a row."""
-        placement, (examples, counts) = self._placement, self._all_examples(problem.hidden.detach())
-        ids = self._ranks.concatenate(members[nodes].flatten(1), counts).long()
-        is_own = (ids != NO_CLASS) & (placement.owners(ids) == self._ranks.rank)
-        shard = problem._replace(hidden=examples)
-        scores = backend.paired_scores(shard, placement.rows(ids).where(is_own, NO_CLASS))
-        return self._send_back(scores, counts).amax(0)
+    def on_shards(
+        self, function: Callable[..., tuple[Tensor, ...]], hidden: Tensor, *lists: Tensor
+    ) -> tuple[Tensor, ...]:
+        examples, counts = self._all_examples(hidden.detach())
+        results = function(examples, *(self._all_lists(each, counts, NO_CLASS) for each in lists))
+        return tuple(self._send_back(each, counts) for each in results)
+
+    def rows_of(self, ids: Tensor) -> Tensor:
+        is_own = (ids != NO_CLASS) & (self._placement.owners(ids) == self._ranks.rank)
+        return self._placement.rows(ids).where(is_own, NO_CLASS)
+
+    def most_examples(self, count: int) -> int:
+        return max(self._ranks.gather_numbers([count], self.weight.device)[0])
 
     def gather(self, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor | None]:
         route = Route(self._placement, ids[wanted])
@@ -113,7 +115,7 @@ class ShardedTable(Table):
     def count_ahead(self, hidden: Tensor, score: Scorer, bars: Bars, left_out: Filter) -> Tensor:
         (examples, counts), shard = self._all_examples(hidden), self._shard()
         ids, levels, margins = (self._all_lists(each, counts) for each in bars)
-        every = (self._own_rows(ids), levels, margins)
+        every = (self.rows_of(ids), levels, margins)
         found = [
             shard.count_ahead(examples[run], score, Bars(*(each[run] for each in every)), own)
             for run, own in self._all_filters(left_out, counts)
@@ -127,7 +129,7 @@ class ShardedTable(Table):
             lists = self.weight.new_empty(counts[ranks.rank], 0, dtype=torch.long)
         elif isinstance(lists, Pairs):
             lists = lists.padded(counts[ranks.rank])
-        lists = self._own_rows(self._all_lists(lists, counts, NO_CLASS))
+        lists = self.rows_of(self._all_lists(lists, counts, NO_CLASS))
         if not any(ranks.gather_numbers([int(own.mask is not None)], lists.device)[0]):
             yield slice(None), Filter(None, lists if lists.shape[1] else None)
             return
@@ -152,11 +154,6 @@ class ShardedTable(Table):
             return lists.new_empty(sum(counts), 0)
         lists = F.pad(lists, (0, width - lists.shape[1]), value=padding)
         return self._ranks.concatenate(lists, counts)
-
-    def _own_rows(self, ids: Tensor) -> Tensor:
-        """The row of each class in this shard, or NO_CLASS."""
-        is_own = (ids != NO_CLASS) & (self._placement.owners(ids) == self._ranks.rank)
-        return self._placement.rows(ids).where(is_own, NO_CLASS)
 
     def _fetch(self, route: Route) -> tuple[Tensor, Tensor | None]:
         """The weights and biases of `route.ids`, or a row of zeros if there are none."""

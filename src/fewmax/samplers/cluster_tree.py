@@ -1,7 +1,8 @@
-"""A tree of spherical k-means clusters over a table's rows, refreshed a few rows at a time.
+"""Coarse spherical k-means clusters of a table's rows, refreshed a few rows at a time.
 
-Every shape is fixed and nothing synchronises with a GPU. A refresh draws nothing, so ranks that
-give it the same vectors keep the same tree.
+Past a few thousand clusters, their centroids are clustered in turn. Every shape is fixed and
+nothing synchronises with a GPU. A refresh draws nothing, so ranks that give it the same vectors
+keep the same tree.
 """
 
 import math
@@ -16,14 +17,15 @@ from fewmax._kernels.cpu import memory
 from fewmax._kernels.problem import Factors
 from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import unit_length
+from fewmax._kernels.strata import NONE, Pool
 
-NONE = -1  # no item, node or slot
-# A saved state is read by the layout that the next three lines give.
-CLUSTER_SIZE, BRANCHING, MOST_AT_TOP = 16, 16, 1024
-CENTROID_FLOATS = 5  # for each class, at most: wide rows get larger clusters
-SPARE_ROOM, SLOT_MULTIPLE = 1.5, 8  # the kernels score eight slots at a time
-BEAM, CHOICES, SHALLOW = 8, 4, 3
-RECENTRINGS = 2  # of each node in a sweep, which then does the work of two
+# A saved state is read by the layout that the next two lines give.
+CLUSTER_SIZE, BRANCHING, MOST_AT_TOP = 80, 32, 4096
+SPARE_ROOM, WIDTH = 1.5, 16  # a node has room for whole rows of a pool of this width
+BEAM, CHOICES = 8, 4
+TOP_WIDTH = 64
+SHARPNESS = 2000.0  # cosines times this leave the scan's draws no choice but the best
+RECENTRINGS = 1  # of each node in a sweep
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 # Vectors for ids, with zeros for NONE and for what belongs in no cluster. A vector's length is its
@@ -45,7 +47,7 @@ class Level:
     def __init__(self, slots: Tensor, centroids: Tensor, size: int) -> None:
         """Any `slots` will do: one that is out of range or taken twice becomes NONE."""
         self.centroids, self.size = memory.empty_like(centroids).copy_(centroids), size
-        self.capacity = SLOT_MULTIPLE * math.ceil(SPARE_ROOM * size / SLOT_MULTIPLE)
+        self.capacity = WIDTH * math.ceil(SPARE_ROOM * size / WIDTH)
         limit = len(centroids) * self.capacity
         slots = F.pad(slots.int(), (0, 1), value=NONE)
         slots = slots.where((slots >= 0) & (slots < limit), limit)
@@ -57,10 +59,6 @@ class Level:
 
     def node_of(self, items: Tensor) -> Tensor:
         return self.slots[items].long() // self.capacity
-
-    def member_at(self, nodes: Tensor, places: Tensor) -> Tensor:
-        """`members[nodes]`, flat for each row of `nodes`, at that row's `places`."""
-        return self.members[nodes.gather(1, places // self.capacity), places % self.capacity].long()
 
     def move(self, items: Tensor, choices: Tensor) -> None:
         """Each of the distinct `items` goes to its first choice with room, or else stays."""
@@ -95,10 +93,9 @@ class Level:
         self.centroids[nodes] = unit_length(sums)
 
 
-def layout(num_classes: int, dim: int) -> list[tuple[int, int]]:
+def layout(num_classes: int) -> list[tuple[int, int]]:
     """From the leaves up, each level's number of nodes and their mean size."""
-    size = max(CLUSTER_SIZE, math.ceil(dim / CENTROID_FLOATS))
-    levels = [(math.ceil(num_classes / size), size)]
+    levels = [(math.ceil(num_classes / CLUSTER_SIZE), CLUSTER_SIZE)]
     while levels[-1][0] > MOST_AT_TOP:
         levels.append((math.ceil(levels[-1][0] / BRANCHING), BRANCHING))
     return levels
@@ -120,17 +117,21 @@ class ClusterTree:
     """
 
     def __init__(self, levels: list[Level], progress: Tensor) -> None:
-        self.levels, self.progress = levels, progress
+        self.levels, self.progress, self._is_fitted = levels, progress, False
 
-    @property
-    def thrift(self) -> int:
-        """A deep tree outgrows the cache, so it is searched and refreshed with half the effort."""
-        return 1 if len(self.levels) <= SHALLOW else 2
+    def is_new(self) -> bool:
+        """Whether no class has had a turn. A GPU synchronises until one has."""
+        self._is_fitted = self._is_fitted or bool(self.progress)
+        return not self._is_fitted
+
+    def mark_fitted(self, classes: int) -> None:
+        self.progress += classes
+        self._is_fitted = True
 
     @classmethod
     def empty(cls, num_classes: int, dim: int, device: torch.device) -> "ClusterTree":
         levels, items = [], num_classes
-        for nodes, size in layout(num_classes, dim):
+        for nodes, size in layout(num_classes):
             slots = torch.full((items,), NONE, dtype=torch.int32, device=device)
             levels.append(Level(slots, torch.zeros(nodes, dim, device=device).float(), size))
             items = nodes
@@ -143,16 +144,16 @@ class ClusterTree:
 
         The result is padded with NONE, which is all that a query gets unless it is `wanted`.
         """
-        top, centroids, beam = len(self.levels) - 1, self.levels[-1].centroids, BEAM // self.thrift
-        nodes = backend.best_rows(
-            queries, centroids, min(count if top == level else beam, len(centroids))
-        )
-        nodes = nodes.where(wanted[:, None], NONE)
-        for index in range(top - 1, level - 1, -1):
-            above, factors = self.levels[index + 1], Factors(queries, self.levels[index].centroids)
-            scores = backend.member_scores(factors, above.members, nodes)
-            places = backend.best_places(scores, count if index == level else beam)
-            nodes = above.member_at(nodes, places)
+        queries, visits = unit_length(queries) * SHARPNESS, wanted[:, None].long() - 1
+        nothing = visits.new_empty(len(visits), 0, 2)
+        pool = Pool(TOP_WIDTH, None, visits, nothing, nothing[..., 0])
+        for index in range(len(self.levels) - 1, level - 1, -1):
+            factors = Factors(queries, self.levels[index].centroids)
+            strata, _ = backend.scan(factors, pool, visits.new_zeros(()))
+            places = backend.best_places(strata.levels, count if index == level else BEAM)
+            nodes = strata.winners.gather(1, places).long()
+            nodes = nodes.where(strata.masses.gather(1, places) > 0, NONE)
+            pool = pool._replace(width=WIDTH, members=self.levels[index].members, visits=nodes)
         return nodes
 
     def refresh(self, backend: Backend, rows: Vectors, turn: Tensor, count: int) -> None:

@@ -1,4 +1,4 @@
-"""A sampler that adds, for each example, classes that the model scores highly."""
+"""A sampler that draws, for each example, from what the model itself predicts."""
 
 import copy
 from dataclasses import dataclass, fields
@@ -8,49 +8,56 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewmax._checks import as_size
+from fewmax._checks import as_ids, as_size
+from fewmax._compat import backward_pass_id
 from fewmax.candidates import Candidates
 from fewmax.samplers.base import LOCK, Sampler
 from fewmax.samplers.cluster_tree import NONE, ClusterTree, Level, layout
 
-STATE = ("class_slots", "node_slots", "centroids", "progress")
+STATE = ("cluster_slots", "parent_slots", "cluster_centroids", "cluster_progress")
+# Release 0.1 kept finer clusters. They are derived from the table, so are made anew.
+OLD_STATE = ("class_slots", "node_slots", "centroids", "progress")
+OLD_NUM_HARD = 6
+MIN_CLUSTERED = 1 << 16  # classes. Fewer are all scanned
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class BaseDraw(Candidates):
-    """The loss adds the hard negatives, since only it has the table and the exclusions."""
+    """The loss does the screening, since only it has the table and the exclusions."""
 
     sampler: "HardNegatives"
     generator: torch.Generator | None
 
 
 class HardNegatives(Sampler):
-    """The draw of `base`, and for each example a few of the classes that it scores highest.
+    """Screening: each example's negatives are drawn from the model's own probabilities.
 
-    At a large V a shared draw almost never holds the classes that compete with the target. This
-    sampler keeps the table's rows in clusters. It scores those nearest to an example's `hidden`,
-    and draws from them by the model's own probabilities. Q is exact and no draw depends on the
-    target, so sampled softmax and NCE stay consistent.
+    A pool of classes is scored in 8 bits, with no gradient. A few are drawn by those scores, and
+    the loss is taken exactly on them. Q is exact, so sampled softmax and NCE stay consistent.
 
-    Each loss in train mode also moves a few rows to their nearest clusters. The clusters take at
-    most 32 bytes a class, and are part of the `state_dict`.
+    The pool is every class, where that is affordable. For a larger table it is the draw of `base`,
+    together with the clusters of rows that are nearest to the example. Each loss in train mode
+    then moves a few rows to their nearest clusters, which are part of the `state_dict`.
+
+    A head without a sampler is screened too. Pass this one to give it counts.
 
     Args:
         base: any other sampler. `num_samples`, `log_q` and a head's first bias are its own.
-        num_hard: the draws for each example, with replacement.
+        num_hard: the negatives of each example. The default is 32, or 16 with clusters, or every
+            class where that is cheaper than screening.
 
     Example:
-        >>> sampler = samplers.HardNegatives(samplers.Unigram(counts, 1024))
+        >>> sampler = samplers.HardNegatives(samplers.Unigram(counts, 4096))
         >>> Head(256, len(counts), sampler=sampler, sparse=True)(hidden, target).backward()
     """
 
-    def __init__(self, base: Sampler, *, num_hard: int = 6) -> None:
+    def __init__(self, base: Sampler, *, num_hard: int | None = None) -> None:
         if not isinstance(base, Sampler) or isinstance(base, HardNegatives):
             raise TypeError(
                 "HardNegatives wraps another sampler, such as samplers.Unigram(counts, 1024); "
                 f"got {base!r:.80}"
             )
-        if as_size("num_hard", num_hard) < 2:
+        if num_hard is not None and as_size("num_hard", num_hard) < 2:
             raise ValueError("num_hard must be at least 2: a target may take the place of one")
         super().__init__(base.num_classes, base.num_samples)
         self.base, self.num_hard, self.reads_targets = base, num_hard, base.reads_targets
@@ -64,7 +71,10 @@ class HardNegatives(Sampler):
         hidden: Tensor | None = None,
         generator: torch.Generator | None = None,
     ) -> Candidates:
-        drawn = self.base(target, hidden=hidden, generator=generator)
+        if backward_pass_id() == -1:
+            drawn = self.base(target, hidden=hidden, generator=generator)
+        else:  # a checkpointed function runs again, and the base must not learn twice
+            drawn = self.base.draw_before_update(target.long(), hidden, generator)
         parts = (getattr(drawn, field.name) for field in fields(Candidates))
         return BaseDraw(*parts, sampler=self, generator=generator)
 
@@ -87,7 +97,11 @@ class HardNegatives(Sampler):
         return resized
 
     def extra_repr(self) -> str:
-        return f"num_hard={self.num_hard}"
+        return "" if self.num_hard is None else f"num_hard={self.num_hard}"
+
+    @property
+    def _has_clusters(self) -> bool:
+        return self.num_classes >= MIN_CLUSTERED
 
     @property
     def _reads_hidden(self) -> bool:  # type: ignore[override]
@@ -96,6 +110,13 @@ class HardNegatives(Sampler):
     @property
     def _reads_table(self) -> bool:
         return self.base._reads_table
+
+    def _without_draw(self, target: Tensor) -> Candidates:
+        """What `forward` stands for where the pool is every class, at no cost."""
+        target = as_ids("target", target)
+        nothing = target.new_empty(0, dtype=torch.float32)
+        unused = nothing.new_empty(()).expand(target.shape)
+        return BaseDraw(target.new_empty(0), nothing, unused, sampler=self, generator=None)
 
     def _with_num_samples(self, num_samples: int) -> Sampler | None:
         if (base := self.base._with_num_samples(num_samples)) is None:
@@ -130,14 +151,14 @@ class HardNegatives(Sampler):
         self, classes: Tensor, nodes: Tensor, centroids: Tensor, progress: Tensor
     ) -> None:
         """The state may be of any number of classes: clusters and levels are cut or added."""
-        dim, levels, items = centroids.shape[1], [], self.num_classes
-        sizes = [count for count, _ in layout(len(classes), dim)]
+        levels, items = [], self.num_classes
+        sizes = [count for count, _ in layout(len(classes))]
         saved = zip(
             torch.cat([classes, nodes]).split([len(classes), *sizes[:-1]]),
             centroids.split(sizes),
             strict=True,
         )
-        for count, size in layout(self.num_classes, dim):
+        for count, size in layout(self.num_classes):
             slots, means = next(saved, (classes[:0], centroids[:0]))
             slots = F.pad(slots, (0, items - len(slots)), value=NONE)
             levels.append(Level(slots, F.pad(means.float(), (0, 0, 0, count - len(means))), size))
@@ -151,6 +172,8 @@ class HardNegatives(Sampler):
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         """A state without clusters loads too, such as one that the base sampler saved alone."""
         saved = [state.pop(prefix + name) for name in STATE if prefix + name in state]
+        for name in OLD_STATE:
+            state.pop(prefix + name, None)
         if not any(key.startswith(f"{prefix}base.") for key in state):
             for key in [key for key in state if key.startswith(prefix)]:
                 state[f"{prefix}base.{key.removeprefix(prefix)}"] = state.pop(key)
@@ -160,13 +183,22 @@ class HardNegatives(Sampler):
             )
         with LOCK:
             self._tree = None
-            if saved:
+            if saved and self._has_clusters:
                 self._set_state(*(each.detach() for each in saved))
         super()._load_from_state_dict(state, prefix, *args)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_is_screening": True}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if not state.pop("_is_screening", False):  # pickled by release 0.1
+            is_default = state["num_hard"] == OLD_NUM_HARD
+            state.update(_tree=None, num_hard=None if is_default else state["num_hard"])
+        super().__setstate__(state)
 
 
 def _is_whole(state: list[Tensor]) -> bool:
     if [each.dim() for each in state] != [1, 1, 2, 0] or not state[0].numel():
         return False
-    sizes = [count for count, _ in layout(len(state[0]), state[2].shape[1])]
+    sizes = [count for count, _ in layout(len(state[0]))]
     return (len(state[1]), len(state[2])) == (sum(sizes[:-1]), sum(sizes))

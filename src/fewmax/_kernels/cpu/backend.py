@@ -6,17 +6,15 @@ from torch import Tensor
 
 from fewmax._checks import can_read, is_plain_array
 from fewmax._compat import direct_apply, never_compiled
-from fewmax._kernels.cpu import memory, partition, ranks, rows, search, tiles, updates
-from fewmax._kernels.cpu.aligned import aligned_empty, padded
+from fewmax._kernels.cpu import partition, ranks, rows, updates
 from fewmax._kernels.cpu.autograd import SampledLoss
 from fewmax._kernels.cpu.block_scores import block_scores, few_products
 from fewmax._kernels.cpu.draw import draw
 from fewmax._kernels.cpu.jit import Ints
-from fewmax._kernels.cpu.lanes import LANES
-from fewmax._kernels.cpu.pairs import NO_BIAS, PairedScores
+from fewmax._kernels.cpu.pairs import PairedScores
 from fewmax._kernels.cpu.screening import calls as screening
 from fewmax._kernels.cpu.screening.rounding import MAX_WIDTH
-from fewmax._kernels.cpu.threads import array, thread_count
+from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Factors, Problem
 from fewmax._kernels.reference.backend import (
@@ -69,63 +67,16 @@ class NumbaBackend(Backend):
             return screening.choose(strata, count, asked, seed)
         return super().choose(strata, count, asked, seed)
 
-    def member_scores(self, factors: Problem | Factors, members: Tensor, nodes: Tensor) -> Tensor:
-        (hidden, weight, bias), transform = factors[:3], factors.transform or PLAIN
-        tables, capacity = [weight] if bias is None else [weight, bias], members.shape[1]
-        is_linear = transform.only_adds_bias and not transform.cosine
-        if not (
-            is_linear and _can_score(*factors[:3]) and all(map(memory.is_float32_array, tables))
-        ):
-            return super().member_scores(factors, members, nodes)
-        assert capacity % LANES == 0
-        threads, scores = thread_count(), memory.empty(nodes.numel(), capacity)
-        groups = rows.group_rows(array(nodes).ravel() % len(members), len(members))
-        size = (threads, padded(capacity))
-        inputs = (
-            array(transform.queries(hidden)),
-            array(weight),
-            NO_BIAS if bias is None else array(bias),
-        )
-        scratch = (np.empty(size, np.int64), np.empty(size, np.float32))
-        search.member_scores(threads, *inputs, array(members), groups, scores.numpy(), scratch)
-        return scores.view(len(nodes), nodes.shape[1] * capacity)
-
     def best_places(self, scores: Tensor, count: int) -> Tensor:
-        if not (is_plain_array(scores) and scores.dtype == torch.float32):
-            return super().best_places(scores, count)
-        threads, width = thread_count(), scores.shape[1]
-        best, keys = np.empty((len(scores), count), np.int64), search.new_keys(threads, width)
-        search.best_places(threads, array(scores), best, keys)
-        return torch.from_numpy(best)
-
-    def best_rows(self, queries: Tensor, rows: Tensor, count: int) -> Tensor:
-        if not (is_plain_array(queries) and is_plain_array(rows)):
-            return super().best_rows(queries, rows, count)
-        threads, best = thread_count(), np.empty((len(queries), count), np.int64)
-        panels = tiles.pack_rows(threads, array(rows), np.arange(len(rows)), both=False)[0]
-        scratch = (
-            np.zeros((threads, tiles.HEIGHT, rows.shape[1]), np.float32),
-            np.empty((threads, tiles.HEIGHT, len(panels) * tiles.WIDTH), np.float32),
-            search.new_keys(threads, len(rows)),
-        )
-        search.best_rows(threads, array(queries), panels, len(rows), best, scratch)
-        return torch.from_numpy(best)
-
-    def draw_by_scores(
-        self, scores: Tensor, random: Tensor, uniform: float
-    ) -> tuple[Tensor, Tensor]:
-        if not (is_plain_array(scores) and scores.is_contiguous()):
-            return super().draw_by_scores(scores, random, uniform)
-        threads, picks = thread_count(), torch.empty_like(random, dtype=torch.long)
-        ends = aligned_empty(threads, padded(scores.shape[1]))
-        search.draw_by_scores(threads, array(scores), array(random), uniform, array(picks), ends)
-        return scores, picks
+        if is_plain_array(scores) and scores.dtype == torch.float32:
+            return screening.best_places(scores, count)
+        return super().best_places(scores, count)
 
     def mark_listed(self, ids: Tensor, lists: Tensor) -> Tensor:
         if not (is_plain_array(ids) and is_plain_array(lists)):
             return super().mark_listed(ids, lists)
         order, marks = array(ids).argsort(), np.zeros((len(lists), len(ids)), bool)
-        search.mark_listed(array(ids)[order], order, array(lists), marks)
+        rows.mark_listed(array(ids)[order], order, array(lists), marks)
         return torch.from_numpy(marks)
 
     def fuses_softmax(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fewmax._checks import check_range
@@ -73,6 +74,20 @@ def all_within(target: Ints, ids: Ints, replaces: Ints, num_rows: int, k: int) -
         for i in range(len(values)):
             holds &= 0 <= values[i] < limit
     return holds
+
+
+@serial
+def mark_listed(ordered: Ints, order: Ints, lists: Ints, marks: NDArray[np.bool_]) -> None:
+    """marks[n, j] is set where ids[j] is in lists[n], for `ordered` = ids[order], rising."""
+    for n in range(len(lists)):
+        for wanted in lists[n]:
+            low, size = 0, len(ordered)
+            while size > 1:
+                half = size // 2
+                low, size = low + half * (ordered[low + half - 1] < wanted), size - half
+            while low < len(ordered) and ordered[low] == wanted:
+                marks[n, order[low]] = True
+                low += 1
 
 
 @serial

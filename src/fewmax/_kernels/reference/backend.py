@@ -81,35 +81,9 @@ class Backend:
         """Screening's second step. `asked`, (N, T), are the strata of the targets, or NONE."""
         return screening.choose(strata, count, asked, seed)
 
-    def member_scores(self, factors: Problem | Factors, members: Tensor, nodes: Tensor) -> Tensor:
-        """`paired_scores` of `members[nodes]`, flat for each example, under `no_grad`.
-
-        `nodes` is (N, P). The last row of `members` is padding, which the node −1 stands for.
-        """
-        return self.paired_scores(factors, members[nodes].flatten(1).long())
-
     def best_places(self, scores: Tensor, count: int) -> Tensor:
         """Where each row's largest scores are, best first. Near ties may go either way."""
         return scores.topk(count).indices
-
-    def best_rows(self, queries: Tensor, rows: Tensor, count: int) -> Tensor:
-        """`best_places` of each query's products with a few hundred rows, in float32."""
-        return self.best_places(queries @ rows.T, count)
-
-    def draw_by_scores(
-        self, scores: Tensor, random: Tensor, uniform: float
-    ) -> tuple[Tensor, Tensor]:
-        """Each place's chance in a draw, (N, M), and the places that `random`, (N, m), picks.
-
-        A share `uniform` is spread evenly over the scores that are not −∞, and the rest by their
-        softmax. A place with no chance is picked only if there is no other. `scores` is used up.
-        """
-        is_there = (scores > -torch.inf).float()
-        shares = is_there.mul_(uniform / is_there.sum(1, keepdim=True).clamp(min=1))
-        ends = shares.add_(scores.softmax(1).nan_to_num_(0), alpha=1 - uniform).cumsum(1)
-        return shares, torch.searchsorted(
-            ends[:, :-1].contiguous(), random * ends[:, -1:], right=True
-        )
 
     def mark_listed(self, ids: Tensor, lists: Tensor) -> Tensor:
         """Which of `ids`, (k,), are in each example's list, (N, E): (N, k)."""

@@ -55,14 +55,17 @@ def _scan_examples(factors: Factors, pool: Pool, depth: int, seed: Tensor) -> tu
     masses, best = torch.zeros_like(levels), torch.zeros_like(levels)
     slots = torch.zeros_like(levels, dtype=torch.long)
     probed = levels.new_full(pool.probes.shape, -torch.inf)
+    origins = pool.visits[..., None] * size
     for first in range(0, size, depth * width):
         scores = _scores(factors, pool, slice(first, first + depth * width))
-        # Only a pool of one block comes in several pieces, so these places are positions.
-        flat, places = scores.flatten(1), pool.probes - first
-        is_here = (places >= 0) & (places < flat.shape[1])
-        probed = flat.gather(1, places.clamp(0, flat.shape[1] - 1)).where(is_here, probed)
-        flat = _without_ranges(flat, pool.skipped - first)
-        scores = F.pad(flat.view_as(scores), (0, -scores.shape[2] % width), value=-torch.inf)
+        places = pool.probes[:, None] - (origins + first)
+        is_here = (places >= 0) & (places < scores.shape[2])
+        found = scores.gather(2, places.clamp(0, scores.shape[2] - 1))
+        probed = torch.maximum(probed, found.masked_fill(~is_here, -torch.inf).amax(1))
+        ranges = pool.skipped[:, None] - (origins + first)[..., None]
+        _leave_out(scores, ranges.clamp(0, scores.shape[2]), pool.members is None)
+        if missing := -scores.shape[2] % width:
+            scores = F.pad(scores, (0, missing), value=-torch.inf)
         scores = scores.unflatten(2, (-1, width))
 
         peaks = torch.maximum(levels, scores.amax(2, keepdim=True))
@@ -103,14 +106,16 @@ def _scores(factors: Factors, pool: Pool, slots: slice) -> Tensor:
     return scores if members is None else scores.masked_fill_(members == NONE, -torch.inf)
 
 
-def _without_ranges(scores: Tensor, ranges: Tensor) -> Tensor:
-    if not ranges.shape[1]:
-        return scores
-    bounds, ones = ranges.clamp(0, scores.shape[1]), scores.new_ones((), dtype=torch.int32)
-    steps = ones.new_zeros(len(scores), scores.shape[1] + 1)
-    steps.scatter_add_(1, bounds[..., 0], ones.expand(bounds.shape[:2]))
-    steps.scatter_add_(1, bounds[..., 1], -ones.expand(bounds.shape[:2]))
-    return scores.masked_fill_(steps.cumsum_(1)[:, :-1] > 0, -torch.inf)
+def _leave_out(scores: Tensor, ranges: Tensor, are_single: bool) -> None:
+    starts, ends = ranges.unbind(3)
+    if are_single:
+        drops = torch.where(starts < ends, -torch.inf, 0).to(scores.dtype)
+        scores.scatter_add_(2, starts.clamp(max=scores.shape[2] - 1), drops)
+    elif ranges.numel():
+        steps = starts.new_zeros(*scores.shape[:2], scores.shape[2] + 1, dtype=torch.int32)
+        ones = steps.new_ones(()).expand_as(starts)
+        depths = steps.scatter_add_(2, starts, ones).scatter_add_(2, ends, -ones).cumsum_(2)
+        scores.masked_fill_(depths[..., :-1] > 0, -torch.inf)
 
 
 def choose(strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:

@@ -261,7 +261,7 @@ def scan_tasks(
 
                 states = room.states[thread][top if whole_depth > longest else 0 :]
                 for i in range(height):
-                    n, origin, row = examples[i], turns[i] * blocks.size, scores[i]
+                    n, origin, row = examples[i], block * blocks.size, scores[i]
                     if table.softcap:
                         cap = f32(LOG2_E * table.softcap)
                         _cap(row[: depth * STRIP], queries.constants[n], cap, outer)

@@ -1,0 +1,220 @@
+"""Give a problem its screened candidates, in place of the base draw that it came with."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from fewmax._checks import check_range
+from fewmax._compat import backward_pass_id, never_compiled
+from fewmax._core.class_lists import (
+    NO_CLASS,
+    find_excluded,
+    with_removed,
+    with_replaced,
+    without_targets,
+)
+from fewmax._core.own_candidates import ClassLists, with_included, with_lists, with_stratum
+from fewmax._core.retired import is_retired
+from fewmax._core.screening import pools, upkeep
+from fewmax._core.screening.plan import Route, check_loss, choose_route
+from fewmax._core.screening.pools import Drawn, Request
+from fewmax._core.screening.recomputation import earlier_draw
+from fewmax._core.tables import Table
+from fewmax._kernels import backends
+from fewmax._kernels.problem import KeptDraw, Problem
+from fewmax._kernels.reference.scores import without_autocast
+from fewmax.candidates import Candidates
+from fewmax.losses import ImportanceSampling, SampledSoftmax
+from fewmax.losses.base import fused_formula
+from fewmax.samplers.base import LOCK, random_integers
+from fewmax.samplers.hard_negatives import BaseDraw
+
+NUM_HARD, NUM_HARD_WITH_CLUSTERS = 32, 16
+FEWEST_FROM_A_SHARD = 8
+PROBES = 8  # clusters that an example scans
+NUM_UNIFORM = 4  # targets that stand for the uniform part of a smoothed label
+
+
+def screened(
+    problem: Problem, draw: BaseDraw, table: Table, lists: ClassLists, backend: str
+) -> Problem:
+    sampler, hidden = draw.sampler, problem.hidden
+    check_loss(problem.loss)
+    if sampler.num_classes != table.num_classes:
+        raise ValueError(
+            f"the sampler has {sampler.num_classes} classes, but the weight has {table.num_classes}"
+        )
+    route = choose_route(sampler, table, hidden, hidden.shape[0])
+    if route is Route.EXACT:
+        return with_lists(_every_class(problem, table), table, ClassLists(None, lists.excluded))
+    problem = problem._replace(is_screened=True)
+    if lists.excluded is not None and not _is_estimate(problem):
+        lists = lists._replace(excluded=without_targets(lists.excluded, problem.target))
+    if problem.label_smoothing > 0:
+        problem = _with_uniform_targets(problem, draw, table, lists.excluded)
+    seed = random_integers((), hidden.device, draw.generator)
+    if route is Route.CLUSTERS:
+        return _with_clusters(problem, draw, table, lists, seed, backend)
+    count = _count_for_shard(sampler.num_hard or NUM_HARD, table)
+    request = _request(problem, table, lists)
+    drawn = _on_shards(
+        table, request, lambda own: pools.from_table(table, own, count, seed, backend)
+    )
+    return _with_candidates(problem, table, drawn, lists)
+
+
+def _is_estimate(problem: Problem) -> bool:
+    """Whether the loss is log Ẑ − s(t). It counts its targets exactly, and needs no Q for them."""
+    return type(problem.loss) is ImportanceSampling
+
+
+def _every_class(problem: Problem, table: Table) -> Problem:
+    """With each class as a stratum of its own, sampled softmax is the cross-entropy."""
+    target, size = problem.target, table.num_classes
+    ids, zero = torch.arange(size, device=target.device), problem.candidates.log_q.new_zeros(())
+    drawn = Candidates(ids, zero.repeat(size), zero.expand(target.shape), target.clamp(0, size - 1))
+    loss = SampledSoftmax() if _is_estimate(problem) else problem.loss
+    return problem._replace(candidates=drawn, loss=loss, formula=fused_formula(loss))
+
+
+def _with_uniform_targets(
+    problem: Problem, draw: BaseDraw, table: Table, excluded: Tensor | None
+) -> Problem:
+    """Smoothing as soft targets. The candidates cannot stand for it, as they are rarely rare."""
+    target, size, smoothing = _as_lists(problem.target), table.num_classes, problem.label_smoothing
+    is_real = target != problem.ignore_index
+    check_range("target", target.masked_fill(~is_real, 0), size)
+    target = target.masked_fill(~is_real, NO_CLASS)
+    weights = is_real.float() if problem.target_weights is None else problem.target_weights
+    total = weights.sum(1, keepdim=True)
+    uniform = random_integers((len(target), NUM_UNIFORM), target.device, draw.generator) % size
+    is_kept = (total > 0).expand_as(uniform)
+    if excluded is not None:
+        is_kept = is_kept & ~find_excluded(uniform, without_targets(excluded, target))
+    if table.retired is not None:
+        is_kept = is_kept & ~is_retired(uniform, table.retired)
+    # A floor keeps the real targets' proportions, which a margin needs, at a smoothing of 1.
+    weights = max(1 - smoothing, 1e-12) * weights / total.where(total > 0, 1)
+    share = smoothing * size / (problem.num_classes * NUM_UNIFORM)
+    target = torch.cat([target, uniform.where(is_kept, NO_CLASS)], 1)
+    drawn, log_q = problem.candidates, problem.candidates.log_q.new_zeros(()).expand(target.shape)
+    if drawn.ids.shape[-1] and not _is_estimate(problem):  # the base draw may be used whole
+        with torch.no_grad():
+            log_q = draw.sampler.log_q(target.clamp(min=0))
+    return problem._replace(
+        target=target,
+        target_weights=torch.cat([weights, share * is_kept.to(weights.dtype)], 1),
+        candidates=replace(drawn, target_log_q=log_q, replaces=None),
+        ignore_index=NO_CLASS,
+        label_smoothing=0.0,
+        num_uniform=NUM_UNIFORM,
+    )
+
+
+def _as_lists(target: Tensor) -> Tensor:
+    return target[:, None] if target.dim() == 1 else target
+
+
+def _request(problem: Problem, table: Table, lists: ClassLists) -> Request:
+    """For the whole table. A target out of range is left for the loss to name."""
+    targets = _as_lists(problem.target)
+    is_padding = targets == problem.ignore_index
+    targets = targets.clamp(0, table.num_classes - 1).masked_fill(is_padding, NO_CLASS)
+    visits = targets.amax(1, keepdim=True) if targets.shape[1] > 1 else targets
+    skipped = [each for each in lists if each is not None]
+    if _is_estimate(problem):
+        skipped, targets = [targets, *skipped], targets[:, :0]
+    skipped = skipped or [targets[:, :0]]
+    joined = torch.cat(skipped, 1) if len(skipped) > 1 else skipped[0]
+    return Request(problem.hidden.detach(), visits.clamp(max=0), joined, targets)
+
+
+def _count_for_shard(count: int, table: Table) -> int:
+    return min(count, max(FEWEST_FROM_A_SHARD, -(-count // table.num_shards)))
+
+
+@torch.no_grad()
+def _on_shards(table: Table, request: Request, screen: Callable[[Request], Drawn]) -> Drawn:
+    """Each shard draws from its own rows. Together they make one stratified draw."""
+    if table.num_shards == 1:
+        return screen(request)
+    ids, log_q, groups, target_log_q = table.on_shards(lambda *own: screen(Request(*own)), *request)
+    firsts = ids.shape[2] * torch.arange(len(ids), device=ids.device)[:, None, None]
+    groups, width = (groups + firsts).where(groups >= 0, groups), request.targets.shape[1]
+    lists = (each.transpose(0, 1).flatten(1) for each in (ids, log_q))
+    return Drawn(*lists, groups.amax(0)[:, :width], target_log_q.sum(0)[:, :width])
+
+
+def _with_candidates(problem: Problem, table: Table, drawn: Drawn, lists: ClassLists) -> Problem:
+    target, is_empty = problem.target, drawn.ids == NO_CLASS
+    # An empty group borrows a target, or another row would get a spurious optimizer update.
+    spare = _as_lists(target)
+    if spare.shape[1] > 1:
+        spare = spare.masked_fill(spare == problem.ignore_index, 0).amax(1, keepdim=True)
+    ids = spare.clamp(0, table.num_classes - 1).where(is_empty, drawn.ids)
+    if _is_estimate(problem):
+        own = (drawn.log_q.new_zeros(target.shape), None)
+    else:
+        own = (drawn.target_log_q.view(target.shape), drawn.groups.clamp(min=0).view(target.shape))
+    problem = problem._replace(candidates=Candidates(ids, drawn.log_q, *own, is_empty))
+    return problem if lists.included is None else with_included(problem, lists.included)
+
+
+@never_compiled
+@torch.no_grad()
+def _with_clusters(
+    problem: Problem, draw: BaseDraw, table: Table, lists: ClassLists, seed: Tensor, name: str
+) -> Problem:
+    sampler, base, hidden = draw.sampler, problem.candidates, problem.hidden
+    backend, is_repeat = backends.select(hidden, name), backward_pass_id() != -1
+    learns = sampler.training and not is_repeat
+    # Sampled softmax and NCE are consistent only if the base draw is taken as it is.
+    is_shared = base.ids.dim() == 1 and len(base.ids) > 0 and base.removed is None
+    shared = base if _is_estimate(problem) and is_shared else None
+    if shared is not None:
+        check_range("candidate", shared.ids, table.num_classes)
+    count = _count_for_shard(sampler.num_hard or NUM_HARD_WITH_CLUSTERS, table)
+    with LOCK, without_autocast(hidden.device):
+        upkeep.fit_if_new(sampler, table, backend)
+        tree, request = sampler._tree_for(table.weight), _request(problem, table, lists)
+        visits = tree.search(backend, hidden.float(), request.visits[:, 0] == 0, PROBES)
+        # An example that finds no cluster still scans the draw, by a visit to the empty last one.
+        visits[:, 0] = visits[:, 0].where(
+            visits[:, 0] >= request.visits[:, 0], len(tree.levels[0].centroids)
+        )
+        drawn = _on_shards(
+            table,
+            request._replace(visits=visits),
+            lambda own: pools.from_clusters(table, own, tree.levels[0], shared, count, seed, name),
+        )
+        if shared is not None:
+            problem = _with_candidates(problem, table, drawn, lists)
+        else:
+            nodes = tree.levels[0].node_of(base.ids.clamp(0, table.num_classes - 1))
+            is_covered = find_excluded(nodes, visits.where(visits >= 0, -2))
+            problem = _beside_base(problem, table, drawn, lists, is_covered)
+        # Afterwards, since a base that learns has counted these targets, and clusters follow it.
+        if learns:
+            upkeep.take_step(sampler, table, backend, len(hidden))
+    kept = earlier_draw(seed, problem.target) if is_repeat else None
+    kept = kept or KeptDraw(seed, problem.target, problem.candidates, problem.own)
+    return problem._replace(candidates=kept.candidates, own=kept.own, kept=kept)
+
+
+def _beside_base(
+    problem: Problem, table: Table, drawn: Drawn, lists: ClassLists, is_covered: Tensor
+) -> Problem:
+    """The clusters are a stratum of their own, and the base draw stands for all other classes."""
+    target = problem.target
+    problem = problem._replace(candidates=with_replaced(problem.candidates, target))
+    problem = with_lists(problem, table, lists)
+    problem = problem._replace(candidates=with_removed(problem.candidates, is_covered))
+    missing = (0, _as_lists(target).shape[1] - drawn.groups.shape[1])  # an estimate asks for none
+    groups = F.pad(drawn.groups, missing, value=NO_CLASS).view(target.shape)
+    if problem.own is not None:  # an included target has Q = 1, wherever it lies
+        groups = groups.masked_fill(problem.own.replaces >= 0, NO_CLASS)
+    target_log_q = F.pad(drawn.target_log_q, missing).view(target.shape)
+    return with_stratum(problem, drawn.ids, drawn.log_q, groups, target_log_q)

@@ -1,0 +1,72 @@
+"""Which losses can be screened, and which of three routes a call takes."""
+
+import enum
+
+import torch
+from torch import Tensor
+
+from fewmax._checks import is_gpu
+from fewmax._compat import is_transforming
+from fewmax._core.tables import Table
+from fewmax.losses import SampledLoss
+from fewmax.losses.sampled_softmax import CandidateSoftmax
+from fewmax.samplers import HardNegatives
+
+# The exact loss is cheaper below any of these. Its work is N·V·(d + SOFTMAX_COST).
+MIN_CLASSES, MIN_EXAMPLES, SOFTMAX_COST = 2048, 8, 64
+MIN_CPU_WORK, MIN_GPU_WORK = 1 << 26, 1 << 34
+# A GPU scans this many classes in the time that it takes to launch the search of the clusters.
+MIN_GPU_CLUSTERED = 1 << 22
+
+NEEDS_TABLE = (
+    "HardNegatives scores thousands of rows of a table for each example, and a tower would have to "
+    "encode them; use its base sampler, and pass known hard negatives as include="
+)
+
+
+class Route(enum.Enum):
+    EXACT = enum.auto()  # every class is a candidate
+    WHOLE = enum.auto()  # every class is scanned
+    CLUSTERS = enum.auto()  # the base draw and the nearest clusters are
+
+
+def obstacle(loss: SampledLoss) -> str | None:
+    """Why this loss cannot be screened."""
+    if loss.omits_log_q:
+        return (
+            f"{loss!r} is corrected by a Q that all examples share, and under HardNegatives each "
+            "has its own; use losses.NCE() or losses.SampledSoftmax()"
+        )
+    if isinstance(loss, CandidateSoftmax) and loss.remove_hits is not None:
+        return (
+            f"{loss!r} is biased under HardNegatives, which often draws the target itself; "
+            "leave remove_hits at None"
+        )
+    return None
+
+
+def check_loss(loss: SampledLoss) -> None:
+    if reason := obstacle(loss):
+        raise ValueError(reason)
+
+
+def is_exact_cheaper(count: int, num_classes: int, hidden: Tensor) -> bool:
+    work = count * num_classes * (hidden.shape[-1] + SOFTMAX_COST)
+    least = MIN_GPU_WORK if is_gpu(hidden) else MIN_CPU_WORK
+    return num_classes < MIN_CLASSES or count < MIN_EXAMPLES or work < least
+
+
+def choose_route(sampler: HardNegatives, table: Table, hidden: Tensor, count: int) -> Route:
+    """For `count` examples. Ranks must agree on it, so for a shard the batch is not considered."""
+    if hidden.is_meta or is_transforming():
+        return Route.EXACT
+    is_small = is_gpu(hidden) and table.num_classes < MIN_GPU_CLUSTERED
+    # Clusters would break the graph, and a dense gradient takes a pass over the table anyway.
+    is_one_graph = torch.compiler.is_compiling() and not table.sparse
+    if sampler._has_clusters and not is_small and not is_one_graph:
+        return Route.CLUSTERS
+    if sampler.num_hard is not None:
+        return Route.WHOLE
+    if table.num_shards > 1:
+        return Route.EXACT if table.num_classes < MIN_CLASSES else Route.WHOLE
+    return Route.EXACT if is_exact_cheaper(count, table.num_classes, hidden) else Route.WHOLE

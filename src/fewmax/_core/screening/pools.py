@@ -1,0 +1,175 @@
+"""Build the pools over this process's rows, scan them, and choose each example's candidates."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fewmax._core.tables import Table
+from fewmax._kernels import backends
+from fewmax._kernels.problem import Factors
+from fewmax._kernels.reference.scores import PLAIN, ScoreTransform, without_autocast
+from fewmax._kernels.strata import NONE, Pool, Strata
+from fewmax.candidates import Candidates
+from fewmax.samplers.cluster_tree import WIDTH, Level
+
+TABLE_WIDTH, DRAW_WIDTH = 256, 64  # strata
+
+
+class Request(NamedTuple):
+    """Each has a row for every example. The lists are padded with NONE."""
+
+    hidden: Tensor
+    visits: Tensor  # its clusters, or the one block of the whole table. Padding has none
+    skipped: Tensor  # the classes that it must not draw
+    targets: Tensor  # the classes whose Q it needs
+
+
+class Drawn(NamedTuple):
+    ids: Tensor  # (N, m), with NONE where a group is empty
+    log_q: Tensor
+    groups: Tensor  # (N, T): the candidate that each target replaces, or NONE outside the pool
+    target_log_q: Tensor
+
+
+def from_table(table: Table, request: Request, count: int, seed: Tensor, backend: str) -> Drawn:
+    """The pool is every row."""
+    hidden, visits, skipped, targets = request
+    tensors = (hidden, table.weight, table.bias, _retired_rows(table), visits)
+    lists = (table.rows_of(skipped), table.rows_of(targets))
+    transform = table.transform or PLAIN
+    options = [
+        transform.scale,
+        transform.softcap or 0.0,
+        *map(float, (transform.cosine, transform.inner_bias)),
+    ]
+    scan = _from_rows_operator if torch.compiler.is_compiling() else _from_rows
+    return _with_classes(table, Drawn(*scan(*tensors, *lists, seed, count, options, backend)))
+
+
+def _from_rows(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    retired: Tensor | None,
+    visits: Tensor,
+    skipped: Tensor,
+    targets: Tensor,
+    seed: Tensor,
+    count: int,
+    options: list[float],
+    backend: str,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    scale, softcap, cosine, inner_bias = options
+    transform = ScoreTransform(scale, softcap or None, bool(cosine), inner_bias=bool(inner_bias))
+    pool = Pool(TABLE_WIDTH, None, visits, _ranges(skipped), targets, retired=retired)
+    strata = (targets % TABLE_WIDTH).where(targets != NONE, NONE) if targets.numel() else targets
+    factors = Factors(hidden, weight, bias, transform=transform)
+    return tuple(_screen(factors, [pool], strata, count, seed, backend))  # type: ignore[return-value]
+
+
+# As an operator, the kernels run inside a compiled graph.
+_from_rows_operator = torch.library.custom_op("fewmax::screen", _from_rows, mutates_args=())
+
+
+@_from_rows_operator.register_fake
+def _(hidden: Tensor, *arguments: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    targets, count = arguments[5], arguments[7]
+    shapes = ((hidden.shape[0], count), targets.shape)
+    kinds = (torch.long, torch.float32)
+    return tuple(hidden.new_empty(shape, dtype=kind) for shape in shapes for kind in kinds)  # type: ignore
+
+
+def from_clusters(
+    table: Table,
+    request: Request,
+    clusters: Level,
+    shared: Candidates | None,
+    count: int,
+    seed: Tensor,
+    backend: str,
+) -> Drawn:
+    """The pool is the example's clusters, and what the `shared` draw has outside of them."""
+    hidden, visits, skipped, targets = request
+    members, retired = clusters.members, _retired_rows(table)
+    if table.num_shards > 1:  # only the visited clusters are read
+        visited, members = visits.clamp(min=0).unique(), torch.empty_like(members)
+        members[visited] = table.rows_of(clusters.members[visited].long()).int()
+    probes = clusters.slots[targets].long().where(table.rows_of(targets) != NONE, NONE)
+    slots = clusters.slots[skipped].long()
+    pools = [Pool(WIDTH, members, visits, _ranges(slots), probes, retired=retired)]
+    is_there = ((probes // clusters.capacity)[..., None] == visits[:, None]).byte()
+    strata = is_there.argmax(2) * WIDTH + probes % WIDTH
+    strata = strata.where(is_there.amax(2).bool() & (probes != NONE), NONE)
+    if shared is not None:
+        pools.append(_shared_pool(table, request, clusters, shared, slots))
+    factors = Factors(hidden, table.weight, table.bias, transform=table.transform)
+    return _with_classes(table, _screen(factors, pools, strata, count, seed, backend))
+
+
+def _shared_pool(
+    table: Table, request: Request, clusters: Level, shared: Candidates, skipped_slots: Tensor
+) -> Pool:
+    """The draw is sorted by cluster, so what an example leaves out of it is a few ranges."""
+
+    def keys_of(ids: Tensor, slots: Tensor) -> Tensor:
+        return slots.where(slots != NONE, ids + clusters.members.numel() + 1)
+
+    ids, log_q, visits = shared.ids, shared.log_q, request.visits
+    if table.num_shards > 1:
+        is_own = table.rows_of(ids) != NONE
+        is_own[0] = True  # a pool is never empty
+        ids, log_q = ids[is_own], log_q[is_own]
+    keys, order = keys_of(ids, clusters.slots[ids].long()).sort(stable=True)
+    covered = _ranges(visits) * clusters.capacity
+    bounds = torch.cat([covered, _ranges(keys_of(request.skipped, skipped_slots))], 1)
+    return Pool(
+        DRAW_WIDTH,
+        table.rows_of(ids[order]).int()[None],
+        visits[:, :1].clamp(max=0),
+        torch.searchsorted(keys, bounds),
+        request.targets[:, :0],
+        log_q[order][None],
+        _retired_rows(table),
+    )
+
+
+def _screen(
+    factors: Factors, pools: list[Pool], strata: Tensor, count: int, seed: Tensor, name: str
+) -> Drawn:
+    """`strata` are those of the first pool's probes."""
+    backend = backends.select(factors.hidden, name)
+    with without_autocast(seed.device):
+        scans = [
+            backend.scan(factors, pool, seed + i if i else seed) for i, pool in enumerate(pools)
+        ]
+        joined = Strata.joined([each for each, _ in scans]) if len(scans) > 1 else scans[0][0]
+        ids, log_q, groups, log_scales = backend.choose(joined, count, strata, seed)
+    if not strata.numel():
+        return Drawn(ids, log_q.float(), groups, log_scales.float())
+    # A masked target has û = 0. Any finite Q then leaves its loss as large as its score is low.
+    target_log_q = (scans[0][1] - log_scales).nan_to_num(torch.nan, 0, 0)
+    is_outside = strata == NONE
+    return Drawn(
+        ids,
+        log_q.float(),
+        groups.masked_fill(is_outside, NONE),
+        target_log_q.masked_fill(is_outside, 0).float(),
+    )
+
+
+def _ranges(positions: Tensor) -> Tensor:
+    """Each position as a range. That of NONE lies before every pool."""
+    return positions[..., None] + torch.arange(2, device=positions.device)
+
+
+def _retired_rows(table: Table) -> Tensor | None:
+    if table.retired is None or (classes := table.shard_classes()) is None:
+        return table.retired
+    return table.retired[classes]
+
+
+def _with_classes(table: Table, drawn: Drawn) -> Drawn:
+    if (classes := table.shard_classes()) is None:
+        return drawn
+    return drawn._replace(ids=classes[drawn.ids].where(drawn.ids != NONE, NONE))

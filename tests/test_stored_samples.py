@@ -15,6 +15,7 @@ from reference import assert_near
 from safetensors.torch import load_file
 
 from fewmax import Head, lm, losses, optim, samplers, vectors
+from fewmax.samplers.default import DefaultSampler
 from fewmax.samplers.hard_negatives import OLD_STATE
 
 SAMPLES = Path(__file__).parent / "samples"
@@ -74,16 +75,14 @@ def test_a_head_and_its_optimizer_open_and_train_on(name, stored_as, version):
         assert head.retired.nonzero()[:, 0].tolist() == stored_heads.RETIRED
         assert_near(head.log_prob(hidden).exp(), saved["probabilities"])
         state, expected = head.state_dict(), saved["head_state"]
-        if (
-            is_screened
-        ):  # the default's uniform tables and the old clusters say nothing of the model
+        if is_screened:  # uniform tables and old clusters say nothing of the model
             gone = ("class_log_q", "class_log_prior", *OLD_STATE)
             expected = {k: v for k, v in expected.items() if k.removeprefix("sampler.") not in gone}
         torch.testing.assert_close(state, expected)
         torch.testing.assert_close(optimizer.state_dict(), saved["optimizer_state"])
     if "log_prob" in saved:
         assert_near(head.log_prob(hidden), saved["log_prob"])
-    if "log_q" in saved and not (is_screened and name == "default"):
+    if "log_q" in saved and not isinstance(head.sampler, DefaultSampler):
         assert_near(head.sampler.log_q(torch.arange(head.num_classes)), saved["log_q"])
     torch.manual_seed(1)
     if name == "default" or not is_screened:  # there, both releases give the exact loss

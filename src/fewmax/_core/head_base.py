@@ -30,7 +30,7 @@ class HeadBase(nn.Module):
     log_z_weight: nn.Parameter | None
     log_z_bias: nn.Parameter | None
     label_smoothing: float = 0.0  # for a pickle that has none
-    _default_loss: SampledSoftmax | None = None  # the head's own choice, if it was given no loss
+    _default_loss: SampledSoftmax | None = None  # if it was given none
     _has_table = True  # which screening needs
 
     def __init__(

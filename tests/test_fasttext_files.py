@@ -127,8 +127,10 @@ def test_the_name_chooses_the_format_of_subwords(tmp_path):
     model = vectors.load(SAMPLES / "fewmax.bin")
     vectors.save(model, tmp_path / "a.bin.gz")
     vectors.save(model, tmp_path / "b.bin", format="word2vec")
-    with pytest.warns(UserWarning, match="no vectors for unseen words.*`format='fasttext'`"):
+    with pytest.warns(UserWarning, match="no vectors for unseen words.*end its name in .bin"):
         vectors.save(model, tmp_path / "c.vec")
+    with pytest.raises(InputError, match=r"end its name in \.bin"):
+        vectors.train([["a", "b"]] * 9, tmp_path / "lost.vec", settings=Settings(ngrams="3"))
     saved = [vectors.load(path) for path in sorted(tmp_path.iterdir())]
     assert [each.ngrams for each in saved] == [(3, 6), None, None]
     assert all((each.matrix == model.matrix).all() for each in saved)

@@ -129,5 +129,5 @@ def test_pickled_models_and_their_parts_open_and_work():
         assert pickle.loads(pickle.dumps(tokenizer)) == tokenizer
     assert saved["vectors"].near("the") == vectors.load(SAMPLES / "words.vec").near("the")
     settings, line, evaluation = saved["others"]
-    assert settings == vectors.Settings(dim=3)
+    assert settings == vectors.Settings(dim=3, subsample=0.001)
     assert (line.score, type(evaluation)) == (scores[0], lm.Evaluation)

@@ -15,9 +15,10 @@ from fewmax import InputError
 from fewmax.lm import Settings
 from fewmax.lm.corpus import read_corpus
 from fewmax.text import reader
+from fewmax.text.choice import choose_tokenizer
 from fewmax.text.reader import read_lines
 from fewmax.text.stream import stream_files
-from fewmax.text.tokenizers import TOKENIZERS, choose_tokenizer, make_tokenizer
+from fewmax.text.tokenizers import TOKENIZERS, make_tokenizer
 from fewmax.text.vocabulary import Vocabulary
 
 CLEAN = "the café is open\n\nnaïve 猫 sat\n"
@@ -128,10 +129,26 @@ def test_tokenizers_drop_nothing_but_spaces_and_sentence_marks(line, name):
         ("我们使用 PyTorch 训练 Transformer 模型", "chars"),
         ("你好\n在吗\n好的\n谢谢你\n", "chars"),
         ("The town ( 北京 ) lies in the north of the country .", "whitespace"),
+        ("นักเรียน อ่าน หนังสือ ที่ โรงเรียน\nវា ជា សៀវភៅ របស់ ខ្ញុំ", "whitespace"),
+        ("นักเรียนอ่านหนังสือที่โรงเรียน วันนี้อาหารของประเทศอร่อยมาก", "chars"),
+        ("It rained, so we stayed in.\n天下大势，分久必合，合久必分。", "mixed"),
+        ("it rained , so we stayed in .\n天下 大势 ， 分 久 必 合 。", "whitespace"),
     ],
 )
 def test_the_tokenizer_is_chosen_by_the_text(sample, name):
     assert choose_tokenizer(sample) == name
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_words_and_characters_are_found_whichever_text_comes_first(order, tmp_path):
+    (tmp_path / "en").write_text("It isn't far, 𠀀.\n" * 20_000, "utf-8")
+    (tmp_path / "zh").write_text(
+        "天下用PyTorch。\n" * 80_000 + "分久必合合久必分\n" * 80_000, "utf-8"
+    )
+    stream, tokenizer = stream_files([tmp_path / "en", tmp_path / "zh"][::order], "auto", "utf-8")
+    assert set(stream.tokens) == {"It", "isn't", "far", "PyTorch", *"\n,.𠀀天下用。分久必合"}
+    assert stream.counts[stream.tokens.index("合")] == 160_000
+    assert tokenizer.join(tokenizer.split("It is 天下, ไทย.")) == "It is天下, ไทย."
 
 
 def test_ids_go_by_count_and_then_by_spelling():

@@ -21,6 +21,9 @@ ENTRIES = (("云计算", 5), ("哈利·波特", None), ("β受体", None))
         "云计算 5\n哈利·波特\nβ受体\n".encode(),
         "云计算\t 5 n\r\n\r\n 哈利·波特 nr\r\nβ受体".encode("utf-8-sig"),
         "云计算\u30005\n哈利·波特\nβ受体 n\n".encode("utf-16"),
+        '"word","freq"\n"云计算",5.0\n"哈利·波特",\n,\n"β受体",\n'.encode(),
+        "云计算;5;n\n哈利·波特;;nr\nβ受体;;\n".encode(),
+        '"云计算"\t"5"\n"哈利·波特"\t\n"β受体"\t\n'.encode(),
     ],
 )
 def test_frequencies_and_tags_are_optional(tmp_path, content):
@@ -36,6 +39,12 @@ def test_the_words_stay_whole_and_other_tokenizers_are_untouched(tmp_path):
     assert not {word for word, _ in ENTRIES} & set(make_tokenizer("jieba").split(LINE))
 
 
+def test_the_longest_of_names_that_overlap_stays_whole():
+    names = [("甲·乙", None), ("甲·乙·丙", None), ("乙·丁", None), ("丙·丁", 0)]
+    split = make_tokenizer("jieba", user_dict=tuple(names)).split
+    assert split("甲·乙·丙甲·乙·丁丙·丁") == ["甲·乙·丙", "甲·乙", "·", "丁丙", "·", "丁"]
+
+
 def test_a_frequency_of_zero_splits_a_word():
     assert make_tokenizer("jieba").split("贾宝玉") == ["贾宝玉"]
     assert make_tokenizer("jieba", user_dict=(("贾宝玉", 0),)).split("贾宝玉") == ["贾", "宝玉"]
@@ -43,7 +52,11 @@ def test_a_frequency_of_zero_splits_a_word():
 
 def test_mistakes_are_named(tmp_path):
     path = tmp_path / "words"
-    for text, message in (("\n", "has no words"), ("云计算,5\n", "line 1: '云计算,5'")):
+    for text, message in (
+        ("\n", "has no words"),
+        ("云计算，5\n", "line 1: '云计算，5'"),
+        ("·" * 257, "limit of 256"),
+    ):
         path.write_text(text, "utf-8")
         with pytest.raises(InputError, match=message):
             read_user_dict(path)

@@ -3,6 +3,7 @@
 import dataclasses
 import random
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -187,17 +188,94 @@ def test_a_user_dictionary_stays_with_its_vectors(tmp_path):
     assert "深度学习框架" in model
     vectors.train(source, out, settings=changed(tokenizer="jieba"), overwrite=True)
     assert "深度学习框架" not in vectors.load(out)
+    vectors.train(FIRST, out, settings=SMALL, overwrite=True)
     assert not stored.exists()
 
 
-def test_the_first_stored_dictionary_opens():
+@pytest.mark.parametrize(("version", "text"), [(1, "深度学习框架"), (2, "(tea),")])
+def test_a_stored_tokenizer_opens(version, text):
     pytest.importorskip("rjieba")
-    model = vectors.load(SAMPLES / "vectors-tokenizer-format-1" / "words.vec")
-    assert model.get_mean_vector("深度学习框架", pre_normalize=False).tolist() == [3, 4]
+    model = vectors.load(SAMPLES / f"vectors-tokenizer-format-{version}" / "words.vec")
+    assert model.get_mean_vector(text, pre_normalize=False).tolist() == [3, 4]
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "tokens"),
+    [("auto", ["tea", ",", "茶叶", "."]), ("chars", "tea,茶叶."), ("mixed", ["tea", *",茶叶."])],
+)
+def test_new_text_is_split_as_the_text_of_training_was(tokenizer, tokens, tmp_path):
+    (text := tmp_path / "text").write_text("we drink tea, 茶叶. and more\n" * 20, "utf-8")
+    vectors.train(text, tmp_path / "old", settings=changed(tokenizer=tokenizer))
+    text.write_text("drink 茶叶 and 茶叶\n" * 20, "utf-8")
+    old = vectors.load(tmp_path / "old")
+    for number, more in enumerate([text, [list(tokens)] * 9]):
+        vectors.train(more, tmp_path / str(number), settings=SMALL, init=tmp_path / "old")
+        model = vectors.load(tmp_path / str(number))
+        assert model.words == old.words
+        assert (model.get_mean_vector("tea, 茶叶.") == model.get_mean_vector(list(tokens))).all()
+
+
+@pytest.mark.parametrize("renames", [0, 1, 2])
+@pytest.mark.parametrize(("old", "new"), [("words", "chars"), ("chars", "whitespace")])
+def test_a_kill_never_parts_vectors_from_their_tokenizer(renames, old, new, tmp_path, monkeypatch):
+    (text := tmp_path / "text").write_text("ab, ba a b\n" * 20)
+    models = [vectors.train(text, settings=changed(tokenizer=name)) for name in (old, new)]
+    vectors.save(models[0], out := tmp_path / "out")
+    replace, done = Path.replace, []
+
+    def replace_or_die(source, target):
+        if len(done) == renames:
+            raise KeyboardInterrupt
+        done.append(target)
+        return replace(source, target)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "replace", replace_or_die)
+        with pytest.raises(KeyboardInterrupt):
+            vectors.save(models[1], out, overwrite=True)
+    expected = models[renames == 2].get_mean_vector("ab, ba")
+    for _ in range(2):
+        assert (vectors.load(out).get_mean_vector("ab, ba") == expected).all()
+        with pytest.raises(InputError, match="already exists"):  # its lock tidies up
+            vectors.save(models[0], out)
+    assert not list(tmp_path.glob(".*"))
+
+
+def test_a_word_of_another_tool_may_hold_a_no_break_space():
+    model = vectors.Vectors(["a\u00a0b", "a", "b"], np.eye(3))
+    assert model.get_mean_vector("a\u00a0b  b\u2003b\tc").tolist() == pytest.approx(
+        [1 / 3, 0, 2 / 3]
+    )
+
+
+@pytest.mark.parametrize("name", ["out.vec", "out.bin"])
+def test_old_words_that_no_file_can_hold_are_kept_with_escapes(name, tmp_path):
+    words = ["\t", ". . .", "", "\\x09", FIRST[0][0]]
+    old, out = vectors.Vectors(words, np.arange(60).reshape(5, 12)), tmp_path / name
+    with pytest.warns(UserWarning, match="3 words of `init`"):
+        model = vectors.train(FIRST, out, settings=SMALL, init=old)
+    saved = vectors.train(FIRST, out, settings=SMALL, init=old, resume=True)
+    assert saved.words[:4] == ["\\x09_", ".\\x20.\\x20.", "\\x00", "\\x09"]
+    assert model.words[:5] == words
+    assert (saved.matrix[:4] == old.matrix[:4]).all()
+
+
+def test_the_default_subsampling_follows_the_vocabulary():
+    random, starts = np.random.default_rng(0), []
+    sessions = 5 * random.integers(20, size=(2000, 1)) + random.integers(5, size=(2000, 3))
+    model = vectors.train(sessions.tolist(), threads=1)
+    pairs = [(word, near) for word in model for near, _ in model.near(word, top=4)]
+    assert np.mean([int(a) // 5 == int(b) // 5 for a, b in pairs]) > 0.9
+    zipf = 1 / np.arange(3, 10_000)
+    text = random.choice(len(zipf), (5000, 20), p=zipf / zipf.sum())
+    vectors.train(text.tolist(), settings=Settings(dim=2, epochs=1), report=starts.append)
+    assert starts[0].settings.subsample == 0.001
 
 
 def test_subsampling_that_drops_most_of_the_text_is_named(recwarn):
     vectors.train(toy_topics.lines(300), settings=changed(subsample=0.01))
     assert not recwarn
-    with pytest.warns(UserWarning, match="drops 73% of the text, which has 48 .*`subsample=0`"):
+    with pytest.warns(
+        UserWarning, match="drops 73% of the text, which has 48 .*leave that setting out"
+    ):
         vectors.train(toy_topics.lines(300), settings=changed(subsample=0.001))

@@ -209,7 +209,6 @@ def test_a_resumed_run_ends_with_the_bytes_of_an_unbroken_one(topic_text, tmp_pa
     assert threading.active_count() == threads
     assert not out.exists()
     assert toy_topics.knows_the_topics(vectors.load(saved))
-    (tmp_path / f".{saved.name}.saving-k1lled_0").mkdir()
     [start], _, epochs = events_of(topic_text, out=out, settings=settings, threads=1, resume=True)
     assert (start.epoch, len(epochs)) == (after, 3 - after)
     assert out.read_bytes() == (tmp_path / "whole").read_bytes()

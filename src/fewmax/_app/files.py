@@ -73,8 +73,8 @@ def locked(folder: Path, name: str = "", argument: str = "out") -> Iterator[None
         pass
     try:
         clear(folder, name)
-        if name:
-            finish_commit(_working(folder, name, FINISHED))
+        if name and (finished := _working(folder, name, FINISHED)).is_dir():
+            (shutil.rmtree if (finished / name).exists() else finish_commit)(finished)
         yield
     finally:
         # Before the release, since filelock gives up a lock on a file that has been removed.
@@ -116,9 +116,11 @@ def staging(folder: Path, name: str = "") -> Iterator[Path]:
 def committing(folder: Path, name: str = "") -> Iterator[Path]:
     """`staging` for files that belong together, in `folder` or beside its file `name`.
 
-    One rename, to `FINISHED`, commits the save. Readers look there first, in case a kill came
-    before the files were moved out. A folder's next writer must call `finish_commit`, which the
-    lock of a file does by itself.
+    One rename, to `FINISHED`, commits a folder's save. Readers look there first, in case a kill
+    came before the files were moved out, and the next writer must call `finish_commit`.
+
+    The other files of `name` add a suffix to it, and are found by `committed`. Their save counts
+    once `name` itself has moved, and the next lock completes or discards it.
     """
     with _scratch(folder, name) as place:
         yield place
@@ -127,11 +129,12 @@ def committing(folder: Path, name: str = "") -> Iterator[Path]:
             finish_commit(place.replace(_working(folder, name, FINISHED)))
 
 
-def committed(path: str | os.PathLike[str], suffix: str = "") -> Path:
+def committed(path: str | os.PathLike[str], suffix: str) -> Path:
     """Where the last committed save of `path` has the file whose name adds `suffix` to it."""
     home = real_path(path)
     waiting = _working(home.parent, home.name, FINISHED) / (home.name + suffix)
-    return waiting if os.path.lexists(waiting) else home.parent / waiting.name
+    is_halfway = os.path.lexists(waiting) and not os.path.lexists(waiting.with_name(home.name))
+    return waiting if is_halfway else home.parent / waiting.name
 
 
 def finish_commit(finished: Path) -> None:

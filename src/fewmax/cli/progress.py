@@ -17,6 +17,7 @@ REASONS = {
     "whitespace": "the text already has spaces around its words and punctuation",
     "words": "punctuation is attached to the words",
     "chars": "the text has no spaces between words. For Chinese words, pass --tokenizer jieba",
+    "mixed": "only some lines have spaces between words. For Chinese words, pass --tokenizer jieba",
 }
 
 

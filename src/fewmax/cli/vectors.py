@@ -25,7 +25,8 @@ app = typer.Typer(help="Train and use word vectors.", no_args_is_help=True)
     window="The most context words on each side.",
     samples="Negatives for each target, k.",
     power="Noise is the counts to this power.",
-    subsample="Subsample words more frequent than this; 0 keeps all.",
+    subsample="Subsample words more frequent than this; 0 keeps all. If not given, 0.001, or "
+    "more for a small vocabulary.",
     min_count="Rarer words are left out.",
     max_vocab=options.MAX_VOCAB_HELP,
     epochs="Passes over the text.",
@@ -62,7 +63,7 @@ def train(
     overwrite: Overwrite = False,
 ) -> None:
     """Train word vectors by skip-gram or CBOW."""
-    with VectorsDisplay("jieba" if user_dict else settings.tokenizer, resume) as display:
+    with VectorsDisplay("" if user_dict or init else settings.tokenizer, resume) as display:
         trained = vectors.train(
             files,
             out,

@@ -75,9 +75,9 @@ def near(
         if by_vector:
             return [_vector(line, model)], taken
         terms = fields(line)
-        minus = [term for term in terms if term[0] == "-" and term[1:] and term not in model]
-        plus = [term for term in terms if term not in minus]
-        return known(plus, model), known([term[1:] for term in minus], model) + taken
+        signed = {term for term in terms if term[0] == "-" and term[1:] and term not in model}
+        plus, minus = [t for t in terms if t not in signed], [t[1:] for t in terms if t in signed]
+        return known(plus, model), known(minus, model) + taken
 
     print_neighbours(model, parse, encoding, top, restrict_vocab, is_numbered=by_vector)
 
@@ -163,7 +163,7 @@ def embed(
         list[str] | None, _words("A sentence. Without one, each line of standard input.")
     ] = None,
     tokenizer: Annotated[
-        str | None, Option(help="As in training. If not given, whitespace or the stored one.")
+        str | None, Option(help="If not given, that of training where it is stored, or whitespace.")
     ] = None,
     user_dict: UserDict = None,
     limit: Limit = None,
@@ -173,20 +173,20 @@ def embed(
     """Print a sentence's vector: the mean of its words' unit vectors."""
     from fewmax.text.tokenizers import TOKENIZERS, make_tokenizer
     from fewmax.text.user_dict import read_user_dict
+    from fewmax.vectors.tokenizer_file import Splitting
 
     if tokenizer not in (None, *TOKENIZERS):
         raise InputError(f"--tokenizer must be one of {', '.join(TOKENIZERS)}; got {tokenizer!r}")
     model = _load(file, words, limit, encoding, mmap)
-    entries = read_user_dict(user_dict, encoding) if user_dict else ()
-    if tokenizer in (None, "jieba"):
-        entries = entries or model._user_dict
-    splitter = make_tokenizer(
-        tokenizer or ("jieba" if entries else "whitespace"), user_dict=entries
-    )
+    entries, stored = read_user_dict(user_dict, encoding) if user_dict else (), model._splitting
+    if entries or tokenizer not in (None, stored and stored.tokenizer):
+        model._splitting = Splitting.of(
+            make_tokenizer(tokenizer or "auto", user_dict=entries).name, entries
+        )
     unmatched = 0
     for block in [[" ".join(words)]] if words else line_blocks(encoding):
         for line in block:
-            mean = model.get_mean_vector([word for word in splitter.split(line) if word != " "])
+            mean = model.get_mean_vector(line)
             unmatched += bool(line.strip()) and not mean.any()
             print(_numbers(mean))
         sys.stdout.flush()

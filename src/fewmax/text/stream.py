@@ -4,7 +4,7 @@ from array import array
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import chain, count
+from itertools import count
 from numbers import Integral
 
 import numpy as np
@@ -12,17 +12,17 @@ from numpy.typing import NDArray
 
 from fewmax._app.arrays import concatenate_on_disk
 from fewmax._errors import InputError
+from fewmax.text.choice import choose_tokenizer, sampled
 from fewmax.text.reader import Source, split_lines
 from fewmax.text.scanner import Scanner
 from fewmax.text.sources import read_text
 from fewmax.text.subwords import Subwords
-from fewmax.text.tokenizers import Tokenizer, choose_tokenizer, make_tokenizer
+from fewmax.text.tokenizers import Tokenizer, make_tokenizer
 from fewmax.text.user_dict import UserDict
 from fewmax.text.vocabulary import END_OF_LINE, Ids
 
 END_ID = 0
 LEFT_OUT = np.iinfo(np.int32).min
-SAMPLE_CHARACTERS = 200_000
 BLOCK_IDS = 1 << 18
 _TOKEN_KINDS = "a token must be a string or a whole number"
 
@@ -75,11 +75,9 @@ def stream_text(
     if isinstance(tokenizer, Subwords):
         return _stream_subwords(blocks, tokenizer), tokenizer
     if tokenizer == "auto" and not user_dict:
-        opening = ""
-        while len(opening) < SAMPLE_CHARACTERS and (block := next(blocks, "")):
-            opening += block
-        tokenizer = choose_tokenizer(Tokenizer(marks, marks).prepare(opening[:SAMPLE_CHARACTERS]))
-        blocks = chain([opening], blocks)
+        with sampled(blocks) as (sample, again):
+            name = choose_tokenizer(Tokenizer(marks, marks).prepare(sample))
+            return stream_text(again, name, threads, marks)
     if isinstance(tokenizer, str):
         tokenizer = make_tokenizer(tokenizer, marks, marks, user_dict)
     scanner = Scanner(tokenizer)

@@ -22,9 +22,10 @@ BRACKETS = (("<", ">"), ("[", "]"), ("{", "}"))
 _SENTENCE_MARK = re.compile("</?[sS]>")
 
 # Thai, Lao, Burmese, Khmer, kana and Chinese characters: scripts with no spaces between words.
-_UNSPACED = re.compile("[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff]")
-_SPACED = re.compile(rf"{_UNSPACED.pattern}[^\S\n]+(?={_UNSPACED.pattern})")
-_ATTACHED_PUNCTUATION = re.compile(r"[^\W\d_]{2}[.,;:!?]+[\"'”’)]*$")
+UNSPACED = re.compile(
+    "[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff\U00020000-\U0003ffff]"
+)
+SPACED_PAIR = re.compile(rf"{UNSPACED.pattern}[^\S\n]+(?={UNSPACED.pattern})")
 _CHARACTER = re.compile(f"{UNKNOWN}|.")
 # Chinese characters, kana, and the punctuation that is written among them.
 _TAKES_NO_SPACE = re.compile(
@@ -43,9 +44,9 @@ def letter_pattern() -> str:
 
 
 @functools.cache
-def _word_pattern(whole_marks: bool) -> re.Pattern[str]:
-    letters = f"{letter_pattern()}+"
-    marks = _mark_pattern(letter_pattern()) if whole_marks else UNKNOWN
+def _word_pattern(letter: str, whole_marks: bool) -> re.Pattern[str]:
+    letters = f"{letter}+"
+    marks = _mark_pattern(letter) if whole_marks else UNKNOWN
     return re.compile(rf"{marks}|{letters}(?:{APOSTROPHES}{letters})*|\S")
 
 
@@ -117,11 +118,26 @@ class Words(Tokenizer):
     name = "words"
 
     def split(self, line: str) -> list[str]:
-        return _word_pattern(self.whole_marks).findall(self.prepare(line))
+        return _word_pattern(self._letter(), self.whole_marks).findall(self.prepare(line))
 
     def scan_rules(self) -> ScanRules:
-        letter, mark_name = letter_pattern(), MAX_MARK_NAME if self.whole_marks else 0
+        letter, mark_name = self._letter(), MAX_MARK_NAME if self.whole_marks else 0
         return ScanRules(letter, APOSTROPHES, mark_name, inside_token=f"{letter}|{APOSTROPHES}")
+
+    def _letter(self) -> str:
+        return letter_pattern()
+
+
+class Mixed(Words):
+    """`Words`, but each character of a script without spaces is a token."""
+
+    name = "mixed"
+
+    def join(self, tokens: Sequence[str]) -> str:
+        return close_up(_join_chinese(tokens))
+
+    def _letter(self) -> str:
+        return f"(?:(?!{UNSPACED.pattern}){letter_pattern()})"
 
 
 class Characters(Tokenizer):
@@ -173,16 +189,20 @@ class Jieba(Tokenizer):
         return " ".join(parts)
 
     def join(self, tokens: Sequence[str]) -> str:
-        return "".join(tokens[:1]) + "".join(
-            new if new in _ATTACHED or _TAKES_NO_SPACE.search(last[-1:] + new[:1]) else f" {new}"
-            for last, new in pairwise(tokens)
-        )
+        return _join_chinese(tokens)
 
     def scan_rules(self) -> ScanRules:
         return ScanRules(inside_token=NOTHING)
 
 
-_CLASSES = {each.name: each for each in (Tokenizer, Words, Characters, Jieba)}
+def _join_chinese(tokens: Sequence[str]) -> str:
+    return "".join(tokens[:1]) + "".join(
+        new if new in _ATTACHED or _TAKES_NO_SPACE.search(last[-1:] + new[:1]) else f" {new}"
+        for last, new in pairwise(tokens)
+    )
+
+
+_CLASSES = {kind.name: kind for kind in (Tokenizer, Words, Characters, Mixed, Jieba)}
 TOKENIZERS = tuple(_CLASSES)
 
 
@@ -201,18 +221,4 @@ def make_tokenizer(
 
 def close_up(text: str) -> str:
     """The text without spaces between the characters of scripts that have none."""
-    return _SPACED.sub(lambda found: found[0][0], text)
-
-
-def choose_tokenizer(sample: str) -> str:
-    """The name of the tokenizer that suits text like `sample`."""
-    chunks = unicodedata.normalize("NFC", sample).split()
-    lengths = [len(chunk) for chunk in chunks if _UNSPACED.search(chunk)]
-    # Another script's word counts as three characters, so technical terms decide nothing.
-    if 2 * sum(lengths) > 3 * (len(chunks) - len(lengths)):
-        is_segmented = 8 * len(_SPACED.findall(sample)) > sum(lengths)
-        if sum(lengths) > 4 * len(lengths) or not is_segmented:
-            return "chars"
-    # Prose ends about one word in ten with punctuation. Tokenised text has only abbreviations.
-    attached = sum(bool(_ATTACHED_PUNCTUATION.search(chunk[-8:])) for chunk in chunks)
-    return "words" if attached > 0.02 * len(chunks) else "whitespace"
+    return SPACED_PAIR.sub(lambda found: found[0][0], text)

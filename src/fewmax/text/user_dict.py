@@ -3,36 +3,52 @@
 import re
 import unicodedata
 import warnings
+from itertools import compress, count
 from typing import Any
 
+from fewmax._app.delimited import split_fields
 from fewmax._errors import InputError, option
 from fewmax.text.reader import Source, name_of, read_lines
 
 # Words in the file's order, each with its frequency or None. JSON stores it as a list of pairs.
 UserDict = tuple[tuple[str, int | None], ...]
 
-MAX_FREQUENCY = 2**40
-_ENTRY = re.compile(r"(.+?)(?:\s+([0-9]+))?(?:\s+[A-Za-z]+)?")
+MAX_FREQUENCY, MAX_WORD_CHARACTERS = 2**40, 256
+# What follows the word. A spreadsheet may have made 5 into 5.0.
+_DETAILS = re.compile(r"(?:([0-9]+)(?:\.0*)?(?: |$))?[A-Za-z]*")
+_TITLES = re.compile(r"(?i)(word|term|token)s?( freq(uency)?| count)?( tag| pos)?")
 _JOINED_BY_JIEBA = re.compile(r"[\u4e00-\u9fd5A-Za-z0-9+#&._%-]+")
-_SEPARATOR = re.compile(r"[\s,，。]")  # a long text is cut into blocks at these
+_SEPARATOR = re.compile("[,，。]")  # a long text is cut into blocks at these
 
 
 def read_user_dict(source: Source, encoding: str = "utf-8") -> UserDict:
-    entries, skipped = [], []
-    for number, line in enumerate(read_lines(source, encoding), 1):
-        if found := _ENTRY.fullmatch(unicodedata.normalize("NFC", line).strip()):
-            word, digits = found.groups()
-            if _SEPARATOR.search(word):
-                skipped.append(f"line {number:,}: {line!r:.60}")
-            else:
-                entries.append((word, min(int(digits[:20]), MAX_FREQUENCY) if digits else None))
-    form = "a line is a word, and then perhaps a whole frequency and a tag, with spaces between"
+    name, entries, skipped = name_of(source), list[tuple[str, int | None]](), []
+    lines = {n: line for n, line in enumerate(read_lines(source, encoding), 1) if line.strip()}
+    separator = next((sign for sign in ",;|" if all(sign in line for line in lines.values())), " ")
+    for number, line in lines.items():
+        tidy = " ".join(unicodedata.normalize("NFC", line).split())
+        if not (fields := " ".join(split_fields(tidy, separator)).split()):
+            continue
+        word, details = fields[0], _DETAILS.fullmatch(" ".join(fields[1:]))
+        if len(word) > MAX_WORD_CHARACTERS:
+            raise InputError(
+                f"{name}, line {number:,}: a word of {option('user_dict')} is longer than the "
+                f"limit of {MAX_WORD_CHARACTERS} characters; it starts {word[:20]!r}"
+            )
+        if not entries and _TITLES.fullmatch(" ".join(fields)):
+            continue
+        if not details or _SEPARATOR.search(word):
+            skipped.append(f"line {number:,}: {line!r:.60}")
+        else:
+            digits = details[1] and (details[1].lstrip("0")[:20] or "0")
+            entries.append((word, min(int(digits), MAX_FREQUENCY) if digits else None))
+    form = "a line is a word, and then perhaps a whole frequency and a tag"
     if len(skipped) >= len(entries):
         problem = f", {skipped[0]}" if skipped else " has no words"
-        raise InputError(f"{name_of(source)}{problem}; in {option('user_dict')}, {form}")
+        raise InputError(f"{name}{problem}; in {option('user_dict')}, {form}")
     if skipped:
         warnings.warn(
-            f"{name_of(source)}, {skipped[0]}: a word cannot hold a space, a comma or 。; "
+            f"{name}, {skipped[0]}: {form}, and a word cannot hold a space, a comma or 。; "
             f"lines skipped for that: {len(skipped):,}",
             stacklevel=2,
         )
@@ -68,16 +84,29 @@ class Segmenter:
         for word, frequency in user_dict:
             self._jieba.add_word(word, frequency, None)
         # jieba cuts at `·`, `/` or a Greek letter before it consults its dictionary.
-        whole = [
-            word
-            for word, frequency in dict(user_dict).items()
-            if frequency != 0 and not _JOINED_BY_JIEBA.fullmatch(word)
-        ]
-        choices = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
-        self._whole = re.compile(f"({choices})") if whole else None
+        self._trie: dict[str, Any] = {}
+        for word, frequency in dict(user_dict).items():
+            if frequency != 0 and not _JOINED_BY_JIEBA.fullmatch(word):
+                node = self._trie
+                for character in word:
+                    node = node.setdefault(character, {})
+                node[""] = None  # a word ends here
 
     def cut(self, text: str) -> str:
         """The text with spaces between its words."""
-        parts = self._whole.split(text) if self._whole else [text]
-        parts[::2] = [" ".join(self._jieba.cut(part)) for part in parts[::2]]
-        return " ".join(parts)
+        words, done = [], 0
+        for start in compress(count(), map(self._trie.__contains__, text)) if self._trie else ():
+            if start >= done and (end := self._end_of_word(text, start)) > start:
+                words += [*self._jieba.cut(text[done:start]), text[start:end]]
+                done = end
+        return " ".join([*words, *self._jieba.cut(text[done:])])
+
+    def _end_of_word(self, text: str, start: int) -> int:
+        """Where the longest word of the trie ends, or `start` if none begins there."""
+        node, end = self._trie, start
+        for place in range(start, len(text)):
+            if text[place] not in node:
+                break
+            node = node[text[place]]
+            end = place + 1 if "" in node else end
+        return end

@@ -4,9 +4,7 @@ Random numbers follow from the seed and the epoch, so no random state is stored.
 """
 
 import dataclasses
-import glob
 import json
-import shutil
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -28,6 +26,7 @@ from fewmax.vectors.model import Vectors
 from fewmax.vectors.ngrams import Floats
 from fewmax.vectors.settings import Settings
 from fewmax.vectors.sharing import Sharing, ngrams_of
+from fewmax.vectors.tokenizer_file import Splitting
 
 FORMAT, FORMAT_VERSION = "fewmax-vectors-checkpoint", 4
 
@@ -84,7 +83,7 @@ class Checkpoint:
             model = Vectors._of(words, sharing.subwords(words, inputs), history)
         else:
             model = Vectors._of(words, inputs[:limit], history)
-        model._user_dict = self.user_dict
+        model._splitting = Splitting.of(settings.tokenizer, self.user_dict)
         return model
 
 
@@ -135,8 +134,6 @@ def remove(path: Path) -> None:
     """Remove a checkpoint, and any leftovers of an interrupted save."""
     path.unlink(missing_ok=True)
     clear(path.parent, path.name)
-    for leftover in path.parent.glob(glob.escape(f".{path.name}.saving-") + "[a-z0-9_]" * 8):
-        shutil.rmtree(leftover, ignore_errors=True)  # the name under earlier releases
 
 
 def read(path: Path) -> Checkpoint:

@@ -28,6 +28,8 @@ Text = Source | Iterable[Source] | Iterable[Iterable[Word]]
 Probabilities = NDArray[np.float64]
 
 SHORT_WINDOW = 16
+USUAL_SUBSAMPLE = 1e-3
+KEEPS_WHOLE = 0.41  # a threshold of this times a word's frequency, even rounded, keeps every use
 
 
 @dataclass(frozen=True)
@@ -58,14 +60,20 @@ class Corpus:
     def kept_counts(self, settings: Settings) -> Probabilities:
         return self.counts * self.keep_probabilities(settings)
 
-    def warn_of_subsampling(self, settings: Settings) -> None:
+    def choose_subsample(self, settings: Settings) -> float:
+        """Without a setting: gensim's, or more where that would thin out a word of typical use."""
+        if settings.subsample is None:
+            shares = self.counts / self.counts.sum()
+            typical_share = np.exp(shares @ np.log(shares))
+            return max(USUAL_SUBSAMPLE, float(f"{KEEPS_WHOLE * typical_share:.2g}"))
         if (kept := self.kept_counts(settings).sum() / self.counts.sum()) < 0.5:
             warnings.warn(
                 f"{option('subsample', settings.subsample)} drops {min(1 - kept, 0.99):.0%} of the "
                 f"text, which has {len(self.words):,} distinct words. For item ids or a small "
-                f"vocabulary, pass {option('subsample', 0)}",
+                "vocabulary, leave that setting out",
                 stacklevel=3,
             )
+        return settings.subsample
 
     def context_size(self, window: int) -> float:
         """An upper estimate of the number of context words around a centre."""

@@ -143,7 +143,8 @@ class Further:
         """The old words in their order, and then the new. An absent word keeps its vector."""
         with doing("merging with the old vectors"):
             model = self._merge(trained, cast(History, trained._history))
-        model._user_dict = trained._user_dict or self._old._user_dict
+        were_lists = self._corpus.tokenizer == "auto"
+        model._splitting = self._old._splitting if were_lists else trained._splitting
         return model
 
     def _merge(self, trained: Vectors, history: History) -> Vectors:

@@ -1,6 +1,7 @@
 """Words and their vectors: look-up, neighbours and analogies."""
 
 import functools
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,13 +17,14 @@ from fewmax._app.settings import check_count
 from fewmax._errors import InputError
 from fewmax.text.reader import Source
 from fewmax.text.tokenizers import Tokenizer, make_tokenizer
-from fewmax.text.user_dict import UserDict
+from fewmax.text.vocabulary import refuse_long_tokens
 from fewmax.vectors import search, spellings
 from fewmax.vectors.evaluation import evaluate
 from fewmax.vectors.history import History
 from fewmax.vectors.ngrams import Floats, Subwords
 from fewmax.vectors.results import AnalogyEvaluation, PairEvaluation
 from fewmax.vectors.terms import Terms, Word, as_vector, weighted
+from fewmax.vectors.tokenizer_file import Splitting
 
 
 class Vectors:
@@ -35,7 +37,7 @@ class Vectors:
 
     _table: search.Table | None = None  # makes the rows of a mapped or subword model
     _history: History | None = None
-    _user_dict: UserDict = ()
+    _splitting: Splitting | None = None
     _searched: tuple[search.Table, Floats] | None = None
 
     def __init__(self, words: Iterable[str], matrix: ArrayLike) -> None:
@@ -197,14 +199,13 @@ class Vectors:
         """A sentence's mean vector. It is zeros if none of its words has a vector.
 
         Args:
-            keys: its words. A string is split at whitespace, or segmented if the model was
-                trained with a `user_dict`.
+            keys: its words. A string is split as the text of training was, or else at whitespace.
             weights: a number for each word.
             pre_normalize: take the mean of unit vectors, as fastText does.
             post_normalize: scale the mean to length 1.
             ignore_missing: leave out unknown words, which otherwise raise an error.
         """
-        words: list[Word] = [*(self._tokenizer.split(keys) if isinstance(keys, str) else keys)]
+        words: list[Word] = [*(self._split(keys) if isinstance(keys, str) else keys)]
         factors = np.ones(len(words)) if weights is None else np.asarray(weights, float)
         if factors.shape != (len(words),) or not np.isfinite(factors).all():
             raise InputError(f"`weights` needs a finite number for each of {len(words)} words")
@@ -237,9 +238,19 @@ class Vectors:
 
     @functools.cached_property
     def _tokenizer(self) -> Tokenizer:
-        return (
-            make_tokenizer("jieba", user_dict=self._user_dict) if self._user_dict else Tokenizer()
-        )
+        name, user_dict = self._splitting or Splitting("whitespace")
+        return make_tokenizer(name, user_dict=user_dict)
+
+    def _split(self, text: str) -> list[str]:
+        if self._splitting or text.isascii():
+            return [word for word in self._tokenizer.split(text) if word != " "]
+        # A word of another tool's file may hold a space that is not ASCII, such as a no-break one.
+        words: list[str] = []
+        for field in re.findall(r"\S+", text, re.ASCII):
+            words += (
+                [field] if not field.isascii() and field in self else self._tokenizer.split(field)
+            )
+        return words
 
     def _serves(self, word: object) -> bool:
         return word in self or bool(self._subwords and isinstance(word, str | Integral))
@@ -276,6 +287,7 @@ class Vectors:
         rows = np.empty((len(words), self.dim), np.float32)
         rows[is_known] = self._rows(ids)
         unseen = [str(word) for word, known in zip(words, is_known, strict=True) if not known]
+        refuse_long_tokens(unseen, "the query")
         rows[~is_known] = _finite(self._subwords.unseen(unseen))
         return rows
 

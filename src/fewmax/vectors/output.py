@@ -1,5 +1,6 @@
 """The file that a run writes and its checkpoint, and what they may replace."""
 
+import copy
 import dataclasses
 import os
 import re
@@ -12,7 +13,7 @@ from fewmax._errors import InputError, option, other_run
 from fewmax.text.reader import Source, open_bytes
 from fewmax.text.sources import list_files
 from fewmax.text.user_dict import UserDict
-from fewmax.vectors import checkpoint, fasttext, reading, segmenter_file, writing
+from fewmax.vectors import checkpoint, fasttext, reading, tokenizer_file, writing
 from fewmax.vectors.checkpoint import Checkpoint
 from fewmax.vectors.corpus import Corpus
 from fewmax.vectors.history import KEEP_ALL
@@ -21,7 +22,7 @@ from fewmax.vectors.settings import Settings
 
 
 class Output:
-    """A run's output file and checkpoint. Use it under `writing.locked_output`."""
+    """A run's output file and checkpoint. Use it under `locked_file`."""
 
     def __init__(self, path: Path, overwrite: bool) -> None:
         self._path, self._overwrite, self._stamp = path, overwrite, checkpoint.stamp(path)
@@ -33,7 +34,7 @@ class Output:
     def inputs_among(self, sources: list[Source], not_text: list[Path]) -> list[Source]:
         """The input files, without an earlier run's outputs. Raises if the output is text."""
         beside = [
-            path for path in [segmenter_file.beside(self._path)] if segmenter_file.is_ours(path)
+            path for path in [tokenizer_file.beside(self._path)] if tokenizer_file.is_ours(path)
         ]
         files = list_files(sources, without=[self.checkpoint, *beside, *not_text])
         try:
@@ -78,6 +79,15 @@ class Output:
                 f"something else wrote {self._path} during the run, so the vectors are in "
                 f"{self.checkpoint}. Move the former away, and pass {option('resume', True)}"
             )
+        if (words := writing.escaped(model.words, format)) is not model.words:
+            changed = [pair for pair in zip(model.words, words, strict=True) if pair[0] != pair[1]]
+            warnings.warn(
+                f"{self._path} cannot hold {len(changed):,} words of {option('init')} as they are "
+                f"spelt, so they get escapes: {changed[0][0]!r:.60} as {changed[0][1]:.60}",
+                stacklevel=3,
+            )
+            model = copy.copy(model)
+            model.words = words
         writing.write(model, self._path, format, threads)
         checkpoint.remove(self.checkpoint)
 
@@ -108,11 +118,12 @@ def check_finished(
         f"{option(name)} {value or 'off'}, not {getattr(settings, name) or 'off'}"
         for name, value in found.items()
         if value != getattr(settings, name)
+        and (name != "subsample" or settings.subsample is not None)
     ]
     words = old.words + [word for word in corpus.words if word not in old] if old else corpus.words
-    if model._user_dict != user_dict:
-        changes.append(f"{'another' if model._user_dict else 'no'} {option('user_dict')}")
-    if not changes and model.words != words:
+    if (stored := model._splitting.user_dict if model._splitting else ()) != user_dict:
+        changes.append(f"{'another' if stored else 'no'} {option('user_dict')}")
+    if not changes and model.words not in (words, writing.escaped(words, "word2vec")):
         changes = ["another text or vocabulary"]
     if changes:
         raise other_run(os.fspath(out or ""), changes)

@@ -20,7 +20,8 @@ from fewmax._app.settings import check_count
 from fewmax._errors import InputError, option
 from fewmax.text import reader, signatures
 from fewmax.text.reader import Source
-from fewmax.vectors import checkpoint, fasttext, search, segmenter_file
+from fewmax.text.vocabulary import refuse_long_tokens
+from fewmax.vectors import checkpoint, fasttext, search, tokenizer_file
 from fewmax.vectors.cursor import Cursor, cannot_map, file_size, map_file
 from fewmax.vectors.model import Vectors, ids_of
 from fewmax.vectors.ngrams import Floats
@@ -96,7 +97,7 @@ def _read(file: Source, limit: int | None, encoding: str, maps: bool, must_map: 
                 content = map_file(stream)[stream.tell() - len(sample) + rows.binary_start :]
             model = _read_rows(rows, stream, content, limit, name, encoding)
     if file != reader.STANDARD_INPUT:
-        model._user_dict = segmenter_file.read(segmenter_file.beside(file))
+        model._splitting = tokenizer_file.read(file)
     return model
 
 
@@ -205,6 +206,7 @@ def _batches(rows: Rows, limit: int | None, name: str) -> Iterator[Batch]:
                 f"{name}, row {count + row + 1:,}: the vector of {words[row]!r:.60} holds NaN "
                 "or infinity, so the file is damaged, or its training diverged"
             )
+        refuse_long_tokens(words, name)
         count += len(words)
         if rows.declared is not None and count > rows.declared:
             raise InputError(

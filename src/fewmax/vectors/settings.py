@@ -17,7 +17,8 @@ class Settings(CheckedSettings):
     """The settings of word vectors and their training.
 
     Each field is the `fewmax vectors train` flag of the same name.
-    The defaults are gensim's, but for `model`. `ngrams` is off, or the lengths of subwords in
+    The defaults are gensim's, but for `model` and for `subsample`, which is its 0.001 for ordinary
+    text and more for a small vocabulary. `ngrams` is off, or the lengths of subwords in
     characters, such as fastText's "3-6".
     """
 
@@ -27,7 +28,7 @@ class Settings(CheckedSettings):
     window: int = 5
     samples: int = 5
     power: float = 0.75
-    subsample: float = 1e-3
+    subsample: float | None = None
     min_count: int = 5
     max_vocab: int | None = None
     epochs: int = 5
@@ -47,7 +48,8 @@ class Settings(CheckedSettings):
             self._require_range("max_vocab", 2, 2**31 - 1)
         self._require_range("window", 1, MAX_WINDOW)
         self._require_range("samples", 1, MAX_SAMPLES)
-        self._require_number("subsample", lambda share: 0 <= share < 1, "from 0 to below 1")
+        if self.subsample is not None:
+            self._require_number("subsample", lambda share: 0 <= share < 1, "from 0 to below 1")
         self._require_number("power", lambda power: abs(power) <= 2, "from -2 to 2")
         self._require_range("buckets", 1, MAX_BUCKETS)
         if self.ngrams is not None:

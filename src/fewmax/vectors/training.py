@@ -2,12 +2,13 @@
 
 import dataclasses
 import os
+import warnings
 from contextlib import nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fewmax._app.activity import doing
-from fewmax._app.files import refuse_inputs
+from fewmax._app.files import locked_file, refuse_inputs
 from fewmax._app.settings import check_count
 from fewmax._app.system import check_memory, usable_cores
 from fewmax._errors import InputError, either, option
@@ -15,7 +16,7 @@ from fewmax._kernels.cpu.aligned import padded
 from fewmax.text.reader import Source
 from fewmax.text.sources import list_files
 from fewmax.text.user_dict import UserDict, read_user_dict
-from fewmax.vectors import fasttext, reading, segmenter_file, writing
+from fewmax.vectors import fasttext, reading, tokenizer_file, writing
 from fewmax.vectors.checkpoint import Checkpoint
 from fewmax.vectors.corpus import Corpus, Text, files_or_lines, load_corpus
 from fewmax.vectors.cpu import CpuTrainer
@@ -26,6 +27,7 @@ from fewmax.vectors.output import Output, check_finished
 from fewmax.vectors.results import Start
 from fewmax.vectors.settings import Settings
 from fewmax.vectors.sharing import Sharing, ngrams_of
+from fewmax.vectors.tokenizer_file import Splitting
 
 if TYPE_CHECKING:
     import torch
@@ -58,7 +60,8 @@ def train(
         settings: the model and its training.
         format: "word2vec" or "fasttext", as for `save`.
         init: a model or its file, to train on from. The result has all its words, and then the
-            new ones. Its `dim`, and any `ngrams` and `buckets`, hold for the run.
+            new ones. Its `dim`, and any `ngrams` and `buckets`, hold for the run, and its
+            tokenizer is the default.
         user_dict: a file of words for the jieba tokenizer. By default, that of `init`.
         threads: all cores by default. With one, the same seed gives the same bytes.
         encoding: that of the files.
@@ -80,21 +83,24 @@ def train(
     if format is not None and out is None:
         raise InputError(f"{option('format')} needs {option('out')}")
     report = report or (lambda event: None)
-    with nullcontext() if out is None else writing.locked_output(Path(out)):
+    with nullcontext() if out is None else locked_file(Path(out)):
         output = None if out is None else Output(Path(out), overwrite)
         not_text = [Path(each) for each in (init, user_dict) if isinstance(each, str | os.PathLike)]
-        not_text += filter(segmenter_file.is_ours, list(map(segmenter_file.beside, not_text)))
+        not_text += filter(tokenizer_file.is_ours, list(map(tokenizer_file.beside, not_text)))
         files = output.inputs_among(files, not_text) if output else list_files(files, not_text)
         finished = output.finished_vectors() if output and resume else None
         saved = output.open_checkpoint(resume) if output and not finished else None
         old = init if init is None or isinstance(init, Vectors) else reading.read_mapped(init)
-        entries = _user_dict(user_dict, encoding, settings, files, old)
         settings = adopt_settings(settings, old) if old else settings
+        settings, entries = _splitting(user_dict, encoding, settings, files, old)
+        settings = _as_chosen_before(settings, saved.settings) if saved else settings
         if out is not None:
+            if writing.loses_subwords(format, Path(out), bool(settings.ngrams)):
+                if not (saved or finished):
+                    raise InputError(writing.subwords_advice(Path(out)))
+                warnings.warn(writing.subwords_advice(Path(out)), stacklevel=2)
             format = writing.choose_format(format, Path(out), bool(settings.ngrams))
             refuse_inputs([Path(out)], [user_dict] if user_dict else [])
-            if entries:
-                writing.check_segmenter_file(Path(out))
         gpu = None
         if device != "cpu" and not finished:
             from fewmax.vectors.gpu import choose_gpu  # imports torch
@@ -117,9 +123,9 @@ def train(
             check_finished(finished, corpus, settings, old, entries, out)
             report(_start(corpus, settings, settings.epochs, device, 0, None))
             return finished
-        if output:
-            _check_writable((old.words if old else []) + corpus.words, settings, format)
-        corpus.warn_of_subsampling(settings)
+        if out is not None:
+            _check_writable(Path(out), corpus, old, settings, format)
+        settings = dataclasses.replace(settings, subsample=corpus.choose_subsample(settings))
 
         ngrams = old._subwords.ngrams if old and old._subwords else ngrams_of(settings)
         with doing("setting up the tables"):
@@ -155,21 +161,40 @@ def train(
     return model
 
 
-def _user_dict(
+def _splitting(
     file: Source | None, encoding: str, settings: Settings, files: list[Source], old: Vectors | None
-) -> UserDict:
-    if file is None:
-        is_segmented = files and settings.tokenizer in ("auto", "jieba")
-        return old._user_dict if old and is_segmented else ()
-    if not files:
-        raise InputError(f"{option('user_dict')} is for files; lists of tokens are split already")
-    return read_user_dict(file, encoding)
+) -> tuple[Settings, UserDict]:
+    """The settings with any tokenizer of `old`, and the user dictionary."""
+    if file is not None:
+        if not files:
+            raise InputError(
+                f"{option('user_dict')} is for files; lists of tokens are split already"
+            )
+        return settings, read_user_dict(file, encoding)
+    stored = old._splitting if old and files else None
+    if stored and settings.tokenizer in ("auto", stored.tokenizer):
+        return dataclasses.replace(settings, tokenizer=stored.tokenizer), stored.user_dict
+    return settings, ()
 
 
-def _check_writable(words: list[str], settings: Settings, format: str | None) -> None:
-    writing.check_words(words)
+def _as_chosen_before(settings: Settings, saved: Settings) -> Settings:
+    """A resumed run keeps what was chosen for it."""
+    if settings.subsample is None:
+        settings = dataclasses.replace(settings, subsample=saved.subsample)
+    if settings.tokenizer == "auto":
+        settings = dataclasses.replace(settings, tokenizer=saved.tokenizer)
+    return settings
+
+
+def _check_writable(
+    out: Path, corpus: Corpus, old: Vectors | None, settings: Settings, format: str | None
+) -> None:
+    writing.check_words(corpus.words)
+    if Splitting.of(settings.tokenizer, ()) or (old and old._splitting):
+        writing.check_tokenizer_file(out)
     if format == "fasttext":
-        fasttext.check_writable(len(words), settings.dim, settings.buckets * bool(settings.ngrams))
+        count = len(corpus.words) + len(old or ())
+        fasttext.check_writable(count, settings.dim, settings.buckets * bool(settings.ngrams))
 
 
 def _new_trainer(

@@ -22,17 +22,20 @@ from fewmax._compat import row_sparse
 from fewmax._kernels.gpu import (
     arguments,
     autograd,
+    choice,
     draw,
     merge,
     pairs,
     partition,
+    scan,
     subwords,
     updates,
     word2vec,
 )
-from fewmax._kernels.problem import Problem
+from fewmax._kernels.problem import Factors, Problem
 from fewmax._kernels.reference.scores import ScoreTransform
 from fewmax._kernels.reference.updates import Update
+from fewmax._kernels.strata import Pool
 from fewmax.losses.base import fused_formula
 
 MAX_SHARED_BYTES = 99 * 1024  # what consumer cards give a program; only a launch would check it
@@ -129,6 +132,15 @@ def draw_step(stratified):
     draw.draw(ids.view(2, -1), ids, tables, stratified)
 
 
+def screening_step(n, d, classes, dtype, skipped=1, probes=0, retires=False, transform=None):
+    hidden, weight = torch.empty(n, d, dtype=dtype), torch.empty(classes, d)
+    visits, ranges, asked = (torch.empty(n, *tail).long() for tail in ([1], [skipped, 2], [probes]))
+    retired, seed = torch.empty(classes).bool() if retires else None, torch.empty(()).long()
+    factors = Factors(hidden, weight, torch.empty(classes), transform=transform)
+    strata, _ = scan.scan(factors, Pool(256, None, visits, ranges, asked, retired=retired), seed)
+    choice.choose(strata, 32, asked, seed)
+
+
 def partition_step():
     partition.add_to_log_sums(torch.empty(4096), torch.empty(4096, 8192))
 
@@ -152,6 +164,8 @@ def usual_steps():
     """The common losses at the benchmarks' size."""
     for loss in (losses.SampledSoftmax(), losses.SampledSoftmax(remove_hits=True), losses.NCE()):
         loss_step(loss, 8192, 512, 10**7, 8192, torch.bfloat16, bias=False)
+    for dim in (64, 512):
+        screening_step(8192, dim, 10**6, torch.bfloat16)
 
 
 def every_kernel():
@@ -179,6 +193,10 @@ def every_kernel():
     merge_step(512)
     draw_step(stratified=True)
     draw_step(stratified=False)
+    screening_step(1, 1, 1, half, skipped=0, probes=1)
+    for dim in (128, 1100):
+        options = ScoreTransform(30.0, 20.0, True, inner_bias=True)
+        screening_step(1024, dim, 4 * 10**6, single, 50, 3, retires=True, transform=options)
     partition_step()
     word2vec_step(112, is_cbow=False, has_offsets=False)
     word2vec_step(304, is_cbow=True, has_offsets=True)

@@ -20,9 +20,11 @@ from fewmax._kernels.reference.backend import (
 )
 from fewmax._kernels.reference.scores import PLAIN
 from fewmax._kernels.reference.updates import Update
+from fewmax._kernels.strata import Chosen, Pool, Strata
 from fewmax.candidates import Candidates
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+MOST_STRATA = 1024  # that `choose` holds in registers
 
 
 class TritonBackend(Backend):
@@ -62,6 +64,32 @@ class TritonBackend(Backend):
         from fewmax._kernels.gpu.autograd import PairedScores
 
         return scores_by_kernel(PairedScores.apply, problem, ids)
+
+    def scan(self, factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
+        hidden, weight = factors[:2]
+        given = [tensor for tensor in factors[:3] if tensor is not None]
+        is_plain = all(_runs_eagerly(tensor) and tensor.dtype in FLOATS for tensor in given)
+        if pool.members is not None or not (is_plain and hidden.numel() and weight.numel()):
+            return super().scan(factors, pool, seed)
+        transform, dtypes = factors.transform or PLAIN, tuple(tensor.dtype for tensor in given)
+        options = (transform.softcap is not None, transform.cosine, transform.inner_bias)
+        lists = (pool.skipped.numel() > 0, pool.probes.numel() > 0, pool.retired is not None)
+        if not _passes("scan", hidden, dtypes, weight.shape[1], pool.width, options, lists):
+            return super().scan(factors, pool, seed)
+        from fewmax._kernels.gpu.scan import scan
+
+        return scan(factors, pool, seed)
+
+    def choose(self, strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
+        masses, size = strata.masses, strata.masses.shape[1]
+        fits = masses.dtype == torch.float32 and masses.numel() and size <= MOST_STRATA
+        if not (
+            fits and _runs_eagerly(masses) and _passes("choose", masses, size, asked.numel() > 0)
+        ):
+            return super().choose(strata, count, asked, seed)
+        from fewmax._kernels.gpu.choice import choose
+
+        return choose(strata, count, asked, seed)
 
     def add_to_log_sums(self, log_sums: Tensor, block: Tensor) -> None:
         is_float32 = log_sums.dtype == block.dtype == torch.float32

@@ -16,13 +16,19 @@ from fewmax._kernels.gpu import autograd
 from fewmax._kernels.gpu import subwords as sweeps
 from fewmax._kernels.gpu import word2vec as tiles
 from fewmax._kernels.gpu.arguments import Arguments, Wanted
+from fewmax._kernels.gpu.choice import choose as choose_winners
 from fewmax._kernels.gpu.draw import draw as draw_candidates
 from fewmax._kernels.gpu.merge import merge_rows
 from fewmax._kernels.gpu.partition import add_to_log_sums
+from fewmax._kernels.gpu.scan import FEWEST_STEPS
+from fewmax._kernels.gpu.scan import scan as scan_table
 from fewmax._kernels.gpu.updates import update_rows
 from fewmax._kernels.idle import DECAY_UNIT
+from fewmax._kernels.problem import Factors
+from fewmax._kernels.reference import screening
 from fewmax._kernels.reference.scores import ScoreTransform
 from fewmax._kernels.reference.updates import Update
+from fewmax._kernels.strata import Pool, Strata
 
 CLASSES, EXAMPLES, MARGIN = 11, 6, 0.03
 REPEATED_ROWS = [3, 0, 3, 1, 2, 3, 0]  # of a table of four
@@ -236,6 +242,53 @@ def draw(device: torch.device, stratified: bool) -> None:
     _compare(drawn.target_log_q, log_q[target])
     if drawn.replaces is not None:
         _compare(drawn.replaces, strata[target])
+
+
+def scan(
+    device: torch.device,
+    dtypes: tuple[torch.dtype, ...],
+    dim: int,
+    width: int,
+    options: tuple[bool, ...],
+    lists: tuple[bool, ...],
+) -> None:
+    """A table that is walked in two parts. Each example skips rows that it also probes."""
+    new, size, (has_cap, cosine, inner_bias) = _Inputs(), (FEWEST_STEPS + 1) * width, options
+    transform = ScoreTransform(0.5, 3.0 if has_cap else None, cosine, inner_bias=inner_bias)
+    tables = (new.floats(EXAMPLES, dim), new.floats(size, dim, scale=dim**-0.5), new.floats(size))
+    tensors = [table.to(dtype) for table, dtype in zip(tables, dtypes, strict=False)]
+    hidden, weight, bias = [*(tensor.double() for tensor in tensors), None][:3]
+    scores = transform.finish(transform.queries(hidden) @ transform.rows(weight).T, bias)
+    (skips, probes, retires), positions = lists, scores.topk(width // 4).indices
+    retired = (torch.arange(size) % 7 == 0) & retires
+    weights = scores.exp() * ~retired
+    kept = weights.scatter(1, positions[:, : skips * width], 0)
+
+    listed, visits = positions.to(device), positions.new_zeros(EXAMPLES, 1).to(device)
+    ranges = torch.stack([listed, listed + 1], 2)[:, : skips * width]
+    mask = retired.to(device) if retires else None
+    pool = Pool(width, None, visits, ranges, listed[:, : probes * width], retired=mask)
+    moved = [*(tensor.to(device) for tensor in tensors), None][:3]
+    strata, probed = scan_table(Factors(*moved, transform=transform), pool, visits.new_ones(()))
+    masses = kept.unflatten(1, (-1, width)).sum(1)
+    _compare(strata.masses * strata.levels.exp(), masses)
+    _compare(strata.chances, kept.gather(1, strata.winners.cpu().long()) / masses)
+    _compare(probed.exp(), weights.gather(1, positions[:, : probes * width]))
+
+
+def choose(device: torch.device, size: int, is_asked: bool) -> None:
+    """Each stratum is one class, so a chosen one's Q follows from its own mass and scale."""
+    levels, seed = _Inputs().floats(EXAMPLES, size, scale=3), torch.ones((), dtype=torch.long)
+    ones, everyone = torch.ones_like(levels), torch.arange(size).repeat(EXAMPLES, 1)
+    strata = Strata(levels, ones, everyone.int(), ones)
+    expected = screening.choose(strata._replace(levels=levels.double()), 8, everyone, seed)
+    moved, asked = Strata(*(field.to(device) for field in strata)), everyone[:, : 3 * is_asked]
+    found = choose_winners(moved, 8, asked.to(device), seed.to(device))
+    ids = found.ids.cpu()
+    _compare(expected.groups.gather(1, ids), torch.arange(8))
+    _compare(found.log_q, (levels - expected.log_scales).gather(1, ids))
+    _compare(found.groups, expected.groups.gather(1, asked))
+    _compare(found.log_scales, expected.log_scales.gather(1, asked))
 
 
 def partition(device: torch.device) -> None:

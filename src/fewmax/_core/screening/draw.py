@@ -74,8 +74,9 @@ def _is_estimate(problem: Problem) -> bool:
 def _every_class(problem: Problem, table: Table) -> Problem:
     """With each class as a stratum of its own, sampled softmax is the cross-entropy."""
     target, size = problem.target, table.num_classes
-    ids, zero = torch.arange(size, device=target.device), problem.candidates.log_q.new_zeros(())
-    drawn = Candidates(ids, zero.repeat(size), zero.expand(target.shape), target.clamp(0, size - 1))
+    zeros = problem.candidates.log_q.new_zeros(size + target.numel())  # one launch on a GPU
+    log_qs = zeros[:size], zeros[: target.numel()].view(target.shape)
+    drawn = Candidates(torch.arange(size, device=target.device), *log_qs, target.clamp(0, size - 1))
     loss = SampledSoftmax() if _is_estimate(problem) else problem.loss
     return problem._replace(candidates=drawn, loss=loss, formula=fused_formula(loss))
 

@@ -1,6 +1,8 @@
-"""Screening's kernels against float64, and the head that runs them."""
+"""Screening in Triton and in stock PyTorch against float64, and the head that runs it."""
 
 import math
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -12,40 +14,55 @@ import fewmax
 from fewmax import losses, samplers
 from fewmax._kernels import backends
 from fewmax._kernels.problem import Factors
+from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import ScoreTransform
-from fewmax._kernels.strata import NONE, Pool, Strata
+from fewmax._kernels.strata import NONE, Chosen, Pool, Strata
 
 WIDTH = 16
 ROUNDING = 0.04  # of a score near 1 in bfloat16. The interpreter truncates, where a card rounds
-KERNELS = backends.select(torch.zeros(()), "triton")
+NOTHING = torch.zeros(1, 0, dtype=torch.long)
 
 
-@pytest.fixture(autouse=True)
-def _no_plain_path(monkeypatch):
-    monkeypatch.setattr("fewmax._kernels.reference.screening.scan", None)
+@dataclass
+class Screen:
+    """Runs a back end on the device, where it may not synchronise. Results come to the CPU."""
+
+    backend: Backend
+    device: torch.device
+    refusing_syncs: Callable
+
+    def scan(self, hidden, weight, bias, transform=None, seed=1, width=WIDTH, **lists):
+        """The strata, and the log û of the probes, which are by default every class."""
+        count, size = len(hidden), len(weight)
+        probes = lists.pop("probes") if "probes" in lists else torch.arange(size)
+        skipped = lists.pop("skipped", NOTHING).expand(count, -1)
+        lists.setdefault("visits", torch.zeros(count, 1).long())
+        lists.update(
+            skipped=torch.stack([skipped, skipped + 1], 2), probes=probes.expand(count, -1)
+        )
+        pool = Pool(width, None, **{name: x.to(self.device) for name, x in lists.items()})
+        tensors = [None if x is None else x.to(self.device) for x in (hidden, weight, bias)]
+        factors, seed = Factors(*tensors, transform=transform), torch.tensor(seed).to(self.device)
+        with self.refusing_syncs():
+            strata, probed = self.backend.scan(factors, pool, seed)
+        assert 0 <= strata.winners.min() <= strata.winners.max() < size
+        return Strata(*(field.cpu() for field in strata)), probed.cpu().double()
+
+    def choose(self, strata, count, asked=NOTHING):
+        asked = asked.expand(len(strata.masses), -1)
+        *fields, asked, seed = (x.to(self.device) for x in (*strata, asked, torch.tensor(5)))
+        with self.refusing_syncs():
+            chosen = self.backend.choose(Strata(*fields), count, asked, seed)
+        return Chosen(*(field.cpu() for field in chosen))
+
+
+@pytest.fixture(params=["triton", "torch"])
+def screen(request, device, refusing_syncs):
+    return Screen(backends.select(NOTHING, request.param), device, refusing_syncs)
 
 
 def tables(count=5, dim=8, size=300):
     return torch.randn(count, dim), torch.randn(size, dim) / dim**0.5, torch.randn(size)
-
-
-def scan(device, hidden, weight, bias, transform=None, seed=1, width=WIDTH, **lists):
-    """The strata and the log û of every class, on the CPU."""
-    count, size = len(hidden), len(weight)
-    skipped = lists.pop("skipped", torch.zeros(count, 0).long())
-    defaults = {
-        "visits": torch.zeros(count, 1).long(),
-        "skipped": torch.stack([skipped, skipped + 1], 2),
-        "probes": torch.arange(size).expand(count, size) if "probes" not in lists else None,
-    }
-    pool = Pool(width, None, **{name: x.to(device) for name, x in (defaults | lists).items()})
-    moved = [None if x is None else x.to(device) for x in (hidden, weight, bias)]
-    strata, probed = KERNELS.scan(
-        Factors(*moved, transform=transform), pool, torch.tensor(seed, device=device)
-    )
-    assert strata.winners.min() >= 0
-    assert strata.winners.max() < size
-    return Strata(*(field.cpu() for field in strata)), probed.cpu().double()
 
 
 def exact_scores(hidden, weight, bias, scale=1, softcap=None, cosine=False, inner_bias=False):
@@ -71,8 +88,8 @@ def assert_strata_follow(strata, scores, atol=1e-4):
     torch.testing.assert_close(strata.chances.double().log()[is_filled], shares, rtol=0, atol=atol)
 
 
-def assert_scans_rightly(device, hidden, weight, bias, width=WIDTH, **options):
-    strata, probed = scan(device, hidden, weight, bias, ScoreTransform(**options), width=width)
+def assert_scans_rightly(screen, hidden, weight, bias, width=WIDTH, **options):
+    strata, probed = screen.scan(hidden, weight, bias, ScoreTransform(**options), width=width)
     expected = exact_scores(hidden, weight, bias, **options)
     torch.testing.assert_close(probed, expected, rtol=0, atol=ROUNDING)
     assert_strata_follow(strata, probed)
@@ -92,9 +109,9 @@ def assert_as_frequent(counts, expected):
     ("count", "dim", "size", "width"),
     [(1, 1, 1, 16), (3, 5, 9, 16), (130, 17, 20, 16), (2, 128, 150, 16), (2, 200, 300, 256)],
 )
-def test_any_shape(device, count, dim, size, width):
+def test_any_shape(screen, count, dim, size, width):
     hidden, weight, bias = tables(count, dim, size)
-    assert_scans_rightly(device, hidden, weight / 2, bias, width)
+    assert_scans_rightly(screen, hidden, weight / 2, bias, width)
 
 
 @pytest.mark.parametrize(
@@ -108,98 +125,89 @@ def test_any_shape(device, count, dim, size, width):
     ],
     ids=str,
 )
-def test_score_options(device, options):
+def test_score_options(screen, options):
     hidden, weight, bias = tables(count=8, size=150)
     hidden, weight = hidden / 2 + torch.eye(8)[0] * 2, weight / 2 + torch.eye(8)[0]  # centres
     hidden[1], weight[1] = 0, 0
-    assert_scans_rightly(device, hidden, weight, bias, **options)
+    assert_scans_rightly(screen, hidden, weight, bias, **options)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_narrow_and_strided_tables(device, dtype):
+def test_narrow_and_strided_tables(screen, dtype):
     hidden, weight, bias = tables(size=100)
-    assert_scans_rightly(device, hidden.to(dtype) / 2, weight.to(dtype), None)
-    assert_scans_rightly(device, hidden.T.contiguous().T / 2, weight.to(dtype)[::2], bias[::2])
+    assert_scans_rightly(screen, hidden.to(dtype) / 2, weight.to(dtype), None)
+    assert_scans_rightly(screen, hidden.T.contiguous().T / 2, weight.to(dtype)[::2], bias[::2])
 
 
-def test_what_the_vectors_share_costs_no_digits(device):
+def test_what_the_vectors_share_costs_no_digits(screen):
     hidden, weight, bias = tables(count=8, size=100)
     hidden, weight = hidden / 2 + 9 * torch.randn(8), weight + 3 * torch.randn(8)
-    assert_scans_rightly(device, hidden, weight, bias + 15.03)
+    assert_scans_rightly(screen, hidden, weight, bias + 15.03)
 
 
-def test_an_outlier_costs_the_others_no_digits(device):
+def test_an_outlier_costs_the_others_no_digits(screen):
     hidden, weight, bias = tables(count=8, size=100)
     hidden[0], weight[0] = 1e6, 1e6
     expected = exact_scores(hidden / 2, weight, bias)[1:, 1:]
-    found = scan(device, hidden / 2, weight, bias)[1][1:, 1:]
+    found = screen.scan(hidden / 2, weight, bias)[1][1:, 1:]
     torch.testing.assert_close(found, expected, rtol=0, atol=ROUNDING)
 
 
-def test_extreme_logits_and_masked_biases(device):
+def test_extreme_logits_and_masked_biases(screen):
     hidden, weight, bias = tables(count=2)
     hidden = torch.eye(8)[:2] * torch.tensor([[8192.0], [-8192]])
     weight[:, :2] = torch.randint(-10, 11, (300, 2)) / 8  # bfloat16 holds these exactly
     bias[::3], bias[5::WIDTH], bias[6::WIDTH] = -math.inf, -math.inf, torch.finfo().min
     scores = exact_scores(hidden, weight, bias)
     assert scores.max() > 1e4
-    strata, _ = scan(device, hidden, weight, bias)
+    strata, _ = screen.scan(hidden, weight, bias)
     assert_strata_follow(strata, scores.masked_fill(scores < -1e38, -math.inf), atol=4e-3)
 
 
 @pytest.mark.parametrize("length", [1, 40])
-def test_skipped_retired_and_padding(device, length):
+def test_skipped_retired_and_padding(screen, length):
     hidden, weight, bias = tables()
     hidden[3], weight[0] = math.nan, math.nan
     retired, visits = torch.arange(300) % 5 == 0, torch.tensor([[0], [0], [0], [NONE], [0]])
     skipped = torch.randint(-20, 300, (5, length)).clamp(min=NONE)
     skipped[0, : 300 // WIDTH + 1] = torch.arange(2, 300, WIDTH)[:length]  # a whole stratum
     skipped[1], skipped[2, 0] = 299, NONE
-    strata, probed = scan(
-        device, hidden / 2, weight, bias, skipped=skipped, retired=retired, visits=visits
+    strata, probed = screen.scan(
+        hidden / 2, weight, bias, skipped=skipped, retired=retired, visits=visits
     )
     scores = exact_scores(hidden / 2, weight, bias).masked_fill(retired | (visits < 0), -math.inf)
     torch.testing.assert_close(probed, scores, rtol=0, atol=ROUNDING)
     is_skipped = (skipped[..., None] == torch.arange(300)).any(1)
     assert_strata_follow(strata, probed.masked_fill(is_skipped, -math.inf))
-    chosen = KERNELS.choose(moved(strata, device), 4, skipped[:, :0].to(device), seed_on(device))
+    chosen = screen.choose(strata, 4)
     assert (chosen.ids[3] == NONE).all()
     assert (chosen.log_q[3] == 0).all()
 
 
-def moved(strata, device):
-    return Strata(*(field.to(device) for field in strata))
-
-
-def seed_on(device):
-    return torch.tensor(5, device=device)
-
-
-def test_nan_spoils_only_what_it_touches(device):
+def test_nan_spoils_only_what_it_touches(screen):
     hidden, weight, bias = tables()
     probes = torch.tensor([[NONE, 300, 3]] * 5)
-    strata, probed = scan(
-        device, hidden.index_fill(0, torch.tensor(2), math.nan), weight, bias, probes=probes
+    strata, probed = screen.scan(
+        hidden.index_fill(0, torch.tensor(2), math.nan), weight, bias, probes=probes
     )
     assert strata.masses.isnan().sum(1).tolist() == [0, 0, WIDTH, 0, 0]
     assert (probed[:, :2] == -math.inf).all()
-    chosen = KERNELS.choose(moved(strata, device), 4, probes[:, 2:].to(device), seed_on(device))
+    chosen = screen.choose(strata, 4, probes[:, 2:])
     assert chosen.log_q.isnan().any(1).tolist() == [False, False, True, False, False]
     assert 0 <= chosen.ids.min() <= chosen.ids.max() < 300
     weight[0, 3], bias[295] = math.nan, math.nan
-    strata, _ = scan(device, hidden, weight, bias, probes=probes)
+    strata, _ = screen.scan(hidden, weight, bias, probes=probes)
     assert strata.masses.isnan().eq(torch.isin(torch.arange(WIDTH), torch.tensor([0, 7]))).all()
 
 
-def test_winners_are_as_frequent_as_their_chances(device):
-    """Over examples and seeds, for a walk in three parts."""
-    (hidden, weight, bias), count, size = tables(1, size=20 * WIDTH), 512, 20 * WIDTH
-    chances = scan(device, hidden.expand(count, -1), weight, bias, probes=torch.zeros(count, 0))
+def test_winners_are_as_frequent_as_their_chances(screen):
+    """Over examples and seeds, for a walk in several parts."""
+    count, size = 512, 20 * WIDTH
+    hidden, weight, bias = tables(1, size=size)
     shares = exact_scores(hidden, weight, bias).view(-1, WIDTH).softmax(0).flatten()
-    others = scan(
-        device, hidden.expand(count, -1), weight, bias, seed=2, probes=torch.zeros(count, 0)
-    )
-    winners = torch.cat([chances[0].winners, others[0].winners]).long()
+    inputs = (hidden.expand(count, -1), weight, bias)
+    scans = [screen.scan(*inputs, seed=seed, probes=NOTHING) for seed in (1, 2)]
+    winners = torch.cat([strata.winners for strata, _ in scans]).long()
     assert_as_frequent(winners.flatten().bincount(minlength=size), 2 * count * shares)
     # Strata are independent of each other, and so are two seeds.
     parts, by_part = winners // (8 * WIDTH), F.pad(shares, (0, 4 * WIDTH)).view(3, 8, -1).sum(1)
@@ -209,14 +217,13 @@ def test_winners_are_as_frequent_as_their_chances(device):
     assert_as_frequent(agreeing, count * shares.view(-1, WIDTH).square().sum(0))
 
 
-def test_chosen_classes_are_as_frequent_as_their_q(device):
+def test_chosen_classes_are_as_frequent_as_their_q(screen):
     count, size, kept = 300, 20, 6
     levels, masses = torch.linspace(0, 2, size).roll(7).expand(count, -1), torch.ones(count, size)
     masses[:, 3], masses[:, 11], masses[:, 12] = 0, 1000, 30
     winners = torch.arange(size).expand(count, -1)
-    strata = moved(Strata(levels, masses, winners.int(), torch.full_like(masses, 0.5)), device)
-    chosen = KERNELS.choose(strata, kept, winners.to(device), seed_on(device))
-    ids, log_q, groups, log_scales = (field.cpu() for field in chosen)
+    strata = Strata(levels, masses, winners.int(), torch.full_like(masses, 0.5))
+    ids, log_q, groups, log_scales = screen.choose(strata, kept, winners)
     q = masses * (levels - log_scales).exp()
     assert q[0, [3, 11, 12]].tolist() == pytest.approx([0, 1, 1], abs=1e-5)
     torch.testing.assert_close(q.new_zeros(count, kept).scatter_add(1, groups, q), q[:, :kept] ** 0)
@@ -225,10 +232,9 @@ def test_chosen_classes_are_as_frequent_as_their_q(device):
     assert_as_frequent(ids.flatten().bincount(minlength=size), q.sum(0))
 
 
-def test_more_places_than_strata_keep_every_winner(device):
-    strata, _ = scan(device, *tables(count=2, size=11))
-    asked = torch.zeros(2, 0, dtype=torch.long, device=device)
-    ids, log_q, *_ = KERNELS.choose(moved(strata, device), 150, asked, seed_on(device))
+def test_more_places_than_strata_keep_every_winner(screen):
+    strata, _ = screen.scan(*tables(count=2, size=11))
+    ids, log_q, *_ = screen.choose(strata, 150)
     assert ids.sort().values[:, -12:].tolist() == [[NONE, *range(11)]] * 2
     assert log_q.abs().max() < 1e-5
 
@@ -247,15 +253,41 @@ def test_a_small_batch_fills_a_card(device, monkeypatch):
     assert max(math.prod(grid) for grid in grids if len(grid) == 2) >= 3 * 132
 
 
-@pytest.mark.card
-def test_offsets_past_two_to_the_31(device, huge_table):
-    huge_table.zero_()[-3] = 1
-    hidden = torch.ones(2, 64)
-    strata, probed = scan(
-        device, hidden, huge_table, None, width=256, probes=torch.full((2, 1), len(huge_table) - 3)
-    )
-    assert probed.flatten().tolist() == [64, 64]
-    assert (strata.winners.gather(1, strata.levels.argmax(1)[:, None]) == len(huge_table) - 3).all()
+def test_offsets_past_two_to_the_31(device, huge_table, monkeypatch):
+    """The interpreter runs only the last programs of each kernel, whose offsets are highest."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    from fewmax._kernels.gpu import rounding
+    from fewmax._kernels.gpu import scan as kernels
+
+    launch, size, walked = kernels.launch, len(huge_table), []
+
+    def launch_last(kernel, grid, tensors, *rest):
+        if kernel is kernels._merge_parts:
+            walked.extend(part[-1].cpu() for part in tensors[:3])
+        elif device.type == "cpu":
+            kept = (min(grid[0], 2), 1)
+            shift = (grid[0] - kept[0], math.prod(grid[1:]) - 1)
+            monkeypatch.setattr(
+                builder,
+                "set_grid_idx",
+                lambda x, y, z: setattr(builder, "grid_idx", (x + shift[0], y + shift[1], z)),
+            )
+            launch(kernel, kept, tensors, *rest)
+        else:
+            launch(kernel, grid, tensors, *rest)
+
+    for module in (rounding, kernels):
+        monkeypatch.setattr(module, "launch", launch_last)
+    monkeypatch.setattr(kernels, "PROGRAMS", 2**16)  # the last part is then the last 64 rows
+    monkeypatch.setattr(kernels, "FEWEST_STEPS", 16)
+    monkeypatch.setattr(kernels, "EXAMPLES", 16)
+    huge_table[:: size // 32], huge_table[-64:] = 0, torch.arange(64)[:, None] / 64
+    visits = torch.zeros(1, 1, dtype=torch.long, device=device)
+    pool = Pool(64, None, visits, visits.new_zeros(1, 0, 2), visits + size - 1)
+    _, probed = kernels.scan(Factors(huge_table.new_ones(1, 64), huge_table), pool, visits[0, 0])
+    assert probed.item() == 63
+    assert [part[0].tolist() for part in walked] == [[*range(64)], [1] * 64, [2**19] * 64]
 
 
 def screened_head(device, size=600, num_hard=32, **options):
@@ -280,7 +312,8 @@ def test_a_draw_of_every_class_gives_the_cross_entropy(device, refusing_syncs, l
     torch.testing.assert_close(found, [value, *torch.autograd.grad(value, leaves)])
 
 
-def test_the_loss_estimates_the_cross_entropy_and_draws_anew(device):
+def test_the_loss_estimates_the_cross_entropy_and_draws_anew(device, monkeypatch):
+    monkeypatch.setattr(Backend, "scan", None)  # the kernels must take it
     head = screened_head(device, reduction="none")
     hidden, target = 3 * torch.randn(4, 8, device=device), torch.arange(4, device=device)
     exact = F.cross_entropy(F.linear(hidden, head.weight, head.bias), target, reduction="none")

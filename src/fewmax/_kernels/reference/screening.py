@@ -1,5 +1,7 @@
 """Screening in stock PyTorch, on any device. Shapes are static, and nothing synchronises."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -8,28 +10,35 @@ from fewmax._kernels.problem import Factors
 from fewmax._kernels.reference.scores import PLAIN, all_scores, paired_scores, widen
 from fewmax._kernels.strata import NONE, Chosen, Pool, Strata
 
-# The numbers of one piece: on a CPU it stays in the cache, and elsewhere it saves launches.
-CPU_PIECE, DEVICE_PIECE = 1 << 21, 1 << 26
-EXAMPLES_AT_ONCE = 1024
+# The scores in one piece, and the most rows that it has of a stratum. On a CPU a piece stays in the
+# cache, and elsewhere a large one saves launches.
+CPU_PIECE, DEVICE_PIECE = (1 << 20, 16), (1 << 26, 256)
 TINY = 1e-30
 LOWEST = -3e38
 
 
-def uniform(seed: Tensor, stream: int, *shape: int) -> Tensor:
-    """Numbers above 0 and below 1, hashed from the seed, so that a draw is a function of it."""
+def _random_bits(seed: Tensor, stream: int, *shape: int) -> Tensor:
+    """32-bit integers, hashed from the seed, so that a draw is a function of it."""
     bits = torch.arange(torch.Size(shape).numel(), device=seed.device).view(shape)
     for key in (seed, (seed >> 31) + stream * 0x9E3779B9, 0):
         bits = ((bits ^ key) & 0xFFFFFFFF) * 0x2C1B3C6D & 0xFFFFFFFF
         bits = bits ^ bits >> 15
-    return ((bits & 0x7FFFFF).float() + 0.5) * 2.0**-23
+    return bits
+
+
+def _uniform(bits: Tensor) -> Tensor:
+    """Numbers above 0 and below 1, from the highest of 32 bits."""
+    return (bits & 0xFFFFFE00).float().add_(256).mul_(2.0**-32)
 
 
 def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
     """The strata, and the log û of the pool's probes."""
-    budget = CPU_PIECE if factors.hidden.is_cpu else DEVICE_PIECE
+    budget, deepest = CPU_PIECE if factors.hidden.is_cpu else DEVICE_PIECE
     if pool.members is None or len(pool.members) == 1 == pool.visits.shape[1]:
-        step = EXAMPLES_AT_ONCE
-        depth = max(1, budget // (min(step, len(pool.visits)) or 1) // pool.width)
+        size = len(factors.weight) if pool.members is None else pool.members.shape[1]
+        rows = max(1, math.ceil(size / pool.width))
+        depth = math.ceil(rows / math.ceil(rows / deepest))
+        step = max(1, budget // (depth * pool.width))
     else:  # each example gathers its own rows
         depth = pool.members.shape[1] // pool.width
         step = max(
@@ -48,55 +57,73 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
 
 
 def _scan_examples(factors: Factors, pool: Pool, depth: int, seed: Tensor) -> tuple[Tensor, ...]:
-    """A piece at a time. A piece's winner replaces the last by its share of the mass so far."""
+    """A stratum keeps one piece, which the next replaces by its share of the mass so far.
+
+    The winner is then drawn from that piece alone, since a cumulative sum is slow.
+    """
     (count, visits), width = pool.visits.shape, pool.width
     size = len(factors.weight) if pool.members is None else pool.members.shape[1]
     levels = widen(factors.hidden).new_full((count, visits, 1, width), LOWEST)
-    masses, best = torch.zeros_like(levels), torch.zeros_like(levels)
-    slots = torch.zeros_like(levels, dtype=torch.long)
+    masses, kept_levels, kept_starts = (torch.zeros_like(levels) for _ in range(3))
+    kept = levels.new_zeros(count, visits, depth, width)
     probed = levels.new_full(pool.probes.shape, -torch.inf)
     origins = pool.visits[..., None] * size
-    for first in range(0, size, depth * width):
+    probes, skipped = pool.probes[:, None] - origins, pool.skipped[:, None] - origins[..., None]
+    firsts = range(0, size, depth * width)
+    # An odd factor permutes the keys, so each example's numbers are uniform and independent.
+    keys = _random_bits(seed, 2, len(firsts) + 1, visits, 1, width)
+    multipliers = _random_bits(seed, 3, count, 1, 1, 1) >> 1 | 1
+    for piece, first in enumerate(firsts):
         scores = _scores(factors, pool, slice(first, first + depth * width))
-        places = pool.probes[:, None] - (origins + first)
-        is_here = (places >= 0) & (places < scores.shape[2])
-        found = scores.gather(2, places.clamp(0, scores.shape[2] - 1))
-        probed = torch.maximum(probed, found.masked_fill(~is_here, -torch.inf).amax(1))
-        ranges = pool.skipped[:, None] - (origins + first)[..., None]
-        _leave_out(scores, ranges.clamp(0, scores.shape[2]), pool.members is None)
-        if missing := -scores.shape[2] % width:
+        if probes.numel():
+            places = (probes - first).clamp(0, scores.shape[2] - 1)
+            found = scores.gather(2, places).masked_fill(places != probes - first, -torch.inf)
+            probed = torch.maximum(probed, found.amax(1))
+        _leave_out(scores, (skipped - first).clamp(0, scores.shape[2]), pool.members is None)
+        if missing := depth * width - scores.shape[2]:
             scores = F.pad(scores, (0, missing), value=-torch.inf)
-        scores = scores.unflatten(2, (-1, width))
+        scores = scores.unflatten(2, (depth, width))
 
         peaks = torch.maximum(levels, scores.amax(2, keepdim=True))
-        before, levels = masses * (levels - peaks).exp(), peaks
-        ends = (scores - levels).exp_().cumsum_(2)
-        masses = before + ends[:, :, -1:]
-        points = uniform(seed, first, *masses.shape) * masses - before
-        picks = (ends <= points).sum(2, keepdim=True).clamp(max=ends.shape[2] - 1)
-        best = scores.gather(2, picks).where(points >= 0, best)
-        slots = (first + picks * width).where(points >= 0, slots)
+        weights = _exp_(scores.sub_(peaks))
+        added = weights.sum(2, keepdim=True)
+        masses, levels = masses * _exp_(levels - peaks) + added, peaks
+        # With weights of 0 and 1, `lerp` selects several times as fast as `where`.
+        wins = (_uniform(multipliers * keys[piece]) * masses).lt_(added)
+        kept.lerp_(weights, wins)
+        kept_levels = levels.where(wins > 0, kept_levels)
+        kept_starts.lerp_(wins.new_full((), piece), wins)
 
-    slots = (slots[:, :, 0] + torch.arange(width, device=slots.device)).clamp(max=size - 1)
+    ends = kept.cumsum(2)
+    points = _uniform(multipliers * keys[-1]) * ends[:, :, -1:]
+    picks = ends.le_(points).sum(2, keepdim=True).long().clamp(max=depth - 1)
+    chances = (kept.gather(2, picks) * _exp_(kept_levels - levels) / masses)[:, :, 0]
+    slots = (kept_starts.long() * depth + picks)[:, :, 0] * width
+    slots = (slots + torch.arange(width, device=slots.device)).clamp(max=size - 1)
     blocks = pool.visits.clamp(min=0)[..., None]
     winners = slots.int() if pool.members is None else pool.members[blocks, slots]
-    log_chances = (best - levels - masses.log())[:, :, 0]
     if pool.log_q is not None:
-        log_chances = log_chances + pool.log_q[blocks, slots]
+        chances = chances * pool.log_q[blocks, slots].exp()
     is_padding = (pool.visits == NONE)[..., None]
     levels, masses = levels[:, :, 0], masses[:, :, 0]
     strata = (levels.masked_fill(is_padding, LOWEST), masses.masked_fill(is_padding, 0))
-    return *(each.flatten(1) for each in (*strata, winners, log_chances.exp())), probed
+    return *(each.flatten(1) for each in (*strata, winners, chances)), probed
+
+
+def _exp_(x: Tensor) -> Tensor:
+    """In place. A CPU's `exp` is slower than `exp2`, and many times so where it underflows."""
+    return x.mul_(math.log2(math.e)).exp2_()
 
 
 def _scores(factors: Factors, pool: Pool, slots: slice) -> Tensor:
     """log û of some slots of each visit: (N, P, slots)."""
     hidden, weight, bias, _, transform = factors
+    transform = None if transform == PLAIN else transform  # the product then adds the bias
     is_shared = pool.members is None or len(pool.members) == 1 == pool.visits.shape[1]
     blocks = 0 if is_shared else pool.visits.clamp(min=0)
     members = None if pool.members is None else pool.members[blocks][..., slots]
     rows = slots if members is None else members.clamp(min=0).flatten(0 if is_shared else 1)
-    inputs = (hidden, weight[rows], None if bias is None else bias[rows], transform or PLAIN)
+    inputs = (hidden, weight[rows], None if bias is None else bias[rows], transform)
     scores = all_scores(*inputs) if is_shared else paired_scores(*inputs)
     if pool.retired is not None:
         scores = scores.masked_fill_(pool.retired[rows], -torch.inf)
@@ -127,7 +154,9 @@ def choose(strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
     peak = strata.levels.amax(1, keepdim=True)
     masses = strata.masses * (strata.levels - peak).exp()
     ranks = torch.arange(count, device=masses.device)
-    tails = F.pad(masses.sort().values.cumsum(1), (count, 0))[:, -count:]
+    largest, places = masses.topk(min(count, masses.shape[1]))
+    tails = F.pad(largest, (0, count - largest.shape[1])).flip(1).cumsum(1)
+    tails = tails + masses.scatter(1, places, 0).sum(1, keepdim=True)
     threshold = (tails / (ranks + 1)).amin(1, keepdim=True).clamp(min=TINY)
     shares = (masses / threshold).nan_to_num(0, 0)
     heavy_rank = (shares >= 1).cumsum(1)
@@ -138,13 +167,13 @@ def choose(strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
     groups = (count - heavy_rank).where(is_heavy, groups)
 
     # The stratum with the least E / mass, for E ~ Exp(1), wins its group in proportion to mass.
-    keys = shares / -uniform(seed, 1, *shares.shape).log()
+    keys = shares / -_uniform(_random_bits(seed, 1, *shares.shape)).log()
     widths = shares.new_zeros(len(shares), count).scatter_add_(1, groups, shares)
     bars = torch.zeros_like(widths).scatter_reduce_(1, groups, keys, "amax")
     places = torch.arange(shares.shape[1], device=ranks.device) * (keys == bars.gather(1, groups))
     picks = groups.new_zeros(widths.shape).scatter_reduce_(1, groups, places, "amax")
     log_q = (strata.chances.gather(1, picks) * shares.gather(1, picks) / widths).log()
-    is_empty, is_broken = ~(log_q > -torch.inf), ~masses.sum(1, keepdim=True).isfinite()
+    is_empty, is_broken = ~log_q.isfinite(), ~masses.sum(1, keepdim=True).isfinite()
     ids = strata.winners.gather(1, picks).long().masked_fill(is_empty, NONE)
     groups = groups.gather(1, asked.clamp(min=0))
     widths = widths.gather(1, groups)

@@ -1,4 +1,4 @@
-"""Feed damaged question sets, vocab files and odd vector files to their parsers, as `fuzz.py` does.
+"""Feed damaged question sets, word lists and odd vector files to their parsers, as `fuzz.py` does.
 
 python tests/fuzz_tables.py SECONDS [SEED]
 """
@@ -12,10 +12,13 @@ import table_layouts
 import torch
 
 from fewmax import InputError, tf_compat, vectors
+from fewmax.text.user_dict import Segmenter, read_user_dict
+from fewmax.vectors.tokenizer_file import Splitting
 
 MODEL = vectors.Vectors(["cat", "dog", "sky", "man", "king", "woman", "queen"], torch.eye(7) + 1)
 QUESTIONS = [table_layouts.pairs_as(*each) for each in table_layouts.PAIR_LAYOUTS.values()]
 QUESTIONS += [table_layouts.analogies_as(*each) for each in table_layouts.ANALOGY_LAYOUTS.values()]
+DICTIONARIES = ["云计算 5 n\n哈利·波特\nβ受体 0\nC++ 3\n", '"word","freq"\n"云计算",5.0\n"a/b",\n']
 
 
 def questions_case(folder, chance):
@@ -50,8 +53,27 @@ def phrases_case(folder, chance):
     assert len(vectors.load(path)) <= 4
 
 
+def dictionary_case(folder, chance):
+    """A user's words, which must survive being stored beside vectors, and then split a text."""
+    content = fuzz.mutate(chance.choice(DICTIONARIES).encode(), chance)
+    (path := folder / "words").write_bytes(content)
+    model = vectors.Vectors(["云计算"], [[1]])
+    model._splitting = Splitting("jieba", entries := read_user_dict(path))
+    vectors.save(model, folder / "out", overwrite=True)
+    assert vectors.load(folder / "out")._splitting.user_dict == entries
+    if chance.random() < 0.02:  # a segmenter takes a while to make
+        text = "哈利·波特和".join(word for word, _ in entries)
+        assert "".join(Segmenter(entries).cut(text).split()) == text
+    (path := folder / "out.tokenizer.json").write_bytes(fuzz.mutate(path.read_bytes(), chance))
+    try:
+        vectors.load(folder / "out")
+    finally:
+        path.unlink()
+
+
 def tables_case(folder, chance):
-    chance.choice([questions_case, questions_case, vocab_case, phrases_case])(folder, chance)
+    cases = [questions_case, questions_case, vocab_case, phrases_case, dictionary_case]
+    chance.choice(cases)(folder, chance)
 
 
 if __name__ == "__main__":

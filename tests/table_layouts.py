@@ -11,7 +11,6 @@ PAIR_LAYOUTS = {
     "id": ("id,word1,word2,score", "{n},{a},{b},{r}"),
     "ids, shuffled": ("Pair ID,Score,Word B,Word A", "{k},{r},{b},{a}"),
     "id without titles": ("", "{n},{a},{b},{r}"),
-    "id last without titles": ("", "{a},{b},{n},{r}"),
     "rating first without titles": ("", "{r}\t{a}\t{b}"),
     "pandas": (",word1,word2,similarity", "{k},{a},{b},{r}"),
     "pandas, saved twice": (",Unnamed: 0,w1,w2,sim", "{n},{k},{a},{b},{r}"),
@@ -38,7 +37,6 @@ PAIR_LAYOUTS = {
     "WordSim with spaces": ("Word 1 Word 2 Human (mean)", "{a} {b} {r}"),
     "rare words": ("", "{a}\t{b}\t{r}\t0\t10\t{k}\t7"),
     "SimVerb": ("", "{a}\t{b}\tV\t{r}\tSYNONYMS"),
-    "part of speech first": ("", "N {a} {b} {r}"),
     "vecto": (",similarity,word1,word2,relation", "{n},{r},{a},{b},synonyms"),
 }
 ANALOGY_LAYOUTS = {

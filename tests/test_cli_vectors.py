@@ -103,6 +103,8 @@ def test_eval_shows_coverage(fewmax, file, tmp_path):
         ["accuracy", "100.0%", "coverage", "100.0%", "(1", "of", "1)", "\\x1b[2J[/red]"],
         ["accuracy", "-", "coverage", "0.0%", "(0", "of", "1)", "zoo"],
     ]
+    assert lines[0] in fewmax("vectors", "eval", file, pairs, "--columns", "2,1,3").out
+    assert "such as 1,2,4" in fewmax("vectors", "eval", file, pairs, "--columns", "a", status=1).err
     scores = json.loads(fewmax("vectors", "eval", file, pairs, questions, "--json").out)
     assert scores[str(pairs)] == {"spearman": pytest.approx(1), "covered": 2, "total": 3}
     assert scores[str(questions)]["sections"]["zoo"]["accuracy"] is None

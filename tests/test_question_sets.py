@@ -11,9 +11,9 @@ from fewmax.vectors.questions.reading import Analogies, Pairs, read_questions
 
 @pytest.fixture
 def read(tmp_path):
-    def write_and_read(content):
+    def write_and_read(content, columns=None):
         (tmp_path / "set").write_text(content, encoding="utf-8")
-        return read_questions(tmp_path / "set", "utf-8")
+        return read_questions(tmp_path / "set", "utf-8", columns)
 
     return write_and_read
 
@@ -26,6 +26,23 @@ def test_pairs(read, layout):
 @pytest.mark.parametrize("layout", ANALOGY_LAYOUTS)
 def test_analogies(read, layout):
     assert read(analogies_as(*ANALOGY_LAYOUTS[layout])) == Analogies(ANALOGIES, {})
+
+
+@pytest.mark.parametrize(
+    ("titles", "row", "columns"),
+    [
+        ("", "{a},{b},{n},{r}", [1, 2, 4]),
+        ("", "N {b} {r} {a}", [4, 2, 3]),
+        ("w1,w2,similarity,relatedness", "{a},{b},{k},{r}", [1, 2, 4]),
+    ],
+)
+def test_the_user_chooses_the_columns_of_another_layout(read, titles, row, columns):
+    with pytest.raises(InputError, match="`columns`"):
+        read(pairs_as(titles, row))
+    assert read(pairs_as(titles, row), columns) == PAIRS
+    for wrong, message in [([1, 2], "takes the"), ([0, 1, 2], "1 or more"), ([1, 2, 9], "line 2")]:
+        with pytest.raises(InputError, match=message):
+            read(pairs_as(titles, row), wrong)
 
 
 def test_sections_come_from_a_column_or_from_padded_lines(read):
@@ -60,21 +77,21 @@ def test_a_word_may_be_a_quote(read):
         (pairs_as("word1,word2,rater1,rater2", "{a},{b},{r},{k}"), "the column of ratings"),
         (pairs_as("word1,word2,rank", "{a},{b},{n}"), "the column of ratings"),
         (pairs_as("domain,cue,response,score", "pets,{a},{b},{r}"), "the columns of the words"),
-        (pairs_as("", "{a} {b} {k} {r}"), "several columns of numbers"),
-        (pairs_as("", "{a},{b},{c}"), "several columns of numbers"),
-        (pairs_as("", "pets {a} {b} {r}"), "a first row of titles"),
+        (pairs_as("", "{a} {b} {k} {r}"), "no titles.*`columns`"),
+        (pairs_as("", "{a},{b},{c}"), "no titles.*`columns`"),
+        (pairs_as("", "pets {a} {b} {r}"), "no titles.*`columns`"),
         (pairs_as("word1,word2,score", "{a},{b},{c}"), "line 2: .* decimal comma"),
         ("word1,word2,score,sd\na,b,1,2\nc,d,,3\ne,f,2,1\n", "line 3: expected two words and"),
         ("simple easy NA\na b 1\nc d 2\n", "line 1: expected two words and"),
         ('a,b,1\n"c,d,2\ne,f,3\n', "line 2: .* quotes are closed"),
         ("a;b;987\nc;d;1,234\n", "line 2: .* between thousands"),
         ("a b c d\ne f g h i\nj k l m\n", "line 2: expected the four words"),
-        (pairs_as("", "N;{a};{r};{b}"), "a first row of titles"),
-        (pairs_as("", "{a};{r};{b};{k}"), "several columns of numbers"),
+        (pairs_as("", "N;{a};{r};{b}"), "no titles.*`columns`"),
+        (pairs_as("", "{a};{r};{b};{k}"), "no titles.*`columns`"),
         ("word1 word2 age score sd\na b 5 1 2\nc d  3 4\ne f 6 2 1\n", "line 3: expected 5 fields"),
         ("id,word1,word2,score\n", "titles, and no questions"),
         ("type,word2,word3,target\nsex,king,woman,queen\n", "the columns of the words"),
-        ("a b 1\nworld war 2 5\nc d 2\n", "several columns of numbers"),
+        ("a b 1\nworld war 2 5\nc d 2\n", "no titles.*`columns`"),
     ],
 )
 def test_an_ambiguous_set_is_refused_with_the_cause(read, content, message):

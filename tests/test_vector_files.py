@@ -336,17 +336,12 @@ def test_what_cannot_be_mapped_is_named(load, form, cause):
         load(FORMS[form], mmap=True)
 
 
-@pytest.mark.parametrize("form", FORMS)
-def test_the_compiled_parser_reads_every_form(load, monkeypatch, form):
-    monkeypatch.setattr(parsers, "NUMBERS_BEFORE_COMPILING", 0)
-    model = load(FORMS[form])
-    assert (model.words, model.matrix.tolist()) == (WORDS, MATRIX.tolist())
-
-
-@settings(max_examples=150, derandomize=True, deadline=None)
-@given(st.from_regex(r"[-+]?[0-9]{0,12}\.?[0-9]{0,12}([eE][-+]?[0-9]{0,2})?x?", fullmatch=True))
-def test_the_compiled_parser_agrees_with_float_or_declines(number):
-    if batch := parsers._parse_compiled([f"é {number} -1.5e-3 "], 2):
-        assert batch.words == ["é"]
-        assert batch.matrix.tobytes() == np.array([float(number), -0.0015], "<f4").tobytes()
-    assert parsers._parse_compiled(["a 0.25 -3E+2"], 2).matrix.tolist() == [[0.25, -300]]
+def test_a_word_past_the_limit_is_refused_everywhere(load, tmp_path):
+    word = "a" * (2**20 + 1)
+    for call in (
+        lambda: load(f"{word} 1 2\n".encode()),
+        lambda: vectors.save(vectors.Vectors([word], [[1]]), tmp_path / "out.bin"),
+        lambda: vectors.train([[word, "b"]] * 9, tmp_path / "out.bin"),
+    ):
+        with pytest.raises(InputError, match="longer than the limit"):
+            call()

@@ -203,6 +203,13 @@ def evaluate(
         ),
     ],
     sections: Annotated[bool, Option("--sections", help="Show each kind of analogy.")] = False,
+    columns: Annotated[
+        str | None,
+        Option(
+            metavar="1,2,4",
+            help="The columns of the two words and the rating, or of an analogy's four.",
+        ),
+    ] = None,
     as_json: Json = False,
     no_subwords: Annotated[
         bool, Option("--no-subwords", help="Leave out the pairs that only subwords cover.")
@@ -213,10 +220,17 @@ def evaluate(
     encoding: WordEncoding = "utf-8",
 ) -> None:
     """Score vectors on rated pairs and analogies."""
+    if columns is not None and not re.fullmatch(r"( *[0-9]{1,9} *(,|$))+", columns):
+        raise InputError(f"--columns takes numbers such as 1,2,4; got {columns!r:.60}")
+    numbers = None if columns is None else list(map(int, re.findall("[0-9]+", columns)))
     model = vectors.load(file, limit=limit, encoding=encoding, mmap=mmap)
     scores = {
         name: model.evaluate(
-            name, encoding=encoding, restrict_vocab=restrict_vocab, subwords=not no_subwords
+            name,
+            encoding=encoding,
+            restrict_vocab=restrict_vocab,
+            subwords=not no_subwords,
+            columns=numbers,
         )
         for name in sets
     }

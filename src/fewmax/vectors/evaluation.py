@@ -8,9 +8,8 @@ from unicodedata import normalize
 import numpy as np
 from numpy.typing import NDArray
 
-from fewmax.text.reader import Source
 from fewmax.vectors import search
-from fewmax.vectors.questions.reading import Analogies, Pairs, read_questions
+from fewmax.vectors.questions.reading import Analogies, Pairs
 from fewmax.vectors.results import AnalogyEvaluation, PairEvaluation
 from fewmax.vectors.spellings import fold
 
@@ -19,10 +18,9 @@ if TYPE_CHECKING:
 
 
 def evaluate(
-    model: "Vectors", file: Source, encoding: str, count: int, subwords: bool
+    model: "Vectors", questions: Pairs | Analogies, count: int, subwords: bool
 ) -> PairEvaluation | AnalogyEvaluation:
     """The known words are the first `count`."""
-    questions = read_questions(file, encoding)
     asked = [[fold(word) for word in row] for row in questions.words]
     # Of words that differ only in case, the first in the file stands for all.
     cases: dict[str, list[int]] = {word: [] for row in asked for word in row}

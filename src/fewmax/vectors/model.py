@@ -22,6 +22,7 @@ from fewmax.vectors import search, spellings
 from fewmax.vectors.evaluation import evaluate
 from fewmax.vectors.history import History
 from fewmax.vectors.ngrams import Floats, Subwords
+from fewmax.vectors.questions.reading import read_questions
 from fewmax.vectors.results import AnalogyEvaluation, PairEvaluation
 from fewmax.vectors.terms import Terms, Word, as_vector, weighted
 from fewmax.vectors.tokenizer_file import Splitting
@@ -223,14 +224,17 @@ class Vectors:
         encoding: str = "utf-8",
         restrict_vocab: int | None = None,
         subwords: bool = True,
+        columns: Sequence[int] | None = None,
     ) -> PairEvaluation | AnalogyEvaluation:
         """Score the vectors on a file of `word word rating` lines, or of `a b c answer` lines.
 
         Case is ignored. A line with an unknown word is left out, and is not counted as covered.
         Words past the first `restrict_vocab` are unknown. A model with subwords covers every rated
-        pair, unless `subwords` is false.
+        pair, unless `subwords` is false. `columns` numbers those of the words and the rating, or of
+        the four words, from 1. A file with titles or a common layout needs none.
         """
-        return evaluate(self, file, encoding, self._count(restrict_vocab), subwords)
+        questions = read_questions(file, encoding, columns)
+        return evaluate(self, questions, self._count(restrict_vocab), subwords)
 
     @property
     def _subwords(self) -> Subwords | None:

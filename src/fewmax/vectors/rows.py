@@ -4,7 +4,7 @@ import codecs
 import re
 import warnings
 from collections import deque
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -19,8 +19,6 @@ from fewmax.vectors.ngrams import Floats
 MIN_NUMBERS_TO_COMPARE = 16
 MAX_PHRASE_BYTES = 100  # of a binary file's word, after its first space
 ORDINARY_SIZES = 1e-12, 1e6
-# Loading the compiled parser takes as long as NumPy takes over this many numbers.
-NUMBERS_BEFORE_COMPILING = 1 << 22
 _PHRASE_END = re.compile(rb"[^\0-\x1f]{0,%d} " % (MAX_PHRASE_BYTES - 1))
 # Only these separate fields. Any other space, such as a no-break one, belongs to a word.
 _GAP = re.compile("[ \t]+")
@@ -173,10 +171,7 @@ def text_rows(blocks: Iterable[str], name: str, dim: int | None) -> Iterator[Bat
         recent.extend(rows.values())
         if is_last and lines_read in rows:
             _check_last_line(recent, dim, name, lines_read)
-        batch = None
-        if lines_read * dim > NUMBERS_BEFORE_COMPILING:
-            batch = _parse_compiled(rows.values(), dim)
-        yield batch or _parse_regular(rows.values(), dim) or _parse_each(rows, name, dim)
+        yield _parse_regular(rows.values(), dim) or _parse_each(rows, name, dim)
 
 
 def _fields(line: str) -> list[str]:
@@ -211,19 +206,6 @@ def _check_last_line(last_lines: Sequence[str], dim: int, name: str, number: int
             "before it, and no line end follows",
             stacklevel=2,
         )
-
-
-def _parse_compiled(lines: Collection[str], dim: int) -> Batch | None:
-    """None if a line is irregular."""
-    from fewmax._kernels.cpu.decimals import read_lines
-
-    text = np.frombuffer("\n".join([*lines, ""]).encode("utf-8", "surrogatepass"), np.uint8)
-    if len(text) < 2 * dim * len(lines):
-        return None
-    words, matrix = np.empty_like(text), np.empty((len(lines), dim), np.float32)
-    if (length := read_lines(text, words, matrix)) < 0:
-        return None
-    return Batch(words[: length - 1].tobytes().decode("utf-8", "surrogatepass").split("\n"), matrix)
 
 
 def _parse_regular(lines: Iterable[str], dim: int) -> Batch | None:

@@ -1,15 +1,15 @@
-"""Floats in decimal. Python would take as long over a model's vectors as training does."""
+"""Write floats in decimal. Python takes five times as long, which is much of a short run."""
 
 import numpy as np
 
-from fewmax._kernels.cpu.jit import Floats, exact, inlined, serial
+from fewmax._kernels.cpu.jit import Floats, serial
 from fewmax._kernels.cpu.scan import Bytes
 
 DIGITS = 9  # enough to read any float32 back exactly
 MAX_DECIMALS = 45 + DIGITS
 MAX_NUMBER_BYTES = len(" -0.") + MAX_DECIMALS
 _POWERS_OF_TEN = 10.0 ** np.arange(MAX_DECIMALS + 1)  # exact up to 10²²
-_SPACE, _MINUS, _POINT, _ZERO, _NEWLINE, _TAB, _PLUS, _EXPONENT = b" -.0\n\t+e"
+_SPACE, _MINUS, _POINT, _ZERO, _NEWLINE = b" -.0\n"
 
 
 @serial
@@ -60,59 +60,3 @@ def write_lines(words: Bytes, matrix: Floats, text: Bytes) -> int:
         text[position] = _NEWLINE
         position, letter = position + 1, letter + 1
     return position
-
-
-@exact
-def read_lines(text: Bytes, words: Bytes, matrix: Floats) -> int:
-    """The reverse of `write_lines`. Returns the length of `words`, or −1 for any other layout.
-
-    A number is read only if its digits and its power of ten are exact in float64, so that one
-    operation rounds it as `float` does. `text` ends with a line end.
-    """
-    position = letter = 0
-    for row in range(len(matrix)):
-        start = position
-        while text[position] != _SPACE and text[position] != _TAB and text[position] != _NEWLINE:
-            words[letter] = text[position]
-            position, letter = position + 1, letter + 1
-        words[letter] = _NEWLINE
-        letter += 1
-        if position == start:
-            return -1
-        for column in range(matrix.shape[1]):
-            if text[position] != _SPACE and text[position] != _TAB:
-                return -1
-            is_negative = text[position + 1] == _MINUS
-            start = position + 1 + is_negative
-            digits, position = _read_digits(0, text, start)
-            count, power = position - start, 0
-            if text[position] == _POINT:
-                start = position + 1
-                digits, position = _read_digits(digits, text, start)
-                count, power = count + position - start, start - position
-            if text[position] | 0x20 == _EXPONENT:
-                sign = text[position + 1]
-                start = position + 1 + ((sign == _MINUS) | (sign == _PLUS))
-                exponent, position = _read_digits(0, text, start)
-                if not 1 <= position - start <= 3:
-                    return -1
-                power += -exponent if sign == _MINUS else exponent
-            if not 1 <= count <= 18 or digits > 2**53 or abs(power) > 22:
-                return -1
-            scale = _POWERS_OF_TEN[abs(power)]
-            matrix[row, column] = (digits / scale if power < 0 else digits * scale) * (
-                1.0 - 2.0 * is_negative
-            )
-        position += text[position] == _SPACE
-        if text[position] != _NEWLINE:
-            return -1
-        position += 1
-    return letter
-
-
-@inlined
-def _read_digits(number: int, text: Bytes, position: int) -> tuple[int, int]:
-    while _ZERO <= text[position] <= _ZERO + 9:
-        number = 10 * number + (text[position] - _ZERO)
-        position += 1
-    return number, position

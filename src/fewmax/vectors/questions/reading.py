@@ -1,12 +1,18 @@
 """Read rated pairs and analogy questions, and tell them apart by content."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from fewmax._errors import InputError
 from fewmax.text.reader import Source
-from fewmax.vectors.questions.columns import FORMS, Columns, usual_width
-from fewmax.vectors.questions.contents import by_content
+from fewmax.vectors.questions.columns import (
+    FORMS,
+    Columns,
+    bare_columns,
+    chosen_columns,
+    usual_width,
+)
 from fewmax.vectors.questions.tables import Row, Table, as_number, read_table
 from fewmax.vectors.questions.titles import AUTOMATIC, ID, by_titles, read_titles
 
@@ -28,11 +34,15 @@ class Analogies:
     sections: dict[str, list[int]]
 
 
-def read_questions(source: Source, encoding: str) -> Pairs | Analogies:
+def read_questions(
+    source: Source, encoding: str, numbers: Sequence[int] | None = None
+) -> Pairs | Analogies:
+    """`numbers` are the user's choice of columns."""
+    chosen = None if numbers is None else chosen_columns(numbers)
     table = read_table(source, encoding)
     if not table.rows:
         raise InputError(f"{table.name} has no questions; a line is {FORMS}")
-    columns, rows = _find_columns(table)
+    columns, rows = _find_columns(table, chosen)
     words = [[row.at(column) for column in columns.words] for row in rows]
     form = "the four words of an analogy" if columns.rating is None else "two words and a rating"
     for row, question in zip(rows, words, strict=True):
@@ -48,7 +58,7 @@ def read_questions(source: Source, encoding: str) -> Pairs | Analogies:
     return Analogies(words, sections)
 
 
-def _find_columns(table: Table) -> tuple[Columns, list[Row]]:
+def _find_columns(table: Table, chosen: Columns | None) -> tuple[Columns, list[Row]]:
     """The columns, and the rows that hold questions."""
     rows = table.rows
     if wide := [row for row in rows if len(row.fields) > MAX_COLUMNS]:
@@ -66,11 +76,13 @@ def _find_columns(table: Table) -> tuple[Columns, list[Row]]:
         rows = [row for row in rows if len(row.fields) > 1 or as_number(row.at(0)) is None]
     if not rows:
         raise InputError(f"{table.name} has titles, and no questions")
+    if chosen:
+        return chosen, rows
     is_split_title = table.separator == " " and len(titles) > max(len(row.fields) for row in rows)
     if is_split_title or all(map(AUTOMATIC.fullmatch, titles)):
         skipped = int(titles[:1] == [""])
         rows = [row._replace(fields=list(filter(None, row.fields[skipped:]))) for row in rows]
-        columns, width = by_content(rows, table), usual_width(rows)
+        columns, width = bare_columns(rows, table), usual_width(rows)
         wide = [row for row in rows if len(row.fields) > max(width, 4)]
         if columns.rating is None and wide:
             raise table.refuse(wide[0], "the four words of an analogy")

@@ -12,7 +12,7 @@ from fewmax.text.reader import Source, name_of, read_lines
 
 SEPARATORS = "\t;,|"
 _PADDING = SEPARATORS + ' "'
-_COMMENT = re.compile(r'"?#([\s#]|.*\D\s*$|$)')  # but not a rated pair of hashtags
+_COMMENT = re.compile(r'"?#([\s#]|.*[^\d\s]\s*+$|.*\s$|$)')  # but not a rated pair of hashtags
 _QUOTED = re.compile('"[^"]*"')
 _SPACED_DECIMALS = re.compile(r"[^\s,]+\s+[^\s,]+(\s+[^\s,]+|\s+-?\d+,\d+)+")
 

@@ -4,7 +4,7 @@ import re
 from collections import defaultdict
 
 from fewmax._errors import InputError
-from fewmax.vectors.questions.columns import ADVICE, Columns, holds_numbers, usual_width
+from fewmax.vectors.questions.columns import Columns, advice, holds_numbers, usual_width
 from fewmax.vectors.questions.tables import Row, Table, as_number
 
 # These match a title in lower case, without its spaces and punctuation.
@@ -93,7 +93,7 @@ def _titled_words(titles: list[str], rows: list[Row]) -> list[int]:
 def by_titles(titles: list[str], rows: list[Row], table: Table) -> Columns:
     def refuse(what: str, columns: list[int]) -> InputError:
         among = ", ".join(titles[column] for column in columns or range(len(titles)))
-        return InputError(f"{table.name}: cannot tell {what} among {among!r:.200}. {ADVICE}")
+        return InputError(f"{table.name}: cannot tell {what} among {among!r:.200}. {advice()}")
 
     useful = [column for column, title in enumerate(titles) if not ID.fullmatch(title)]
     numbers = [column for column in useful if holds_numbers(rows, column)]

@@ -9,6 +9,7 @@ Times are of the CPU, so use one thread. No measured query is one that the index
 import argparse
 import statistics
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +52,28 @@ def measure(head: fewmax.Head, index: fewmax.Index, hidden: Tensor, contexts: An
     return [f"{recall:.3f}", f"{exact:.1f}", f"{own:.3f}", f"{exact / own:.0f}×"]
 
 
+def updates(tables: dict[str, Tensor], tuning: Tensor, hidden: Tensor) -> None:
+    """A random 1% of the classes come after the build. Then every row moves a little."""
+    size = len(tables["weight"])
+    order, old = torch.randperm(size), round(size / 1.01)
+    head = fewmax.Head(related.DIM, old, loss=fewmax.losses.Softmax())
+    head.load_state_dict({name: table[order[:old]] for name, table in tables.items()})
+    index, rows = head.index(tuning), []
+
+    def record(name: str, make: Callable[[], fewmax.Index]) -> None:
+        began, made = time.process_time(), make()
+        rows.append(
+            [name, f"{time.process_time() - began:.1f}", f"{made.measure_recall(hidden):.3f}"]
+        )
+
+    head.resize_(size).load_state_dict({name: table[order] for name, table in tables.items()})
+    record("update, with 1% more classes", index.update)
+    record("a new index", lambda: head.index(tuning))
+    head.weight.data *= 1 + 0.05 * torch.randn_like(head.weight)
+    record("update, with every weight moved by 5%", index.update)
+    print_table(["", "seconds", "recall@10"], rows)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
@@ -78,3 +101,4 @@ if __name__ == "__main__":
         for excluded, contexts in (("none", None), ("the context", saved["contexts"][TUNING:])):
             rows.append([name, excluded, *measure(head, index, hidden, contexts)])
     print_table(["tuned on", "excluded", "recall@10", "exact, ms", "index, ms", "speed-up"], rows)
+    updates(saved["head"], tuning, hidden)

@@ -1,5 +1,6 @@
 """Ranks, masks and retired classes in the exact methods, against all the scores in float64."""
 
+import copy
 import math
 
 import pytest
@@ -246,3 +247,14 @@ def test_ties_rank_last_where_torch_rounds_its_products(precision):
             assert (head.rank(torch.randn(20, 64), torch.arange(20)) == V).all()
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("options", [{}, {"loss": losses.Softmax()}], ids=str)
+def test_a_loss_takes_a_sparse_exclude_too(options):
+    head, hidden, target = Head(D, V, **options), torch.randn(N, D), torch.arange(N)
+    lists = torch.rand(N, V).argsort()[:, :400].sort().values
+    found = []
+    for exclude in (lists, torch.zeros(N, V).scatter(1, lists, 1).to_sparse_csr(), None):
+        torch.manual_seed(1)
+        found.append(copy.deepcopy(head)(hidden, target, exclude=exclude))
+    assert found[0] == found[1] < found[2]

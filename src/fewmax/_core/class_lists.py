@@ -1,23 +1,73 @@
-"""The `exclude` and `include` lists of each example. No host-device synchronisation."""
+"""The `exclude` and `include` lists of each example. Padded ones never synchronise a GPU."""
 
 import dataclasses
 import math
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fewmax._checks import as_ids, check_device, check_range
 from fewmax._kernels import backends
+from fewmax._kernels.cpu.jit import Ints
 from fewmax.candidates import Candidates
 
 NO_CLASS = -1
+
+
+class Pairs(NamedTuple):
+    """Lists with no padding, on the host: each listed row and its example, by rising example.
+
+    A GPU synchronises to make them, and so does it only for a sparse tensor or an index.
+    """
+
+    examples: Ints
+    rows: Ints
+
+    @classmethod
+    def without(cls, padding: int, lists: Ints) -> "Pairs":
+        ids = lists.ravel()
+        places = (ids != padding).nonzero()[0]
+        return cls(places // max(1, lists.shape[-1]), ids[places])
+
+    @classmethod
+    def of(cls, lists: "Tensor | Pairs") -> "Pairs":
+        return lists if isinstance(lists, Pairs) else cls.without(NO_CLASS, lists.numpy(force=True))
+
+    @classmethod
+    def of_sparse(cls, name: str, matrix: Tensor, hidden: Tensor, num_classes: int) -> "Pairs":
+        """The entries of a sparse matrix, (N, V) or (1, V), that are not zero."""
+        count = hidden.shape[:-1].numel()
+        if matrix.shape not in ((count, num_classes), (1, num_classes)) or matrix.dense_dim():
+            raise ValueError(
+                f"a sparse {name} has shape {tuple(matrix.shape)}; expected "
+                f"({count}, {num_classes}): a row for each example, or one for all, and a column "
+                "for each class"
+            )
+        matrix = matrix.detach().to_sparse_csr().cpu()
+        check_range(f"{name}d class", classes := matrix.col_indices().long(), num_classes)
+        examples = np.arange(len(matrix)).repeat(np.diff(matrix.crow_indices().numpy()))
+        is_listed = (matrix.values() != 0).numpy()
+        return cls(examples[is_listed], classes.numpy()[is_listed])
+
+    def padded(self, count: int, device: torch.device) -> Tensor:
+        """(N, E), with NO_CLASS for padding."""
+        places = np.arange(len(self.rows)) - self.examples.searchsorted(self.examples)
+        lists = np.full((count, places.max(initial=-1) + 1), NO_CLASS)
+        lists[self.examples, places] = self.rows
+        return torch.from_numpy(lists).to(device)
 
 
 def flatten_lists(
     name: str, lists: Tensor, hidden: Tensor, num_classes: int, ignore_index: int
 ) -> Tensor:
     """The classes of the option `name` for each example: (N, E), with NO_CLASS for padding."""
-    lists, shape = as_ids(name, lists), hidden.shape[:-1]
+    shape = hidden.shape[:-1]
+    if isinstance(lists, Tensor) and lists.layout != torch.strided:
+        pairs = Pairs.of_sparse(name, lists, hidden, num_classes)
+        return pairs.padded(len(lists), hidden.device).expand(math.prod(shape), -1)
+    lists = as_ids(name, lists)
     fits = lists.dim() == hidden.dim() and all(
         size in (1, wanted) for size, wanted in zip(lists.shape, shape, strict=False)
     )

@@ -8,38 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewmax._checks import as_ids, check_device, check_range, is_plain_array
-from fewmax._core.class_lists import NO_CLASS, flatten_lists, without_excluded
+from fewmax._checks import as_ids, check_device, is_plain_array
+from fewmax._core.class_lists import NO_CLASS, Pairs, flatten_lists, without_excluded
 from fewmax._kernels.cpu.jit import Ints
 
 MAX_REPEATED_LIST = 256  # a longer list that the batch shares becomes a mask
 EXAMPLE_BITS = 31
-
-
-class Pairs(NamedTuple):
-    """Each excluded row, or NO_CLASS, and the example that excludes it, by rising example.
-
-    On a GPU they come only from a sparse tensor, and using them synchronises.
-    """
-
-    examples: Tensor
-    rows: Tensor
-
-    @classmethod
-    def of(cls, lists: Tensor, padding: int = NO_CLASS) -> "Pairs":
-        """From padded lists, (N, E), on a CPU."""
-        ids = lists.numpy().ravel()
-        places = np.flatnonzero(ids != padding)
-        return cls(*map(torch.from_numpy, (places // max(1, lists.shape[1]), ids[places])))
-
-    def padded(self, count: int) -> Tensor:
-        """(N, E), with NO_CLASS for padding."""
-        examples, rows = self
-        places = torch.arange(len(rows), device=rows.device) - torch.searchsorted(
-            examples, examples
-        )
-        lists = rows.new_full((count, int(places.max()) + 1 if len(rows) else 0), NO_CLASS)
-        return lists.index_put_((examples, places), rows)
 
 
 class Filter(NamedTuple):
@@ -49,58 +23,52 @@ class Filter(NamedTuple):
     lists: Tensor | Pairs | None = None  # each example's own. A tensor is padded with NO_CLASS
 
     def of(self, rows: Tensor) -> "Filter":
-        """For a table of those rows alone, which rise."""
-        mask, lists = None if self.mask is None else self.mask[rows], self.lists
-        if lists is None:
+        """For a table of those rows alone, which rise, on a CPU."""
+        mask = None if self.mask is None else self.mask[rows]
+        if self.lists is None:
             return Filter(mask)
-        old = lists.rows if isinstance(lists, Pairs) else lists.contiguous()
-        places = torch.searchsorted(rows, old).clamp(max=len(rows) - 1)
-        new = places.where(rows[places] == old, NO_CLASS)
-        return Filter(mask, lists._replace(rows=new) if isinstance(lists, Pairs) else new)
+        (examples, old), known = Pairs.of(self.lists), rows.numpy()
+        places = known.searchsorted(old).clip(max=len(known) - 1)
+        is_known = known[places] == old
+        return Filter(mask, Pairs(examples[is_known], places[is_known]))
 
-    def of_examples(self, chosen: Ints, count: int) -> "Filter":
-        """For some of the `count` examples, which rise."""
+    def of_examples(self, chosen: Ints) -> "Filter":
+        """For some of the examples, which rise."""
         if self.lists is None:
             return self
-        if not isinstance(self.lists, Pairs):
-            return Filter(self.mask, self.lists[torch.from_numpy(chosen)])
-        places = np.full(count, -1)
-        places[chosen] = np.arange(len(chosen))
-        examples = torch.from_numpy(places).to(self.lists.rows.device)[self.lists.examples]
-        return Filter(self.mask, Pairs(examples[examples >= 0], self.lists.rows[examples >= 0]))
+        examples, rows = Pairs.of(self.lists)
+        is_chosen = np.isin(examples, chosen)
+        return Filter(self.mask, Pairs(chosen.searchsorted(examples[is_chosen]), rows[is_chosen]))
 
     def sorted_keys(self) -> Ints:
-        """`row << EXAMPLE_BITS | example` for all that the lists hold, on the host."""
+        """`row << EXAMPLE_BITS | example` for all that the lists hold."""
         if self.lists is None:
             return np.empty(0, np.int64)
-        pairs = self.lists if isinstance(self.lists, Pairs) else Pairs.of(self.lists.cpu())
-        keys = pairs.rows.numpy(force=True) << EXAMPLE_BITS | pairs.examples.numpy(force=True)
+        examples, rows = Pairs.of(self.lists)
+        keys = rows << EXAMPLE_BITS | examples
         keys.sort()
         return keys
 
-    def dropper(self, examples: slice) -> Callable[[Tensor, int], Tensor]:
-        """From these examples' scores and a block's first row to scores with −∞ for their lists."""
-        lists, start = self.lists, examples.start or 0
+    def dropper(self, run: slice) -> Callable[[Tensor, int], Tensor]:
+        """From a run of examples' scores and a block's first row, to −∞ for what they exclude."""
+        lists = self.lists
         if lists is None:
             return lambda scores, first: scores
-        if not isinstance(lists, Pairs):
-            if not is_plain_array(lists):
-                return lambda scores, first: without_excluded(scores, lists[examples] - first)
-            lists = Pairs.of(lists[examples])
+        if isinstance(lists, Pairs):
+            part = slice(*lists.examples.searchsorted([run.start, run.stop]))
+            keys = Filter(
+                None, Pairs(lists.examples[part] - run.start, lists.rows[part])
+            ).sorted_keys()
+        elif is_plain_array(lists):
+            keys = Filter(None, lists[run]).sorted_keys()
         else:
-            ends = lists.examples.new_tensor([start, examples.stop])
-            part = slice(*torch.searchsorted(lists.examples, ends).tolist())
-            lists = Pairs(lists.examples[part] - start, lists.rows[part])
-        if not is_plain_array(lists.rows):
-            return lambda scores, first: _without_pairs(scores, lists, first)
-        keys = Filter(None, lists).sorted_keys()
+            return lambda scores, first: without_excluded(scores, lists[run] - first)
 
         def drop(scores: Tensor, first: int) -> Tensor:
-            ends = keys.searchsorted(
-                [first << EXAMPLE_BITS, first + scores.shape[1] << EXAMPLE_BITS]
-            )
-            own = keys[slice(*ends)]
-            scores.numpy()[examples_of(own), (own >> EXAMPLE_BITS) - first] = -np.inf
+            ends = [first << EXAMPLE_BITS, (first + scores.shape[1]) << EXAMPLE_BITS]
+            inside = keys[slice(*keys.searchsorted(ends))]
+            writable = scores.numpy() if is_plain_array(scores) else scores
+            writable[examples_of(inside), (inside >> EXAMPLE_BITS) - first] = -np.inf
             return scores
 
         return drop
@@ -108,13 +76,6 @@ class Filter(NamedTuple):
 
 def examples_of(keys: Ints) -> Ints:
     return keys & (1 << EXAMPLE_BITS) - 1
-
-
-def _without_pairs(scores: Tensor, pairs: Pairs, first: int) -> Tensor:
-    (height, width), columns = scores.shape, pairs.rows - first
-    places = pairs.examples * width + columns % width
-    drops = torch.where((columns >= 0) & (columns < width), -torch.inf, 0).to(scores.dtype)
-    return scores.flatten().scatter_add(0, places, drops).view(height, width)
 
 
 def make_filter(
@@ -125,14 +86,15 @@ def make_filter(
     ignore_index: int,
 ) -> Filter:
     """With `exclude`, an `ignore_index` that is a class is left out too."""
-    mask, lists = None, None
+    mask = None
+    lists: Tensor | Pairs
     if allowed is not None:
         _check_allowed(allowed, num_classes, hidden)
         mask = ~allowed
     if exclude is None:
         return Filter(mask)
     if isinstance(exclude, Tensor) and exclude.layout != torch.strided:
-        lists = sparse_pairs(exclude, hidden, num_classes)
+        lists = Pairs.of_sparse("exclude", exclude, hidden, num_classes)
         is_shared = len(exclude) == 1 != hidden.shape[:-1].numel()
     else:
         exclude = as_ids("exclude", exclude)
@@ -143,50 +105,33 @@ def make_filter(
         lists = _with_class(lists, ignore_index, hidden)
     if not is_shared:
         return Filter(mask, lists)
-    ids = lists.rows if isinstance(lists, Pairs) else lists[0]
+    ids = (lists.padded(1, hidden.device) if isinstance(lists, Pairs) else lists)[0]
     listed = ids.new_zeros(num_classes + 1, dtype=torch.bool).scatter_(0, ids - NO_CLASS, True)[1:]
     return Filter(listed if mask is None else listed | mask)
-
-
-def sparse_pairs(exclude: Tensor, hidden: Tensor, num_classes: int) -> Pairs:
-    """The entries of a sparse matrix, (N, V) or (1, V), that are not zero."""
-    count = hidden.shape[:-1].numel()
-    if exclude.shape not in ((count, num_classes), (1, num_classes)) or exclude.dense_dim():
-        raise ValueError(
-            f"a sparse exclude has shape {tuple(exclude.shape)}; expected "
-            f"({count}, {num_classes}): a row for each example, or one for all, and a column "
-            "for each class"
-        )
-    check_device("exclude", exclude, hidden)
-    matrix = exclude.detach().to_sparse_csr()
-    classes, lengths = matrix.col_indices().long(), matrix.crow_indices().long().diff()
-    check_range("excluded class", classes, num_classes)
-    examples = torch.repeat_interleave(lengths, output_size=len(classes))
-    return Pairs(examples, classes.where(matrix.values() != 0, NO_CLASS))
 
 
 def _dense_lists(
     exclude: Tensor, hidden: Tensor, num_classes: int, ignore_index: int
 ) -> Tensor | Pairs:
     """A CPU drops the padding first, so that one long list costs the others little."""
-    shape = hidden.shape[:-1]
-    fits = exclude.dim() == hidden.dim() and exclude.shape[:-1] == shape
-    if not (is_plain_array(exclude) and hidden.is_cpu and fits):
-        return flatten_lists("exclude", exclude, hidden, num_classes, ignore_index)
-    pairs = Pairs.of(exclude.reshape(shape.numel(), exclude.shape[-1]), ignore_index)
-    check_range("excluded class", pairs.rows, num_classes)
-    return pairs
+    is_plain = is_plain_array(exclude) and hidden.is_cpu and exclude.dim() == hidden.dim()
+    if is_plain and exclude.shape[:-1] == hidden.shape[:-1]:
+        pairs = Pairs.without(ignore_index, exclude.numpy())
+        # As unsigned numbers, negative ids are out of range too.
+        if pairs.rows.view(np.uint64).max(initial=0) < num_classes:
+            return pairs
+    return flatten_lists("exclude", exclude, hidden, num_classes, ignore_index)
 
 
 def _is_one_long_list(exclude: Tensor, hidden: Tensor) -> bool:
     if exclude.dim() != hidden.dim():
         return False
+    if not torch.compiler.is_compiling() and (
+        exclude.shape[-1] <= MAX_REPEATED_LIST or hidden.shape[:-1].numel() == 1
+    ):
+        return False
     sizes = zip(exclude.shape[:-1], hidden.shape, exclude.stride(), strict=False)
-    if torch.compiler.is_compiling():
-        is_long = True
-    else:  # a mask costs more than the list of one query
-        is_long = exclude.shape[-1] > MAX_REPEATED_LIST and hidden.shape[:-1].numel() > 1
-    return is_long and all(
+    return all(
         length == 1 or (stride == 0 and length == wanted > 0) for length, wanted, stride in sizes
     )
 
@@ -195,10 +140,9 @@ def _with_class(lists: Tensor | Pairs, row: int, hidden: Tensor) -> Tensor | Pai
     if not isinstance(lists, Pairs):
         return F.pad(lists, (0, 1), value=row)
     count = hidden.shape[:-1].numel()
-    examples = np.concatenate([lists.examples.numpy(force=True), np.arange(count)])
-    rows = np.concatenate([lists.rows.numpy(force=True), np.full(count, row)])
+    examples = np.concatenate([lists.examples, np.arange(count)])
     order = examples.argsort(kind="stable")  # it merges two sorted runs in linear time
-    return Pairs(*(torch.from_numpy(ids[order]).to(hidden.device) for ids in (examples, rows)))
+    return Pairs(examples[order], np.concatenate([lists.rows, np.full(count, row)])[order])
 
 
 def _check_allowed(allowed: Tensor, num_classes: int, hidden: Tensor) -> None:

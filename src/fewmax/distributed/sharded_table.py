@@ -128,7 +128,7 @@ class ShardedTable(Table):
         if lists is None:
             lists = self.weight.new_empty(counts[ranks.rank], 0, dtype=torch.long)
         elif isinstance(lists, Pairs):
-            lists = lists.padded(counts[ranks.rank])
+            lists = lists.padded(counts[ranks.rank], self.weight.device)
         lists = self.rows_of(self._all_lists(lists, counts, NO_CLASS))
         if not any(ranks.gather_numbers([int(own.mask is not None)], lists.device)[0]):
             yield slice(None), Filter(None, lists if lists.shape[1] else None)

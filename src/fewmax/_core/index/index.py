@@ -171,7 +171,7 @@ class Index:
         scores, ids, is_short = self._best(flat, table, level, k, left_out.mask, keys)
         if is_short:
             short = np.flatnonzero(scores[:, -1] == -np.inf)
-            rest = left_out.of_examples(short, len(flat))
+            rest = left_out.of_examples(short)
             scores[short], ids[short] = self._search(flat[short], table, k, rest, level.depth)
         return scores, ids
 

@@ -8,6 +8,7 @@ import functools
 import math
 import os
 from collections.abc import Callable, Iterator
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -267,11 +268,10 @@ class Lists:
         shape = [even, self.count, even // 2, 4]
         plain = faiss.IndexIVFPQ(self._centroids, *shape, faiss.METRIC_INNER_PRODUCT)
         faiss.copy_array_to_vector(codebook.ravel(), plain.pq.centroids)
-        parts = (np.split(each, sizes.cumsum()[:-1]) for each in (members, codes))
-        for place, (ids, own_codes) in enumerate(zip(*parts, strict=True)):
-            if len(ids):
-                pointers = faiss.swig_ptr(ids), faiss.swig_ptr(own_codes)
-                plain.invlists.add_entries(place, len(ids), *pointers)
+        for place, (start, end) in enumerate(pairwise([0, *sizes.cumsum().tolist()])):
+            if start < end:
+                pointers = faiss.swig_ptr(members[start:end]), faiss.swig_ptr(codes[start:end])
+                plain.invlists.add_entries(place, end - start, *pointers)
         plain.is_trained, plain.ntotal = True, len(members)
         self._index = faiss.IndexIVFPQFastScan(plain)
         self._index.orig_invlists = None  # they go with `plain`

@@ -81,7 +81,8 @@ def widen(tensor: Tensor) -> Tensor:
 
 def without_autocast(device: torch.device) -> AbstractContextManager[Any]:
     # torch 2.11 cannot trace the second test.
-    if device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type):
+    has_autocast = device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type)
+    if has_autocast and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return nullcontext()
 

@@ -191,9 +191,70 @@ def test_to_load_a_smaller_checkpoint_is_to_load_and_resize(load, name, loss, bi
     before, its_optimizer = scores(model.head, V - 1), optim.AdamW(large.parameters())
     load(model, optimizer, large, its_optimizer, tmp_path)
     assert_near(scores(large.head, V - 1), before)
-    model.head.resize_(MORE, optimizer=optimizer)
+    todays = new_sampler(name, MORE) if name in ("unigram", "hard") else None
+    model.head.resize_(MORE, optimizer=optimizer, sampler=todays)
     torch.testing.assert_close(large.state_dict(), model.state_dict())
     torch.testing.assert_close(*(each.state_dict()["state"] for each in (optimizer, its_optimizer)))
+
+
+def test_a_smaller_state_leaves_todays_counts_and_brings_those_that_were_learned():
+    def build(counts):
+        parts = Unigram(counts, K), Online(len(counts), K, memory=50)
+        return Head(D, len(counts), sampler=Mixed(*parts))
+
+    small, large = build(torch.ones(V)), build(todays := torch.arange(1.0, MORE + 1))
+    small(HIDDEN, torch.tensor([4, 4, 9]))
+    large.load_state_dict(small.state_dict())
+    assert_near(large.sampler.parts[0].log_prior().exp(), todays / todays.sum())
+    assert large.sampler.parts[1].counts[[4, 9]].tolist() == [2, 1]
+
+
+def new_share(head, hidden, old):
+    """The new classes' mean probability, as a multiple of their share of the live classes."""
+    probabilities = head.log_prob(hidden).detach().exp()
+    new = head.num_classes - old
+    return probabilities[:, old:].sum(1).mean() / (new / (probabilities[0] > 1e-12).sum())
+
+
+@pytest.mark.parametrize("loss", [losses.SampledSoftmax(), losses.NegativeSampling()])
+@pytest.mark.parametrize("count", [1, 900])
+@pytest.mark.parametrize("mask", [-100, -1e4, torch.finfo().min, -torch.inf, "retired"])
+def test_masked_classes_do_not_change_how_new_ones_start(mask, count, loss):
+    small, large = (Head(D, size, loss=loss, sampler=Uniform(size, K)) for size in (1000, 1020))
+    small.weight.data[:count] = 9
+    if mask == "retired":
+        small.retire_(range(count))
+    else:
+        small.bias.data[:count] = mask
+    large.load_state_dict(small.state_dict())
+    for grown in (large, small.resize_(1020)):
+        assert 0.7 < new_share(grown, HIDDEN / 4, 1000) < 1.1
+
+
+def test_a_new_rows_second_moment_ignores_rows_that_never_had_a_gradient():
+    head = Head(D, V, bias=False)
+    optimizer = torch.optim.Adam(head.parameters())
+    head.weight.grad = (torch.arange(V) >= V - 3)[:, None] * torch.ones(V, D)
+    optimizer.step()
+    head.resize_(MORE, optimizer=optimizer)
+    moments = optimizer.state[head.weight]["exp_avg_sq"]
+    assert_near(moments[V:], moments[V - 1].expand(MORE - V, D) / 2)
+
+
+@pytest.mark.parametrize("order", [("head", "embedding"), ("embedding", "head")])
+@pytest.mark.parametrize("scale", [10, 40])
+def test_new_classes_of_a_cosine_head_take_no_more_than_their_share(scale, order):
+    def build(size):
+        parts = {"embedding": nn.Embedding(size, 32)}
+        parts["head"] = Head.from_embedding(parts["embedding"], cosine=True, scale=scale)
+        return nn.ModuleDict({name: parts[name] for name in order})
+
+    small, large, common = build(2000), build(2200), torch.randn(32)
+    small.head.weight.data += 0.3 * common  # as in training, queries lean toward the mean row
+    hidden = torch.randn(300, 32) + common
+    large.load_state_dict(small.state_dict())
+    for grown in (large.head, small.head.resize_(2200)):
+        assert grown.log_prob(hidden).exp()[:, 2000:].sum(1).mean() < 1.3 * 200 / 2200
 
 
 def test_a_smaller_state_can_be_assigned_and_a_sampler_that_cannot_grow_stays():

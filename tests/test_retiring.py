@@ -253,3 +253,66 @@ def test_a_head_that_starts_anew_gives_restored_classes_their_frequencies():
     head.reset_parameters()
     scores = head.restore_(GONE).score(torch.zeros(D), CLASSES)
     assert_near(scores, (torch.tensor(COUNTS) / sum(COUNTS)).log())
+
+
+DECAYING = {
+    "sparse AdamW": fewmax.optim.AdamW,
+    "sparse RowAdam": fewmax.optim.RowAdam,
+    "sparse RowAdagrad": fewmax.optim.RowAdagrad,
+    "dense AdamW": fewmax.optim.AdamW,
+    "torch's AdamW": torch.optim.AdamW,
+    "torch's SGD": torch.optim.SGD,
+}
+
+
+@pytest.mark.parametrize("name", DECAYING)
+def test_weight_decay_spares_retired_classes(name):
+    head = Head(D, V, sampler=Uniform(V, K), sparse="sparse" in name).retire_(GONE)
+    head = copy.deepcopy(head)
+    optimizer = DECAYING[name](head.parameters(), 0.01, weight_decay=1)
+    before = copy.deepcopy(head.state_dict())
+
+    def step(target, factor=1):
+        optimizer.zero_grad()
+        optimizer.step(lambda: (factor * head(torch.randn(len(target), D), target)).backward())
+
+    for _ in range(48):
+        step(LIVE)
+    for key in ("weight", "bias"):
+        assert getattr(head, key)[GONE].equal(before[key][GONE])
+    assert (head.bias[LIVE] > 0.8 * before["bias"][LIVE]).all()
+    head.restore_(GONE)
+    step(GONE, factor=0)  # they owe the decay of this step alone
+    for key in ("weight", "bias"):
+        assert_near(getattr(head, key)[GONE], 0.99 * before[key][GONE])
+
+
+def test_a_retired_class_still_trains_as_an_input():
+    embedding = torch.nn.Embedding(V, D)
+    head, before = Head.from_embedding(embedding).retire_(GONE), embedding.weight.detach().clone()
+    head(embedding(GONE[:1]), LIVE[:1]).backward()
+    torch.optim.AdamW(head.parameters()).step()
+    assert (head.weight != before).any(1)[GONE].nonzero().tolist() == [[0]]
+
+
+@pytest.mark.parametrize("size", [V, V + 5])
+@pytest.mark.parametrize("loss", [losses.Softmax(), losses.NegativeSampling()])
+def test_a_state_that_is_loaded_under_inference_mode_trains(loss, size):
+    def build(size):
+        head = Head(D, size, loss=loss, sampler=Online(size, K, memory=50), bias=False)
+        return head, fewmax.optim.AdamW(head.parameters())
+
+    def step(head, optimizer):
+        torch.manual_seed(0)
+        head(torch.randn(len(LIVE), D), LIVE).backward()
+        optimizer.step()
+        return head.state_dict()
+
+    trained, loaded = build(V), [build(size), build(size)]
+    step(trained[0].retire_(GONE), trained[1])
+    for pair, is_inference in zip(loaded, (False, True), strict=True):
+        with torch.inference_mode(is_inference):
+            for part, source in zip(pair, trained, strict=True):
+                part.load_state_dict(copy.deepcopy(source.state_dict()))
+    torch.testing.assert_close(*(step(*pair) for pair in loaded))
+    assert not loaded[1][0].restore_(GONE).retired.any()

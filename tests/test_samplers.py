@@ -3,13 +3,14 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from fewmax import samplers
+from fewmax import Head, samplers
 
 each_draw = pytest.mark.parametrize("draw", ["stratified", "independent"])
 CLASSES = torch.arange(40)
@@ -204,3 +205,17 @@ def test_the_state_of_another_k_is_refused(draw):
     state = samplers.Uniform(100, 5, draw=draw).state_dict()
     with pytest.raises(RuntimeError, match="draws 5 candidates, and this one 50"):
         samplers.Uniform(100, 50, draw=draw).load_state_dict(state)
+
+
+def test_counts_follow_the_index_of_a_series():
+    counts = pd.Series([3, 3, 3, 3, 0, 0, 2]).value_counts()
+    expected = torch.tensor([2, 0.5, 1, 4]) / 7.5
+    for series in (counts, counts.set_axis(counts.index.astype(float))):
+        torch.testing.assert_close(samplers.Unigram(series, 2).log_prior().exp(), expected)
+    assert Head(2, 5).retire_(counts).retired.tolist() == [False, True, True, False, True]
+
+
+@pytest.mark.parametrize("index", [["a", "b"], [1, 1], [-1, 0], [0.5, 1], [0, 10**12]])
+def test_a_series_whose_index_holds_no_class_ids_is_refused(index):
+    with pytest.raises(ValueError, match=r"counts\.to_numpy"):
+        samplers.Unigram(pd.Series([1, 2], index), 2)

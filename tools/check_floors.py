@@ -19,6 +19,7 @@ from pathlib import Path
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
 INSTALL = ["-m", "pip", "install", "--quiet", "--no-compile", "--no-warn-conflicts"]
+TEST_TOOLS = ("hypothesis", "pandas", "pytest", "pytest-xdist", "scipy")
 NO_TESTS = 5  # pytest's status
 NEEDS_TRANSFORMERS = (
     "test_hf or hf/ or hugging or accelerate or from_pretrained or lora or test_recipes"
@@ -90,7 +91,7 @@ def run_tests(folder: Path, chosen: list[str], arguments: list[str]) -> None:
     extras = dict(PROJECT["optional-dependencies"])
     tools, hf = extras.pop("dev"), extras.pop("hf")
     required = [*PROJECT["dependencies"], *(each for extra in extras.values() for each in extra)]
-    wanted = [*floors(required, chosen).values(), "hypothesis", "pytest", "pytest-xdist", "scipy"]
+    wanted = [*floors(required, chosen).values(), *TEST_TOOLS]
     library = environment(folder / "library", wanted, ROOT.resolve() / "src")
     peft = [each for each in tools if each.startswith("peft")]
     environment(folder / "hf", list(floors(hf + peft, chosen).values()), library)

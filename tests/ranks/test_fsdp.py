@@ -163,3 +163,16 @@ def test_a_sparse_head_under_data_parallel_beside_fsdp():
     for step in range(3):
         step_side_by_side((whole, split), optimizers, step)
     assert all(torch.equal(each, split.head.weight.cpu()) for each in gathered(split.head.weight))
+
+
+@pytest.mark.parametrize("kind", [AdamW, torch.optim.AdamW])
+@pytest.mark.parametrize("table", [fewmax.Head, ShardedHead])
+def test_weight_decay_spares_retired_classes_on_every_rank(table, kind):
+    head, gone = new_head(table, sparse=False).retire_(range(5, 40)), slice(5, 40)
+    before = copy.deepcopy(whole_state(head if table is ShardedHead else shard(head)))
+    head(torch.ones(2, DIM, device=DEVICE), torch.arange(2, device=DEVICE)).backward()
+    kind(head.parameters(), 0.1, weight_decay=1).step()
+    for name in ("weight", "bias"):
+        is_same = (whole_state(head)[name] == before[name]).view(CLASSES, -1).all(1)
+        assert is_same[gone].all()
+        assert is_same.sum() == 35

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -66,12 +67,14 @@ class Catalogue(CatalogueState):
             rows, retired = self._rows_of(size), resized_flags(self._retired, size)
             keeps_default = self._has_default_sampler and sampler is None
             sampler = self._resized_sampler(sampler, size, retired)
-            new = {each: growth.with_rows(each, rows) for each in tables if len(each) != rows}
+            typical = self._typical_rows(self.weight, self.bias, self._retired)
+            resizing = [each for each in tables if len(each) != rows]
+            new = {each: growth.with_rows(each, rows, typical, self.cosine) for each in resizing}
             grads = {each: padded(each.grad, rows) for each in new if each.grad is not None}
             entries = [resized_state(state, new.get(of, of), group) for of, state, group in states]
             before = self._corrections(self.sampler, self._retired)
             after = self._corrections(sampler, retired)
-            shift = None if before is None else bias_shift(before, after)
+            shift = bias_shift(before, after, typical)
 
         for table, data in new.items():
             growth.replace_data(table, data, grads.get(table))
@@ -94,7 +97,8 @@ class Catalogue(CatalogueState):
             if self.loss.omits_log_q:
                 self._refuse_fsdp(f"retire classes under {self.loss!r}")
             flags = self.retired
-            ids = torch.as_tensor(ids if hasattr(ids, "shape") else list(ids), device="cpu")
+            is_array = isinstance(ids, Tensor | np.ndarray | np.integer)  # a `Series` is none
+            ids = torch.as_tensor(ids if is_array else list(ids), device="cpu")
             ids = as_ids("ids", ids if ids.numel() else ids.long()).reshape(-1)
             check_range("class", ids, self.num_classes)
             flags[ids.to(flags.device)] = is_retired

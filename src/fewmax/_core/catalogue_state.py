@@ -7,20 +7,24 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from torch.utils.weak import WeakIdKeyDictionary
 
 from fewmax._compat import own_buffers, own_parameters
 from fewmax._core import growth
 from fewmax._core.retired import check_live
 from fewmax._core.table_head import TableHead
 from fewmax._core.tables import Table
+from fewmax._peers import is_dtensor
 from fewmax.optim.growth import padded
+from fewmax.optim.retired import RetiredRows, watch
 from fewmax.optim.state import float_type
-from fewmax.samplers import Sampler
+from fewmax.samplers import Sampler, Unigram
 from fewmax.samplers.base import moved_flags
 from fewmax.samplers.smaller import as_saved
 
 RETIRED, FIXED_BIAS = "retired", "has_fixed_bias"  # keys that a state has only when it needs them
 NEGLIGIBLE_BIAS = 1e-5
+_retired_rows = WeakIdKeyDictionary()  # by a head's flags, which are replaced and never written to
 
 
 class CatalogueState(TableHead):
@@ -45,6 +49,36 @@ class CatalogueState(TableHead):
                 raise
         self._retired = retired
         self._num_retired = 0 if retired is None else int(retired.count_nonzero())
+        if retired is not None:
+            watch(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if self._retired is not None:
+            watch(self)
+
+    def _retired_by_table(self) -> dict[Tensor, RetiredRows]:
+        """For the optimizers. The rows are found once for each set of flags."""
+        weight: Any = own_parameters(self).get("weight")
+        if self._retired is None or weight is None or len(weight) != self._num_rows():
+            return {}
+        local = weight.to_local() if is_dtensor(weight) else weight
+        found = _retired_rows.get(self._retired)
+        if found is None or (len(found.flags), found.flags.device) != (len(local), local.device):
+            flags = self._retired.to(local.device)[self._classes_of(self.num_classes)]
+            if is_dtensor(weight):
+                from fewmax.distributed.fsdp import local_rows
+
+                flags = local_rows(flags, weight)
+            found = _retired_rows[self._retired] = RetiredRows(flags, flags.nonzero()[:, 0])
+        return {table: found for table in (weight, self.bias) if table is not None}
+
+    def _typical_rows(self, weight: Tensor, bias: Tensor | None, retired: Tensor | None) -> Tensor:
+        """Of this process's rows of a table, for flags by class."""
+        if retired is not None and not weight.is_meta:
+            retired = retired[self._classes_of(len(retired)).to(retired.device)]
+            retired = resized_flags(retired, len(weight))  # a tied layer may have grown it first
+        return growth.typical_rows(weight, bias, retired)
 
     def _corrections(self, sampler: Sampler | None, retired: Tensor | None) -> Tensor | None:
         """What log Q adds to the score of each row. A retired class has that in its bias."""
@@ -65,6 +99,7 @@ class CatalogueState(TableHead):
             if self._holds_on_all_ranks(is_zero):
                 self._set_fixed_bias(False)
 
+    @torch.inference_mode(False)
     def _set_fixed_bias(self, is_needed: bool) -> None:
         """It is a buffer, so the head's parameters, and what optimizers saved, stay the same."""
         if is_needed and self.bias is None:
@@ -122,7 +157,8 @@ class CatalogueState(TableHead):
             if retired.shape != (size,) or retired.all():
                 raise RuntimeError(f"{prefix}{RETIRED} must mark some of {size} classes, not all")
             device = retired.device if self.weight.is_meta else self.weight.device
-            retired = retired.to(device, torch.bool, copy=True) if retired.any() else None
+            with torch.inference_mode(False):
+                retired = retired.to(device, torch.bool, copy=True) if retired.any() else None
         if is_whole:
             self._set_fixed_bias(is_fixed is not None)
         before = None
@@ -130,11 +166,7 @@ class CatalogueState(TableHead):
             before = self._load_smaller_sampler(state, prefix + "sampler.", size, retired, saved)
         if is_whole or retired is not None:
             self._set_retired(resized_flags(retired, self.num_classes))
-        for name in ("weight", "bias"):
-            if (own := getattr(self, name)) is not None and prefix + name in state:
-                rows = state[prefix + name] = self._own_rows(state[prefix + name], prefix + name)
-                if size < self.num_classes and growth.is_smaller(rows, own.shape):
-                    state[prefix + name] = growth.loaded_into(own, rows, metadata)
+        typical = self._load_tables(state, prefix, metadata, size, retired)
         super()._load_from_state_dict(state, prefix, metadata, *args)
         if before is not None:
             with torch.no_grad():
@@ -142,12 +174,39 @@ class CatalogueState(TableHead):
                     self._corrections(*before),
                     self._corrections(self.sampler, self._retired),
                 )
-                self._shift_bias(bias_shift(*corrections))
+                self._shift_bias(bias_shift(*corrections, typical))
+
+    def _load_tables(
+        self,
+        state: dict[str, Any],
+        prefix: str,
+        metadata: dict[str, Any],
+        size: int,
+        retired: Tensor | None,
+    ) -> Tensor | None:
+        """Leave this process's rows in `state`, grown. Returns those that new ones resemble."""
+        tables = {prefix + name: getattr(self, name) for name in ("weight", "bias")}
+        tables = {key: own for key, own in tables.items() if own is not None and key in state}
+        for key in tables:
+            state[key] = self._own_rows(state[key], key)
+        smaller = [key for key, own in tables.items() if growth.is_smaller(state[key], own.shape)]
+        if size == self.num_classes or not smaller:
+            return None
+        first = state[smaller[0]]
+        typical = self._typical_rows(first, state.get(prefix + "bias"), retired)
+        for key in smaller:
+            if len(saved := state[key]) == len(first):  # or PyTorch will name the mismatch
+                state[key] = growth.loaded_into(tables[key], saved, typical, self.cosine, metadata)
+        return typical
 
     def _load_smaller_sampler(
         self, state: dict[str, Any], prefix: str, size: int, retired: Tensor | None, table: Tensor
     ) -> tuple[Sampler, Tensor | None] | None:
-        """Load it now, grown. Returns the saved one if the scores depend on its Q."""
+        """Load it now, grown. Returns the saved one if the scores depend on its Q.
+
+        A `Unigram` keeps the counts that it was built with, since only they cover the new classes.
+        Counts that are all equal say nothing, and give way to the saved ones.
+        """
         own = self.sampler
         saved = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
         if own is None or not saved.keys() >= own.state_dict().keys():
@@ -157,7 +216,11 @@ class CatalogueState(TableHead):
         if self.weight.is_meta:
             own.to_empty(device=device)  # it keeps its values
         with suppress(NotImplementedError):  # one that cannot grow stays as it was built
-            own.load_state_dict(smaller.with_num_classes(self.num_classes).state_dict())
+            grown = smaller.with_num_classes(self.num_classes).state_dict()
+            for name, part in own.named_modules(remove_duplicate=False):
+                if isinstance(part, Unigram) and part.log_prior().diff().any():
+                    grown.update(part.state_dict(prefix=f"{name}.".lstrip(".")))
+            own.load_state_dict(grown)
         state.update(own.state_dict(prefix=prefix))
         if not self.loss.omits_log_q:
             return None
@@ -165,14 +228,21 @@ class CatalogueState(TableHead):
         return smaller, retired
 
 
+@torch.inference_mode(False)
 def resized_flags(retired: Tensor | None, size: int) -> Tensor | None:
     if retired is None or len(retired) == size:
         return retired
     return F.pad(retired, (0, size - len(retired))) if retired[:size].any() else None
 
 
-def bias_shift(before: Tensor | None, after: Tensor | None) -> Tensor | None:
-    """What a bias must gain to keep the scores. A new row's was made to go with the mean Q."""
+def bias_shift(
+    before: Tensor | None, after: Tensor | None, typical: Tensor | None = None
+) -> Tensor | None:
+    """What a bias must gain to keep the scores.
+
+    The biases of new rows were initialised assuming the mean log Q of the `typical` rows.
+    """
     if before is None or after is None:
         return None
-    return (padded(before, len(after), before.mean()) - after).nan_to_num(0, 0, 0)
+    start = 0 if typical is None else before[typical[typical < len(before)]].mean()
+    return (padded(before, len(after), start) - after).nan_to_num(0, 0, 0)

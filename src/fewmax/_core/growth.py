@@ -11,29 +11,59 @@ from torch import Tensor, nn
 from fewmax._app.system import usable_memory
 from fewmax._compat import own_parameters
 from fewmax._kernels.cpu import memory
-from fewmax._kernels.reference.scores import widen
+from fewmax._kernels.reference.scores import unit_length, widen
 
 SAMPLE_ROWS, NUMBERS_AT_ONCE = 1 << 14, 1 << 22
 NOISE = 0.1  # of the old rows' spread: enough to break ties
+MASKED = 30.0  # a class whose bias is this far below the highest counts as masked
+
+
+def typical_rows(weight: Tensor, bias: Tensor | None, retired: Tensor | None = None) -> Tensor:
+    """The numbers of a sample of the rows that are neither retired nor masked by their bias."""
+    if weight.is_meta:
+        return torch.zeros(1, dtype=torch.long, device="cpu")
+    is_live = weight.new_ones(len(weight), dtype=torch.bool)
+    if retired is not None and not retired.all():  # as those of one shard may be
+        is_live = ~retired.to(weight.device)
+    if bias is not None and len(bias) == len(weight) > 0:
+        levels = widen(bias.detach()).to(weight.device).nan_to_num(-torch.inf)
+        is_live &= levels >= levels[is_live].max() - MASKED
+    rows = is_live.nonzero()[:, 0].cpu()
+    return rows[:: len(rows) // SAMPLE_ROWS + 1]
 
 
 @torch.no_grad()
-def with_rows(old: Tensor, rows: int, out: Tensor | None = None) -> Tensor:
+def with_rows(
+    old: Tensor, rows: int, typical: Tensor, cosine: bool, out: Tensor | None = None
+) -> Tensor:
     """`old`, cut or continued. It is the same on every rank, and uses no global random numbers.
 
-    A new row starts near the mean of the old ones. Its score is then near their mean score, which
-    by Jensen's inequality gives it a probability of about 1 / V at most, in any context.
+    A new row starts near the mean of the `typical` ones. Its score is then near their mean score,
+    which by Jensen's inequality gives it a probability of about 1 / V at most, in any context.
     """
     table = memory.new_empty(old, rows, *old.shape[1:]) if out is None else out
     table[: len(old)] = old[:rows]
     if rows > len(old) and not table.is_meta:
-        sample = widen(old[:: len(old) // SAMPLE_ROWS + 1]).to(table.device)
-        spread, mean = torch.std_mean(sample.nan_to_num(neginf=0), 0, correction=0)
+        sample = widen(old[typical]).to(table.device).nan_to_num(0, 0, 0)
+        start = _on_sphere if cosine and old.dim() > 1 else _near_mean
         generator = torch.Generator(table.device).manual_seed(len(old))
-        for piece in table[len(old) :].split(NUMBERS_AT_ONCE // mean.numel() + 1):
-            noise = mean.new_empty(piece.shape).normal_(generator=generator)
-            piece.copy_(noise.mul_(NOISE * spread).add_(mean))
+        for piece in table[len(old) :].split(NUMBERS_AT_ONCE // table[0].numel() + 1):
+            piece.copy_(start(sample, sample.new_empty(piece.shape).normal_(generator=generator)))
     return table
+
+
+def _near_mean(sample: Tensor, noise: Tensor) -> Tensor:
+    spread, mean = torch.std_mean(sample, 0, correction=0)
+    return noise.mul_(NOISE * spread).add_(mean)
+
+
+def _on_sphere(sample: Tensor, noise: Tensor) -> Tensor:
+    """The mean of unit rows is short, and a cosine would stretch it. Noise fills it up instead."""
+    mean = unit_length(sample).mean(0)
+    axis = unit_length(mean)
+    filling = unit_length(noise - (noise * axis).sum(1, keepdim=True) * axis)
+    rows = mean + filling * (1 - mean.square().sum()).clamp(min=0).sqrt()
+    return rows * sample.norm(dim=1).mean()
 
 
 def is_smaller(saved: object, shape: tuple[int, ...]) -> bool:
@@ -43,20 +73,33 @@ def is_smaller(saved: object, shape: tuple[int, ...]) -> bool:
     return saved.shape[1:] == shape[1:] and 0 < len(saved) < shape[0]
 
 
-def loaded_into(own: Tensor, saved: Tensor, metadata: dict[str, Any]) -> Tensor:
+def loaded_into(
+    own: Tensor, saved: Tensor, typical: Tensor, cosine: bool, metadata: dict[str, Any]
+) -> Tensor:
     """What a state is to hold for `own`. Unless it is to be assigned, it is `own`, filled now."""
     is_assigned = metadata.get("assign_to_params_buffers")
-    return with_rows(saved, len(own), None if is_assigned else own.detach())
+    return with_rows(saved, len(own), typical, cosine, None if is_assigned else own.detach())
 
 
+@torch.no_grad()
 def load_fewer_rows(
     layer: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
 ) -> None:
-    """A hook that lets a tied layer load a smaller table, as its head does."""
+    """A hook that lets a tied layer load a smaller table, as its head does.
+
+    Only the head knows how new rows should start, so what it has already loaded stays.
+    """
+    bias = state.get(prefix + "bias")
     for name in ("weight", "bias"):
-        own = own_parameters(layer).get(name)
-        if own is not None and is_smaller(state.get(prefix + name), own.shape):
-            state[prefix + name] = loaded_into(own, state[prefix + name], metadata)
+        own, saved = own_parameters(layer).get(name), state.get(prefix + name)
+        if own is None or saved is None or not is_smaller(saved, own.shape):
+            continue
+        pairs = zip(own[: len(saved)].split(SAMPLE_ROWS), saved.split(SAMPLE_ROWS), strict=True)
+        if not own.is_meta and all(ours.equal(theirs.to(ours)) for ours, theirs in pairs):
+            state[prefix + name] = own.detach()
+        else:
+            typical = typical_rows(saved, bias)
+            state[prefix + name] = loaded_into(own, saved, typical, False, metadata)
 
 
 def replace_data(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:

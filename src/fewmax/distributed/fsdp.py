@@ -73,6 +73,13 @@ def overwriting_whole(head: nn.Module) -> Iterator[None]:
             each.to_local().copy_(part.to_local())
 
 
+def local_rows(by_row: Tensor, table: DTensor) -> Tensor:
+    """The entries for this rank's rows of a sharded table, without communication."""
+    mesh, column = table.device_mesh, by_row[:, None].expand(table.shape)
+    part = distribute_tensor(column, mesh, table.placements, src_data_rank=None).to_local()
+    return part[:, 0].to(by_row.device, copy=True)
+
+
 def _gathered(tensor: Tensor) -> Tensor:
     """All of a `DTensor`. As under FSDP, its gradient is the mean of the ranks'."""
     if not isinstance(tensor, DTensor):

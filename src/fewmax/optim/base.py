@@ -12,12 +12,13 @@ from torch.optim.optimizer import ParamsT
 from fewmax._checks import can_read, is_gpu
 from fewmax._compat import hooked_when_needed, never_compiled, without_compiler_import
 from fewmax._kernels import backends
-from fewmax._kernels.reference.updates import Update, decay_rows
+from fewmax._kernels.reference.updates import Update, decay_mark, decay_rows
+from fewmax.optim import retired
 from fewmax.optim import state as states
 from fewmax.optim.growth import fits_fewer_rows, resized_state
 from fewmax.optim.state import Group, State
 
-DECAY_PERIOD, DECAY_BLOCK = 16, 1 << 16  # steps, and a vector's entries
+DECAY_PERIOD, DECAY_BLOCK = 16, 1 << 16  # steps, and rows
 UNSUPPORTED_OPTIONS = ("maximize", "amsgrad", "lr_decay")
 KIND_MARKS = ("eps", "betas", "beta2")
 COUPLING_MARKS = ("lr_decay", "decoupled_weight_decay")
@@ -30,6 +31,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
     _own_keys: ClassVar[tuple[str, ...]]
     _mark_type: ClassVar[torch.dtype] = torch.long  # of "last_step" and "last_decay"
     _stochastic_rounding = False
+    _spares_retired_rows = True
     _calls = 0  # of `step`, for a device whose own count the host does not read
 
     add_param_group = without_compiler_import(torch.optim.Optimizer.add_param_group)
@@ -89,19 +91,37 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
             own = backends.select(each.parameter).update_rows
             route = self._update_with_torch if self._leaves_to_torch(each) else own
             routes.setdefault(route, []).append(each)
+        spared, kept = retired.by_table(), []
+        if spared and updates[0].group["weight_decay"]:
+            dense = (each.parameter for each in updates if not each.grad.is_sparse)
+            kept = retired.copy_rows(dense, spared)
         for update_rows, alike in routes.items():
             update_rows(alike)
-        for each in updates:
-            if "last_decay" in each.state and each.parameter.dim() == 1:
-                self._decay_idle_entries(each.parameter, each.state)
+        if kept:
+            retired.put_back(kept)
+        for _, table, _, state, *_ in updates:
+            if "last_decay" in state and (table.dim() == 1 or table in spared):
+                self._sweep_idle_rows(table, state, spared.get(table))
 
-    def _decay_idle_entries(self, vector: Tensor, state: State) -> None:
-        """A bias lies near log p, so far from 0 that late decay would distort the other weights."""
+    def _sweep_idle_rows(
+        self, table: Tensor, state: State, spared: retired.RetiredRows | None
+    ) -> None:
+        """Now and then, for one block: drop the decay that retired rows owe, and apply a vector's.
+
+        A bias lies near log p, so far from 0 that late decay would distort the other weights.
+        """
         step = int(state["step"]) if can_read(state["step"]) else self._calls
         turn, rest = divmod(step, DECAY_PERIOD)
-        if not rest and not (vector.is_cuda and torch.cuda.is_current_stream_capturing()):
-            start = turn % max(1, math.ceil(len(vector) / DECAY_BLOCK)) * DECAY_BLOCK
-            decay_rows(vector, state, slice(start, start + DECAY_BLOCK))
+        is_captured = table.is_cuda and torch.cuda.is_current_stream_capturing()
+        if rest and not is_captured:
+            return
+        start = turn % max(1, math.ceil(len(table) / DECAY_BLOCK)) * DECAY_BLOCK
+        block = slice(None) if is_captured else slice(start, start + DECAY_BLOCK)
+        if spared is not None:
+            marks = state["last_decay"][block]
+            marks.copy_(torch.where(spared.flags[block], decay_mark(state), marks))
+        if table.dim() == 1 and not is_captured:  # a graph would always replay the same block
+            decay_rows(table, state, block)
 
     def _prepare(self, group: Group, *scaling: Tensor | None) -> list[Update]:
         """The group's gradients, each row-sparse or dense, and with a state that fits it."""
@@ -151,6 +171,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
         scaled = update._replace(grad_scale=parameter, found_inf=parameter)  # any tensor will do
         return backends.select(parameter).unscales(scaled)
 
+    @torch.inference_mode(False)
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this optimizer's state, or that of its counterpart in `torch.optim`.
 

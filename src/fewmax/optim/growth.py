@@ -49,9 +49,16 @@ def resized_state(state: dict[str, Any], table: Tensor, group: Group) -> dict[st
     for name, old in by_row(state).items():
         start = table[len(old) :] if name == "ax" else starts.get(name, 0)  # ASGD's average
         if name in SECOND_MOMENTS and len(old) and len(old) < len(table):
-            start = SHARE_OF_MEDIAN * old[:: len(old) // SAMPLE_ROWS + 1].median(0).values
+            start = SHARE_OF_MEDIAN * _median_of_used_rows(old)
         resized[name] = padded(old, len(table), start)
     return resized
+
+
+def _median_of_used_rows(moments: Tensor) -> Tensor:
+    """The rows of masked and retired classes have had no gradient, and may be most rows."""
+    used = moments.reshape(len(moments), -1).any(1).nonzero()[:, 0]
+    sample = moments[used[:: len(used) // SAMPLE_ROWS + 1]] if len(used) else moments[:1]
+    return sample.median(0).values
 
 
 @torch.no_grad()

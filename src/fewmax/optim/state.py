@@ -128,8 +128,10 @@ def restored(
     state = {name: saved[name].to(parameter.device, float_type(parameter)) for name in own}
     if "sum" in state and state["sum"].dim() > 1:  # Adagrad keeps one for each weight
         state["sum"] = state["sum"].flatten(1).mean(1)
-    for name in state.keys() & PER_ROW:  # it may be mapped from a file that a save will overwrite
-        state[name] = state[name].clone()
+    for name, value in state.items():
+        # It may be mapped from a file that a save will overwrite, or be closed to writes.
+        if name in PER_ROW or value.is_inference():
+            state[name] = value.clone()
     for name in ("step", *IDLE_KEYS, "low_bits"):
         if name in saved:
             device = _scalar_device(parameter) if name in SCALARS else parameter.device

@@ -48,7 +48,8 @@ def moved_flags(flags: Tensor | None, fn: Callable[[Tensor], Tensor]) -> Tensor 
     """For a module's `_apply`, and a tensor that is no buffer. It never loses its values."""
     if flags is None or (device := fn(flags.new_empty(0)).device).type == "meta":
         return flags
-    return flags.to(device)
+    with torch.inference_mode(False):
+        return flags.to(device)
 
 
 def count_examples(target: Tensor, hidden: Tensor | None) -> int:

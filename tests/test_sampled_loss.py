@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from reference import SAMPLED_LOSSES, assert_near, batch_losses
 
-from fewmax import Candidates, losses, samplers
+from fewmax import Candidates, Head, losses, optim, samplers
 from fewmax.functional import sampled_loss
 
 each_loss = pytest.mark.parametrize("loss", SAMPLED_LOSSES, ids=repr)
@@ -262,3 +262,18 @@ def test_mistakes_are_named(change, message):
     }
     with pytest.raises((TypeError, ValueError), match=message):
         sampled_loss(**arguments | change)
+
+
+@pytest.mark.parametrize("sparse", [False, True])
+def test_a_bfloat16_gradient_is_summed_in_float32(backend, sparse):
+    sampler = samplers.Uniform(5, 1030, draw="independent", per_example=True)
+    head = Head(4, 5, sampler=sampler, sparse=sparse, backend=backend).bfloat16()
+    exact = Head(4, 5, sampler=sampler).double()
+    exact.load_state_dict(head.state_dict())
+    hidden, target = torch.rand(32, 4).bfloat16(), torch.zeros(32).long()
+    drawn = sampler(target)
+    for each in (head, exact):
+        each(hidden.to(each.weight), target, candidates=drawn).backward()
+    optim.clip_grad_norm_(head.parameters(), 1e9)  # which merges repeated rows
+    for ours, theirs in zip(head.parameters(), exact.parameters(), strict=True):
+        assert (ours.grad.to_dense() - theirs.grad).norm() < 0.01 * theirs.grad.norm()

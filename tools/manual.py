@@ -34,6 +34,7 @@ to standard error. A mistake gets one message and a non-zero exit status.
 | `OMP_NUM_THREADS` | the threads of `lm` on a CPU |
 | `TMPDIR` | where a text's ids are kept during training |
 | `NUMBA_CACHE_DIR` | where compiled kernels are kept |
+| `FEWMAX_NO_TRITON` | 1 turns off [every Triton kernel](gpu.md#when-plain-pytorch-takes-over) |
 | `FEWMAX_TIMEOUT` | under `torchrun`, the seconds that a rank waits for another: 120 |"""
 
 

@@ -90,6 +90,8 @@ def sampled_loss(
     options = (reduction if weights is None else "none", target_weights, label_smoothing)
     problem = table.with_rows(drawn := make_problem(*given, *options, backend))
     kernels, has_lists = backends.select(hidden, backend), problem.target.dim() > 1
+    if has_lists or problem.own is not None:
+        kernels = kernels.for_several_reads(problem)
     losses = list_loss(kernels, problem) if has_lists else single_loss(kernels, problem)
     keep_draw(drawn, losses)
     return finish_loss(losses, hidden, problem.target, weights, problem.ignore_index, reduction)

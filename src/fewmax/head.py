@@ -167,7 +167,7 @@ class Head(FullySharded, Catalogue, ExactMethods):
             uniform = widen(self.bias[:0]).new_full((), -math.log(self.num_classes))
             log_prior = uniform.expand(self.num_classes)
         else:
-            log_prior = self.sampler.log_prior()
+            log_prior = self.sampler.log_prior().to(self.bias.device)
         classes, rows = table.shard_classes(), len(self.bias)
         for start in range(0, rows, PIECE):
             ids = torch.arange(start, min(start + PIECE, rows), device=self.bias.device)

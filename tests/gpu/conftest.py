@@ -80,6 +80,9 @@ class RefuseSyncs(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         name = function.overloadpacket.__name__
         masks = name.startswith("index") and isinstance(args[1], list | tuple)
+        if name in ("add", "add_") and all(getattr(each, "is_sparse", 0) for each in args[:2]):
+            entries = args[0]._nnz() + args[1]._nnz()  # CUDA merges a sum of too many
+            name = "_coalesce" if entries > args[0].numel() else name
         if name in self.NAMES or (masks and any(i.dtype == torch.bool for i in args[1])):
             raise RuntimeError(f"called a synchronizing operation: {name}")
         return function(*args, **(kwargs or {}))

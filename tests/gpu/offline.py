@@ -6,6 +6,7 @@ It needs a process without `TRITON_INTERPRET`. Meta tensors give it real sizes a
 """
 
 import contextlib
+import itertools
 import re
 import subprocess
 import sys
@@ -179,6 +180,9 @@ def every_kernel():
     loss_step(losses.BlackOut(), 8192, 512, 10**7, 8192, brain, bias=False)
     every = {"transform": ScoreTransform(30.0, 20.0, True, 0.1, 0.4), "label_smoothing": 0.1}
     loss_step(losses.SampledSoftmax(), 8192, 512, 10**7, 8192, brain, **every)
+    for loss, per_example in itertools.product((losses.SampledSoftmax(), losses.NCE()), (0, 1)):
+        for k, dtype in ((1024, brain), (2048, single), (3001, half)):
+            loss_step(loss, 1024, 64, 10**5, k, dtype, per_example, label_smoothing=0.1)
     loss_step(losses.NCE(log_z=1), 500, 128, 10**7, 64, single, per_example=True, **every)
     loss_step(
         losses.NCE(), 8192, 256, 10**7, 64, single, True, transform=ScoreTransform(cosine=True)
@@ -189,6 +193,7 @@ def every_kernel():
         update_step(rule, (10**7, 64), brain, stochastic=True)
         update_step(rule, (10**7, 512))
         update_step(rule, (10**7, 64), half)
+        update_step(rule, (8, 28672, 4096), brain, sparse=rule == "rowadam")
         update_step(rule, (1,), brain, sparse=rule == "adamw", scaled=True)
     merge_step(512)
     draw_step(stratified=True)

@@ -93,6 +93,23 @@ def test_steps_never_synchronise_and_match_float64(
         assert_near(actual, expected)
 
 
+@pytest.mark.parametrize("z_penalty", [0, 0.1])
+@pytest.mark.parametrize(("shape", "includes"), [((9,), True), ((9, 4), False), ((9, 4), True)])
+def test_a_loss_that_reads_a_table_several_times_never_synchronises(
+    device, refusing_syncs, shape, includes, z_penalty
+):
+    loss, sampler = losses.SampledSoftmax(z_penalty), samplers.Uniform(V, V)
+    exact = Head(4, V, loss=loss, sampler=sampler, sparse=True).double()
+    head = copy.deepcopy(exact).to(device, torch.float32)
+    hidden, target, include = torch.randn(9, 4), torch.randint(V, shape), torch.randint(V, (9, 5))
+    exact(hidden.double(), target, include=include if includes else None).backward()
+    hidden, target, include = (each.to(device) for each in (hidden, target, include))
+    with refusing_syncs():
+        head(hidden, target, include=include if includes else None).backward()
+    for actual, expected in zip(head.parameters(), exact.parameters(), strict=True):
+        assert_near(actual.grad.to_dense(), expected.grad.to_dense())
+
+
 def test_the_check_for_synchronisation_catches_the_plain_path(device, refusing_syncs):
     model = Model().to(device, torch.float64)
     optimizer, inputs = AdamW(model.parameters()), batch(device)

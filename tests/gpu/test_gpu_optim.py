@@ -8,7 +8,7 @@ import torch
 from reference import assert_near
 from torch import nn
 
-from fewmax.optim import AdamW, RowAdagrad, clip_grad_norm_
+from fewmax.optim import AdamW, RowAdagrad, RowAdam, clip_grad_norm_
 from fewmax.optim.state import decay_of_a_step
 
 each_optimizer = pytest.mark.parametrize("optimizer_type", [AdamW, RowAdagrad])
@@ -54,6 +54,17 @@ def test_updates_match_the_definition_over_random_gaps(device, optimizer_type, s
             shape, torch.randint(shape[0], (0 if step == 2 else shape[0] // 2 + 1,))
         )
         twins.step(grad.to_dense() if step in (0, 4) else grad)
+    twins.assert_equal()
+
+
+@pytest.mark.parametrize("optimizer_type", [AdamW, RowAdagrad, RowAdam])
+def test_very_long_rows_are_shared_out_among_programs(device, optimizer_type):
+    shape = (3, 2, 8192 + 7)
+    twins = Twins(device, shape, optimizer_type, lr=0.05, eps=0.01, weight_decay=0.2)
+    twins.step(torch.randn(shape))
+    for rows in ([0, 2, 0], [1]):
+        twins.step(row_gradient(shape, rows))
+    twins.step(torch.randn(shape))
     twins.assert_equal()
 
 

@@ -84,8 +84,8 @@ class Catalogue(CatalogueState):
             for part in sampler.modules():
                 link(part, peers)
         self.sampler, self._has_default_sampler = sampler, keeps_default
-        self._set_retired(retired, is_observed=True)
         self._set_size(size)
+        self._set_retired(retired, is_observed=True)
         self._shift_bias(shift)
         return self
 

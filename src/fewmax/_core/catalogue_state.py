@@ -51,6 +51,7 @@ class CatalogueState(TableHead):
         self._num_retired = 0 if retired is None else int(retired.count_nonzero())
         if retired is not None:
             watch(self)
+            self._retired_by_table()  # now, so that no step has to synchronise
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -60,7 +61,9 @@ class CatalogueState(TableHead):
     def _retired_by_table(self) -> dict[Tensor, RetiredRows]:
         """For the optimizers. The rows are found once for each set of flags."""
         weight: Any = own_parameters(self).get("weight")
-        if self._retired is None or weight is None or len(weight) != self._num_rows():
+        if self._retired is None or weight is None or weight.is_meta:
+            return {}
+        if len(weight) != self._num_rows():  # a tied layer's owner has resized it
             return {}
         local = weight.to_local() if is_dtensor(weight) else weight
         found = _retired_rows.get(self._retired)

@@ -64,8 +64,8 @@ def make_arguments(problem: Problem) -> Arguments:
         formula.softmax,
         formula.blackout,
         formula.removes_hits,
-        formula.z_penalty,
-        problem.ignore_index,
+        float(formula.z_penalty),  # Triton takes none of NumPy's scalars
+        operator.index(problem.ignore_index),
         problem.reduction,
         product_dtype,
         *(shares, cosine, None if curve is None else [*curve]),

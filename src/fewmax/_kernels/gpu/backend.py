@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fewmax._checks import PLAIN_TENSORS, can_read, is_gpu
 from fewmax._compat import is_transforming
-from fewmax._kernels.gpu import self_check
+from fewmax._kernels.gpu import joining, self_check
 from fewmax._kernels.gpu.arguments import build_settings, make_arguments
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Factors, Problem
@@ -25,6 +25,7 @@ from fewmax.candidates import Candidates
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 MOST_STRATA = 1024  # that `choose` holds in registers
+LONGEST_CHECKED_ROW = 1 << 15
 
 
 class TritonBackend(Backend):
@@ -43,6 +44,12 @@ class TritonBackend(Backend):
         if can_read(problem.target):  # under the interpreter: a CPU names a bad id at once
             Batch(problem.target, len(problem.weight), problem.ignore_index).select_problem(problem)
         return autograd.sampled_loss(arguments, sparse)
+
+    def for_several_reads(self, problem: Problem) -> Backend:
+        is_traced = torch.compiler.is_compiling() or is_transforming()
+        if is_traced or not problem.sparse or _obstacle(*problem[:3]):
+            return self
+        return _JoiningBackend(self.required, problem)
 
     def paired_scores(self, problem: Problem | Factors, ids: Tensor) -> Tensor:
         hidden, weight, bias = problem[:3]
@@ -153,6 +160,27 @@ class TritonBackend(Backend):
         return not self_check.fault("update", device, *build, grad_dtype, rate_dtype, scaling)
 
 
+class _JoiningBackend(TritonBackend):
+    """Gives each read of one problem's tables an alias of its own."""
+
+    def __init__(self, required: str, problem: Problem) -> None:
+        super().__init__(required)
+        self._weight = problem.weight
+        self._tables = zip(*map(joining.aliases, problem[1:3]), strict=True)
+
+    def sampled_loss(self, problem: Problem) -> Tensor:
+        return super().sampled_loss(self._on_aliases(problem))
+
+    def paired_scores(self, problem: Problem | Factors, ids: Tensor) -> Tensor:
+        return super().paired_scores(self._on_aliases(problem), ids)
+
+    def _on_aliases(self, problem: Any) -> Any:
+        if problem.weight is not self._weight or not problem.sparse:
+            return problem
+        weight, bias = next(self._tables)
+        return problem._replace(weight=weight, bias=None if problem.bias is None else bias)
+
+
 def _obstacle(first: Tensor, *others: Tensor | None) -> str | None:
     for tensor in (first, *others):
         if tensor is not None and tensor.dtype not in FLOATS:
@@ -181,4 +209,5 @@ def _can_merge(grad: Tensor) -> bool:
 
 
 def _row_size(table: Tensor) -> int:
-    return math.prod([*table.shape][1:]) or 1
+    """For a check, which would need several copies of very long rows."""
+    return min(math.prod([*table.shape][1:]) or 1, LONGEST_CHECKED_ROW)

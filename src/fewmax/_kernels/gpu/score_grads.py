@@ -194,14 +194,16 @@ def _scores_to_grads(
         target_grad = -total * scale
         if smoothing is not None:
             draw_peak, draw_total = tl.full([ROWS], -3e38, tl.float32), tl.zeros([ROWS], tl.float32)
-            mass = tl.zeros([ROWS], tl.float32)
+            # Triton before 3.9 fails on a loop that sums what it loads, if the sum has two uses.
+            masses = tl.zeros([ROWS, BLOCK], tl.float32)
             for block in range(blocks):
                 columns = block * BLOCK + tl.arange(0, BLOCK)
                 members = _load_members(source, columns)[0]
                 weights = _load_shares(share_starts, columns, members)
                 draw_peak, draw_total = add_exponentials(draw_peak, draw_total, members)
-                mass += tl.sum(weights, 1)
+                masses += weights
                 loss -= tl.sum(weights * tl.where(weights == 0, 0.0, members), 1)
+            mass = tl.sum(masses, 1)
             draw_total = tl.maximum(draw_total, 1.0)  # less only if every candidate is removed
             loss += mass * (draw_peak + tl.log(draw_total))
         if z_penalty is not None:

@@ -4,6 +4,7 @@ This module can be imported without Triton.
 """
 
 import importlib
+import os
 import threading
 import warnings
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +15,7 @@ import torch
 from fewmax._app.devices import with_index
 from fewmax._compat import constant_for_compiler
 
+SWITCH = "FEWMAX_NO_TRITON"
 _faults: dict[tuple[Any, ...], str] = {}
 _lock = threading.Lock()
 
@@ -21,6 +23,8 @@ _lock = threading.Lock()
 @constant_for_compiler
 def fault(check: str, device: torch.device, *settings: Any) -> str:
     """Why the function `check` of `known_answers` fails on `device`, or "" if it passes."""
+    if found := _switched_off():
+        return found
     key = (check, device, *settings)
     if key not in _faults:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -33,8 +37,14 @@ def fault(check: str, device: torch.device, *settings: Any) -> str:
     return _faults[key]
 
 
+def _switched_off() -> str:
+    return "" if os.environ.get(SWITCH, "") in ("", "0") else f"{SWITCH} turns the kernels off"
+
+
 @constant_for_compiler
 def import_fault() -> str:
+    if found := _switched_off():
+        return found
     try:
         importlib.import_module("triton")
     except ImportError as error:
@@ -62,6 +72,8 @@ def find_fault(check: str, device: torch.device, *settings: Any) -> str:
         with ThreadPoolExecutor(1) as thread:
             if device.type == "cuda":
                 thread.submit(torch.cuda.set_device, with_index(device)).result()
+            # Autograd's thread for the device may be the caller, under reentrant checkpointing.
+            thread.submit(torch.autograd.set_multithreading_enabled, False).result()
             thread.submit(getattr(checks, check), device, *settings).result()
     except torch.OutOfMemoryError:
         raise

@@ -17,7 +17,7 @@ from fewmax._kernels.gpu.blocks import (
     program_range,
     store_rows,
 )
-from fewmax._kernels.gpu.launch import launch_rows
+from fewmax._kernels.gpu.launch import ceil_div, launch, tile_shape
 from fewmax._kernels.gpu.merge import merge_rows
 from fewmax._kernels.reference.updates import Update
 
@@ -25,6 +25,8 @@ DECAY_UNIT, MIN_EPS = tl.constexpr(idle.DECAY_UNIT), tl.constexpr(idle.MIN_EPS)
 MIX_FIRST, MIX_SECOND = tl.constexpr(idle.MIX_FIRST), tl.constexpr(idle.MIX_SECOND)
 SHORT_DECAY_SHIFT = tl.constexpr(idle.SHORT_DECAY_SHIFT)
 ENDLESS = tl.constexpr(1e12)  # steps
+# Longer rows, such as those of stacked experts, are shared out among programs.
+LONGEST_SPAN, MOST_SPANS = 8192, 65535
 STATE = ("low_bits", "step", "last_step", "decay", "last_decay", "exp_avg", "exp_avg_sq")
 
 
@@ -102,6 +104,7 @@ def _update(
     grad_scale: tl.tensor,
     found_inf: tl.tensor,
     lr_on_device: tl.tensor,
+    norms: tl.tensor,
     lr: tl.tensor,
     weight_decay: tl.tensor,
     eps: tl.tensor,
@@ -115,8 +118,16 @@ def _update(
     DIM: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
+    SPAN: tl.constexpr,
 ) -> None:
-    """AdamW if there are moments. Otherwise `RowAdam` if there are betas, or else Adagrad."""
+    """AdamW if there are moments. Otherwise `RowAdam` if there are betas, or else Adagrad.
+
+    A program takes SPAN columns. Where that is a part of a row, `norms` has the length of each
+    gradient, and a second launch with a SPAN of 0 writes the state that belongs to whole rows.
+    """
+    span = tl.arange(0, COLUMNS)
+    if SPAN < DIM:
+        span += tl.program_id(1) * SPAN
     if found_inf is not None:
         count = tl.where(tl.load(found_inf) == 0, count, 0)
     entries = program_range(ROWS)
@@ -145,10 +156,12 @@ def _update(
         gaps = (now - last).to(tl.float32)
 
     if exp_avg is None:
-        squares = tl.zeros(rows.shape, tl.float32)
-        for column in range(0, DIM, COLUMNS):
-            grad = unscale * load_rows(grads, entries, active, column + tl.arange(0, COLUMNS), DIM)
-            squares += tl.sum(grad * grad, 1) / DIM
+        lengths = unscale * load_each(norms, entries, active)
+        squares = lengths * lengths / DIM
+        if norms is None:
+            for column in range(0, DIM, COLUMNS):
+                grad = unscale * load_rows(grads, entries, active, column + span, DIM)
+                squares += tl.sum(grad * grad, 1) / DIM
         total = load_each(sums, rows, active)
         if log_beta2 is None:
             total += squares
@@ -158,8 +171,8 @@ def _update(
             elapsed = tl.zeros(rows.shape, tl.float32) + now.to(tl.float32)
             spread = tl.sqrt(total / exp_and_complement(elapsed * log_beta2)[1])
         stride = (rate / (spread + eps))[:, None]
-        for column in range(0, DIM, COLUMNS):
-            columns = column + tl.arange(0, COLUMNS)
+        for column in range(0, SPAN, COLUMNS):
+            columns = column + span
             grad = unscale * load_rows(grads, entries, active, columns, DIM)
             weights = shrink * _read_weights(table, columns, DIM)
             _write_weights(table, columns, weights - stride * grad, DIM)
@@ -177,8 +190,8 @@ def _update(
         first_decay, _ = exp_and_complement(gaps * log_beta1)
         second_decay, _ = exp_and_complement(gaps * log_beta2)
 
-        for column in range(0, DIM, COLUMNS):
-            columns = column + tl.arange(0, COLUMNS)
+        for column in range(0, SPAN, COLUMNS):
+            columns = column + span
             grad = unscale * load_rows(grads, entries, active, columns, DIM)
             first = load_rows(exp_avg, rows, active, columns, DIM)
             second = load_rows(exp_avg_sq, rows, active, columns, DIM)
@@ -192,13 +205,14 @@ def _update(
             store_rows(exp_avg, rows, active, columns, tl.where(is_rare[:, None], 0, first), DIM)
             store_rows(exp_avg_sq, rows, active, columns, second, DIM)
 
-    tl.debug_barrier()  # every warp of a row reads these, and one writes them
-    if exp_avg is None:
-        tl.store(sums + rows, total, active)
-    if last_step is not None:
-        tl.store(last_step + rows, now, active)
-    if last_decay is not None:
-        tl.store(last_decay + rows, mark, active)
+    if SPAN == DIM or SPAN == 0:
+        tl.debug_barrier()  # every warp of a row reads these, and one writes them
+        if exp_avg is None:
+            tl.store(sums + rows, total, active)
+        if last_step is not None:
+            tl.store(last_step + rows, now, active)
+        if last_decay is not None:
+            tl.store(last_decay + rows, mark, active)
 
 
 def update_rows(updates: list[Update]) -> None:
@@ -216,6 +230,16 @@ def update_rows(updates: list[Update]) -> None:
         on_device, rate = (lr, 0.0) if is_on_device else (None, float(lr))
         sums = state.get("sum" if rule == "adagrad" else "row_avg_sq")
         tensors = (parameter, grads, distinct, *map(state.get, STATE), sums, *scaling, on_device)
-        launch_rows(_update, count, size // count, tensors, rate, *settings, *betas)
+        dim, norms = size // count, None
+        (rows, columns), spans = tile_shape(dim), [dim]
+        if dim > LONGEST_SPAN:
+            spans = [LONGEST_SPAN * ceil_div(dim, LONGEST_SPAN * MOST_SPANS)]
+            spans += [0] * (sums is not None or "last_step" in state)
+            if sums is not None:
+                norms = torch.linalg.vector_norm(grads.view(count, dim), dim=1, dtype=torch.float32)
+        numbers = (rate, *settings, *betas, count)
+        for span in spans:
+            grid = (ceil_div(count, rows), ceil_div(dim, span or dim))
+            launch(_update, grid, (*tensors, norms), numbers, (dim, rows, columns, span))
         # Autograd must learn of the write, as it would of any in-place operation.
         torch.autograd.graph.increment_version(parameter)

@@ -63,6 +63,10 @@ class Backend:
         losses = problem.evaluate(positive, negatives, target, candidates)
         return batch.reduce(losses, problem.reduction)
 
+    def for_several_reads(self, problem: Problem) -> "Backend":
+        """The back end for one loss that takes several calls on the tables of `problem`."""
+        return self
+
     def paired_scores(self, problem: Problem | Factors, ids: Tensor) -> Tensor:
         """Each example's scores for its own `ids`, (N, T), with no margin.
 
@@ -160,8 +164,8 @@ class Backend:
 
     def distinct_rows(self, grad: Tensor) -> tuple[Tensor, Tensor]:
         """A row-sparse gradient's rows, rising, and their summed values. A GPU synchronises."""
-        coalesced = grad.coalesce()
-        return coalesced.indices()[0], coalesced.values()
+        coalesced = scores.widen(grad).coalesce()
+        return coalesced.indices()[0], coalesced.values().to(grad.dtype)
 
     def merge_rows(self, grads: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
         """Equal gradients, with each row's sum in one entry, and zeros in any other.

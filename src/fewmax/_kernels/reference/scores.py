@@ -118,14 +118,20 @@ def gather_rows(
     weight: Tensor, bias: Tensor | None, ids: Tensor, sparse: bool
 ) -> tuple[Tensor, Tensor | None]:
     """`weight[ids]` and `bias[ids]`, with row-sparse gradients if `sparse`."""
-    rows = F.embedding(ids, weight, sparse=sparse)
+    rows = F.embedding(ids, _for_sums(weight, sparse), sparse=sparse).to(weight.dtype)
     if bias is None:
         return rows, None
     return rows, gather_bias(bias, ids, sparse)
 
 
 def gather_bias(bias: Tensor, ids: Tensor, sparse: bool) -> Tensor:
-    return torch.gather(bias, 0, ids.reshape(-1), sparse_grad=sparse).view(ids.shape)
+    found = torch.gather(_for_sums(bias, sparse), 0, ids.reshape(-1), sparse_grad=sparse)
+    return found.view(ids.shape).to(bias.dtype)
+
+
+def _for_sums(table: Tensor, sparse: bool) -> Tensor:
+    """A lookup sums a dense gradient in the table's type, where 16 bits would lose small terms."""
+    return widen(table) if table.requires_grad and torch.is_grad_enabled() and not sparse else table
 
 
 def candidate_scores(

@@ -45,7 +45,8 @@ SAMPLERS = {
     "per-example": lambda: samplers.LogUniform(V, K, draw="independent", per_example=True),
     "online": lambda: samplers.Online(V, K, memory=20),
     "mixed": lambda: samplers.Mixed(samplers.InBatch(V, memory=20), samplers.Uniform(V, K)),
-    "hard": lambda: samplers.HardNegatives(samplers.Uniform(V, K)),
+    "hard": lambda: samplers.HardNegatives(samplers.Uniform(V, K), num_hard=4),
+    "default": lambda: None,
     "bufferless": lambda: Bufferless(V, K),
 }
 LOSSES = {name: getattr(losses, name) for name in losses.__all__ if not name.endswith("Loss")}
@@ -212,19 +213,21 @@ def on_cpu(value):
     return value.detach().cpu().to_dense() if isinstance(value, torch.Tensor) else value
 
 
-def compare(program, *arguments):
-    """In the process that has the second device. Returns the names of the kernels that ran."""
+def run_on(device, program, *arguments):
     torch.set_num_threads(1)
-    results = []
-    for device in (second_device.install(), torch.device("cpu")):
-        torch.manual_seed(0)
-        with warnings.catch_warnings(), mock.patch.object(backends, "_NUMBA", Backend()):
-            warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton|numpy")
-            warnings.filterwarnings("error", "fewmax takes its slower")
-            results.append(pytree.tree_map(on_cpu, program(device, *arguments)))
+    torch.manual_seed(0)
+    with warnings.catch_warnings(), mock.patch.object(backends, "_NUMBA", Backend()):
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton|numpy")
+        warnings.filterwarnings("error", "fewmax takes its slower")
+        return pytree.tree_map(on_cpu, program(device or second_device.install(), *arguments))
+
+
+def compare(*program):
+    """In the process that has the second device. Returns the names of the kernels that ran."""
+    second_device.launched.clear()
+    results = [run_on(device, *program) for device in (None, torch.device("cpu"))]
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
-    launched, second_device.launched[:] = set(second_device.launched), []
-    return launched
+    return set(second_device.launched)
 
 
 def compare_without_triton(*program):
@@ -255,7 +258,10 @@ def name_of(program):
 
 @pytest.mark.parametrize("program", PROGRAMS, ids=name_of)
 def test_a_second_device_gives_the_cpus_results(in_own_process, program):
-    in_own_process(compare, *program)
+    if "hard" in program:  # the kernels of screening have random numbers of their own
+        results = pytree.tree_leaves(in_own_process(run_on, None, *program))
+        assert not any(result.isnan().any() for result in results)
+    in_own_process(compare_without_triton if "hard" in program else compare, *program)
 
 
 def test_one_switch_turns_every_kernel_off(in_own_process):

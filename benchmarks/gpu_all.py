@@ -37,7 +37,7 @@ def list_parts(out: Path, wikitext: list[Path], vectors: list[Path]) -> dict[str
         if "on_ranks" in path.read_text("utf-8"):
             name = path.stem.replace("test", "nccl", 1).replace("_", "-")
             parts[name] = Part([*pytest, "-m", "on_ranks", path], TEST_PACKAGES)
-    for name in ("scaling", "per-example", "shared", "profile", "exact"):
+    for name in ("default", "scaling", "per-example", "shared", "profile", "exact"):
         parts[name] = Part([HERE / "gpu_step.py", name])
     picture = [HERE / "step_against_classes.py", out / "step-against-classes.png"]
     parts["picture"] = Part([*picture, "--device", "cuda"], ("matplotlib",))

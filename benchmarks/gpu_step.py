@@ -1,6 +1,6 @@
 """One training step of the output layer on a GPU, beside its peers, and where its time goes.
 
-    python benchmarks/gpu_step.py [scaling] [per-example] [shared] [profile] [exact]
+    python benchmarks/gpu_step.py [default] [scaling] [per-example] [shared] [profile] [exact]
 
 The sizes are for a card of 80 GB: a contender that does not fit is reported as such. `steps.py` has
 the contenders. cut-cross-entropy takes part if it is installed.
@@ -20,6 +20,7 @@ from steps import (
     Step,
     Task,
     adaptive_softmax_step,
+    default_head_step,
     exact_step,
     fewmax_step,
     full_softmax_step,
@@ -112,6 +113,20 @@ def report(title: object, contenders: dict[str, Callable[[], Run]]) -> None:
     print_table([str(title), "ms a step", "× the first", "extra GiB"], rows())
 
 
+def default() -> None:
+    """The head with no sampler, which screens every class."""
+    sizes = [(1024, 64, 1_000_000), (8192, 512, 1_000_000), (8192, 2048, 131_072)]
+    for task in (Task(*size, samples=32, per_example=True, device="cuda") for size in sizes):
+        sparse = partial(default_head_step, task)
+        contenders = {
+            "fewmax": sparse,
+            "fewmax, dense gradients": partial(default_head_step, task, sparse=False),
+            "full softmax": partial(full_softmax_step, task),
+            "fewmax, CUDA graph": lambda build=sparse: in_a_graph(build()),
+        }
+        report(task, contenders)
+
+
 def scaling() -> None:
     small = replace(SHARED, dim=256)
     large = replace(small, classes=10 * small.classes)
@@ -156,8 +171,9 @@ def shared() -> None:
 def profile() -> None:
     """The device's time in each kernel, and the host's time to launch them all."""
     steps = 10
-    for task in (SHARED, PER_EXAMPLE):
-        step = fewmax_step(task)
+    screened = (replace(SHARED, samples=32, per_example=True), default_head_step)
+    for task, build in ((SHARED, fewmax_step), (PER_EXAMPLE, fewmax_step), screened):
+        step = build(task)
         seconds_a_call(step)
         start = time.perf_counter()
         for _ in range(steps):
@@ -207,4 +223,4 @@ def exact() -> None:
 if __name__ == "__main__":
     warnings.filterwarnings("error", "fewmax takes its slower")  # the kernels are what is timed
     # Memory is measured first: each stream that a graph is captured on keeps a cuBLAS workspace.
-    run_parts(__doc__, [scaling, per_example, shared, profile, exact], device="cuda")
+    run_parts(__doc__, [default, scaling, per_example, shared, profile, exact], device="cuda")

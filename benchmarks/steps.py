@@ -72,6 +72,14 @@ def fewmax_step(task: Task, loss: losses.SampledLoss | None = None) -> Step:
     return Step(task, head, fewmax.optim.AdamW(head.parameters()))
 
 
+def default_head_step(task: Task, sparse: bool = True) -> Step:
+    """Screening, with no counts. Dense gradients go to the full softmax's own optimizer."""
+    head = fewmax.Head(task.dim, task.classes, bias=task.bias, sparse=sparse, device=task.device)
+    if sparse:
+        return Step(task, head, fewmax.optim.AdamW(head.parameters()))
+    return Step(task, head, torch.optim.Adam(head.parameters(), fused=True))
+
+
 def _sampled_softmax(
     hidden: Tensor, rows: Tensor, offsets: Tensor, target_rows: Tensor, target_offsets: Tensor
 ) -> Tensor:

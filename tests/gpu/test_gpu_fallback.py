@@ -172,3 +172,35 @@ def test_the_checks_build_what_score_options_and_lists_run(
     checked, used = builds
     assert ("_score_pairs" in {name for name, _ in used}) == (len(shape) > 1)
     assert used <= checked
+
+
+def screened_loss(device, size=20, **options):
+    """With a candidate for every class, and the cross-entropy that it then equals."""
+    sampler = samplers.HardNegatives(samplers.Uniform(size, 4), num_hard=32)
+    head = Head(3, size, sampler=sampler, device=device, **options)
+    hidden, target = torch.randn(3, 3, device=device), torch.tensor([1, -100, 7], device=device)
+    return head(hidden, target), head.nll(hidden, target, reduction="mean")
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"loss": losses.NCE(), "cosine": True, "scale": 2, "softcap": 3, "bias": False}]
+)
+def test_the_checks_build_what_screening_runs(device, builds, options):
+    screened_loss(device, **options)
+    checked, used = builds
+    assert {"_scan", "_choose"} <= {name for name, _ in used}
+    assert used <= checked
+
+
+@pytest.mark.parametrize(
+    ("kernel", "check"), [("scan._merge_parts", "scan"), ("choice._choose", "choose")]
+)
+@pytest.mark.filterwarnings("ignore:invalid value encountered")
+def test_when_screening_gives_a_wrong_answer(device, monkeypatch, kernel, check):
+    class Spoiled:
+        def __getitem__(self, grid):
+            return lambda *given, **options: [x.zero_() for x in given if torch.is_tensor(x)]
+
+    monkeypatch.setattr(f"fewmax._kernels.gpu.{kernel}", Spoiled())
+    with pytest.warns(RuntimeWarning, match=f"the {check} kernels failed"):
+        assert_near(*screened_loss(device))

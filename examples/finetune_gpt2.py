@@ -48,7 +48,7 @@ def main() -> None:
         parser.add_argument(name, type=Path)
     parser.add_argument("--model", default="distilbert/distilgpt2")
     parser.add_argument("--full-softmax", action="store_true")
-    parser.add_argument("--samples", type=int, default=4096)
+    parser.add_argument("--samples", type=int, help="shared negatives, in place of screening")
     parser.add_argument("--steps", type=int, default=150)
     parser.add_argument("--learning-rate", type=float, default=1e-4)
     parser.add_argument("--valid-blocks", type=int, default=128)

@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from torch import nn
+from torch.nn import functional as F
 
 transformers = pytest.importorskip("transformers")
 
 V = 97
+LARGE = 4099  # with `long_batch`, enough classes to be screened
 CAUSAL = transformers.AutoModelForCausalLM
 MASKED = transformers.AutoModelForMaskedLM
 SEQ2SEQ = transformers.AutoModelForSeq2SeqLM
@@ -67,9 +70,26 @@ def batch(name="", size=V):
     return {"input_ids": ids.masked_fill(~mask, 1), "attention_mask": mask.long(), "labels": labels}
 
 
-def step(model, inputs):
+def long_batch():
+    ids, labels = torch.randint(2, LARGE, (2, 8, 40), generator=torch.Generator().manual_seed(1))
+    return {"input_ids": ids, "labels": labels.masked_fill(labels % 9 == 0, -100)}
+
+
+def build_large(name, **settings):
+    """Without dropout, and with predictions about as peaked as a trained model's."""
+    model = build(name, vocab_size=LARGE, **settings)
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0
+    for tensor in {t.data_ptr(): t for t in model.state_dict().values()}.values():
+        if LARGE in tensor.shape:
+            tensor /= 2
+    return model
+
+
+def step(model, inputs, seed=2):
     """The loss and the dense gradients, by name, under the same dropout each time."""
-    torch.manual_seed(2)
+    torch.manual_seed(seed)
     model.zero_grad()
     loss = model(**inputs)[0]
     loss.backward()
@@ -87,3 +107,28 @@ def assert_same(actual, expected, tolerance=1e-4):
 
 def is_sampled(model, **inputs):
     return model(**inputs or batch()).logits is None
+
+
+def error_of(actual, expected):
+    """Of all the gradients together, as a share of their norm."""
+    names = expected.keys() - {"loss"}
+    squares = sum((actual[name] - expected[name]).square().sum() for name in names)
+    return (squares / sum(expected[name].square().sum() for name in names)).sqrt().item()
+
+
+class Bigram(nn.Module):
+    """The model of samples/hf-patched-1.pickle, which no release of transformers can outdate."""
+
+    def __init__(self):
+        super().__init__()
+        self.table, self.head = nn.Embedding(V, 4), nn.Linear(4, V)
+
+    def get_input_embeddings(self):
+        return self.table
+
+    def get_output_embeddings(self):
+        return self.head
+
+    def forward(self, input_ids, labels, attention_mask=None):
+        logits = self.head(self.table(input_ids))
+        return F.cross_entropy(logits.flatten(0, 1), labels.flatten()), logits

@@ -91,7 +91,7 @@ LLAMA_LIKE = {"intermediate_size": 16, "num_key_value_heads": 1, "pad_token_id":
 
 @pytest.mark.parametrize("kind", ["cohere", "gemma2"])
 def test_fine_tuning_keeps_a_scale_or_a_cap(run, tmp_path, kind):
-    """The default k covers this vocabulary, so both runs take the same steps."""
+    """This vocabulary is too small to screen, so both runs take the same steps."""
     files = saved_model(tmp_path, kind, **LLAMA_LIKE)
     arguments = ("finetune_gpt2.py", "perplexity", *files, "--steps", 4, "--learning-rate", 0.1)
     assert run(*arguments) == pytest.approx(run(*arguments, "--full-softmax"), rel=1e-3)

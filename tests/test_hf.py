@@ -6,6 +6,7 @@ import pickle
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ def test_every_class_gives_the_models_own_loss_and_gradients(name):
         assert_same(step(hf.patch(model, V, sparse=sparse), inputs), own)
         assert is_sampled(model, **inputs)
     assert step(hf.patch(model, 8), inputs)["loss"] != own["loss"]
+    assert_same(step(hf.patch(model), inputs), own)  # too few classes to screen
 
 
 class Sizes(TorchDispatchMode):
@@ -41,10 +43,11 @@ class Sizes(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("name", ["gemma2", "bert", "bart", "bamba"])
-def test_the_full_logits_are_never_built(name):
+@pytest.mark.parametrize("num_samples", [None, 64])
+def test_the_full_logits_are_never_built(name, num_samples):
     model, ids = build(name, vocab_size=4000), torch.randint(2, 4000, (8, 32))
     sizes = []
-    for change in (hf.unpatch, lambda model: hf.patch(model, 64)):
+    for change in (hf.unpatch, lambda model: hf.patch(model, num_samples)):
         change(model)
         with Sizes() as seen:
             model(ids, labels=ids).loss.backward()
@@ -110,9 +113,26 @@ def test_counts_grow_with_the_vocabulary():
     assert step(model, batch())["lm_head.weight"][V:].any()
 
 
-def test_a_batch_without_labels_to_learn_gives_zero():
+@pytest.mark.parametrize("options", [{}, {"num_samples": V}])
+def test_fewer_tokens_after_patching(options):
+    model = hf.patch(build("llama"), **options)
+    model.resize_token_embeddings(V - 20)
+    patched = step(model, batch(size=V - 20))
+    assert_same(patched, step(hf.unpatch(model), batch(size=V - 20)))
+
+
+def test_counts_for_more_tokens_than_are_left_ask_for_a_new_patch():
+    model = hf.patch(build("llama"), 8, counts=torch.ones(V))
+    model.resize_token_embeddings(V - 20)
+    with pytest.raises(ValueError, match=f"for {V} tokens, and now has {V - 20}.*patch again"):
+        step(model, batch(size=V - 20))
+    assert is_sampled(hf.patch(model, 8, counts=torch.ones(V - 20)), **batch(size=V - 20))
+
+
+@pytest.mark.parametrize("num_samples", [None, 8])
+def test_a_batch_without_labels_to_learn_gives_zero(num_samples):
     inputs = batch() | {"labels": torch.full((3, 10), -100)}
-    result = step(hf.patch(build("bert"), 8), inputs)
+    result = step(hf.patch(build("bert"), num_samples), inputs)
     assert "cls.predictions.bias" in result
     assert not any(value.any() for value in result.values())
 
@@ -165,7 +185,25 @@ def test_a_copy_is_patched_and_on_its_own(clone):
     assert all(parameter.grad is None for parameter in model.parameters())
     assert not is_sampled(hf.unpatch(twin))
     assert is_sampled(model)
-    assert model.transformer.wte.sparse
+    step(model, batch())
+    assert model.transformer.wte.weight.grad.is_sparse
+
+
+def test_a_copy_of_the_body_alone_is_an_ordinary_model():
+    body = copy.deepcopy(hf.patch(build("gpt2"), sparse=True).base_model)
+    body(batch()["input_ids"])[0].sum().backward()
+    assert not body.wte.weight.grad.is_sparse
+
+
+def test_what_release_0_1_pickled_opens():
+    """Patched with `num_samples=V, sparse=True`, and with counts for k = V."""
+    for model in pickle.loads((Path(__file__).parent / "samples/hf-patched-1.pickle").read_bytes()):
+        patched, is_sparse = step(model, batch()), model.head.weight.grad.is_sparse
+        assert model(**batch())[1] is None
+        assert model.table.weight.grad.is_sparse == is_sparse == (model.forward.objective.sparse)
+        assert_same(step(hf.patch(copy.deepcopy(model), example=batch()), batch()), patched)
+        assert_same(step(hf.unpatch(model), batch()), patched)
+        assert not model.table.weight.grad.is_sparse
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert", "bart"])

@@ -1,13 +1,27 @@
-"""A patched model under `Trainer`, accelerate and PEFT, and what its default draw converges to."""
+"""A patched model under `Trainer`, accelerate and PEFT, and what its draws converge to."""
 
 import copy
+import statistics
 
 import pytest
 import torch
-from hf_models import V, assert_same, batch, build, is_sampled, step, transformers
+from hf_models import (
+    LARGE,
+    V,
+    assert_same,
+    batch,
+    build,
+    build_large,
+    error_of,
+    is_sampled,
+    long_batch,
+    step,
+    transformers,
+)
 
 import fewmax
 from fewmax import hf
+from fewmax._core.screening import plan
 from fewmax.hf import noise
 from fewmax.hf.logits import Logits
 from fewmax.hf.objective import Objective
@@ -61,8 +75,10 @@ def test_trainer_takes_the_unpatched_steps_at_every_class(tmp_path, name, sparse
 
 
 @pytest.mark.parametrize("sparse", [False, True])
-def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, sparse):
-    whole, resumed = (hf.patch(build("gpt2"), 8, sparse=sparse) for _ in range(2))
+@pytest.mark.parametrize("num_samples", [None, 8])
+def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, monkeypatch, num_samples, sparse):
+    monkeypatch.setattr(plan, "is_exact_cheaper", lambda *_: False)
+    whole, resumed = (hf.patch(build("gpt2"), num_samples, sparse=sparse) for _ in range(2))
     trainer(whole, tmp_path, sparse, save_strategy="steps", save_steps=2).train()
     trainer(resumed, tmp_path, sparse).train(str(tmp_path / "checkpoint-2"))
     assert_same_weights(resumed, whole, 1e-6)
@@ -77,12 +93,33 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, sparse):
         {"compute_loss_func": lambda outputs, labels, **_: outputs.logits.square().mean()},
     ],
 )
-def test_a_loss_of_the_trainers_own_gets_full_logits_and_a_warning(tmp_path, settings):
-    own, patched = build("gpt2"), hf.patch(build("gpt2"), 8)
-    trainer(own, tmp_path, **settings).train()
-    with pytest.warns(UserWarning, match="label_smoothing_factor or compute_loss_func"):
+def test_a_trainer_that_keeps_the_labels_back_is_refused(tmp_path, settings):
+    own, patched = build("gpt2"), hf.patch(build("gpt2"))
+    with pytest.raises(ValueError, match=f"{next(iter(settings))}.*unpatch"):
         trainer(patched, tmp_path, **settings).train()
     assert_same_weights(patched, own, 0)
+    for model in (own, hf.unpatch(patched)):
+        trainer(model, tmp_path, **settings).train()
+    assert_same_weights(patched, own, 0)
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_the_full_logits_may_be_read_and_may_train_beside_the_sampled_loss(name):
+    model, ids = hf.patch(build(name)), batch()["input_ids"]
+    inputs = {"input_ids": ids} | ({"decoder_input_ids": ids} if name == "t5" else {})
+    logits = model.forward(**inputs).logits  # as PEFT calls it
+    with pytest.raises(ValueError, match="without its sampled loss"):
+        logits.sum().backward()
+    (model(**inputs).logits.sum() + model(**batch()).loss).backward()
+
+
+def test_a_forward_that_replaces_the_patched_one_is_refused_until_it_is_patched():
+    model = hf.patch(build("llama"))
+    step(model, batch())
+    model.forward = type(model).forward.__get__(model)
+    with pytest.raises(ValueError, match="without its sampled loss"):
+        step(model, batch())
+    assert is_sampled(hf.patch(model))
 
 
 @pytest.mark.parametrize("patch_first", [True, False])
@@ -124,33 +161,97 @@ def test_peft(name, patch_first, adapter):
     assert not is_sampled(hf.unpatch(model))
 
 
-def test_sparse_tables_beside_an_adapter_on_the_embedding():
-    settings = {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]}
-    model = peft.get_peft_model(build("llama"), peft.LoraConfig(**settings))
-    own = step(model, batch())
-    assert_same(step(hf.patch(model, V, sparse=True), batch()), own)
-    assert model.get_output_embeddings().weight.grad.is_sparse
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"target_modules": ["embed_tokens"], "modules_to_save": ["lm_head"]},
+        {"target_modules": ["embed_tokens", "lm_head"], "use_dora": True},
+        {"target_modules": ["q_proj"], "trainable_token_indices": [3, 50]},
+        {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]},
+    ],
+)
+@pytest.mark.parametrize("patch_first", [True, False])
+def test_sparse_tables_beside_an_adapter_on_the_embedding(settings, patch_first):
+    model = hf.patch(build("llama"), V, sparse=True) if patch_first else build("llama")
+    model = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **settings))
+    patched = step(model if patch_first else hf.patch(model, V, sparse=True), batch())
+    sparse = [n for n, p in model.named_parameters() if p.grad is not None and p.grad.is_sparse]
+    assert [name.split(".")[-4] for name in sparse] == settings.get("modules_to_save", [])
+    assert_same(patched, step(hf.unpatch(model), batch()))
+    assert not any(p.grad is not None and p.grad.is_sparse for p in model.parameters())
 
 
-@pytest.mark.parametrize(("name", "adapter"), [("gemma2", None), ("phi", "LoRA on the head")])
-def test_hard_negatives_bring_the_gradient_nearer_to_the_models_own(name, adapter):
-    model = build(name, vocab_size=200)
-    model = model if adapter is None else adapted(model, adapter)
-    own, base, errors = step(model, batch()), fewmax.samplers.Uniform(200, 8), []
-    for sampler in (fewmax.samplers.HardNegatives(base), base):
-        hf.patch(model, sampler=sampler, sparse=adapter is None)
-        for _ in range(60 if sampler is not base else 1):  # the clusters fill as it trains
-            assert is_sampled(model)
-        found = step(model, batch())
-        errors.append(sum((found[key] - own[key]).square().sum() for key in own.keys() - {"loss"}))
-    assert errors[0] < errors[1] / 2, errors
+def assert_unbiased(draws, exact):
+    """The mean of 16 unbiased gradients has a quarter of their error. Returns that error."""
+    mean = {name: sum(found[name] for found in draws) / len(draws) for name in exact}
+    error = statistics.fmean(error_of(found, exact) ** 2 for found in draws) ** 0.5
+    torch.testing.assert_close(mean["loss"], exact["loss"], atol=0.02, rtol=0)
+    assert error > 1e-3
+    assert error_of(mean, exact) < 0.4 * error
+    return error
+
+
+def assert_estimates(model, options):
+    own = step(hf.unpatch(model), long_batch())
+    hf.patch(model, **options)
+    assert assert_unbiased([step(model, long_batch(), seed) for seed in range(16)], own) < 0.12
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("gpt2", {}), ("gemma2", {"final_logit_softcapping": 8.0}), ("bert", {}), ("bamba", {})],
+)
+@pytest.mark.parametrize("sparse", [False, True])
+def test_the_default_estimates_the_models_own_loss(name, settings, sparse):
+    assert_estimates(build_large(name, **settings), {"sparse": sparse})
+
+
+@pytest.mark.parametrize("adapter", ADAPTERS)
+def test_the_default_estimates_it_under_an_adapter(adapter):
+    model = adapted(build_large("phi"), adapter)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):
+            module.p = 0
+    assert_estimates(model, {})
+
+
+def test_hard_negatives_estimate_it_too():
+    sampler = fewmax.samplers.HardNegatives(fewmax.samplers.Uniform(LARGE, 8))
+    assert_estimates(adapted(build_large("phi"), "DoRA on the head"), {"sampler": sampler})
+
+
+@pytest.mark.parametrize("softcap", [None, 6.0])
+def test_a_screened_log_z_with_an_adapter_and_masked_classes(softcap):
+    torch.manual_seed(0)
+    shapes = [(4, 90, 16), (4, 90, 2), (LARGE, 16), (LARGE, 2), (LARGE,)]
+    leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    bias = leaves[4].masked_fill(torch.arange(LARGE) < 100, -1e9)
+    logits = Logits(tuple(leaves[:2]), tuple(leaves[2:4]), bias).mul(0.8)
+    logits = logits if softcap is None else logits.div(softcap).tanh().mul(softcap)
+
+    def z_loss(log_z):
+        assert log_z.shape == (4, 90, 1)
+        grads = torch.autograd.grad(log_z.square().sum(), leaves, retain_graph=True)
+        return dict(enumerate(grads)) | {"loss": log_z.mean()}
+
+    draws = [z_loss(Objective().logsumexp(logits, -1, keepdim=True)) for _ in range(16)]
+    assert_unbiased(draws, z_loss(logits.compute().logsumexp(-1, keepdim=True)))
+
+
+def test_screened_label_smoothing():
+    torch.manual_seed(0)
+    logits = Logits((torch.randn(2000, 16),), (torch.randn(LARGE, 16) / 2,))
+    labels = logits.compute().argmax(1)
+    exact = torch.nn.functional.cross_entropy(logits.compute(), labels, label_smoothing=0.1)
+    found = Objective().cross_entropy(logits, labels, label_smoothing=0.1)
+    assert found.item() == pytest.approx(exact.item(), abs=0.02)
 
 
 def fixed_logits(log_p, count):
     return Logits((torch.ones(count, 1),), (log_p[:, None],))
 
 
-def test_the_default_draw_has_the_q_that_it_reports():
+def test_the_shared_draw_has_the_q_that_it_reports():
     torch.manual_seed(0)
     log_p, every = torch.arange(1.0, 21)[torch.randperm(20)].log() * -2, torch.arange(20)
     draws = [noise.draw(fixed_logits(log_p, 20), every, 6) for _ in range(500)]
@@ -173,7 +274,7 @@ def test_an_overflow_still_gives_a_draw():
     assert drawn.log_q.exp().tolist() == pytest.approx([0.25] * 5)
 
 
-def test_the_default_loss_has_its_optimum_at_the_true_probabilities():
+def test_the_shared_draws_loss_has_its_optimum_at_the_true_probabilities():
     """Each class is a label once, weighted by its true probability, under many draws."""
     torch.manual_seed(0)
     truth = (-1.5 * torch.arange(1.0, 13).log()).softmax(0)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hf_models import V, assert_same, batch, build, step
+from hf_models import V, assert_same, batch, build, build_large, error_of, long_batch, step
 from rank_pool import DEVICE, SIZE
 from split_model import assert_identical_on_all_ranks
 from torch import distributed as dist
@@ -43,6 +43,18 @@ def test_ddp(name, sparse):
     assert_identical_on_all_ranks(model)
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_ddp_with_screening(sparse):
+    model = build_large("phi").to(DEVICE)
+    inputs = {name: value.to(DEVICE) for name, value in long_batch().items()}
+    expected = step(model, inputs)
+    found = step(DistributedDataParallel(hf.patch(model, sparse=sparse)), inputs)
+    found = {name.removeprefix("module."): value for name, value in found.items()}
+    assert 1e-3 < error_of(found, expected) < 0.12
+    fewmax.optim.AdamW(model.parameters()).step()
+    assert_identical_on_all_ranks(model)
+
+
 def sharded(name, reshards_head, sparse=False):
     """The output layer has a group of its own, as under accelerate."""
     model = hf.patch(build(name).to(DEVICE), V, sparse=sparse)
@@ -63,6 +75,18 @@ def test_fsdp(name):
         grads = {key: parameter.grad.full_tensor() for key, parameter in model.named_parameters()}
         assert output.logits is None
         assert_same(grads | {"loss": output.loss}, mean_over_ranks(name))
+
+
+def test_fsdp_under_the_head_of_trl():
+    trl, results = pytest.importorskip("trl.trainer"), []
+    for change in (hf.unpatch, lambda model: model):
+        model = change(sharded("gemma2", reshards_head=False))
+        trl.add_fused_lm_head(model, outputs=("log_probs", "entropy", "is_top1"))
+        loss = model(**batch_of(dist.get_rank()), fused_lm_head=True).loss
+        loss.backward()
+        grads = {key: parameter.grad.full_tensor() for key, parameter in model.named_parameters()}
+        results.append(grads | {"loss": loss})
+    assert_same(*results)
 
 
 def test_what_fsdp_cannot_do_is_refused():

@@ -1,4 +1,4 @@
-"""The default draw: from what the model itself predicts for a few positions of the batch.
+"""The draw of `num_samples=k`: from what the model predicts for a few positions of the batch.
 
 It keeps no state. So it is right from the first step, follows the model as it learns, and needs
 nothing in a checkpoint or from other ranks.

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -10,23 +10,74 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fewmax._checks import check_range
-from fewmax._core.tables import ComputedTable, Table
-from fewmax._kernels.reference.scores import ScoreTransform, widen
+from fewmax._core.tables import Table, classes_of, drawn_ids, on_rows
+from fewmax._kernels.problem import Problem
+from fewmax._kernels.reference.scores import (
+    ScoreTransform,
+    all_scores,
+    gather_rows,
+    paired_scores,
+    without_autocast,
+)
 from fewmax.candidates import Candidates
 from fewmax.distributed.ranks import MappedGradient
 from fewmax.functional import sampled_loss
 from fewmax.hf import noise
 from fewmax.hf.logits import Logits
-from fewmax.losses import SampledSoftmax
+from fewmax.losses import ImportanceSampling, SampledSoftmax
 from fewmax.samplers import Sampler
+from fewmax.samplers.default import DefaultSampler
 from fewmax.samplers.hard_negatives import BaseDraw
+
+MASKED = 30.0  # a class whose bias is this far below the largest may be masked
+
+
+class OutputTable(Table):
+    """The logits as one product, in which an adapter's term is more columns."""
+
+    drawn: Candidates  # by the last loss on this table
+
+    def __init__(self, logits: Logits, sparse: bool, is_scanned: bool) -> None:
+        weight, *self.adapters = logits.weights
+        self.base, bias, cap = weight, logits.bias, logits.softcap
+        if self.adapters:  # only a scan reads the joined rows, and it needs no gradient
+            rows = slice(None if is_scanned else 0)
+            weight = torch.cat([part.detach()[rows].to(weight) for part in logits.weights], 1)
+        # The bias may be a sum or a view, whose backward passes take no sparse gradient.
+        bias = None if bias is None else MappedGradient.apply(bias, Tensor.to_dense)
+        transform = None if cap is None else ScoreTransform(cap, cap, inner_bias=bias is not None)
+        super().__init__(weight, bias, sparse, transform)
+        self.num_classes = logits.num_classes
+
+    def with_rows(self, problem: Problem) -> Problem:
+        self.drawn = problem.candidates
+        if not self.adapters:
+            return problem
+        uses = [torch.ones_like(ids, dtype=torch.bool) for ids in drawn_ids(problem)]
+        classes, places = classes_of(problem, uses, self.num_classes).unique(return_inverse=True)
+        return on_rows(problem, uses, places, classes, *self.gather(classes))
+
+    def gather(self, ids: Tensor, wanted: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
+        """An adapter's gradient stays dense."""
+        rows, bias = gather_rows(self.base, self.bias, ids, self.sparse)
+        parts = [rows, *(F.embedding(ids, adapter) for adapter in self.adapters)]
+        return torch.cat(parts, -1) if self.adapters else rows, bias
+
+    def scores(self, hidden: Tensor, ids: Tensor) -> Tensor:
+        """(N, k), for `ids` that are (k,) or (N, k)."""
+        score = all_scores if ids.dim() == 1 else paired_scores
+        with without_autocast(hidden.device):
+            return score(hidden, *self.gather(ids), self.transform)
 
 
 @dataclass
 class Objective:
-    """Its methods take the arguments of torch's functions, and return None for any they cannot."""
+    """Its losses take the arguments of torch's functions, and return None for any they cannot.
 
-    num_samples: int
+    With neither `num_samples` nor a `sampler`, the negatives are screened.
+    """
+
+    num_samples: int | None = None
     sampler: Sampler | None = None
     sparse: bool = False
     looked_up: list[Tensor] = field(default_factory=list)
@@ -65,63 +116,73 @@ class Objective:
         target = target.to(logits.weights[0].device)
         rows = (target != ignore_index).nonzero(as_tuple=True)
         logits, labels = logits.on_hidden(lambda hidden: hidden[rows]), target[rows]
-        check_range("label", labels, logits.num_classes)
-        drawn = self._draw(logits, labels)
-        hidden, table = self._as_table(logits, drawn)
-        options: dict[str, Any] = {"reduction": reduction, "label_smoothing": label_smoothing}
-        losses = sampled_loss(hidden, table, labels, drawn, loss=SampledSoftmax(), **options)
+        losses, _ = self.loss_and_table(
+            logits, labels, reduction=reduction, label_smoothing=label_smoothing
+        )
         if reduction == "none":
             return losses.new_zeros(target.shape).index_put(rows, losses)
         return losses
 
     def logsumexp(self, logits: Logits, dim: int, keepdim: bool = False) -> Tensor | None:
-        """log Σ exp(s) / Q over a draw of its own."""
+        """log Z, from a draw of its own. No sampler sees it, since it has no labels."""
         if not logits.is_class_dim(dim):
             return None
         flat = logits.on_hidden(lambda hidden: hidden.reshape(-1, hidden.shape[-1]))
-        no_target = flat.weights[0].new_zeros(0, dtype=torch.long)
-        drawn = noise.draw(flat, no_target, self.num_samples)
-        bias = None if logits.bias is None else logits.bias[drawn.ids]
-        scores = replace(logits, weights=self._rows(logits, drawn.ids), bias=bias).compute()
-        return (widen(scores) - drawn.log_q).logsumexp(-1, keepdim)
-
-    def _as_table(self, logits: Logits, drawn: Candidates) -> tuple[Tensor, Table]:
-        """One product, in which an adapter's term is more columns."""
-        hidden, weight, bias, cap = logits.hidden, logits.weights[0], logits.bias, logits.softcap
-        if len(hidden) == 1:
-            # The bias may be a sum or a view, whose backward passes take no sparse gradient.
-            bias = None if bias is None else MappedGradient.apply(bias, Tensor.to_dense)
-            table = Table(weight, bias, self._is_sparse(weight))
+        hidden = torch.cat(flat.hidden, 1)
+        if self.num_samples is None:  # log Z = the cross-entropy of any class + its logit
+            labels = _stand_in_labels(flat)
+            losses, table = self.loss_and_table(flat, labels, reduction="none")
+            log_z = losses + table.scores(hidden, labels[:, None])[:, 0]
         else:
-            hidden += () if bias is None else (hidden[0].new_ones(len(hidden[0]), 1),)
+            drawn = noise.draw(flat, hidden.new_zeros(0, dtype=torch.long), self.num_samples)
+            log_z = (self._table(flat, drawn).scores(hidden, drawn.ids) - drawn.log_q).logsumexp(1)
+        log_z = log_z.view(logits.shape[:-1])
+        return log_z[..., None] if keepdim else log_z
 
-            def encode(ids: Tensor) -> Tensor:
-                column = () if bias is None else (bias[ids, None],)
-                return torch.cat(self._rows(logits, ids) + column, 1)
+    def loss_and_table(
+        self, logits: Logits, labels: Tensor, **options: Any
+    ) -> tuple[Tensor, OutputTable]:
+        """For (N, V) `logits` and labels without padding."""
+        check_range("label", labels, logits.num_classes)
+        drawn = self._draw(logits, labels)
+        table = self._table(logits, drawn)
+        loss = ImportanceSampling() if isinstance(drawn, BaseDraw) else SampledSoftmax()
+        hidden = torch.cat(logits.hidden, 1)
+        return sampled_loss(hidden, table, labels, drawn, loss=loss, **options), table
 
-            width = sum(each.shape[1] for each in hidden)
-            table = ComputedTable(encode, logits.num_classes, weight.new_empty(0, width))
-            if isinstance(drawn, BaseDraw):  # hard negatives are searched for among all rows
-                table = table.whole()
-        if cap is not None:
-            table.transform = ScoreTransform(cap, cap, inner_bias=table.bias is not None)
-        return torch.cat(hidden, 1), table
-
-    def _rows(self, logits: Logits, ids: Tensor) -> tuple[Tensor, ...]:
-        """Of the terms, only the first is the table. An adapter's gradient stays dense."""
-        first, *others = logits.weights
-        return F.embedding(ids, first, sparse=self._is_sparse(first)), *(w[ids] for w in others)
-
-    def _is_sparse(self, weight: Tensor) -> bool:
-        return weight.is_leaf and (self.sparse or any(weight is each for each in self.looked_up))
+    def _table(self, logits: Logits, drawn: Candidates) -> OutputTable:
+        weight = logits.weights[0]
+        sparse = self.sparse or any(weight is table for table in self.looked_up)
+        return OutputTable(logits, sparse and weight.is_leaf, isinstance(drawn, BaseDraw))
 
     def _draw(self, logits: Logits, labels: Tensor) -> Candidates:
+        if self.num_samples is None:
+            return DefaultSampler(logits.num_classes, None)._without_draw(labels)
         if self.sampler is None:
             return noise.draw(logits, labels, self.num_samples)
         # The sampler is no submodule, so it has not followed the model's moves or a resize.
         if self.sampler.num_classes != logits.num_classes:
-            self.sampler = self.sampler.with_num_classes(logits.num_classes)
+            self.sampler = _resized(self.sampler, logits.num_classes)
         if self.sampler._device() not in (None, labels.device):
             self.sampler.to(labels.device)
         Table(logits.weights[0], logits.bias).show_to(self.sampler)
         return self.sampler(labels, hidden=logits.hidden[0])
+
+
+def _resized(sampler: Sampler, num_classes: int) -> Sampler:
+    try:
+        return sampler.with_num_classes(num_classes)
+    except (ValueError, NotImplementedError) as error:
+        raise ValueError(
+            f"the model was patched with counts or a sampler for {sampler.num_classes} tokens, and "
+            f"now has {num_classes}; call fewmax.hf.patch again, after resize_token_embeddings"
+        ) from error
+
+
+def _stand_in_labels(logits: Logits) -> Tensor:
+    """Their gradients cancel. They differ and are not masked, so that rounding loses little."""
+    labels = torch.arange(logits.shape[0], device=logits.weights[0].device) % logits.num_classes
+    if logits.bias is None:
+        return labels
+    largest, index = logits.bias.max(0)
+    return labels.where(logits.bias[labels] > largest - MASKED, index)

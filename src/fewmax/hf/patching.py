@@ -2,7 +2,8 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -15,9 +16,12 @@ from fewmax._peers import SPARSE_TABLES, is_dtensor
 from fewmax.hf.deferred import Deferred, Recorder, replaced
 from fewmax.hf.objective import Objective
 from fewmax.hf.self_check import check
+from fewmax.hf.watch import Watch
 from fewmax.samplers import Sampler, Unigram
 
-DEFAULT_NUM_SAMPLES = 4096
+NUM_SAMPLES_WITH_COUNTS = 4096
+# The model's attribute. A trainer's own `forward` may hide the patched one.
+PATCH = "_fewmax_patch"
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -33,15 +37,17 @@ def patch(
 ) -> Model:
     """Train a causal, masked or encoder-decoder language model with a sampled softmax, in place.
 
-    In train mode, a call with `labels` returns the sampled loss, and None for `logits`. All else
-    is the model's own: eval mode, `generate`, `state_dict` and `save_pretrained`. Patching again
-    changes the settings.
+    In train mode, a call with `labels` returns an estimate of the model's own loss, and None for
+    `logits`. TRL's `SFTTrainer` gets that loss too, and a trainer that goes around the patch gets
+    an error. All else is the model's own: eval mode, `generate`, `state_dict` and
+    `save_pretrained`. Patching again changes the settings.
 
     Args:
         model: a Hugging Face model, or a wrapper around one, such as PEFT's.
-        num_samples: k, 4,096 by default. The candidates come from the model's own predictions
-            for a few positions of each batch.
+        num_samples: k negatives that the batch shares, drawn from the model's predictions for a
+            few of its positions. By default each position has its own, by screening.
         counts: (V,), how often each token is a label, to draw by `samplers.Unigram` instead.
+            k is then 4,096 unless given.
         sampler: one of `fewmax.samplers`, to draw by it instead.
         sparse: give the input and output tables row-sparse gradients, for `fewmax.optim`.
         example: a small batch with `labels`, for a model that cannot run on a few token ids.
@@ -56,7 +62,7 @@ def patch(
     Example:
         >>> from transformers import GPT2Config, GPT2LMHeadModel
         >>> model = GPT2LMHeadModel(GPT2Config(n_embd=12, n_layer=1))
-        >>> fewmax.hf.patch(model, num_samples=4096)
+        >>> fewmax.hf.patch(model)
     """
     if sampler is not None and not isinstance(sampler, Sampler):
         raise TypeError(f"sampler must be one of fewmax.samplers; got {sampler!r:.80}")
@@ -64,27 +70,30 @@ def patch(
         counts is not None or num_samples not in (None, sampler.num_samples)
     ):
         raise ValueError("a sampler has its own counts and num_samples; pass it alone")
-    default = DEFAULT_NUM_SAMPLES if sampler is None else sampler.num_samples
-    num_samples = as_size("num_samples", default if num_samples is None else num_samples)
-    if sampler is None and num_samples < 2:
+    if sampler is not None:
+        num_samples = sampler.num_samples
+    elif num_samples is not None and (num_samples := as_size("num_samples", num_samples)) < 2:
         raise ValueError("num_samples must be at least 2: a label takes the place of one candidate")
     if counts is not None:
+        num_samples = num_samples or NUM_SAMPLES_WITH_COUNTS
         sampler = Unigram(counts, num_samples)
 
     inner = _language_model(model)
     if any(map(is_dtensor, inner.parameters())):
         raise ValueError("patch the model before it is sharded: the check needs whole weights")
-    installed = _installed(inner)
-    forward = installed or SampledForward(inner)
-    layer_name, num_classes = check(inner, forward.__wrapped__, example)
+    earlier = _installed(inner)
+    with nullcontext() if earlier is None else earlier.suspended():
+        layer_name, num_classes = check(inner, inner.forward, example)
     if sampler is not None and sampler.num_classes != num_classes:
         raise ValueError(
             f"{'the sampler' if counts is None else 'counts'} has {sampler.num_classes} classes, "
             f"but the model has {num_classes} logits, which may be more than its tokenizer's size"
         )
+    unpatch(inner)
+    forward = _wrapped_patch(inner)
+    if forward is None:
+        inner.forward = forward = SampledForward(inner)
     forward.start(layer_name, Objective(num_samples, sampler), sparse)
-    if installed is None:
-        inner.forward = forward
     return model
 
 
@@ -108,12 +117,20 @@ class SampledForward:
     name at each call: a resize or an adapter may have replaced it.
     """
 
+    watch: Watch | None = None
+
     def __init__(self, model: nn.Module) -> None:
         self.model = model
         self.previous: Callable[..., Any] | None = vars(model).get("forward")
         self.layer_name = ""
         self.objective: Objective | None = None
-        self.made_sparse: list[nn.Embedding] = []
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for table in state.pop("made_sparse", []):  # release 0.1 left them sparse between calls
+            table.sparse = False
+        vars(self).update(state)
+        if self.watch is not None:
+            self.watch.forward = self
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -121,39 +138,55 @@ class SampledForward:
         return self.previous or type(self.model).forward.__get__(self.model)
 
     def start(self, layer_name: str, objective: Objective, sparse: bool) -> None:
-        self.stop()
         self.layer_name, self.objective = layer_name, objective
-        tables = _input_tables(self.model)
-        objective.sparse = sparse or any(table.sparse for table in tables)
-        # An adapter on a frozen table would take on its setting, and cannot be sparse.
-        trained = [table for table in tables if table.weight.requires_grad]
-        self.made_sparse = [table for table in trained if sparse and not table.sparse]
-        for table in self.made_sparse:
-            table.sparse = True
-        vars(self.model)[REPLICATE] = _refuse_replicas
+        objective.sparse = sparse or any(table.sparse for table in _input_tables(self.model))
+        self.watch = Watch(self, _body(self.model))
+        vars(self.model).update({PATCH: self, REPLICATE: _refuse_replicas})
         if objective.sparse:
             vars(self.model)[SPARSE_TABLES] = self._sparse_tables
 
     def stop(self) -> None:
-        for table in self.made_sparse:
-            table.sparse = False
-        self.objective, self.made_sparse = None, []
-        for name in (SPARSE_TABLES, REPLICATE):
+        if self.watch is not None:
+            self.watch.remove()
+        self.objective = self.watch = None
+        for name in (PATCH, SPARSE_TABLES, REPLICATE):
             vars(self.model).pop(name, None)
 
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        objective, self.objective = self.objective, None
+        try:
+            yield
+        finally:
+            self.objective = objective
+
+    @contextmanager
+    def sparse_lookups(self) -> Iterator[None]:
+        """Only for one call: a table that stayed sparse would pass that on to a later adapter."""
+        is_sparse = self.objective is not None and self.objective.sparse
+        if is_sparse and any(map(is_dtensor, self.model.parameters())):
+            raise ValueError("FSDP takes no sparse gradients; patch with sparse=False")
+        tables = _plain_input_tables(self.model) if is_sparse else []
+        dense = [table for table in tables if not table.sparse]
+        try:
+            for table in dense:
+                table.sparse = True
+            yield
+        finally:
+            for table in dense:
+                table.sparse = False
+
+    def trains_table(self, weight: Tensor) -> bool:
+        """Whether `weight` is the output layer's. Of one that FSDP shards, it would be a copy."""
+        found = getattr(self._layer(), "weight", None)
+        return self.model.training and (weight is found or is_dtensor(found))
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        own = self.__wrapped__
-        if self.objective is None or not self.model.training:
-            return own(*args, **kwargs)
-        if self._labels(args, kwargs) is None:
-            if torch.is_grad_enabled():
-                warnings.warn(
-                    "fewmax samples only in calls with labels, so this one builds the full logits. "
-                    "Trainer keeps the labels back under label_smoothing_factor or "
-                    "compute_loss_func",
-                    stacklevel=1,
-                )
-            return own(*args, **kwargs)
+        # With `fused_lm_head`, this lies on top of TRL's `forward`, which the watch serves.
+        is_off = self.objective is None or not self.model.training or kwargs.get("fused_lm_head")
+        if is_off or self._labels(args, kwargs) is None:
+            return self.__wrapped__(*args, **kwargs)
+        assert self.objective is not None
         return self._sampled(self.objective, args, kwargs, torch.compiler.is_compiling())
 
     @never_compiled  # the compiler cannot trace a tensor that has no values
@@ -163,10 +196,13 @@ class SampledForward:
         if is_compiled:
             advice = "compile its body instead, with model.base_model.compile()"
             warnings.warn(f"fewmax trains a patched model uncompiled; {advice}", stacklevel=1)
-        if objective.sparse and any(map(is_dtensor, self.model.parameters())):
-            raise ValueError("FSDP takes no sparse gradients; patch with sparse=False")
         recorder = Recorder(objective)
-        with recorder.watching(self._layer()), objective.noting_lookups(_input_tables(self.model)):
+        with (
+            nullcontext() if self.watch is None else self.watch.sampling(),
+            self.sparse_lookups(),
+            objective.noting_lookups(_input_tables(self.model)),
+            recorder.watching(self._layer()),
+        ):
             output = self.__wrapped__(*args, **kwargs)
         if (obstacle := recorder.obstacle()) is not None:
             warnings.warn(f"fewmax built this model's full logits: {obstacle}", stacklevel=1)
@@ -176,9 +212,10 @@ class SampledForward:
         return self.model.get_submodule(self.layer_name)
 
     def _sparse_tables(self) -> list[nn.Parameter]:
-        """For DDP, which knows only of an embedding's sparse gradients."""
-        weight = getattr(self._layer(), "weight", None)
-        return [weight] if isinstance(weight, nn.Parameter) else []
+        """For DDP, which sees no sparse layer between calls."""
+        layers = [self._layer(), *_plain_input_tables(self.model)]
+        weights = {getattr(layer, "weight", None): None for layer in layers}
+        return [weight for weight in weights if isinstance(weight, nn.Parameter)]
 
     def _labels(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
         if "labels" in kwargs or len(args) < 2:
@@ -202,6 +239,11 @@ def _without_deferred(output: Any) -> Any:
 
 
 def _installed(model: nn.Module) -> SampledForward | None:
+    return vars(model).get(PATCH) or _wrapped_patch(model)
+
+
+def _wrapped_patch(model: nn.Module) -> SampledForward | None:
+    """The one that the model's `forward` is, or is known to call."""
     found = inspect.unwrap(model.forward, stop=lambda each: isinstance(each, SampledForward))
     return found if isinstance(found, SampledForward) else None
 
@@ -224,6 +266,12 @@ def _outermost(module: nn.Module) -> set[nn.Module]:
     return {found for child in module.children() for found in _outermost(child)}
 
 
+def _body(model: nn.Module) -> nn.Module:
+    """What makes the last hidden states. T5 is its own `base_model`."""
+    body: nn.Module = getattr(model, "base_model", model)
+    return getattr(model, "decoder", model) if body is model else body
+
+
 def _input_tables(model: Any) -> list[nn.Embedding]:
     """An encoder and a decoder each have a layer of their own on the shared weight."""
     try:
@@ -231,3 +279,11 @@ def _input_tables(model: Any) -> list[nn.Embedding]:
     except (AttributeError, NotImplementedError):
         return []
     return [m for m in model.modules() if isinstance(m, nn.Embedding) and m.weight in weights]
+
+
+def _plain_input_tables(model: Any) -> list[nn.Embedding]:
+    """The trained ones, unless an adapter is trained too: it would look its rows up as they do."""
+    tables = [table for table in _input_tables(model) if table.weight.requires_grad]
+    parameters = model.get_input_embeddings().parameters() if tables else []
+    trained = {parameter for parameter in parameters if parameter.requires_grad}
+    return tables if trained <= {table.weight for table in tables} else []

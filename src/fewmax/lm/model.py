@@ -188,7 +188,10 @@ class LanguageModel:
             return NetworkScorer(network, None)
         if exact or network.device.type != "cpu" or self.settings.loss not in PLAIN_LOSSES:
             return NetworkScorer(network, network.head.log_partition)
-        return NetworkScorer(network, lambda h: torch.from_numpy(self._normalizer(h.numpy())))
+        return NetworkScorer(network, self._log_z)
+
+    def _log_z(self, hidden: Tensor) -> Tensor:
+        return torch.from_numpy(self._normalizer(hidden.numpy(), torch.get_num_threads()))
 
     @functools.cached_property
     def _normalizer(self) -> Normalizer:

@@ -1,29 +1,48 @@
 """log Z of a language model on a CPU, without torch."""
 
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING
+
 import numpy as np
 from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from fewmax._kernels.cpu.screening.log_sums import LogSums
 
 Floats = NDArray[np.float32]
 
 # After these, a word's score is its row times the hidden vector, plus its bias.
 PLAIN_LOSSES = ("nce", "sampled-softmax", "softmax")
-SCORES_AT_ONCE = 1 << 22
+MAX_EXACT_WORDS = 2048  # up to here, the float32 sum costs little beside the network
+ROWS_AT_ONCE, MIN_ROWS_FOR_A_THREAD = 256, 48
 
 
 class Normalizer:
+    """It sums a large vocabulary in 8-bit integers, with the likeliest words in float32."""
+
     def __init__(self, weight: Floats, bias: Floats) -> None:
         self._weight, self._bias = weight, bias
 
-    def __call__(self, hidden: Floats) -> Floats:
+    def __call__(self, hidden: Floats, threads: int) -> Floats:
         """log Z for each row of `hidden`."""
-        log_z, rows = np.empty(len(hidden), np.float32), max(1, SCORES_AT_ONCE // len(self._bias))
-        for first in range(0, len(hidden), rows):
-            scores = hidden[first : first + rows] @ self._weight.T + self._bias
-            log_z[first : first + rows] = _log_sum_exp(scores)
-        return log_z
+        if len(self._bias) <= MAX_EXACT_WORDS:
+            parts = np.array_split(hidden, 1 + len(hidden) // ROWS_AT_ONCE)
+            return np.concatenate(list(map(self._exact, parts)))
+        if (threads := min(threads, len(hidden) // MIN_ROWS_FOR_A_THREAD)) <= 1:
+            return self._log_sums(hidden)
+        with ThreadPoolExecutor(threads) as pool:
+            sums = pool.map(self._log_sums, np.array_split(hidden, threads))
+            return np.concatenate(list(sums))
 
+    def _exact(self, hidden: Floats) -> Floats:
+        scores = hidden @ self._weight.T + self._bias
+        highest = scores.max(1)
+        scores -= highest[:, None]
+        return highest + np.log(np.exp(scores, out=scores).sum(1))
 
-def _log_sum_exp(scores: Floats) -> Floats:
-    highest = scores.max(1)
-    scores -= highest[:, None]
-    return highest + np.log(np.exp(scores, out=scores).sum(1))
+    @functools.cached_property
+    def _log_sums(self) -> "LogSums":
+        from fewmax._kernels.cpu.screening.log_sums import LogSums  # it imports Numba
+
+        return LogSums(self._weight, self._bias)

@@ -3,6 +3,7 @@
 Measured: `lm score` with the LSTM takes half of torch's time on WikiText-2's validation text.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fewmax._app.system import usable_cores
 from fewmax.lm.scoring.beam import Beam
 from fewmax.lm.scoring.lines import Rows, line_bounds
 from fewmax.lm.scoring.normalizer import PLAIN_LOSSES, Floats, Normalizer
@@ -21,7 +23,7 @@ from fewmax.text.vocabulary import Ids
 Take = Callable[..., Floats]  # an array of the model, by its name and shape
 Hidden = Iterator[tuple[Rows, Floats]]  # places in the ids, and the hidden vector after each
 
-LINES_AT_ONCE = 256
+LINES_AT_ONCE, TOKENS_AT_ONCE = 256, 1024
 
 
 def supports(settings: Settings, device: str) -> bool:
@@ -76,16 +78,24 @@ class _Head(NamedTuple):
 
     def score(self, hidden: Floats, tokens: Ids | Rows) -> Floats:
         scores = np.einsum("ij,ij->i", hidden, self.weight.take(tokens, 0)) + self.bias[tokens]
-        return np.minimum(scores - self.normalizer(hidden), 0) if self.normalizer else scores
+        if self.normalizer is None:
+            return scores
+        return np.minimum(scores - self.normalizer(hidden, _threads()), 0)
+
+
+def _threads() -> int:
+    """As many as NumPy's products take."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return int(limit) if limit.isdecimal() else usable_cores()
 
 
 def _in_batches(parts: Hidden) -> Hidden:
-    """A few long lines give a few vectors at a time, which is too few for the normalizer."""
+    """One step's vectors are too few for the normalizer's threads."""
     places, vectors, size = [], [], 0
     for part, hidden in parts:
         places.append(part)
         vectors.append(hidden)
-        if (size := size + len(part)) >= LINES_AT_ONCE:
+        if (size := size + len(part)) >= TOKENS_AT_ONCE:
             yield np.concatenate(places), np.concatenate(vectors)
             places, vectors, size = [], [], 0
     if places:

@@ -17,6 +17,7 @@ from fewmax._kernels.cpu.aligned import aligned_empty, aligned_zeros, padded
 from fewmax._kernels.cpu.jit import Floats, Ints, helper, inlined, serial
 from fewmax._kernels.cpu.screening.products import HEIGHT, STRIP, TILE_STRIPS, score_strips
 from fewmax._kernels.cpu.screening.rounding import (
+    LOG2_E,
     Classes,
     Frame,
     Queries,
@@ -30,16 +31,19 @@ from fewmax._kernels.cpu.vector import (
     dot,
     exp_nonpositive,
     f32,
+    greater,
     i32,
     largest,
+    log1p_unit,
     prefetch_row,
     use_widest_vectors,
 )
 
 RUN = 1024  # classes, which stay in the second-level cache while the queries go by
+FINE_RUNS = 3  # the first few, which would seldom stand as coarse runs
 GROUP = 64  # scores that one vectorised comparison passes over
 LOG_SMALL_SHARE, LOG_LARGE_SHARE = math.log(0.001), math.log(0.01)  # of the sum so far
-COARSE_SHARE, ROWS_TO_FIT = 3 / 8, 4096
+COARSE_SHARE, ROWS_TO_FIT = 1 / 4, 4096
 # A coarse run stands if σ is low, and few classes would pass a small share with some σ added.
 MAX_SIGMA, SIGMAS, MOST_RESCORED = 0.8, 4, 8
 
@@ -135,30 +139,32 @@ def _score_tile(
 
 @helper
 def _sum_up_to(scores: Floats, bar: f32) -> tuple[f32, i32]:
-    """Σ exp(score − bar) over the scores up to `bar`, and the number of the others."""
+    """Σ exp(score − bar) over the scores up to `bar`, and the number of the others.
+
+    A float whose bits are x in fixed point is 2ˣ with straight lines between whole x. A cubic in
+    its mantissa takes the error down to 0.14%.
+    """
     use_widest_vectors()
     total, above = f32(0), i32(0)
     for j in range(len(scores)):
-        is_above = scores[j] > bar
-        total += exp_nonpositive(f32(-np.inf) if is_above else scores[j] - bar)
-        above = i32(above + i32(is_above))
+        excess = scores[j] - bar
+        bits = i32(greater(excess, f32(-80)) * f32(2**23 * LOG2_E) + f32(127 * 2**23))
+        mantissa = i32(bits & 0x7FFFFF | 0x3F800000).view(f32)
+        factor = f32(0.68092) + mantissa * f32(-0.10115)
+        factor = f32(1.75312) + mantissa * (f32(-1.33427) + mantissa * factor)
+        total += f32(0) if excess > f32(0) else i32(bits).view(f32) * factor
+        above = i32(above + i32(excess > f32(0)))
     return total, above
 
 
 @inlined
 def _log_add(first: f32, second: f32) -> f32:
-    return f32(max(first, second) + np.log1p(np.exp(-abs(first - second))))
-
-
-@helper
-def _log_sum(scores: Floats) -> f32:
-    peak = largest(f32(-np.inf), scores)
-    return np.log(_sum_up_to(scores, peak)[0]) + peak
+    return greater(first, second) + log1p_unit(exp_nonpositive(-abs(first - second)))
 
 
 @helper
 def _add_exactly(rows: _Rows, n: int, start: int, scores: Floats, bar: f32, found: Ints) -> None:
-    """Add the classes whose rough scores are above `bar` to query n's sum. `scores` is used up."""
+    """Add the classes whose rough scores are above `bar` to query n's sum."""
     use_widest_vectors()
     count = 0
     for first in range(0, len(scores), GROUP):
@@ -171,8 +177,8 @@ def _add_exactly(rows: _Rows, n: int, start: int, scores: Floats, bar: f32, foun
     for i in range(count):
         prefetch_row(rows.weight, found[i])
     for i in range(count):
-        scores[i] = dot(rows.hidden[n], rows.weight[found[i]]) + rows.bias[found[i]]
-    rows.sums[n] = _log_add(rows.sums[n], _log_sum(scores[:count]))
+        score = dot(rows.hidden[n], rows.weight[found[i]]) + rows.bias[found[i]]
+        rows.sums[n] = _log_add(rows.sums[n], score)
 
 
 @serial
@@ -191,28 +197,32 @@ def _add_runs(
         size, waiting = min(RUN, len(rows.weight) - start), 0
         for n in range(len(sums)):
             examples[n] = n
-        for top in range(0, len(sums) if start else 0, HEIGHT):
+        for top in range(0, len(sums) if start >= FINE_RUNS * RUN else 0, HEIGHT):
             _score_tile(scores, queries, examples[top:], classes, start, size)
             for n in range(top, min(top + HEIGHT, len(sums))):
                 row, sigma = scores[n - top][:size], lengths[n] * spreads[start // RUN]
                 constant = queries.constants[n] + f32(0.5) * sigma * sigma
-                bar = sums[n] + f32(LOG_SMALL_SHARE) - f32(SIGMAS) * sigma - constant
+                log_share = f32(LOG_SMALL_SHARE) - f32(SIGMAS) * sigma
+                bar = sums[n] + log_share - constant
                 total, above = _sum_up_to(row, bar)
                 if above > MOST_RESCORED or sigma > f32(MAX_SIGMA):
                     examples[waiting] = n
                     waiting += 1
                     continue
-                sums[n] = _log_add(sums[n], np.log(total) + bar + constant)
+                sums[n] += log1p_unit(total * exp_nonpositive(log_share))
                 if above:
                     _add_exactly(rows, n, start, row, bar, found)
 
-        count = waiting if start else len(sums)
+        count = waiting if start >= FINE_RUNS * RUN else len(sums)
         for top in range(0, count, HEIGHT):
             _score_tile(scores, fine[0], examples[top:], fine[1], start, size)
             for i in range(min(HEIGHT, count - top)):
                 n, row = examples[top + i], scores[i][:size]
-                constant, rough = fine[0].constants[n], _log_sum(row)
-                level = _log_add(sums[n] - constant, rough) + f32(LOG_LARGE_SHARE)
+                constant = fine[0].constants[n]
+                level = sums[n] - constant + f32(LOG_LARGE_SHARE)
+                if not start:
+                    peak = largest(f32(-np.inf), row)
+                    level = peak + np.log(_sum_up_to(row, peak)[0]) + f32(LOG_LARGE_SHARE)
                 below, large = _sum_up_to(row, level)
                 if large:
                     _add_exactly(rows, n, start, row, level, found)

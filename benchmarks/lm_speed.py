@@ -1,50 +1,60 @@
-"""A language model's self-normalised scores beside its exact ones: their speed, and their error.
+"""A language model's default and self-normalised scores beside its exact ones: time and error.
 
     python benchmarks/lm_speed.py MODEL TEXT
 
-MODEL is an NCE model's folder. `score` is timed as a whole process, start-up included.
+MODEL is an NCE model's folder. Times are CPU seconds of a whole process, start-up included. The
+odd lines are random words of the vocabulary, and a few words said over and over.
 """
 
 import argparse
 import json
-import statistics
+import random
+import resource
 import subprocess
 import sys
-import time
+import tempfile
 from pathlib import Path
 
 import numpy as np
 from common import describe_machine, print_table
 
+from fewmax.lm.storage.folder import read_description
 
-def scoring(folder: Path, text: Path) -> None:
-    def run(*flags: str) -> tuple[float, list[bytes]]:
-        command = [sys.executable, "-m", "fewmax", "lm", "score", folder, text, *flags]
-        command += ["--device", "cpu"]
-        start = time.perf_counter()
-        output = subprocess.run(command, capture_output=True, check=True).stdout
-        return time.perf_counter() - start, output.splitlines()
+FLAGS = ("--exact", "", "--self-normalized")
 
-    def token_scores(*flags: str) -> list[np.ndarray]:
-        return [np.array(json.loads(line)["token_scores"]) for line in run("--json", *flags)[1]]
 
-    exact, fast = token_scores("--exact"), token_scores()
-    exact_seconds, seconds = run("--exact")[0], statistics.median(run()[0] for _ in range(5))
-    tokens = sum(map(len, exact))
-    print_table(
-        [f"scoring {tokens:,} tokens", "seconds", "speed-up"],
-        [
-            ("`score --exact`", f"{exact_seconds:.1f}", "1.0"),
-            ("`score`", f"{seconds:.2f}", f"{exact_seconds / seconds:.1f}"),
-        ],
-    )
-    errors = [ours - truth for ours, truth in zip(fast, exact, strict=True)]
-    rows = []
-    for name, shortest, longest in [("2 to 20 tokens", 2, 20), ("longer", 21, tokens)]:
-        if chosen := [line for line in errors if shortest <= len(line) <= longest]:
-            each = np.concatenate(chosen)
-            rows.append((name, f"{each.mean():+.3f}", f"{each.std():.3f}"))
-    print_table(["lines", "mean error of `score`, nats a token", "spread"], rows)
+def score(folder: Path, text: Path, *flags: str) -> tuple[float, list[bytes]]:
+    command = [sys.executable, "-m", "fewmax", "lm", "score", folder, text, "--device", "cpu"]
+    began = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+    output = subprocess.run([*command, *filter(None, flags)], capture_output=True, check=True)
+    seconds = sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2]) - began
+    return seconds, output.stdout.splitlines()
+
+
+def mean_scores(folder: Path, text: Path, flag: str) -> np.ndarray:
+    """In nats a token, for each line."""
+    lines = map(json.loads, score(folder, text, flag, "--json")[1])
+    return np.array([line["score"] / len(line["tokens"]) for line in lines])
+
+
+def odd_lines(folder: Path) -> list[str]:
+    chance = random.Random(0)
+    words = [word for word in read_description(folder).vocabulary.tokens if word.strip()]
+    lines = [chance.choices(words, k=chance.randint(1, 20)) for _ in range(500)]
+    lines += [10 * chance.choices(words[:2000], k=chance.randint(1, 3)) for _ in range(500)]
+    return list(map(" ".join, lines))
+
+
+def main(folder: Path, text: Path) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        (odd := Path(scratch, "odd.txt")).write_text("\n".join(odd_lines(folder)), "utf-8")
+        means = {flag: [mean_scores(folder, x, flag) for x in (odd, text)] for flag in FLAGS}
+    seconds, rows = {flag: score(folder, text, flag)[0] for flag in FLAGS}, []
+    for flag in FLAGS:
+        errors = (abs(a - b).max() for a, b in zip(means[flag], means["--exact"], strict=True))
+        times = f"{seconds[flag]:.1f}", f"{seconds['--exact'] / seconds[flag]:.1f}"
+        rows.append([f"`score {flag}`", *times, *(f"{error:.3f}" for error in errors)])
+    print_table(["", "seconds", "speed-up", "worst odd line, nats a token", "worst line"], rows)
 
 
 if __name__ == "__main__":
@@ -53,4 +63,4 @@ if __name__ == "__main__":
     parser.add_argument("text", type=Path)
     arguments = parser.parse_args()
     print(describe_machine(), end="\n\n")
-    scoring(arguments.model, arguments.text)
+    main(arguments.model, arguments.text)

@@ -283,8 +283,7 @@ def test_a_users_loss_and_sampler_work_at_once():
     plain, doubled = (
         Head(6, V, loss=each, sampler=FirstClasses(V, 5)) for each in (losses.NCE(), DoubledNCE())
     )
-    with pytest.warns(UserWarning, match="DoubledNCE"):
-        doubled.load_state_dict(plain.state_dict())
+    doubled.load_state_dict(plain.state_dict())
     hidden, target = torch.randn(4, 6), torch.arange(4)
     assert_near(doubled(hidden, target), 2 * plain(hidden, target))
     with pytest.raises(ValueError, match="built-in sampled losses only"):

@@ -19,12 +19,17 @@ def split(line):
     return name, inspect.signature(eval(f"lambda {parameters[:-1]}: 0")).parameters
 
 
+def unset(parameter):
+    """A default may become None, which chooses by the other arguments."""
+    return parameter if parameter.default is parameter.empty else parameter.replace(default=None)
+
+
 def takes_every_call(old, new):
     positional = [name for name, each in old.items() if each.kind <= each.VAR_POSITIONAL]
     added = [each for name, each in new.items() if name not in old]
     return (
         list(new)[: len(positional)] == positional
-        and all(new.get(name) == each for name, each in old.items())
+        and all(new.get(name) in (each, unset(each)) for name, each in old.items())
         and all(each.default is not each.empty for each in added)
     )
 

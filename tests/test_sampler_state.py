@@ -1,7 +1,6 @@
 """Whatever other tools do to a sampler's buffers, its Q stays that of its draws."""
 
 import copy
-import io
 import pickle
 import threading
 from pathlib import Path
@@ -307,20 +306,3 @@ def test_threads_count_every_target():
         list(map(method, threads))
     assert online.seen == 6 * 60 * 50
     assert_near(q_of(online), K * (0.75 * (CLASSES < 50) / 50 + 0.25 / V))
-
-
-@pytest.mark.filterwarnings("error")
-def test_the_state_of_another_loss_warns():
-    def load(saved, own):
-        models = [nn.ModuleDict({"head": Head(2, 5, loss=loss)}) for loss in (saved, own)]
-        torch.save(models[0].state_dict(), file := io.BytesIO())
-        models[1].load_state_dict(torch.load(io.BytesIO(file.getvalue())))
-
-    with pytest.warns(UserWarning, match=r"NegativeSampling\(\), but the head has SampledSoftmax"):
-        load(losses.NegativeSampling(), None)
-    with pytest.warns(UserWarning, match=r"calibration=0.5.*calibration=0.75"):
-        load(losses.GBCE(0.5), losses.GBCE())
-    load(losses.SampledSoftmax(z_penalty=0.1), None)
-    head, linear = Head(2, 5, loss=losses.Softmax()), nn.Linear(2, 5)
-    head.load_state_dict(linear.state_dict())
-    linear.load_state_dict(head.state_dict())

@@ -2,7 +2,6 @@
 
 import math
 import pickle
-import warnings
 
 import pytest
 import torch
@@ -183,17 +182,6 @@ def test_tied_heads_take_the_options_and_a_schedule_may_change_them():
     head.scale = -1
     with pytest.raises(ValueError, match="scale must be"):
         head(hidden, target)
-
-
-def test_a_state_with_other_score_options_warns():
-    state = Head(D, V, cosine=True, scale=8, margin=0.1).state_dict()
-    with pytest.warns(UserWarning, match="scale=8.0, cosine=True, but the head has plain scores"):
-        Head(D, V).load_state_dict(state)
-    with pytest.warns(UserWarning, match="plain scores, but the head has softcap=3.0"):
-        Head(D, V, softcap=3).load_state_dict(Head(D, V).state_dict())
-    with warnings.catch_warnings(action="error"):
-        Head(D, V, cosine=True, scale=8.0, label_smoothing=0.1).load_state_dict(state)
-        Head(D, V, scale=2).load_state_dict(dict(state))
 
 
 @pytest.mark.parametrize(

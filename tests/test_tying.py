@@ -67,9 +67,9 @@ def test_a_learned_log_z_starts_at_the_level_of_the_scores(make, log_z):
 
 
 @pytest.mark.filterwarnings("error")
-def test_nce_warns_of_a_fixed_log_z_far_from_the_scores():
-    with pytest.warns(UserWarning, match="pass log_z=8.5") as caught:
-        Head.from_linear(nn.Linear(4, 5000, bias=False), loss=losses.NCE())
+def test_nce_warns_of_a_given_log_z_far_from_the_scores():
+    with pytest.warns(UserWarning, match="log Z near 8.5") as caught:
+        Head.from_linear(nn.Linear(4, 5000, bias=False), loss=losses.NCE(0))
     assert [each.filename for each in caught] == [__file__]
     Head.from_linear(nn.Linear(4, 5000), loss=losses.NCE(8.5))
     Head.from_embedding(nn.Embedding(5000, 4), bias=True, loss=losses.NCE())

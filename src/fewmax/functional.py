@@ -36,7 +36,7 @@ def sampled_loss(
     include: Tensor | None = None,
     exclude: Tensor | None = None,
     target_weights: Tensor | None = None,
-    scale: float = 1.0,
+    scale: float | None = None,
     softcap: float | None = None,
     cosine: bool = False,
     margin: float = 0.0,

@@ -45,7 +45,8 @@ class Head(FullySharded, Catalogue, ExactMethods):
             sets the first bias, which is all that an exhaustive loss uses it for.
         bias: whether to learn a bias for each class.
         scale, softcap: a score is softcap·tanh(scale·h·w / softcap) + bias, in training and in
-            every exact method. Without `softcap` it is scale·h·w + bias.
+            every exact method. Without `softcap` it is scale·h·w + bias. The default scale is 1,
+            or 10 with `cosine`.
         cosine: h·w is the cosine, so a score spans only 2·`scale`. A zero vector has a cosine of 0.
         margin, angular_margin: the training loss takes cos(θ + angular_margin) − margin for the
             target's h·w, as in CosFace and ArcFace. The angle is in radians, and needs `cosine`.
@@ -79,7 +80,7 @@ class Head(FullySharded, Catalogue, ExactMethods):
         loss: SampledLoss | ExhaustiveLoss | None = None,
         sampler: Sampler | None = None,
         bias: bool = True,
-        scale: float = 1.0,
+        scale: float | None = None,
         softcap: float | None = None,
         cosine: bool = False,
         margin: float = 0.0,
@@ -96,7 +97,7 @@ class Head(FullySharded, Catalogue, ExactMethods):
         options = (ignore_index, reduction, backend, label_smoothing)
         super().__init__(in_features, num_classes, loss, sampler, *options)
         self.scale, self.softcap, self.cosine, self.margin, self.angular_margin = transform[:5]
-        self.sparse = sparse
+        self.sparse, self._given_scale = sparse, None if scale is None else self.scale
 
         def new_parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -245,7 +246,7 @@ class Head(FullySharded, Catalogue, ExactMethods):
             f"{self.in_features}, {self.num_classes}, loss={self.loss!r}, "
             f"bias={self.bias is not None}, sparse={self.sparse}"
         )
-        return ", ".join(filter(None, [always, self._score_options(), *self._training_options()]))
+        return ", ".join([always, *self._changed_options()])
 
 
 def head_loss(

@@ -1,6 +1,7 @@
 """An output layer whose class vectors come from an encoder."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -106,6 +107,10 @@ class TwoTowerHead(HeadBase):
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.num_classes}, loss={self.loss!r}, cosine={self.cosine}"
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        self._load_options(state, prefix, args[0])
+        super()._load_from_state_dict(state, prefix, *args)
 
     def _check_sampler(self) -> None:
         super()._check_sampler()

@@ -151,6 +151,7 @@ class CatalogueState(TableHead):
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
+        self._load_options(state, prefix, metadata)
         retired, is_fixed = (state.pop(prefix + key, None) for key in (RETIRED, FIXED_BIAS))
         saved: Any = state.get(prefix + "weight", state.get(prefix + "bias"))
         shape = (self.num_classes, *self.weight.shape[1:] * (prefix + "weight" in state))

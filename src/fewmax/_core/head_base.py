@@ -1,5 +1,6 @@
 """What the heads share: their options, their sampler's draw, and a learned log Z."""
 
+import copy
 import inspect
 import math
 import warnings
@@ -11,6 +12,7 @@ from torch import Tensor, nn
 from fewmax._checks import as_ids, as_size, check_choice
 from fewmax._compat import own_parameters, state_metadata
 from fewmax._core.options import check_smoothing
+from fewmax._core.saved_options import CUSTOM, FIXED_LOG_Z, UNKNOWN, Options, refuse
 from fewmax._core.screening.plan import Route, check_loss, choose_route, obstacle
 from fewmax._core.shapes import REDUCTIONS, flatten_hidden
 from fewmax._core.tables import Table
@@ -31,6 +33,7 @@ class HeadBase(nn.Module):
     log_z_bias: nn.Parameter | None
     label_smoothing: float = 0.0  # for a pickle that has none
     _default_loss: SampledSoftmax | None = None  # if it was given none
+    _score_options = None  # a state's key, which torch's distributed tools look up on the module
     _has_table = True  # which screening needs
 
     def __init__(
@@ -102,31 +105,52 @@ class HeadBase(nn.Module):
                 f"{self.num_classes}"
             )
 
-    def _score_options(self) -> str:
-        """Those that change what the weights mean, and are not at their defaults."""
-        return ""
+    def _options(self) -> Options:
+        return Options.of(self.loss)
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        """The loss goes in the metadata. A new key would keep older checkpoints from loading."""
+        """The metadata also shows that a state without a record is that of a plain head."""
         super()._save_to_state_dict(state, prefix, keep_vars)
+        self._options().write(state, prefix)
         if (metadata := state_metadata(state, prefix)) is not None:
-            metadata.update(loss=repr(self.loss), scoring=self.loss._scoring())
-            metadata.update(score_options=self._score_options())
+            metadata.update(loss=repr(self.loss), scoring=repr(self.loss))
+
+    def _load_options(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
+        """Take the saved options where none were given, or raise before anything changes."""
+        keys = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
+        saved = Options.pop(state, prefix, metadata) if keys else None
+        has_sampler = any(key.startswith("sampler.") for key in keys)
+        if saved is None and (has_sampler or (keys and self.sampler is None and not metadata)):
+            saved = Options(UNKNOWN)  # an earlier release's, with its defaults
+        if saved is not None:
+            self._take_options(saved, prefix, state)
+
+    def _take_options(self, saved: Options, prefix: str, state: dict[str, Any]) -> None:
+        if getattr(self.loss, "_fits_log_z", False) and saved.reading in (FIXED_LOG_Z, UNKNOWN):
+            self._set_fixed_log_z(saved.setting if saved.reading == FIXED_LOG_Z else 0.0)
+        if saved.fits(self.loss):
+            return
+        if saved.reading == CUSTOM:
+            refuse(prefix, "a loss of your own", repr(self.loss))
+        loss, lacks_q = saved.loss(), isinstance(self.sampler, HardNegatives)
+        if self._has_default_sampler:  # which can take only a saved draw of its own size
+            log_q, size = state.get(prefix + "sampler.class_log_q"), NUM_SAMPLES
+            lacks_q = log_q is None or abs(log_q.float().exp().sum() - min(size, len(log_q))) > 0.5
+        if self.loss is not self._default_loss or (loss.omits_log_q and lacks_q):
+            refuse(prefix, repr(loss) + " and its sampler" * loss.omits_log_q, repr(self.loss))
+        self.loss = loss
+        if self._has_default_sampler:
+            sampler = self._default_sampler()
+            assert sampler is not None
+            self.sampler = sampler.to(next(self.parameters()).device).train(self.training)
+
+    def _set_fixed_log_z(self, log_z: float) -> None:
+        self.loss = copy.copy(self.loss)  # which other heads may share
+        self.loss.log_z = log_z
 
     def _load_from_state_dict(
         self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
     ) -> None:
-        if metadata.get("scoring") not in (None, self.loss._scoring()):
-            _warn(
-                f"this state was trained with {metadata.get('loss')}, but the head has "
-                f"{self.loss!r}, which may read other probabilities from the same weights"
-            )
-        saved, own = metadata.get("score_options", ""), self._score_options()
-        if "scoring" in metadata and saved != own:
-            _warn(
-                f"this state was trained with {saved or 'plain scores'}, but the head has "
-                f"{own or 'plain scores'}, and reads other probabilities from the same weights"
-            )
         super()._load_from_state_dict(state, prefix, metadata, *args)
         weight = own_parameters(self).get("weight")
         is_on_meta = self.sampler is not None and self.sampler._device() == torch.device("meta")
@@ -157,10 +181,12 @@ class HeadBase(nn.Module):
         if self.log_z_bias is not None:
             self.log_z_bias.fill_(level)
         elif abs(level - self._fixed_log_z()) > MAX_FIRST_LOG_Z_ERROR:
+            if getattr(self.loss, "_fits_log_z", False):
+                return self._set_fixed_log_z(round(level, 1))
             _warn(
                 f"NCE takes log Z to be {self._fixed_log_z():g}, but these scores start with log Z "
-                f"near {level:.1f}, and it then learns badly; pass log_z={level:.1f} or "
-                "log_z='learned', unless the weights are already trained for this loss"
+                f"near {level:.1f}, and it then learns badly; leave log_z out, unless the weights "
+                "are already trained for this loss"
             )
 
     def _training_inputs(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Table]:

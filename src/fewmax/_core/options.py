@@ -12,10 +12,11 @@ from fewmax.losses import NCE, ImportanceSampling, NegativeSampling, SampledSoft
 from fewmax.losses.base import Loss
 
 SMOOTHED_LOSSES = (SampledSoftmax, Softmax, NCE, NegativeSampling)
+COSINE_SCALE = 10.0  # at 1, no class could be more than e² times as likely as another
 
 
 def checked_transform(
-    scale: float,
+    scale: float | None,
     softcap: float | None,
     cosine: bool,
     margin: float,
@@ -23,6 +24,8 @@ def checked_transform(
     inner_bias: bool = False,
 ) -> ScoreTransform | None:
     """None where a score is h·w + b."""
+    if scale is None:
+        scale = COSINE_SCALE if cosine else 1.0
     if type(scale) is float and (scale, softcap, cosine, margin, angular_margin) == PLAIN[:5]:
         return None
     scale = _as_positive("scale", scale)

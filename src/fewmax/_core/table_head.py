@@ -6,7 +6,8 @@ from torch import Tensor, nn
 
 from fewmax._checks import check_bias
 from fewmax._core.head_base import HeadBase
-from fewmax._core.options import checked_transform
+from fewmax._core.options import COSINE_SCALE, checked_transform
+from fewmax._core.saved_options import UNKNOWN, Options, is_near, refuse
 from fewmax._core.shapes import without_padding
 from fewmax._core.tables import Table
 from fewmax._core.tying import Tie
@@ -25,6 +26,7 @@ class TableHead(HeadBase):
     cosine: bool = False
     margin: float = 0.0
     angular_margin: float = 0.0
+    _given_scale: float | None = None
     _inner_bias = False
     _retired: Tensor | None = None  # (V,) booleans by class, or None while every class is live
 
@@ -34,12 +36,38 @@ class TableHead(HeadBase):
         margins = (self.margin, self.angular_margin)
         return checked_transform(self.scale, self.softcap, self.cosine, *margins, self._inner_bias)
 
-    def _score_options(self) -> str:
-        return ", ".join(_changed(self._transform or PLAIN, "scale", "softcap", "cosine"))
+    def _options(self) -> Options:
+        scale, softcap, cosine = (self._transform or PLAIN)[:3]
+        scores = (scale, self._given_scale or scale, softcap or 0.0, cosine)
+        return Options._make((*super()._options()[:2], *scores))
 
-    def _training_options(self) -> list[str]:
-        margins = _changed(self._transform or PLAIN, "margin", "angular_margin")
-        return margins + [f"label_smoothing={self.label_smoothing}"] * (self.label_smoothing > 0)
+    def _take_options(self, saved: Options, prefix: str, state: dict[str, Any]) -> None:
+        """A scale that a schedule has changed, here or before saving, follows the state."""
+        own = self._options()
+        is_given = own.scale == self._given_scale
+        if saved == Options(UNKNOWN):  # it recorded nothing, so what was given stands
+            scale = 1.0 if self._given_scale is None and own.scale == COSINE_SCALE else own.scale
+            saved = own._replace(reading=UNKNOWN, scale=scale if own.cosine else own.scale)
+        is_other_scale = not any(is_near(own.scale, s) for s in (saved.scale, saved.first_scale))
+        for name, differs in (
+            ("cosine", own.cosine and not saved.cosine),
+            ("softcap", own.softcap and not is_near(own.softcap, saved.softcap)),
+            ("scale", is_given and is_other_scale),
+        ):
+            if differs:
+                theirs = getattr(saved, name) or getattr(PLAIN, name)
+                refuse(prefix, f"{name}={theirs}", f"{name}={getattr(own, name)}")
+        super()._take_options(saved, prefix, state)
+        if not (is_given and is_near(own.scale, saved.scale)):
+            self.scale = saved.scale
+        self.softcap, self.cosine = (
+            self.softcap or saved.softcap or None,
+            self.cosine or saved.cosine,
+        )
+
+    def _changed_options(self) -> list[str]:
+        changed = _changed(self._transform or PLAIN, *ScoreTransform._fields[:5])
+        return changed + [f"label_smoothing={self.label_smoothing}"] * (self.label_smoothing > 0)
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         for tie in self._ties:

@@ -1,11 +1,13 @@
-"""What to read for a head whose checkpoint has fewer classes, or other retired ones."""
+"""What to read for a head whose checkpoint has fewer classes, other retired ones, or other options."""
 
 import torch
 from torch import Tensor, nn
 
 from fewmax._compat import own_parameters
+from fewmax._core import saved_options
 from fewmax._core.catalogue_state import FIXED_BIAS, RETIRED, CatalogueState
 from fewmax._core.growth import is_smaller
+from fewmax._core.head_base import HeadBase
 from fewmax.distributed.blocks import empty_blocks
 from fewmax.distributed.placement import Placement
 from fewmax.distributed.sharded_head import ShardedHead
@@ -18,6 +20,9 @@ def fit_to_saved(model: nn.Module, state: dict[str, Tensor], saved: dict[str, Te
     """
     for name, head in model.named_modules(remove_duplicate=False):
         prefix = f"{name}." if name else ""
+        if isinstance(head, HeadBase):
+            state.pop(key := prefix + saved_options.KEY, None)
+            state |= {key: torch.empty_like(saved[key], device="cpu")} if key in saved else {}
         has_table = prefix + "weight" in saved and prefix + "weight" in state
         if not (isinstance(head, CatalogueState) and has_table):
             continue

@@ -41,10 +41,6 @@ class Loss:
         """Log-probabilities to scores, for the initial bias."""
         return log_probs
 
-    def _scoring(self) -> str:
-        """Equal for two losses under which the same weights give the same probabilities."""
-        return repr(self)
-
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._SETTINGS)
         return f"{type(self).__name__}({settings})"

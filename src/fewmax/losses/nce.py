@@ -20,13 +20,15 @@ class NCE(SampledLoss):
 
     Args:
         log_z: a fixed number, "learned" for one learned scalar, or "context" for a learned
-            linear function of the hidden vector.
+            linear function of the hidden vector. The default is 0, but a head whose scores start
+            far from that, as without a bias, fixes it at their level, and a state brings its own.
     """
 
     self_normalized = True
     _SETTINGS = ("log_z",)
 
-    def __init__(self, log_z: float | str = 0.0) -> None:
+    def __init__(self, log_z: float | str | None = None) -> None:
+        self._fits_log_z, log_z = log_z is None, 0.0 if log_z is None else log_z
         if isinstance(log_z, Real) and math.isfinite(log_z):
             log_z = float(log_z)
         elif log_z not in ("learned", "context"):

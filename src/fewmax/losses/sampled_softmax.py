@@ -31,9 +31,6 @@ class CandidateSoftmax(SampledLoss):
         hits, replaced = bool(self.remove_hits), self.remove_hits is not False
         return Formula(softmax=True, removes_hits=hits, removes_replaced=replaced, **options)
 
-    def _scoring(self) -> str:
-        return type(self).__name__
-
 
 class SampledSoftmax(CandidateSoftmax):
     """Sampled softmax with log-Q correction (Jean et al. 2015; Ma & Collins 2018).

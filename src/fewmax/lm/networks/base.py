@@ -76,6 +76,7 @@ class Network(nn.Module, ABC):
     def arrays(self) -> Arrays:
         """The `state_dict`, with a tied table once. On a CPU the arrays share its memory."""
         state = self.state_dict()
+        state.pop("head._score_options", None)  # the settings name the loss
         if self.head.weight is self.embedding.weight:
             del state["head.weight"]
         return {name: value.cpu().contiguous().numpy() for name, value in state.items()}

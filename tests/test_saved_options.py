@@ -94,6 +94,11 @@ def test_the_default_sampler_cannot_stand_for_a_saved_q():
         by_torch(with_counts(loss=losses.NegativeSampling()), model(), None)
 
 
+def test_a_default_head_opens_a_checkpoint_that_has_a_sampler(tmp_path):
+    by_checkpoint(saved := with_counts(), own := model(), tmp_path)
+    assert_near(own.head.log_prob(HIDDEN), saved.head.log_prob(HIDDEN))
+
+
 def test_a_plain_state_is_a_linear_layers_and_suits_any_loss_that_reads_it_alike():
     head, linear = Head(D, V, loss=losses.NCE()), nn.Linear(D, V)
     linear.load_state_dict(head.state_dict())

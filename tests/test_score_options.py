@@ -94,7 +94,8 @@ def test_an_angular_margin_has_no_jump_and_always_favours_a_smaller_angle(backen
     angles = torch.linspace(0.01, math.pi, 500)
     hidden = torch.stack([angles.cos(), angles.sin(), 0 * angles], 1)
     target, weight = torch.zeros(500).long(), torch.eye(3)[[0, 2]]
-    options = {"cosine": True, "angular_margin": 0.5, "reduction": "none", "backend": backend}
+    options = {"cosine": True, "scale": 1, "angular_margin": 0.5, "reduction": "none"}
+    options["backend"] = backend
     drawn = samplers.Uniform(2, 2)(target)
     values = functional.sampled_loss(
         hidden, weight, target, drawn, loss=losses.SampledSoftmax(), **options

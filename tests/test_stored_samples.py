@@ -75,6 +75,7 @@ def test_a_head_and_its_optimizer_open_and_train_on(name, stored_as, version):
         assert head.retired.nonzero()[:, 0].tolist() == stored_heads.RETIRED
         assert_near(head.log_prob(hidden).exp(), saved["probabilities"])
         state, expected = head.state_dict(), saved["head_state"]
+        state.pop("_score_options", None)  # version 3 has them in its metadata
         if is_screened:  # uniform tables and old clusters say nothing of the model
             gone = ("class_log_q", "class_log_prior", *OLD_STATE)
             expected = {k: v for k, v in expected.items() if k.removeprefix("sampler.") not in gone}

@@ -117,11 +117,14 @@ class HeadBase(nn.Module):
 
     def _load_options(self, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
         """Take the saved options where none were given, or raise before anything changes."""
-        keys = [key.removeprefix(prefix) for key in state if key.startswith(prefix)]
-        saved = Options.pop(state, prefix, metadata) if keys else None
-        has_sampler = any(key.startswith("sampler.") for key in keys)
-        if saved is None and (has_sampler or (keys and self.sampler is None and not metadata)):
-            saved = Options(UNKNOWN)  # an earlier release's, with its defaults
+        keys = {
+            key.removeprefix(prefix).partition(".")[0] for key in state if key.startswith(prefix)
+        }
+        if not keys - {"sampler"}:  # a partial state, without weights
+            return
+        saved = Options.pop(state, prefix, metadata)
+        if saved is None and ("sampler" in keys or (self.sampler is None and not metadata)):
+            saved = Options(UNKNOWN)  # a head's, of an earlier release or with no option set
         if saved is not None:
             self._take_options(saved, prefix, state)
 

@@ -1,4 +1,4 @@
-"""What to read for a head whose checkpoint has fewer classes, other retired ones, or other options."""
+"""What to read for a head whose checkpoint has fewer classes, or other optional keys."""
 
 import torch
 from torch import Tensor, nn
@@ -11,6 +11,7 @@ from fewmax._core.head_base import HeadBase
 from fewmax.distributed.blocks import empty_blocks
 from fewmax.distributed.placement import Placement
 from fewmax.distributed.sharded_head import ShardedHead
+from fewmax.samplers import HardNegatives
 
 
 def fit_to_saved(model: nn.Module, state: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
@@ -21,8 +22,7 @@ def fit_to_saved(model: nn.Module, state: dict[str, Tensor], saved: dict[str, Te
     for name, head in model.named_modules(remove_duplicate=False):
         prefix = f"{name}." if name else ""
         if isinstance(head, HeadBase):
-            state.pop(key := prefix + saved_options.KEY, None)
-            state |= {key: torch.empty_like(saved[key], device="cpu")} if key in saved else {}
+            _fit_optional_keys(head, prefix, state, saved)
         has_table = prefix + "weight" in saved and prefix + "weight" in state
         if not (isinstance(head, CatalogueState) and has_table):
             continue
@@ -43,3 +43,16 @@ def fit_to_saved(model: nn.Module, state: dict[str, Tensor], saved: dict[str, Te
                 state[key] = empty_blocks(Placement(len(like), head._ranks), row)
             else:
                 state[key] = torch.empty_like(saved[key], device="cpu")
+
+
+def _fit_optional_keys(
+    head: HeadBase, prefix: str, state: dict[str, Tensor], saved: dict[str, Tensor]
+) -> None:
+    """The head's options, and the keys of a sampler that takes the state of others."""
+    starts = [prefix + saved_options.KEY]
+    if head._has_default_sampler or isinstance(head.sampler, HardNegatives):
+        starts.append(prefix + "sampler.")
+    for key in [key for key in state if key.startswith(tuple(starts))]:
+        del state[key]
+    for key in [key for key in saved if key.startswith(tuple(starts))]:
+        state[key] = torch.empty_like(saved[key], device="cpu")

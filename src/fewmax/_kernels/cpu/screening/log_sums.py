@@ -42,10 +42,10 @@ from fewmax._kernels.cpu.vector import (
 RUN = 1024  # classes, which stay in the second-level cache while the queries go by
 FINE_RUNS = 3  # the first few, which would seldom stand as coarse runs
 GROUP = 64  # scores that one vectorised comparison passes over
-LOG_SMALL_SHARE, LOG_LARGE_SHARE = math.log(0.001), math.log(0.01)  # of the sum so far
-COARSE_SHARE, ROWS_TO_FIT = 5 / 16, 4096
+LOG_SMALL_SHARE, LOG_LARGE_SHARE = math.log(0.002), math.log(0.01)  # of the sum so far
+COARSE_SHARE, ROWS_TO_FIT = 1 / 4, 4096
 # A coarse run stands if σ is low, and few classes would pass a small share with some σ added.
-MAX_SIGMA, SIGMAS, MOST_RESCORED = 0.8, 4, 8
+MAX_SIGMA, SIGMAS, MOST_RESCORED = 0.8, 7, 6
 
 
 class _Rows(NamedTuple):

@@ -257,7 +257,8 @@ def scan(
     transform = ScoreTransform(0.5, 3.0 if has_cap else None, cosine, inner_bias=inner_bias)
     tables = (new.floats(EXAMPLES, dim), new.floats(size, dim, scale=dim**-0.5), new.floats(size))
     tensors = [table.to(dtype) for table, dtype in zip(tables, dtypes, strict=False)]
-    hidden, weight, bias = [*(tensor.double() for tensor in tensors), None][:3]
+    hidden, weight = tensors[0].double(), tensors[1].double()
+    bias = tensors[2].float() if len(tensors) > 2 else None
     scores = transform.finish(transform.queries(hidden) @ transform.rows(weight).T, bias)
     (skips, probes, retires), positions = lists, scores.topk(width // 4).indices
     retired = (torch.arange(size) % 7 == 0) & retires
@@ -268,8 +269,9 @@ def scan(
     ranges = torch.stack([listed, listed + 1], 2)[:, : skips * width]
     mask = retired.to(device) if retires else None
     pool = Pool(width, None, visits, ranges, listed[:, : probes * width], retired=mask)
-    moved = [*(tensor.to(device) for tensor in tensors), None][:3]
-    strata, probed = scan_table(Factors(*moved, transform=transform), pool, visits.new_ones(()))
+    moved: list[Any] = [tensor.to(device) for tensor in tensors]
+    factors = Factors(*moved)._replace(transform=transform)
+    strata, probed = scan_table(factors, pool, visits.new_ones(()))
     masses = kept.unflatten(1, (-1, width)).sum(1)
     _compare(strata.masses * strata.levels.exp(), masses)
     _compare(strata.chances, kept.gather(1, strata.winners.cpu().long()) / masses)

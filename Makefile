@@ -2,9 +2,10 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt $(PIP_FLAGS)
+OLDEST_TRITON := 3.6.0
 PACKAGE ?= --editable .
 
-.PHONY: demo lesson test test-slow test-all floors mutations gpu lint format docs install
+.PHONY: demo lesson test test-slow test-all test-newest oldest-triton floors mutations gpu lint format docs install
 
 demo: install
 	$(BIN)/fewmax demo --out build/demo --overwrite
@@ -18,6 +19,25 @@ test: MARKS := not slow
 test-slow: MARKS := slow
 test test-slow test-all: $(VENV)/.dev
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -q -n 2 -m '$(MARKS)'
+
+# The library's tests on the torch of constraints-newest.txt, with its Triton. That takes 6 GB, since
+# PyPI's torch brings CUDA.
+test-newest: $(VENV)/newest/.installed
+	OMP_WAIT_POLICY=passive $(VENV)/newest/bin/python -m pytest -q -n 2 -m 'not commands'
+
+# It holds only torch, and takes the rest from $(VENV). uv unpacks it several times as fast as pip.
+$(VENV)/newest/.installed: constraints-newest.txt $(VENV)/.dev
+	$(PIP) uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
+	$(BIN)/uv pip install --quiet --no-cache --python $(@D) --constraint $< torch
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(echo $(@D)/lib/*/site-packages)/rest.pth"
+	@touch $@
+
+# The other tests compile the kernels with the newest Triton.
+oldest-triton: $(VENV)/.dev
+	$(PIP) --no-deps --upgrade --target $(VENV)/oldest-triton triton==$(OLDEST_TRITON)
+	PYTHONPATH=$(abspath $(VENV))/oldest-triton $(BIN)/pytest -q tests/gpu/test_gpu_build.py
 
 floors: $(VENV)/.dev
 	$(BIN)/python tools/check_floors.py

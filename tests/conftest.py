@@ -47,7 +47,6 @@ SLOW = [
     r"test_a_signal_to_one_rank.*\[(?!lstm)",
     r"test_the_first_rank_reads.*\[softmax",
     r"test_without_triton",
-    r"test_wide_vectors",
     r"test_an_install_with_nowhere_to_cache",
     r"test_a_forked_worker",
     r"test_more_classes_than_float32",
@@ -55,22 +54,46 @@ SLOW = [
     r"test_a_head_that_grows_keeps_its_clusters",
     r"test_it_learns_what_a_small_shared_draw_misses",
     r"test_exact_methods_(compile_to_one_graph|run_in_onnx_runtime)",
-    r"test_a_recipe_resumes|test_the_fsdp_recipe",
+    r"test_a_recipe_resumes",
+    r"test_the_fsdp_recipe",
     r"test_a_compiled_model",
     r"test_bfloat16_is_as_near_to_float32_as_the_models_own\[cast",
     r"test_trainer_takes_the_unpatched_steps_at_every_class\[(?!llama)",
-    r"test_a_resumed_run_ends_where_an_unbroken|test_a_loss_of_the_trainers_own",
+    r"test_a_resumed_run_ends_where_an_unbroken",
+    r"test_a_loss_of_the_trainers_own",
     r"test_a_sharded_head_beside_fsdp_clips_and_resumes\[(?!True-AdamW)",
     r"test_importing_needs_no_transformers",
     r"test_a_bfloat16_table_beside_a_float32_bias",
 ]
+# The files that test the commands, and not the library on which they are built.
+COMMANDS = (
+    r"test_(cli|lm|vector|gpu_vectors|fasttext|file_kinds|fuzz|lesson|messages|outputs|question"
+    r"|sources|status|stream|subwords|text|torchrun|user_dict)"
+)
+_unmatched, _uncollected = set(SLOW), []
+
+
+def pytest_collectreport(report):
+    if not report.passed:
+        _uncollected.append(report.nodeid)
+
+
+@pytest.fixture
+def unmatched_slow_patterns(pytestconfig):
+    is_whole = pytestconfig.args_source is pytestconfig.ArgsSource.TESTPATHS
+    if _uncollected or not is_whole or pytestconfig.option.ignore or pytestconfig.option.lf:
+        pytest.skip("needs every test to be collected")
+    return _unmatched
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if any(re.match(pattern, item.name) for pattern in SLOW):
+        if matched := {pattern for pattern in SLOW if re.match(pattern, item.name)}:
             item.add_marker(pytest.mark.slow)
+            _unmatched.difference_update(matched)
+        if re.match(COMMANDS, item.path.name):
+            item.add_marker(pytest.mark.commands)
     # By then the kernels are cached, where each rank would compile them.
     items.sort(key=lambda item: item.path.parent.name == "ranks")
 

@@ -46,7 +46,8 @@ def test_samplers_follow_the_first_ranks_buffers(wrap):
     model = wrap(Head(2, 9, sampler=sampler, device=DEVICE))
     for training in (True, True, False):
         target = classes[dist.get_rank() :][:4]
-        model.train(training)(torch.ones(4, 2, device=DEVICE), target).backward()
+        sampler.train(training)
+        model(torch.ones(4, 2, device=DEVICE), target).backward()
     first, *others = gathered(sampler.log_q(classes))
     assert all(torch.equal(first, each) for each in others)
     assert first.exp().sum() == pytest.approx(6)

@@ -316,3 +316,12 @@ def test_a_state_that_is_loaded_under_inference_mode_trains(loss, size):
                 part.load_state_dict(copy.deepcopy(source.state_dict()))
     torch.testing.assert_close(*(step(*pair) for pair in loaded))
     assert not loaded[1][0].restore_(GONE).retired.any()
+
+
+def test_a_sampler_from_which_another_head_has_retired_classes_is_refused():
+    sampler = SAMPLERS["mixed"]()
+    first, second = Head(D, V, sampler=sampler).retire_(GONE), Head(D, V, sampler=sampler)
+    with pytest.raises(ValueError, match="a sampler of its own"):
+        second(torch.ones(1, D), GONE[:1])
+    first.restore_(GONE)
+    assert second(torch.ones(1, D), GONE[:1]).isfinite()

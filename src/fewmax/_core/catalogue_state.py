@@ -49,6 +49,8 @@ class CatalogueState(TableHead):
                 raise
         self._retired = retired
         self._num_retired = 0 if retired is None else int(retired.count_nonzero())
+        if self.sampler is not None:
+            self.sampler._num_retired = self._num_retired
         if retired is not None:
             watch(self)
             self._retired_by_table()  # now, so that no step has to synchronise
@@ -132,6 +134,12 @@ class CatalogueState(TableHead):
 
     def _training_inputs(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Table]:
         hidden, table = super()._training_inputs(hidden, target)
+        sampler = self.sampler
+        if sampler is not None and sampler._num_retired not in (0, self._num_retired):
+            raise ValueError(
+                "another head has retired classes from this head's sampler, which then never "
+                "draws them; give each head a sampler of its own"
+            )
         if (retired := self._retired) is not None and not table.weight.is_meta:
             check_live(target, retired, self.ignore_index)
             table.retired, table.num_retired = retired, self._num_retired

@@ -73,6 +73,7 @@ class Sampler(nn.Module, ABC):
     reads_targets = False
     _reads_hidden = True  # its values, and not only its shape
     _retired: Tensor | None = None  # for a subclass to keep what `observe_retired` gets
+    _num_retired = 0  # by the last head that changed its retired classes
 
     def __init__(self, num_classes: int, num_samples: int) -> None:
         super().__init__()

@@ -58,6 +58,9 @@ class Table:
         """The row of each class in this process's weight, or NO_CLASS."""
         return ids
 
+    def sum_of_shards(self, own: Tensor) -> Tensor:
+        return own
+
     def most_examples(self, count: int) -> int:
         """The largest batch of any process that shares this table, given this one's."""
         return count

@@ -47,6 +47,9 @@ class ShardedTable(Table):
         is_own = (ids != NO_CLASS) & (self._placement.owners(ids) == self._ranks.rank)
         return self._placement.rows(ids).where(is_own, NO_CLASS)
 
+    def sum_of_shards(self, own: Tensor) -> Tensor:
+        return self._ranks.sum(own)
+
     def most_examples(self, count: int) -> int:
         return max(self._ranks.gather_numbers([count], self.weight.device)[0])
 

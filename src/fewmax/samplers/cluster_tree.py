@@ -7,6 +7,8 @@ keep the same tree.
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,12 +27,25 @@ SPARE_ROOM, WIDTH = 1.5, 16  # a node has room for whole rows of a pool of this 
 BEAM, CHOICES = 8, 4
 TOP_WIDTH = 64
 SHARPNESS = 2000.0  # cosines times this leave the scan's draws no choice but the best
-RECENTRINGS = 1  # of each node in a sweep
+RECENTRINGS = 8  # of each node in a sweep. Rows move together, so this matters more than moves
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
-# Vectors for ids, with zeros for NONE and for what belongs in no cluster. A vector's length is its
-# weight in the centroid.
-Vectors = Callable[[Tensor], Tensor]
+
+class Vectors(NamedTuple):
+    """What is clustered. NONE has a vector of zeros, as has whatever belongs in no cluster."""
+
+    of: Callable[[Tensor], Tensor]  # (n,) items to (n, d)
+    sums: Callable[[Tensor], Tensor]  # (n, capacity) items to (n, d)
+
+    @classmethod
+    def rows_of(cls, table: Tensor) -> "Vectors":
+        return cls(lambda items: row_sums(table, items[:, None]), partial(row_sums, table))
+
+
+def row_sums(table: Tensor, rows: Tensor) -> Tensor:
+    """The sum of each list of `rows`, which are padded with NONE."""
+    factors = (rows != NONE).to(table.dtype)
+    return F.embedding_bag(rows.clamp(min=0), table, mode="sum", per_sample_weights=factors).float()
 
 
 class Level:
@@ -89,7 +104,8 @@ class Level:
         """A node that is almost empty starts again from one of the `seeds`."""
         members = self.members[nodes].long()
         is_small = (members != NONE).sum(1, keepdim=True) <= self.size // 8
-        sums = torch.where(is_small, seeds[: len(nodes)], vectors(members).sum(1))
+        seeds = seeds[torch.arange(len(nodes), device=nodes.device) % len(seeds)]
+        sums = torch.where(is_small, seeds, vectors.sums(members))
         self.centroids[nodes] = unit_length(sums)
 
 
@@ -159,17 +175,13 @@ class ClusterTree:
     def refresh(self, backend: Backend, rows: Vectors, turn: Tensor, count: int) -> None:
         """One step of Lloyd's algorithm for `count` classes, and for their share of the nodes."""
         for index, level in enumerate(self.levels):
-            vectors = self._centroids(index - 1) if index else rows
+            vectors = Vectors.rows_of(self.levels[index - 1].centroids) if index else rows
             items = in_turn(turn, count, len(level.slots) - 1)
-            queries = vectors(items)
+            queries = vectors.of(items)
             share = math.ceil(RECENTRINGS * len(items) / level.size)
             nodes = in_turn(turn, share, len(level.centroids))
             level.recentre(nodes, vectors, queries)
             belongs = queries.any(1)
             level.remove(items.where(~belongs, NONE))
             level.move(items, self.search(backend, queries, belongs, CHOICES, index))
-            count = math.ceil(count / 4)  # few nodes, and a lost one hides all its classes
-
-    def _centroids(self, index: int) -> Vectors:
-        centroids = self.levels[index].centroids
-        return lambda nodes: centroids[nodes] * (nodes != NONE)[..., None]
+            count = math.ceil(count / 4)  # more than its share: a misplaced node hides its classes

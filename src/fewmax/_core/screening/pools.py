@@ -127,7 +127,7 @@ def _shared_pool(
         DRAW_WIDTH,
         table.rows_of(ids[order]).int()[None],
         visits[:, :1].clamp(max=0),
-        torch.searchsorted(keys, bounds),
+        backends.select(keys).search_sorted(keys, bounds),
         request.targets[:, :0],
         log_q[order][None],
         _retired_rows(table),

@@ -8,15 +8,13 @@ from torch import Tensor
 from fewmax._checks import can_read
 from fewmax._core.tables import Table
 from fewmax._kernels.reference.backend import Backend
-from fewmax._kernels.reference.scores import PLAIN, without_autocast
+from fewmax._kernels.reference.scores import without_autocast
 from fewmax._kernels.strata import NONE
 from fewmax._peers import is_running
 from fewmax.samplers import HardNegatives
 from fewmax.samplers.base import lookup
-from fewmax.samplers.cluster_tree import in_turn
+from fewmax.samplers.cluster_tree import Vectors, in_turn, row_sums
 
-FREQUENT = math.log(0.5)  # the base draws a class above this log Q often enough
-RAREST = -20.0  # a lower log Q counts as this, so that no weighted row underflows
 REFRESHED = 2048  # classes a step
 CPU_PERIOD = 2  # steps share a refresh's fixed cost, where reading their count stalls nothing
 FITTING_TURNS, MOST_A_TURN = 16, 16_384  # of a sweep, at least, and the classes of each
@@ -56,21 +54,15 @@ def _refresh(
     sampler: HardNegatives, table: Table, backend: Backend, turn: Tensor, count: int
 ) -> None:
     tree, size = sampler._tree_for(table.weight), table.num_classes
-    transform = table.transform or PLAIN
 
-    def rows(ids: Tensor) -> Tensor:
-        found = table.gather(ids, torch.ones_like(ids, dtype=torch.bool))[0]
-        return transform.rows(found).float().nan_to_num_(0, 0, 0)
+    def sums(ids: Tensor) -> Tensor:
+        if table.retired is not None:
+            ids = ids.masked_fill(lookup(table.retired, ids.clamp(min=0)), NONE)
+        own = row_sums(table.weight, table.rows_of(ids)).nan_to_num_(0, 0, 0)
+        return table.sum_of_shards(own).sub_((ids != NONE).sum(1, keepdim=True) * centre)
 
     # What all rows share changes no ranking, and would make their directions alike.
-    centre = rows(in_turn(torch.zeros_like(tree.progress), CENTRE_ROWS, size)).mean(0)
-
-    def weighted_rows(ids: Tensor) -> Tensor:
-        known = ids.clamp(min=0)
-        log_q = sampler.log_q(known).float()
-        belongs = (ids != NONE) & (log_q < FREQUENT)
-        belongs = belongs if table.retired is None else belongs & ~lookup(table.retired, known)
-        # A centroid follows its long and frequent rows, which are the ones that compete.
-        return rows(known).sub_(centre).mul_((belongs * log_q.clamp(min=RAREST).exp())[..., None])
-
-    tree.refresh(backend, weighted_rows, turn, count)
+    centre = tree.progress.new_zeros((), dtype=torch.float32)
+    sample = in_turn(torch.zeros_like(tree.progress), CENTRE_ROWS, size)
+    centre = sums(sample[None]) / len(sample)
+    tree.refresh(backend, Vectors(lambda ids: sums(ids[:, None]), sums), turn, count)

@@ -68,9 +68,16 @@ class NumbaBackend(Backend):
         return super().choose(strata, count, asked, seed)
 
     def best_places(self, scores: Tensor, count: int) -> Tensor:
-        if is_plain_array(scores) and scores.dtype == torch.float32:
-            return screening.best_places(scores, count)
+        if is_plain_array(scores):  # NumPy sorts short rows in vector registers
+            return torch.from_numpy(array(-scores).argsort(1)[:, :count])
         return super().best_places(scores, count)
+
+    def search_sorted(self, ordered: Tensor, values: Tensor) -> Tensor:
+        if not (is_plain_array(ordered) and is_plain_array(values)):
+            return super().search_sorted(ordered, values)
+        places = np.empty(values.shape, np.int64)
+        rows.search_sorted(array(ordered), array(values).ravel(), places.ravel())
+        return torch.from_numpy(places)
 
     def mark_listed(self, ids: Tensor, lists: Tensor) -> Tensor:
         if not (is_plain_array(ids) and is_plain_array(lists)):

@@ -89,6 +89,10 @@ class Backend:
         """Where each row's largest scores are, best first. Near ties may go either way."""
         return scores.topk(count).indices
 
+    def search_sorted(self, ordered: Tensor, values: Tensor) -> Tensor:
+        """`torch.searchsorted`, for one rising list of integers that is not empty."""
+        return torch.searchsorted(ordered, values)
+
     def mark_listed(self, ids: Tensor, lists: Tensor) -> Tensor:
         """Which of `ids`, (k,), are in each example's list, (N, E): (N, k)."""
         # Looking each entry up in the draw costs N·E searches, where the reverse costs N·k.

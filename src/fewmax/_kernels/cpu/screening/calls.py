@@ -7,8 +7,8 @@ from torch import Tensor
 from fewmax._kernels.cpu.aligned import aligned_empty, padded, recycled
 from fewmax._kernels.cpu.jit import Floats, Ints
 from fewmax._kernels.cpu.rows import group_rows
-from fewmax._kernels.cpu.screening.choice import Choice, choose_one, find_best
-from fewmax._kernels.cpu.screening.rounding import Words, fit_frame, round_queries, sample_of
+from fewmax._kernels.cpu.screening.choice import Choice, choose_one
+from fewmax._kernels.cpu.screening.rounding import fit_frame, round_queries, sample_of
 from fewmax._kernels.cpu.screening.scan import Blocks, Results, Table, new_room, scan_tasks
 from fewmax._kernels.cpu.threads import array, parallel, thread_count
 from fewmax._kernels.problem import Factors
@@ -36,12 +36,14 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
         transform.scale * transform.inner_bias,
     )
     members = _NO_MEMBERS if pool.members is None else array(pool.members)
+    log_q = _NO_LOG_Q if pool.log_q is None else array(pool.log_q.float())
     count = max(1, len(members))
     blocks = Blocks(
         pool.width,
         len(weight) if pool.members is None else members.shape[1],
         members,
-        _NO_LOG_Q if pool.log_q is None else array(pool.log_q.float()),
+        log_q,
+        np.exp(log_q),
         *group_rows(np.where(visits < 0, count, visits).ravel(), count + 1),
         array(pool.skipped),
         array(pool.probes),
@@ -74,17 +76,3 @@ def choose(strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
     bounds = np.empty((threads, padded(count + 1)), np.int64)
     _choose(threads, Choice(*map(array, (*strata, asked)), *out), int(seed), room, bounds)
     return Chosen(*map(torch.from_numpy, out))
-
-
-@parallel
-def _best_places(thread: int, threads: int, scores: Floats, best: Ints, keys: Words) -> None:
-    for n in range(thread * len(scores) // threads, (thread + 1) * len(scores) // threads):
-        find_best(scores[n], keys[thread], best[n])
-
-
-def best_places(scores: Tensor, count: int) -> Tensor:
-    threads, best = thread_count(), np.empty((len(scores), count), np.int64)
-    _best_places(
-        threads, array(scores), best, np.empty((threads, padded(scores.shape[1])), np.int32)
-    )
-    return torch.from_numpy(best)

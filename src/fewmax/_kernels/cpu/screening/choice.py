@@ -14,7 +14,6 @@ from fewmax._kernels.cpu.vector import (
     i32,
     largest,
     lesser,
-    order_bits,
     use_widest_vectors,
 )
 
@@ -111,21 +110,3 @@ def choose_one(choice: Choice, n: int, seed: int, room: Floats, bounds: Ints) ->
             width = ends[bounds[group + 1]] - ends[bounds[group]]
             log_scale = peak + np.log(threshold) + np.log(width if width > 0 else f32(1))
         choice.groups[n, t], choice.log_scales[n, t] = group, log_scale
-
-
-@helper
-def find_best(scores: Floats, keys: Words, best: Ints) -> None:
-    """The places of the highest scores. A place goes into its key's low bits, so that a maximum
-    finds both."""
-    use_widest_vectors()
-    low = i32(1)
-    while low < len(scores):
-        low = i32(2 * low + 1)
-    for j in range(len(scores)):
-        keys[j] = i32(order_bits(f32(scores[j]).view(i32)) & ~low | j)
-    bar, lowest = i32(2**31 - 1), i32(-(2**31))
-    for rank in range(len(best)):
-        top = lowest
-        for j in range(len(scores)):
-            top = greater(top, keys[j] if keys[j] < bar else lowest)
-        bar, best[rank] = i32(top), top & low

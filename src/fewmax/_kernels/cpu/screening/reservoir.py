@@ -112,3 +112,28 @@ def add_run(typing_context: Any, scores: Any, depth: Any, states: Any, first: An
         return context.get_dummy_value()
 
     return types.void(scores, types.intp, states, types.float32), generate
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def write_strata(
+    typing_context: Any, state: Any, log_unit: Any, levels: Any, masses: Any, shares: Any
+) -> Any:
+    """The first 16 of each array, from a finished state. `log_unit` is added to the levels, and
+    makes the masses NaN unless it is finite."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        state, levels, masses, shares = (
+            context.make_array(signature.args[i])(context, builder, args[i]).data
+            for i in (0, 2, 3, 4)
+        )
+        level, mass, weight = (
+            Lanes.load(builder, cgutils.gep_inbounds(builder, state, field * STRIP), STRIP)
+            for field in (LEVEL, MASS, WEIGHT)
+        )
+        unit = Lanes.repeat(builder, args[1], STRIP)
+        (level * math.log(2) + unit).store(levels)
+        (mass * 2.0**-HEADROOM + unit * 0.0).store(masses)
+        (weight / mass).store(shares)
+        return context.get_dummy_value()
+
+    return types.void(state, types.float32, levels, masses, shares), generate

@@ -20,7 +20,7 @@ from fewmax._kernels.cpu.vector import dot, f32, greater, i32, use_widest_vector
 
 Words = NDArray[np.int32]
 LOG2_E = math.log2(math.e)
-FRAME_SAMPLE = 96  # vectors of each side
+FRAME_SAMPLE = 64  # vectors of each side
 MAX_WIDTH = 2**31 // 127**2  # a wider product could overflow
 _LIMIT, _ZERO_POINT = BEST.limit, BEST.zero_point
 _ROUNDER = 1.5 * 2**23  # added to a small number, it leaves the nearest integer in the low bits

@@ -21,7 +21,6 @@ from fewmax._kernels.cpu.screening.products import (
 )
 from fewmax._kernels.cpu.screening.reservoir import (
     DEPTH,
-    HEADROOM,
     LEVEL,
     LOWEST_LEVEL,
     MASS,
@@ -31,6 +30,7 @@ from fewmax._kernels.cpu.screening.reservoir import (
     WEIGHT,
     add_run,
     log_weight,
+    write_strata,
 )
 from fewmax._kernels.cpu.screening.rounding import (
     LOG2_E,
@@ -69,12 +69,13 @@ class Table(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """A `Pool`, with its visits grouped by block. `members` and `log_q` may have no rows."""
+    """A `Pool`, with its visits grouped by block. `members`, `log_q` and `q` may have no rows."""
 
     width: int
     size: int  # S
     members: Words
     log_q: Floats
+    q: Floats
     visited: Ints  # the blocks. One past the last stands for padding
     visits: Ints  # those of visited[i] are visits[bounds[i] : bounds[i + 1]], as n · P + visit
     bounds: Ints
@@ -141,9 +142,27 @@ def uniform(stream: u32, index: int) -> f32:
 
 @inlined
 def _row_at(blocks: Blocks, block: int, slot: int) -> int:
-    if slot >= blocks.size:
+    if slot >= blocks.size or block >= greater(1, len(blocks.members)):
         return -1
     return blocks.members[block, slot] if len(blocks.members) else slot
+
+
+@inlined
+def _fetch(table: Table, rows: Words) -> None:
+    for i in range(len(rows)):
+        if rows[i] >= 0:
+            prefetch_row(table.weight, np.int64(rows[i]))
+            prefetch_row(table.bias, np.int64(rows[i]))
+
+
+@inlined
+def _fetch_part(table: Table, blocks: Blocks, group: int, part: int, parts: int) -> None:
+    """Of the rows of a later task's block, if they fit the cache."""
+    size = blocks.size
+    fits = size * table.weight.strides[0] <= RUN_BYTES
+    if fits and group < len(blocks.visited) and blocks.visited[group] < len(blocks.members):
+        members = blocks.members[blocks.visited[group]]
+        _fetch(table, members[part * size // parts : (part + 1) * size // parts])
 
 
 @helper
@@ -173,12 +192,10 @@ def _round_run(
             member = _row_at(blocks, block, start + step * blocks.width + lane)
             is_retired = member >= 0 and len(table.retired) > 0 and table.retired[member]
             rows[step * STRIP + lane] = -1 if is_retired else member
-    ahead, fetched = 1 + PREFETCH_BYTES // weight.strides[0], 0
+    ahead = 1 + PREFETCH_BYTES // weight.strides[0]
+    _fetch(table, rows[: lesser(ahead, count)])
     for place in range(count):
-        while fetched < lesser(place + ahead, count):
-            prefetch_row(weight, np.int64(rows[fetched]))
-            prefetch_row(table.bias, np.int64(rows[fetched]))
-            fetched += 1
+        _fetch(table, rows[place + ahead : lesser(place + ahead + 1, count)])
         row = rows[place]
         if row < 0:
             scales[place], offsets[place], outer[place] = 0, -np.inf, -np.inf
@@ -254,6 +271,9 @@ def scan_tasks(
                 for i in range(HEIGHT):
                     visit = u32(visits[top + lesser(i, height - 1)])
                     examples[i], turns[i] = visit // per_example, visit % per_example
+                if strips == 1:  # the next cluster's rows arrive while this one is scored
+                    tiles = -(-len(visits) // HEIGHT)
+                    _fetch_part(table, blocks, (task + threads) // parts, top // HEIGHT, tiles)
                 for strip in range(0, depth - TILE_STRIPS + 1, TILE_STRIPS):
                     score_strips(scores, queries, examples, classes, strip)
                 for strip in range(depth - depth % TILE_STRIPS, depth):
@@ -311,13 +331,9 @@ def _finish(
     n, visit, left = at
     levels, masses = out.levels[n, visit][left:], out.masses[n, visit][left:]
     winners, chances = out.winners[n, visit][left:], out.chances[n, visit][left:]
+    write_strata(state, log_unit, levels, masses, chances)
     for lane in range(STRIP):
-        level, mass, weight = state[LEVEL, lane], state[MASS, lane], state[WEIGHT, lane]
-        levels[lane] = level * f32(math.log(2)) + log_unit
-        masses[lane] = mass * f32(2.0**-HEADROOM) + f32(0) * log_unit
-        chances[lane] = weight / mass
-    for lane in range(STRIP):
-        slot = np.int64(state[DEPTH, lane]) * blocks.width + left + lane
-        winners[lane] = _row_at(blocks, block, slot) if state[MASS, lane] > 0 else -1
-        if len(blocks.log_q) and winners[lane] >= 0:
-            chances[lane] *= np.exp(blocks.log_q[block, slot])
+        slot = np.int32(state[DEPTH, lane]) * blocks.width + left + lane
+        winners[lane] = _row_at(blocks, block, slot)
+        if len(blocks.q) and winners[lane] >= 0:
+            chances[lane] *= blocks.q[block, slot]

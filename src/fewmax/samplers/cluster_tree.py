@@ -27,7 +27,8 @@ SPARE_ROOM, WIDTH = 1.5, 16  # a node has room for whole rows of a pool of this 
 BEAM, CHOICES = 8, 4
 TOP_WIDTH = 64
 SHARPNESS = 2000.0  # cosines times this leave the scan's draws no choice but the best
-RECENTRINGS = 8  # of each node in a sweep. Rows move together, so this matters more than moves
+RECENTRINGS = 16  # of each node in a sweep, since a cluster's rows move together
+RECENT = 4096  # targets. Their rows have just moved the most, so they are refreshed out of turn
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 
 
@@ -104,8 +105,7 @@ class Level:
         """A node that is almost empty starts again from one of the `seeds`."""
         members = self.members[nodes].long()
         is_small = (members != NONE).sum(1, keepdim=True) <= self.size // 8
-        seeds = seeds[torch.arange(len(nodes), device=nodes.device) % len(seeds)]
-        sums = torch.where(is_small, seeds, vectors.sums(members))
+        sums = torch.where(is_small, seeds[: len(nodes)], vectors.sums(members))
         self.centroids[nodes] = unit_length(sums)
 
 
@@ -117,32 +117,30 @@ def layout(num_classes: int) -> list[tuple[int, int]]:
     return levels
 
 
-def in_turn(step: Tensor, count: int, size: int) -> Tensor:
-    """`count` distinct numbers below `size`, spread evenly. Steps go through all of them."""
+def in_turn(start: Tensor, count: int, size: int) -> Tensor:
+    """`count` distinct numbers of an endless sequence that sweeps those below `size` evenly."""
     stride = max(1, int(GOLDEN_RATIO * size))
     while math.gcd(stride, size) > 1:
         stride += 1
-    turns = step * min(count, size) + torch.arange(min(count, size), device=step.device)
+    turns = start + torch.arange(min(count, size), device=start.device)
     return turns % size * stride % size
 
 
 class ClusterTree:
     """`levels[0]` holds the classes, and its nodes are the clusters.
 
-    `progress` counts the classes whose turn for a refresh has come.
+    Attributes:
+        progress: the number of classes whose turn for a refresh has come.
+        recent: the last RECENT targets, padded with NONE.
     """
 
-    def __init__(self, levels: list[Level], progress: Tensor) -> None:
-        self.levels, self.progress, self._is_fitted = levels, progress, False
+    def __init__(self, levels: list[Level], progress: Tensor, recent: Tensor) -> None:
+        self.levels, self.progress, self.recent, self._is_used = levels, progress, recent, False
 
     def is_new(self) -> bool:
         """Whether no class has had a turn. A GPU synchronises until one has."""
-        self._is_fitted = self._is_fitted or bool(self.progress)
-        return not self._is_fitted
-
-    def mark_fitted(self, classes: int) -> None:
-        self.progress += classes
-        self._is_fitted = True
+        self._is_used = self._is_used or bool(self.progress)
+        return not self._is_used
 
     @classmethod
     def empty(cls, num_classes: int, dim: int, device: torch.device) -> "ClusterTree":
@@ -151,7 +149,8 @@ class ClusterTree:
             slots = torch.full((items,), NONE, dtype=torch.int32, device=device)
             levels.append(Level(slots, torch.zeros(nodes, dim, device=device).float(), size))
             items = nodes
-        return cls(levels, torch.zeros((), dtype=torch.long, device=device))
+        progress = torch.zeros((), dtype=torch.long, device=device)
+        return cls(levels, progress, progress.new_full((RECENT,), NONE))
 
     def search(
         self, backend: Backend, queries: Tensor, wanted: Tensor, count: int, level: int = 0
@@ -172,16 +171,29 @@ class ClusterTree:
             pool = pool._replace(width=WIDTH, members=self.levels[index].members, visits=nodes)
         return nodes
 
-    def refresh(self, backend: Backend, rows: Vectors, turn: Tensor, count: int) -> None:
-        """One step of Lloyd's algorithm for `count` classes, and for their share of the nodes."""
+    def refresh(self, backend: Backend, rows: Vectors, count: int, urgent: Tensor) -> None:
+        """One step of Lloyd's algorithm, for the next `count` classes and their share of the nodes.
+
+        The `urgent` classes, which may repeat or be NONE, move too.
+        """
+        start, self._is_used = self.progress.clone(), True
+        self.progress += count
         for index, level in enumerate(self.levels):
             vectors = Vectors.rows_of(self.levels[index - 1].centroids) if index else rows
-            items = in_turn(turn, count, len(level.slots) - 1)
-            queries = vectors.of(items)
+            items = in_turn(start, count, len(level.slots) - 1)
             share = math.ceil(RECENTRINGS * len(items) / level.size)
-            nodes = in_turn(turn, share, len(level.centroids))
+            nodes = in_turn(RECENTRINGS * start // level.size, share, len(level.centroids))
+            items = items if index else _without_repeats(torch.cat([items, urgent]))
+            queries = vectors.of(items)
             level.recentre(nodes, vectors, queries)
             belongs = queries.any(1)
             level.remove(items.where(~belongs, NONE))
             level.move(items, self.search(backend, queries, belongs, CHOICES, index))
-            count = math.ceil(count / 4)  # more than its share: a misplaced node hides its classes
+            # Upper levels get more than their share: a misplaced node hides all its classes.
+            start, count = start // 4, math.ceil(count / 4)
+
+
+def _without_repeats(items: Tensor) -> Tensor:
+    ordered, order = items.sort(stable=True)
+    is_repeat = F.pad(ordered[1:] == ordered[:-1], (1, 0))
+    return items.scatter(0, order, ordered.masked_fill(is_repeat, NONE))

@@ -12,9 +12,9 @@ from fewmax._checks import as_ids, as_size
 from fewmax._compat import backward_pass_id
 from fewmax.candidates import Candidates
 from fewmax.samplers.base import LOCK, Sampler
-from fewmax.samplers.cluster_tree import NONE, ClusterTree, Level, layout
+from fewmax.samplers.cluster_tree import NONE, RECENT, ClusterTree, Level, layout
 
-STATE = ("cluster_slots", "parent_slots", "cluster_centroids", "cluster_progress")
+STATE = ("cluster_slots", "parent_slots", "cluster_centroids", "cluster_progress", "cluster_queue")
 # Release 0.1 kept finer clusters. They are derived from the table, so are made anew.
 OLD_STATE = ("class_slots", "node_slots", "centroids", "progress")
 OLD_NUM_HARD = 6
@@ -47,7 +47,7 @@ class HardNegatives(Sampler):
             class where that is cheaper than screening.
 
     Example:
-        >>> sampler = samplers.HardNegatives(samplers.Unigram(counts, 4096))
+        >>> sampler = samplers.HardNegatives(samplers.Unigram(counts, 8192))
         >>> Head(256, len(counts), sampler=sampler, sparse=True)(hidden, target).backward()
     """
 
@@ -144,11 +144,17 @@ class HardNegatives(Sampler):
         slots = [level.slots[:-1] for level in self._tree.levels]
         centroids = torch.cat([level.centroids for level in self._tree.levels])
         upper = torch.cat([slots[0][:0], *slots[1:]])
-        return slots[0].clone(), upper, centroids, self._tree.progress.clone()
+        return (
+            slots[0].clone(),
+            upper,
+            centroids,
+            self._tree.progress.clone(),
+            self._tree.recent.clone(),
+        )
 
     @torch.inference_mode(False)
     def _set_state(
-        self, classes: Tensor, nodes: Tensor, centroids: Tensor, progress: Tensor
+        self, classes: Tensor, nodes: Tensor, centroids: Tensor, progress: Tensor, recent: Tensor
     ) -> None:
         """The state may be of any number of classes: clusters and levels are cut or added."""
         levels, items = [], self.num_classes
@@ -163,7 +169,8 @@ class HardNegatives(Sampler):
             slots = F.pad(slots, (0, items - len(slots)), value=NONE)
             levels.append(Level(slots, F.pad(means.float(), (0, 0, 0, count - len(means))), size))
             items = count
-        self._tree = ClusterTree(levels, progress.to(torch.long, copy=True))
+        recent = recent.long().where((recent >= 0) & (recent < self.num_classes), NONE)
+        self._tree = ClusterTree(levels, progress.long().clamp(min=0), recent)
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if self._tree is not None:
@@ -198,7 +205,7 @@ class HardNegatives(Sampler):
 
 
 def _is_whole(state: list[Tensor]) -> bool:
-    if [each.dim() for each in state] != [1, 1, 2, 0] or not state[0].numel():
+    if [each.dim() for each in state] != [1, 1, 2, 0, 1] or not state[0].numel():
         return False
     sizes = [count for count, _ in layout(len(state[0]))]
-    return (len(state[1]), len(state[2])) == (sum(sizes[:-1]), sum(sizes))
+    return (len(state[1]), len(state[2]), len(state[4])) == (sum(sizes[:-1]), sum(sizes), RECENT)

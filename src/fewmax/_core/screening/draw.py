@@ -26,6 +26,7 @@ from fewmax._core.tables import Table
 from fewmax._kernels import backends
 from fewmax._kernels.problem import KeptDraw, Problem
 from fewmax._kernels.reference.scores import without_autocast
+from fewmax._peers import peers_of
 from fewmax.candidates import Candidates
 from fewmax.losses import ImportanceSampling, SampledSoftmax
 from fewmax.losses.base import fused_formula
@@ -101,14 +102,19 @@ def _with_uniform_targets(
     weights = max(1 - smoothing, 1e-12) * weights / total.where(total > 0, 1)
     share = smoothing * size / (problem.num_classes * NUM_UNIFORM)
     target = torch.cat([target, uniform.where(is_kept, NO_CLASS)], 1)
-    drawn, log_q = problem.candidates, problem.candidates.log_q.new_zeros(()).expand(target.shape)
-    if drawn.ids.shape[-1] and not _is_estimate(problem):  # the base draw may be used whole
-        with torch.no_grad():
-            log_q = draw.sampler.log_q(target.clamp(min=0))
+    drawn = problem.candidates
+    log_q, places = torch.zeros_like(uniform, dtype=drawn.target_log_q.dtype), None
+    if drawn.ids.shape[-1] and not _is_estimate(problem):  # the base draw may be taken whole
+        log_q = draw.sampler.log_q(uniform)
+        if drawn.replaces is not None:
+            strata = draw.sampler.base.draw_before_update(uniform, None, draw.generator).replaces
+            assert strata is not None
+            places = torch.cat([_as_lists(drawn.replaces), strata], 1)
+    log_q = torch.cat([_as_lists(drawn.target_log_q), log_q], 1)
     return problem._replace(
         target=target,
         target_weights=torch.cat([weights, share * is_kept.to(weights.dtype)], 1),
-        candidates=replace(drawn, target_log_q=log_q, replaces=None),
+        candidates=replace(drawn, target_log_q=log_q, replaces=places),
         ignore_index=NO_CLASS,
         label_smoothing=0.0,
         num_uniform=NUM_UNIFORM,
@@ -119,11 +125,16 @@ def _as_lists(target: Tensor) -> Tensor:
     return target[:, None] if target.dim() == 1 else target
 
 
-def _request(problem: Problem, table: Table, lists: ClassLists) -> Request:
-    """For the whole table. A target out of range is left for the loss to name."""
+def _known_targets(problem: Problem, table: Table) -> Tensor:
+    """(N, T), padded with NO_CLASS. A target out of range is left for the loss to name."""
     targets = _as_lists(problem.target)
     is_padding = targets == problem.ignore_index
-    targets = targets.clamp(0, table.num_classes - 1).masked_fill(is_padding, NO_CLASS)
+    return targets.clamp(0, table.num_classes - 1).masked_fill(is_padding, NO_CLASS)
+
+
+def _request(problem: Problem, table: Table, lists: ClassLists) -> Request:
+    """For a scan of the whole table."""
+    targets = _known_targets(problem, table)
     visits = targets.amax(1, keepdim=True) if targets.shape[1] > 1 else targets
     skipped = [each for each in lists if each is not None]
     if _is_estimate(problem):
@@ -179,13 +190,12 @@ def _with_clusters(
         check_range("candidate", shared.ids, table.num_classes)
     count = _count_for_shard(sampler.num_hard or NUM_HARD_WITH_CLUSTERS, table)
     with LOCK, without_autocast(hidden.device):
-        upkeep.fit_if_new(sampler, table, backend)
         tree, request = sampler._tree_for(table.weight), _request(problem, table, lists)
-        visits = tree.search(backend, hidden.float(), request.visits[:, 0] == 0, PROBES)
-        # An example that finds no cluster still scans the draw, by a visit to the empty last one.
-        visits[:, 0] = visits[:, 0].where(
-            visits[:, 0] >= request.visits[:, 0], len(tree.levels[0].centroids)
-        )
+        upkeep.fit_if_new(tree, table, backend)
+        has_target = request.visits[:, 0] == 0
+        visits = tree.search(backend, hidden.float(), has_target, PROBES)
+        # An example that finds no cluster still scans the draw: it visits the empty last block.
+        visits[:, 0].masked_fill_(has_target & (visits[:, 0] < 0), len(tree.levels[0].centroids))
         drawn = _on_shards(
             table,
             request._replace(visits=visits),
@@ -197,9 +207,10 @@ def _with_clusters(
             nodes = tree.levels[0].node_of(base.ids.clamp(0, table.num_classes - 1))
             is_covered = find_excluded(nodes, visits.where(visits >= 0, -2))
             problem = _beside_base(problem, table, drawn, lists, is_covered)
-        # Afterwards, since a base that learns has counted these targets, and clusters follow it.
-        if learns:
-            upkeep.take_step(sampler, table, backend, len(hidden))
+        if learns:  # afterwards, so that the pool does not depend on these targets
+            targets, peers = _known_targets(problem, table).flatten(), peers_of(sampler)
+            targets = peers.concatenate(targets) if peers else targets  # ranks keep one tree
+            upkeep.take_step(tree, table, backend, targets)
     kept = earlier_draw(seed, problem.target) if is_repeat else None
     kept = kept or KeptDraw(seed, problem.target, problem.candidates, problem.own)
     return problem._replace(candidates=kept.candidates, own=kept.own, kept=kept)

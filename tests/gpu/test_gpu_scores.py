@@ -53,7 +53,7 @@ def test_paired_scores_follow_the_formula(device, monkeypatch, options, sparse, 
 
 
 @pytest.mark.parametrize(
-    "options", [EVERY_OPTION, {"cosine": True, "label_smoothing": 0.1}], ids=names
+    "options", [EVERY_OPTION, {"cosine": True, "scale": 1, "label_smoothing": 0.1}], ids=names
 )
 def test_soft_targets_and_options_never_synchronise(device, refusing_syncs, options):
     head = Head(4, 6, sampler=samplers.Uniform(6, 6), sparse=True, device=device, **options)

@@ -170,3 +170,19 @@ def test_a_transformer_warms_up_and_its_layers_take_a_third_of_the_rate(toy_text
         assert moved.abs().max().item() == pytest.approx(expected, rel=0.01)
     trainer.step = trainer.steps // 10
     assert trainer.learning_rate() == 0.6
+
+
+def test_cudnns_lstm_never_runs_under_autocast(monkeypatch):
+    """CUDA's autocast would run it in float16, whatever type was asked for."""
+    network, seen = random_network(SETTINGS[0]).requires_grad_(False), []
+    network.lstm.register_forward_pre_hook(
+        lambda *_: seen.append(torch.is_autocast_enabled("cuda"))
+    )
+    monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda _: True))
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        network(torch.zeros(3, 2, dtype=torch.long))
+        seen.append(torch.is_autocast_enabled("cuda"))
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+    assert seen == [False, True]

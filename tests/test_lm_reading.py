@@ -126,6 +126,8 @@ def test_ids_are_refused_and_then_left_out(toy_model, tmp_path, fewmax, name):
         assert [line.split("\t")[0] for line in found] == expected
     with pytest.raises(InputError, match="not with ids"):
         lm.train(plain, settings=TINY, ids=True)
+    table = write(tmp_path / "table", (f"u{n},{line}" for n, line in enumerate(LINES)))
+    assert "is a table" in fewmax("lm", "score", toy_model, table, "--ids", status=1).err
 
 
 def test_sequences_of_item_numbers_have_no_ids(tmp_path):

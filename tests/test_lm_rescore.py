@@ -50,6 +50,13 @@ def spreadsheet(folder):
     return folder / "list.tsv"
 
 
+def data_frame(folder):
+    lines = (
+        f"{n},{text},{score},{name},x,{rank}," for n, (name, rank, score, text) in enumerate(rows())
+    )
+    return write(folder / "list.csv", [",Text,score,utterance,speaker,rank,", *lines])
+
+
 def moses(folder):
     line = "{0} ||| {3} |0-1|  ||| LM0= -36.1 WordPenalty0= -7 ||| {2} ||| 0-0 1-1"
     return write(folder / "nbest", (line.format(*row) for row in rows()))
@@ -104,7 +111,7 @@ def espnet_1(folder):
 
 
 @pytest.mark.parametrize(
-    "form", [table, spreadsheet, moses, marian, kaldi, espnet, espnet_1, *TABLES]
+    "form", [table, spreadsheet, data_frame, moses, marian, kaldi, espnet, espnet_1, *TABLES]
 )
 def test_each_tools_list_gives_the_same(toy_model, tmp_path, fewmax, form):
     source = form(tmp_path)
@@ -317,7 +324,7 @@ def test_the_interval_is_that_of_a_mean():
         (["a\t1\t-1,5\tthe"], "line 1: the score '-1,5'"),
         (["a\t-1.5\t1\tthe"], "line 1: the rank '-1.5'"),
         (["a\t1\t-1\t-2\tthe"], "line 1: there are more than the four fields"),
-        (["id\tscore\trank\ttext"], "line 1: the columns must be"),
+        (["id\tcost\trank\ttext"], "line 1: the columns must have"),
         (["id\trank\tscore\ttext"], "has no hypotheses"),
         (["a\t1\t-1\tthe", "b\t1\t-1\tthe", "a\t2\t-2\tthe"], "line 3: 'a' has no rank 1"),
         (["a\t0\t-1\tthe", "b\t0\t-1\tthe", "a\t1\t-2\tthe"], "has 'a' in two places"),
@@ -357,6 +364,7 @@ def test_references_that_do_not_match_are_named(toy_model, tmp_path, fewmax):
         (["0 the", "0 the"], 1, "line 2: '0' comes twice"),
         (["0", "1", "2"], 1, "has no words"),
         ([f"{n} the" for n in range(7)], 1, "no hypotheses for 4 of the 7 utterances"),
+        (["0\tthe noun1\tspeaker"], 1, "more fields than an id and a text"),
         (["0 " + "a" * 2**20 + "a"], 1, "longer than the limit"),
     ]:
         write(tmp_path / "text", lines)

@@ -191,8 +191,8 @@ def compare(
     paragraph(
         "NS is negative sampling. "
         * has_ns
-        + "'match' is the seconds to the full softmax's best perplexity. Scores are "
-        "log-probabilities only where log Z is near 0."
+        + "'match' is the seconds to the full softmax's best perplexity. A model "
+        "normalises itself where log Z is near 0."
     )
     paragraph(f"Saved in {printable(str(out))}.")
     note("")

@@ -18,6 +18,7 @@ _NBEST_LINE = re.compile(
     r'[^\t]++\t *+"?[0-9]++"? *+\t *+"?[-+]?[0-9.]++(?:[eE][-+]?[0-9]++)?"? *+(\t|$)'
     r"|\s*+[0-9]++ *+\|\|\|.*\|\|\|"
 )
+_ID_IN_A_TABLE = re.compile(r'[^\s,;]++[,;]\S|\S++\s++".*"$')
 _DIGIT = re.compile("[0-9]")
 
 
@@ -83,6 +84,12 @@ class Reading:
             raise InputError(
                 f"{name} has numbers in fields before its text, as an n-best list does, which "
                 f"`fewmax lm rescore` reads. {otherwise}"
+            )
+        in_tables = sum(map(bool, map(_ID_IN_A_TABLE.match, lines)))
+        if self.ids and len(lines) >= MIN_LINES and in_tables > 0.9 * len(lines):
+            raise InputError(
+                f"{name} is a table with commas, semicolons or quotes. Save it with a space or a "
+                f"tab after each id, and without quotes. {otherwise}"
             )
         if not self.ids and len(lines) >= least and _start_with_ids(lines, spelling):
             raise InputError(

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby, islice, zip_longest
+from itertools import chain, groupby, islice, starmap, zip_longest
 from operator import itemgetter
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +22,7 @@ FORMS = (
     "`number ||| text ||| features ||| score`; or it is the folder that Kaldi or ESPnet wrote"
 )
 _SORT = "an utterance's lines must follow one another, as after `sort -s -k1,1`"
+_TITLES = ("utt(erance)?(_?id)?|id", "rank", "score", "text|hyp(othesis)?")
 _MOSES_LINE = re.compile(r"\s*+[0-9]++\s*+\|\|\|.*\|\|\|")
 _KALDI_KEY = re.compile(r"(\S+)-([0-9]{1,9})")
 _PHRASE_SPAN = re.compile(r"(?<!\S)\|[0-9]+-[0-9]+\|(?!\S)")  # from Moses's -report-segmentation
@@ -124,15 +125,30 @@ def _read_file(source: Source, encoding: str) -> Iterator[Utterance]:
         )
     separator = next((x for x in "\t;," if first.text.split(x, 2)[2:]), "\t")
     is_quoted = first.text.startswith('"') or f'{separator}"' in first.text
-    fields = table_row(first.text, separator, is_quoted)
-    if len(fields) == 4 and not re.search("[0-9]", fields[1] + fields[2]):  # the columns' titles
-        if "score" not in fields[2].lower():
-            raise first.error("the columns must be utterance, rank, score and text, in that order")
-    else:
-        lines = chain([first], lines)
-    rows = ((table_row(line.text, separator, is_quoted), line) for line in lines)
-    filled = (_table(row, line) for row, line in rows if any(map(str.strip, row)))
-    return _refusing_costs(_group(filled), first.file)
+    rows = ((table_row(x.text, separator, is_quoted), x) for x in chain([first], lines))
+    filled = ((row, line) for row, line in rows if any(map(str.strip, row)))
+    titles = table_row(first.text, separator, is_quoted)
+    if len(titles) >= 4 and not re.search("[0-9]", titles[1] + titles[2]):
+        columns, padding = _columns(titles, first), [""] * len(titles)
+        next(filled)
+        filled = (
+            ([*map([*row, *padding].__getitem__, columns), *row[len(titles) :]], line)
+            for row, line in filled
+        )
+    return _refusing_costs(_group(starmap(_table, filled)), first.file)
+
+
+def _columns(titles: list[str], line: _Line) -> list[int]:
+    """Where the utterance, the rank, the score and the text are."""
+    found = [
+        [place for place, title in enumerate(titles) if re.fullmatch(name, title.strip().lower())]
+        for name in _TITLES
+    ]
+    if all(len(places) == 1 for places in found):
+        return [places[0] for places in found]
+    if len(titles) > 4 or "score" not in titles[2].lower():
+        raise line.error("the columns must have the titles utterance, rank, score and text")
+    return [0, 1, 2, 3]
 
 
 def _table(row: list[str], line: _Line) -> _Hypothesis:

@@ -17,7 +17,7 @@ class References:
     def __init__(self, source: Source, encoding: str, first_utterance: str) -> None:
         self.name, self._taken = name_of(source), 0
         lines = list(read_lines(source, encoding))
-        keyed = _keyed(lines, first_utterance)
+        keyed = _keyed(lines, first_utterance, self.name)
         if keyed and keyed[0][1].lower() in _ID_TITLES and keyed[0][1] != first_utterance:
             del keyed[0]
         numbers = sum(key.isdecimal() for _, key, _ in keyed)
@@ -55,15 +55,29 @@ class References:
         return list(rest.values())
 
 
-def _keyed(lines: list[str], known_id: str) -> list[tuple[int, str, str]]:
+def _keyed(lines: list[str], known_id: str, name: str) -> list[tuple[int, str, str]]:
     """The number, the id and the text of each line. A known id shows how the table was saved."""
     numbered = [(number, line.strip()) for number, line in enumerate(lines, 1) if line.strip()]
     for separator in "\t,; ":
         quoted, bare = f'"{known_id}"{separator}', known_id + separator
         starts = (quoted,) if separator == " " else (quoted, bare)
+        if separator in ",;" and known_id.isdecimal() and not _is_numbered(lines, separator):
+            continue  # a plain sentence may start with "0,"
         if sample := next((line for _, line in numbered if line.startswith(starts)), ""):
             is_quoted = sample.startswith(quoted) or all(x.endswith('"') for _, x in numbered)
             rows = [(n, table_row(line, separator, is_quoted)) for n, line in numbered]
-            return [(n, key.strip(), separator.join(rest)) for n, (key, *rest) in rows if key]
+            for number, row in rows:
+                # Tabs alone may stand between words, but beside spaces they part columns.
+                if any(map(str.strip, row[2:])) and separator != " " and " " in "".join(row):
+                    raise InputError(
+                        f"{name}, line {number:,}: there are more fields than an id and a text"
+                    )
+            return [(n, key.strip(), " ".join(rest)) for n, (key, *rest) in rows if key]
     rows = [(number, line.split(maxsplit=1)) for number, line in numbered]
     return [(number, key, "".join(rest)) for number, (key, *rest) in rows]
+
+
+def _is_numbered(lines: list[str], separator: str) -> bool:
+    return 2 * sum(line.partition(separator)[0].strip('"').isdecimal() for line in lines) > len(
+        lines
+    )

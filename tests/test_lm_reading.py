@@ -81,8 +81,7 @@ def test_a_text_that_is_all_validation_text_is_refused(tmp_path):
 
 def test_copies_of_the_held_out_text_are_left_out_too(tmp_path):
     text = write(tmp_path / "text", TRAIN * 6)
-    with pytest.warns(UserWarning, match="repeat the validation text"):
-        corpus = read_corpus(text, None, TINY)
+    corpus = read_corpus(text, None, TINY)
     trained, held_out = lines_of(corpus, corpus.train), lines_of(corpus, corpus.valid)
     assert len(trained) > 0.8 * 6 * len(TRAIN)
     assert not set(held_out) & set(trained)

@@ -100,7 +100,7 @@ def read_corpus(
         vocabulary, min_count = vocabulary_without(left_out)
         valid_ids = vocabulary.encode(stream.tokens)[_take(stream, held_out)]
     else:
-        held_out = left_out = np.empty((0, 2), np.intp)
+        left_out = np.empty((0, 2), np.intp)
         vocabulary, min_count = vocabulary_without(left_out)
         blocks = reading.blocks([valid], Spelling(tokenizer, vocabulary))
         valid_stream = stream_file(valid, blocks, tokenizer)
@@ -109,11 +109,6 @@ def read_corpus(
             if len(left_out := _copies_of(valid_stream, stream, name_of(valid), names)):
                 vocabulary, min_count = vocabulary_without(left_out)
         valid_ids = valid_stream.renumber(vocabulary.encode(valid_stream.tokens))
-    if copied := size_of(left_out) - size_of(held_out):
-        warnings.warn(
-            f"{copied:,} tokens of {names} repeat the validation text, and are left out",
-            stacklevel=2,
-        )
     for start, end in left_out.tolist():
         stream.ids[start:end] = len(stream.tokens)
     train = stream.renumber(np.append(vocabulary.encode(stream.tokens), np.int32(LEFT_OUT)))
@@ -196,7 +191,12 @@ def _copies_of(valid: Stream, text: Stream, valid_name: str, names: str) -> Span
             f"most of {names} is also in the validation text, {valid_name}. "
             f"Give {option('valid')} another text, or leave it out to have some held out"
         )
-    return spans if copies.is_leak(size_of(spans), len(valid.ids)) else spans[:0]
+    if not copies.is_leak(copied := size_of(spans), len(valid.ids)):
+        return spans[:0]
+    warnings.warn(
+        f"{copied:,} tokens of {names} repeat the validation text, and are left out", stacklevel=2
+    )
+    return spans
 
 
 def _hold_out(

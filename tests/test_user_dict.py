@@ -21,7 +21,7 @@ ENTRIES = (("云计算", 5), ("哈利·波特", None), ("β受体", None))
         "云计算 5\n哈利·波特\nβ受体\n".encode(),
         "云计算\t 5 n\r\n\r\n 哈利·波特 nr\r\nβ受体".encode("utf-8-sig"),
         "云计算\u30005\n哈利·波特\nβ受体 n\n".encode("utf-16"),
-        '"word","freq"\n"云计算",5.0\n"哈利·波特",\n,\n"β受体",\n'.encode(),
+        'Our terms,\n"word","freq"\n"云计算",5.0\n"哈利·波特",\n,\n"β受体",\n'.encode(),
         "云计算;5;n\n哈利·波特;;nr\nβ受体;;\n".encode(),
         '"云计算"\t"5"\n"哈利·波特"\t\n"β受体"\t\n'.encode(),
     ],
@@ -56,6 +56,7 @@ def test_mistakes_are_named(tmp_path):
         ("\n", "has no words"),
         ("云计算，5\n", "line 1: '云计算，5'"),
         ("·" * 257, "limit of 256"),
+        ("甲\n乙\n云计算 1,200 n\n", "line 3.*plain digits"),
     ):
         path.write_text(text, "utf-8")
         with pytest.raises(InputError, match=message):

@@ -13,9 +13,11 @@ from fewmax.text.reader import Source, name_of, read_lines
 # Words in the file's order, each with its frequency or None. JSON stores it as a list of pairs.
 UserDict = tuple[tuple[str, int | None], ...]
 
-MAX_FREQUENCY, MAX_WORD_CHARACTERS = 2**40, 256
+MAX_FREQUENCY, MAX_WORD_CHARACTERS, MAX_CAPTIONS = 2**40, 256, 4
 # What follows the word. A spreadsheet may have made 5 into 5.0.
-_DETAILS = re.compile(r"(?:([0-9]+)(?:\.0*)?(?: |$))?[A-Za-z]*")
+_DETAILS = re.compile(r"(?:(\d+)(?:\.0?)?(?: |$))?[A-Za-z]*")
+_OTHER_NUMBER = re.compile(r"-?\d[-+.,\dE]*( \d{3})*( [A-Za-z]+)?", re.IGNORECASE)
+_FORM = "a line is a word, and then perhaps a whole frequency and a tag"
 _TITLES = re.compile(r"(?i)(word|term|token)s?( freq(uency)?| count)?( tag| pos)?")
 _JOINED_BY_JIEBA = re.compile(r"[\u4e00-\u9fd5A-Za-z0-9+#&._%-]+")
 _SEPARATOR = re.compile("[,，。]")  # a long text is cut into blocks at these
@@ -35,20 +37,27 @@ def read_user_dict(source: Source, encoding: str = "utf-8") -> UserDict:
                 f"{name}, line {number:,}: a word of {option('user_dict')} is longer than the "
                 f"limit of {MAX_WORD_CHARACTERS} characters; it starts {word[:20]!r}"
             )
-        if not entries and _TITLES.fullmatch(" ".join(fields)):
-            continue
-        if not details or _SEPARATOR.search(word):
+        if len(entries) < MAX_CAPTIONS and len(fields) > 1 and _TITLES.fullmatch(" ".join(fields)):
+            entries, skipped = [], []  # what stands above the titles is a caption
+        elif (
+            not details
+            and _OTHER_NUMBER.fullmatch(" ".join(fields[1:]))
+            and (separator != " " or not fields[1].isdecimal())
+        ):
+            raise InputError(
+                f"{name}, line {number:,}: {line!r:.60}; its frequency must be a whole number in plain digits"
+            )
+        elif not details or _SEPARATOR.search(word):
             skipped.append(f"line {number:,}: {line!r:.60}")
         else:
             digits = details[1] and (details[1].lstrip("0")[:20] or "0")
             entries.append((word, min(int(digits), MAX_FREQUENCY) if digits else None))
-    form = "a line is a word, and then perhaps a whole frequency and a tag"
     if len(skipped) >= len(entries):
         problem = f", {skipped[0]}" if skipped else " has no words"
-        raise InputError(f"{name}{problem}; in {option('user_dict')}, {form}")
+        raise InputError(f"{name}{problem}; in {option('user_dict')}, {_FORM}")
     if skipped:
         warnings.warn(
-            f"{name}, {skipped[0]}: {form}, and a word cannot hold a space, a comma or 。; "
+            f"{name}, {skipped[0]}: {_FORM}, and a word cannot hold a space, a comma or 。; "
             f"lines skipped for that: {len(skipped):,}",
             stacklevel=2,
         )

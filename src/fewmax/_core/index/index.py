@@ -161,7 +161,7 @@ class Index:
     ) -> tuple[Scores, Ints]:
         """The scores are those before the link."""
         head, keys = self._head, left_out.sorted_keys()
-        longest = int(np.bincount(examples_of(keys)).max()) if len(keys) else 0
+        longest = len(keys) if len(flat) < 2 else int(np.bincount(examples_of(keys)).max(initial=0))
         level = level_for(self._levels, depth_for(k, left_out.mask, longest), deeper_than)
         if level is None or not flat.shape[0]:
             with torch.no_grad(), without_autocast(flat.device):

@@ -21,7 +21,7 @@ _ANSWER = re.compile("answer|target|expected|solution|gold")
 _SECTION = re.compile("section|category|type|relation")
 _LABEL = re.compile(f"{_SECTION.pattern}|pos|tag|label|lang(uage)?|notes?|comments?")
 _TITLE = re.compile("word|term|score|rating|sim|human|mean|gold")
-_MISSING = re.compile("na|nan|null|none|")
+_MISSING = re.compile("na|nan|inf(inity)?|null|none|")
 
 
 def read_titles(fields: list[str], body: list[Row], table: Table) -> list[str]:

@@ -185,6 +185,8 @@ def test_a_sparse_exclude_is_its_padded_lists(is_plain, monkeypatch):
     monkeypatch.setattr("fewmax._core.filters.is_plain_array", lambda tensor: is_plain)
     for exclude in (matrix.to_sparse_csr(), matrix.to_sparse()):
         torch.testing.assert_close(head.topk(hidden, 8, exclude=exclude), expected)
+    for_all = head.topk(hidden, 8, exclude=matrix[:1].to_sparse_csr())
+    torch.testing.assert_close(for_all, head.topk(hidden, 8, exclude=lists[:1, :1]))
     for wrong in (matrix[:2], matrix[:, 1:]):
         with pytest.raises(ValueError, match=r"expected \(6, 700\)"):
             head.topk(hidden, 8, exclude=wrong.to_sparse_csr())

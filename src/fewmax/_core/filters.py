@@ -95,7 +95,8 @@ def make_filter(
         return Filter(mask)
     if isinstance(exclude, Tensor) and exclude.layout != torch.strided:
         lists = Pairs.of_sparse("exclude", exclude, hidden, num_classes)
-        is_shared = len(exclude) == 1 != hidden.shape[:-1].numel()
+        if is_shared := len(exclude) == 1 != hidden.shape[:-1].numel():
+            hidden = hidden.new_empty(1)
     else:
         exclude = as_ids("exclude", exclude)
         if is_shared := _is_one_long_list(exclude, hidden):

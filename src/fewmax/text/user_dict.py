@@ -45,7 +45,7 @@ def read_user_dict(source: Source, encoding: str = "utf-8") -> UserDict:
             and (separator != " " or not fields[1].isdecimal())
         ):
             raise InputError(
-                f"{name}, line {number:,}: {line!r:.60}; its frequency must be a whole number in plain digits"
+                f"{name}, line {number:,}: {line!r:.60}; write its frequency in plain digits"
             )
         elif not details or _SEPARATOR.search(word):
             skipped.append(f"line {number:,}: {line!r:.60}")

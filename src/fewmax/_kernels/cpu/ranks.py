@@ -113,7 +113,7 @@ def _without_own(
 
 
 @parallel
-def _count(
+def _count_reaching(
     thread: int,
     threads: int,
     counts: Ints,
@@ -145,7 +145,7 @@ def count_reaching(
     lengths = CELLS, width, TALLIES * (highs.shape[1] + 2)
     scratch = tuple(np.empty((threads, length + 16), np.int32) for length in lengths)
     bars = array(own), array(lows), array(highs)
-    _count(threads, array(counts), array(scores), bars, (near, sizes), scratch)
+    _count_reaching(threads, array(counts), array(scores), bars, (near, sizes), scratch)
     examples = np.repeat(np.arange(height), sizes)
     places = np.arange(len(examples)) - (sizes.cumsum() - sizes)[examples]
     return torch.from_numpy(np.stack([examples, near[examples, places]]))

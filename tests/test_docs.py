@@ -36,7 +36,7 @@ def test_a_line_that_does_not_run_is_a_failure(code):
 
 
 @pytest.mark.parametrize("name", [name for name in blocks("python") if name not in ELSEWHERE])
-@pytest.mark.filterwarnings("error::UserWarning:example")
+@pytest.mark.filterwarnings("error::UserWarning:example", "ignore:Sparse CSR tensor support")
 def test_example_runs(name, tmp_path, monkeypatch):
     if "import gensim" in (code := blocks("python")[name]) or "from gensim" in code:
         pytest.importorskip("gensim")

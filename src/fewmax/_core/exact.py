@@ -254,7 +254,7 @@ class ExactMethods(TableHead):
         return Scorer(bias, *by_class, table.transform, self.loss.link, backend)
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _rounds_products(device_type: str) -> bool:
     """Whether torch is set to multiply float32 matrices in TF32 or bfloat16."""
     library = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device_type)

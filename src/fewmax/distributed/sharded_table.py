@@ -8,8 +8,8 @@ from torch.nn import functional as F
 
 from fewmax._core.blocks import SPAN, Scorer
 from fewmax._core.blockwise import Bars
-from fewmax._core.class_lists import NO_CLASS
-from fewmax._core.filters import Filter, Pairs
+from fewmax._core.class_lists import NO_CLASS, Pairs
+from fewmax._core.filters import Filter
 from fewmax._core.tables import Table, classes_of, drawn_ids, on_rows
 from fewmax._kernels.problem import Problem
 from fewmax._kernels.reference.scores import gather_rows

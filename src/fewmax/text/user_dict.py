@@ -24,7 +24,7 @@ _SEPARATOR = re.compile("[,，。]")  # a long text is cut into blocks at these
 
 
 def read_user_dict(source: Source, encoding: str = "utf-8") -> UserDict:
-    name, entries, skipped = name_of(source), list[tuple[str, int | None]](), []
+    name, entries, skipped = name_of(source), list[tuple[str, int | None]](), list[str]()
     lines = {n: line for n, line in enumerate(read_lines(source, encoding), 1) if line.strip()}
     separator = next((sign for sign in ",;|" if all(sign in line for line in lines.values())), " ")
     for number, line in lines.items():

@@ -118,7 +118,7 @@ def update(
         may_have_moved: booleans, for every class of the head.
     """
     coder, sizes, members = _Coder(arrays, vectors), arrays["list_sizes"], arrays["members"]
-    old = np.repeat(np.arange(len(sizes)), sizes), members, arrays["codes"]
+    lists, codes = np.repeat(np.arange(len(sizes)), sizes), arrays["codes"]
     size = max(len(may_have_moved), members.max() + 1)
     is_wanted, has_good_code, is_stale = np.zeros((3, size), bool)
     is_wanted[classes.numpy()] = True
@@ -126,13 +126,13 @@ def update(
     has_good_code[members] = ~is_suspect[members]
     suspects = np.flatnonzero(is_suspect[members])
     for start in range(0, len(suspects), SPAN):
-        lists, ids, codes = (part[suspects[start : start + SPAN]] for part in old)
-        errors, least_errors = coder.errors((lists, ids, codes))
+        ids = members[part := suspects[start : start + SPAN]]
+        errors, least_errors = coder.errors((lists[part], ids, codes[part]))
         is_stale[ids[errors > STALE_ERROR * least_errors]] = True
         has_good_code[ids[errors <= coder.largest_error]] = True
     stays = is_wanted & has_good_code & ~is_stale
     new, kept = torch.from_numpy(np.flatnonzero(is_wanted & ~stays)), stays[members]
-    entries = [(old[0][kept], members[kept], old[2][kept]), *coder.place(new)]
+    entries = [(lists[kept], members[kept], codes[kept]), *coder.place(new)]
     outliers = np.concatenate([arrays["outliers"][stays[arrays["outliers"]]], *coder.outliers])
     return arrays | _joined(entries, len(sizes)) | {"outliers": outliers}, len(new)
 

@@ -26,7 +26,7 @@ def describe(table: Table, offsets: Tensor) -> dict[str, Any]:
         rows = rows.detach().to("cpu", torch.float32)[: len(part)]
         is_live = part[: len(rows)] > -torch.inf
         rows = rows.contiguous() if is_live.all() else rows[is_live]
-        checksum = zlib.crc32(array(rows), checksum)
+        checksum = zlib.crc32(array(rows).ravel().data, checksum)
     options = [transform.scale, transform.softcap, transform.cosine, transform.inner_bias]
     return {"size": list(table.weight.shape), "score options": options, "weight": checksum}
 

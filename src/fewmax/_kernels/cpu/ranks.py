@@ -40,7 +40,7 @@ def _count_few(counts: Ints, row: Floats, lows: Floats, highs: Floats, near: Int
                 sure = np.int32(sure + np.int32(run[j] >= high))
                 maybe = np.int32(maybe + np.int32(run[j] >= low))
             counts[bar] += sure
-            has_near |= maybe > sure
+            has_near |= bool(maybe > sure)
         for j in range(len(run) if has_near else 0):
             near[found], is_near = start + j, False
             for bar in range(len(highs)):
@@ -67,7 +67,7 @@ def _count_many(
         first, last = _cell(lows[bar], lowest, scale), _cell(highs[bar], lowest, scale)
         grid[filled:first] = bar * TALLIES
         grid[max(filled, first) : last + 1] = unsure
-        filled = last + 1
+        filled = int(last) + 1
     grid[filled:], tallies[:] = bars * TALLIES, 0
     for j in range(len(row)):
         cells[j] = _cell(row[j], lowest, scale)
@@ -85,7 +85,7 @@ def _count_many(
             maybe = np.int32(maybe + np.int32(score >= lows[bar]))
         tallies[sure * TALLIES] += 1
         near[found] = near[place]
-        found += maybe > sure
+        found += int(maybe > sure)
     total = 0
     for bar in range(bars, 0, -1):
         for tally in range(TALLIES):
@@ -143,9 +143,11 @@ def count_reaching(
     threads, (height, width) = thread_count(), scores.shape
     near, sizes = np.empty((height, width), np.int32), np.empty(height, np.int64)
     lengths = CELLS, width, TALLIES * (highs.shape[1] + 2)
-    scratch = tuple(np.empty((threads, length + 16), np.int32) for length in lengths)
+    grid, cells, tallies = (np.empty((threads, length + 16), np.int32) for length in lengths)
     bars = array(own), array(lows), array(highs)
-    _count_reaching(threads, array(counts), array(scores), bars, (near, sizes), scratch)
+    _count_reaching(
+        threads, array(counts), array(scores), bars, (near, sizes), (grid, cells, tallies)
+    )
     examples = np.repeat(np.arange(height), sizes)
     places = np.arange(len(examples)) - (sizes.cumsum() - sizes)[examples]
     return torch.from_numpy(np.stack([examples, near[examples, places]]))

@@ -53,7 +53,7 @@ def main(folder: Path, text: Path) -> None:
     for flag in FLAGS:
         errors = (abs(a - b).max() for a, b in zip(means[flag], means["--exact"], strict=True))
         times = f"{seconds[flag]:.1f}", f"{seconds['--exact'] / seconds[flag]:.1f}"
-        rows.append([f"`score {flag}`", *times, *(f"{error:.3f}" for error in errors)])
+        rows.append([f"score {flag}", *times, *(f"{error:.3f}" for error in errors)])
     print_table(["", "seconds", "speed-up", "worst odd line, nats a token", "worst line"], rows)
 
 

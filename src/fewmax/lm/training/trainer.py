@@ -20,7 +20,6 @@ from fewmax.lm.settings import Settings
 from fewmax.lm.storage.folder import Record
 from fewmax.lm.training.plan import window_bounds
 from fewmax.optim.state import has_idle_rows
-from fewmax.samplers.table import is_obsolete
 
 MAX_GRADIENT_NORM = 1.0
 WARM_UP_STEPS, WARM_UP_SHARE = 200, 0.05  # of a run, whichever ends first
@@ -222,9 +221,12 @@ def _under(prefix: str, arrays: Arrays) -> Arrays:
 
 
 def _shapes(arrays: Arrays) -> dict[str, object]:
-    """Types and shapes, without a carried state's length or a GPU's random state."""
+    """Types and shapes, without a carried state's length or a GPU's random state.
+
+    The sampler checks its own state, whose form differs between releases.
+    """
     return {
         name: (each.dtype, each.shape[name.startswith("carried.") :])
         for name, each in arrays.items()
-        if name != "random.cuda" and not is_obsolete(name)
+        if name != "random.cuda" and ".sampler." not in name
     }

@@ -75,6 +75,24 @@ def test_a_screened_draw_and_the_clusters_together_estimate_z_without_bias(backe
     assert abs(ratios.mean() - 1) < 0.01
 
 
+@pytest.mark.parametrize("draw", ["stratified", "independent"])
+def test_sampled_softmax_rests_at_the_true_distribution(draw):
+    head, hidden, _ = fitted(
+        samplers.Unigram(torch.rand(V) + 0.5, 4, draw=draw), loss=losses.SampledSoftmax()
+    )
+    head.sampler.num_hard, head.reduction = 2, "sum"
+    hidden = 0.45 * hidden[:1].expand(200, D)
+    p = head.log_prob(hidden[0]).detach().exp()
+    head(hidden, p.multinomial(200, True))
+    head.sampler.eval()
+    for _ in range(repeats := 150):
+        head(hidden, p.multinomial(200, True)).backward()
+    order = p.argsort()
+    thirds = (3 * p[order].cumsum(0)).long().clamp(max=2)
+    pulls = torch.zeros(3).index_add(0, thirds, head.bias.grad[order]) / (repeats * 200 / 3)
+    assert pulls.abs().max() < 0.05
+
+
 @pytest.mark.parametrize("top", [4096, 4])
 def test_the_draws_are_the_targets_competitors(top, monkeypatch):
     monkeypatch.setattr(cluster_tree, "MOST_AT_TOP", top)

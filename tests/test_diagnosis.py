@@ -131,7 +131,7 @@ def test_hard_negatives_are_advised_where_they_are_the_cheaper_mend(clock, class
     found = fewmax.diagnose(*in_communities(classes, 16), num_samples=[64, 190], draws=8)
     assert found.hard_negatives.error < 0.5 * found.trials[0].error
     assert "The draw misses the targets' competitors" in found.advice[0]
-    assert ("Wrap the sampler in samplers.HardNegatives" in str(found)) == is_cheaper
+    assert ("Screen it, as samplers.HardNegatives" in str(found)) == is_cheaper
     assert (found.recommended == 16) == is_cheaper
 
 
@@ -140,6 +140,22 @@ def test_hard_negatives_are_not_tried_where_nothing_is_missed_or_the_loss_refuse
     assert not fewmax.diagnose(head, hidden / 100, target, draws=2).hard_negatives
     refusing = in_communities(400, 4, losses.NegativeSampling())
     assert not fewmax.diagnose(*refusing, draws=2).hard_negatives
+
+
+@pytest.mark.parametrize(
+    ("num_hard", "advice"),
+    [
+        (None, "it takes the exact loss"),
+        (2, "Raise num_hard"),
+        (64, "Keep screening: the gradient"),
+    ],
+)
+def test_a_screened_head_is_judged_by_its_own_draw(num_hard, advice):
+    head, hidden, target = in_communities(400, 4)
+    head.sampler = samplers.HardNegatives(head.sampler, num_hard=num_hard)
+    found = fewmax.diagnose(head, hidden, target, draws=4)
+    assert len(found.trials) == 1
+    assert advice in found.advice[0]
 
 
 def test_in_batch_is_given_the_size_of_its_draw():

@@ -310,3 +310,52 @@ def test_real_training_recovers_a_distribution_for_each_context(loss, per_exampl
 def test_each_deliberate_fault_still_has_its_place(name):
     fault = mutate.FAULTS[name]
     assert (mutate.ROOT / "src/fewmax" / fault.file).read_text("utf-8").count(fault.right) == 1
+
+
+def every_screened_outcome(backend, rough_scores, p):
+    """Each (target, draw) with its probability, for a scan that saw `rough_scores`.
+
+    A target's Q and group are the kernels' own. test_screening_kernels.py shows that the groups
+    draw independently, and each class as often as that Q says.
+    """
+    classes = torch.arange(len(p))
+    sampler, spy = samplers.HardNegatives(samplers.Uniform(len(p), 1), num_hard=3), SeesCandidates()
+    zeros = torch.zeros(len(p), 1)
+    options = {"bias": rough_scores, "backend": backend}
+    sampled_loss(zeros, zeros, classes, sampler(classes), loss=spy, **options)
+    log_q, groups = spy.drawn.target_log_q.double(), spy.drawn.replaces
+    draws = torch.cartesian_prod(*[classes[groups == j] for j in range(3)])
+    target, ids = classes.repeat_interleave(len(draws)), draws.repeat(len(p), 1)
+    chances = p[target] * log_q[ids].sum(1).exp()
+    assert float(chances.sum()) == pytest.approx(1, abs=1e-3)
+    return target, Candidates(ids, log_q[ids], log_q[target], groups[target]), chances
+
+
+class SeesCandidates(losses.NCE):
+    def __call__(self, target_scores, noise_scores, target, candidates):
+        self.drawn = candidates
+        return super().__call__(target_scores, noise_scores, target, candidates)
+
+
+def screened_loss_and_gradient(loss, backend, error):
+    """At the true distribution, where the scan's scores are off by about `error`."""
+    p = torch.tensor([30, 5, 9, 2, 12, 1, 7, 4, 6, 3], dtype=torch.float64) / 79
+    rough = p.log().float() + error * torch.randn(len(p))
+    target, drawn, chances = every_screened_outcome(backend, rough, p)
+    bias, zeros = p.log().requires_grad_(), torch.zeros(len(target), 1).double()
+    each = sampled_loss(zeros, zeros[:10], target, drawn, loss=loss, bias=bias, reduction="none")
+    gradient = torch.autograd.grad(each @ chances, bias)[0]
+    return each.detach(), p[target], chances, float(gradient.abs().max())
+
+
+@pytest.mark.parametrize("backend", ["torch", "auto"])
+@pytest.mark.parametrize("loss", [losses.SampledSoftmax(), losses.NCE()], ids=repr)
+def test_screening_is_consistent_however_rough_its_scores_are(loss, backend):
+    assert screened_loss_and_gradient(loss, backend, 1.0)[3] < 1e-4
+
+
+@pytest.mark.parametrize("backend", ["torch", "auto"])
+def test_the_screened_estimate_of_z_is_unbiased_and_its_logarithm_is_not(backend):
+    each, p, chances, gradient = screened_loss_and_gradient(losses.ImportanceSampling(), backend, 1)
+    assert float((each.exp() * p) @ chances) == pytest.approx(1, abs=1e-3)
+    assert gradient > 1e-3

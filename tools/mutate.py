@@ -80,26 +80,47 @@ FAULTS = {
     "definition: NumPy's LSTM swaps two gates": Fault(
         "lm/scoring/numpy_scorer.py", "i, f, g, o =", "f, i, g, o =", "lm_models"
     ),
-    "hard negatives: the base draw also stands for the pool": Fault(
-        "_core/hard_negatives.py", "with_removed(drawn, is_covered)", "drawn", "hard_negatives"
+    "clusters: the base draw also stands for the pool": Fault(
+        "_core/screening/draw.py",
+        "with_removed(problem.candidates, is_covered)",
+        "problem.candidates",
+        "clusters",
     ),
-    "hard negatives: Q lacks its factor m": Fault(
-        "_core/hard_negatives.py",
-        "sampler.num_hard * shares.gather(1, picks)",
-        "shares.gather(1, picks)",
-        "hard_negatives",
+    "clusters: a screened draw also stands for the pool": Fault(
+        "_core/screening/pools.py", "* clusters.capacity\n", "* 0\n", "clusters"
     ),
-    "hard negatives: the target replaces none of them": Fault(
+    "clusters: the target replaces none of their candidates": Fault(
         "_core/own_candidates.py",
         "noise = without_replaced(noise, own.replaces)",
         "pass",
-        "hard_negatives",
+        "clusters",
     ),
-    "hard negatives: a centroid ignores Q": Fault(
-        "_core/hard_negatives.py",
-        "belongs * log_q.clamp(min=RAREST).exp()",
-        "belongs",
-        "hard_negatives",
+    "screening: Q ignores the width of its group": Fault(
+        "_kernels/cpu/screening/choice.py",
+        "shares[j] / (high - low)",
+        "shares[j]",
+        "screening_kernels",
+    ),
+    "screening: the target's Q ignores the threshold": Fault(
+        "_kernels/cpu/screening/choice.py", "peak + np.log(threshold)", "peak", "mathematics"
+    ),
+    "screening: a later run always wins": Fault(
+        "_kernels/cpu/screening/reservoir.py",
+        "sums, depths = variables(before)",
+        "sums, depths = variables([each * 0.0 for each in before])",
+        "screening_kernels",
+    ),
+    "screening: rounding ignores the zero point": Fault(
+        "_kernels/cpu/screening/rounding.py", "-_ZERO_POINT * total", "total", "screening_kernels"
+    ),
+    "screening: rounding leaves the columns unbalanced": Fault(
+        "_kernels/cpu/screening/rounding.py",
+        "query_spread / row_spread",
+        "row_spread / row_spread",
+        "screening_kernels",
+    ),
+    "eval mode: the loss stays sampled": Fault(
+        "head.py", "None and not head.training", "None and head.training is None", "default_head"
     ),
     "numba: the sign of log Q": Fault(
         "_kernels/cpu/batch_loss.py",

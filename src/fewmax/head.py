@@ -20,12 +20,9 @@ from fewmax._core.tying import Tie, check_embedding, check_linear
 from fewmax._kernels.cpu import memory
 from fewmax._kernels.reference.scores import PLAIN, widen
 from fewmax.candidates import Candidates
-from fewmax.losses import ExhaustiveLoss, FullLogistic, ImportanceSampling, SampledLoss, Softmax
+from fewmax.losses import ExhaustiveLoss, FullLogistic, SampledLoss, Softmax
 from fewmax.samplers import Sampler
 from fewmax.samplers.default import DefaultSampler
-from fewmax.samplers.hard_negatives import BaseDraw
-
-ESTIMATE = ImportanceSampling()
 
 
 class Head(FullySharded, Catalogue, ExactMethods):
@@ -207,7 +204,8 @@ class Head(FullySharded, Catalogue, ExactMethods):
             target_weights: (..., T), soft targets, such as a teacher's probabilities for its top
                 classes. The mean over an example's targets takes these weights, whatever their sum.
         """
-        if candidates is weights is include is exclude is target_weights is None and self._is_plain:
+        has_no_lists = weights is include is exclude is target_weights is None
+        if has_no_lists and candidates is None and self._is_plain:
             tables = own_parameters(self)
             count = target.numel() if type(target) is Tensor else 0
             if count and is_exact_cheaper(count, self.num_classes, hidden):
@@ -274,9 +272,9 @@ def head_loss(
         table = table.whole() or table
         if isinstance(missing := head._missing_log_q(table), Tensor):
             table.bias = missing if table.bias is None else widen(table.bias) + missing
-        loss = FullLogistic() if head.loss.multi_label else Softmax()
-        return exact_loss(queries, table, target, loss=loss, nll=None, **options)
+        exact = FullLogistic() if head.loss.multi_label else Softmax()
+        return exact_loss(queries, table, target, loss=exact, nll=None, **options)
     drawn = head._draw(queries, target, candidates, table)
     options.update(log_z=head._learned_log_z(queries, table), include=include)
-    loss = ESTIMATE if isinstance(drawn, BaseDraw) and head._estimates else head.loss
+    loss = head._loss_on(drawn)
     return functional.sampled_loss(queries, table, target, drawn, loss=loss, **options)

@@ -23,7 +23,9 @@ from fewmax.losses import ExhaustiveLoss, ImportanceSampling, SampledLoss, Sampl
 from fewmax.losses.base import fused_formula
 from fewmax.samplers import HardNegatives, Sampler, Uniform
 from fewmax.samplers.default import NUM_SAMPLES, NUM_SCREENED, DefaultSampler
+from fewmax.samplers.hard_negatives import BaseDraw
 
+ESTIMATE = ImportanceSampling()
 PIECE = 1 << 20  # classes to start at a time, so that no temporary is as long as a large table
 MAX_FIRST_LOG_Z_ERROR = math.log(1000)
 
@@ -97,6 +99,10 @@ class HeadBase(nn.Module):
         """Whether the loss is the default, which on a screened draw estimates the cross-entropy."""
         loss = self._default_loss
         return loss is self.loss and not loss.z_penalty and loss.remove_hits is None
+
+    def _loss_on(self, drawn: Candidates) -> SampledLoss:
+        assert isinstance(self.loss, SampledLoss)
+        return ESTIMATE if isinstance(drawn, BaseDraw) and self._estimates else self.loss
 
     def _check_sampler(self) -> None:
         if (sampler := self.sampler) is not None and sampler.num_classes != self.num_classes:

@@ -37,6 +37,7 @@ def diagnose(
     Use a batch of the training size, from a model that has trained for a while: sharper
     predictions need more candidates. The head, its gradients and the random state stay as they are.
     Where the draw misses the targets' competitors, it also tries `samplers.HardNegatives`.
+    A screened head is tried at several k only if it has clusters, since k is otherwise unused.
 
     Args:
         head: one with an exhaustive loss is tried with its sampled counterpart.

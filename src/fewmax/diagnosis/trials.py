@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fewmax._core.class_lists import flatten_lists, without_excluded, without_targets
 from fewmax._core.full_loss import full_loss
-from fewmax._core.screening.plan import check_loss
+from fewmax._core.screening.plan import obstacle
 from fewmax._core.shapes import flatten_target
 from fewmax._core.tables import Table
 from fewmax._kernels.reference.scores import widen, without_autocast
@@ -102,13 +102,8 @@ class Batch:
         return missed / total if total else 0.0
 
     def hard_trial(self, base: Sampler, draws: int, generator: torch.Generator) -> Trial | None:
-        """With new clusters, or None if the loss cannot take hard negatives."""
-        try:
-            check_loss(self.loss)
-        except ValueError:
-            return None
-        sampler = HardNegatives(base)
-        return self.trial(sampler, draws, generator)
+        """None if the loss cannot be screened."""
+        return None if obstacle(self.loss) else self.trial(HardNegatives(base), draws, generator)
 
     def _table(self, weight: Tensor, bias: Tensor | None) -> Table:
         table = Table(weight, bias, self.head.sparse, self.head._transform)
@@ -142,12 +137,13 @@ class Batch:
         for_sampler = head._targets_for_sampler(self.target, sampler)
 
         def step() -> Tensor:
+            drawn = sampler(for_sampler, hidden=self.hidden, generator=generator)
             loss = sampled_loss(
                 self.hidden,
                 table,
                 self.target,
-                sampler(for_sampler, hidden=self.hidden, generator=generator),
-                loss=self.loss,
+                drawn,
+                loss=head._loss_on(drawn) if self.loss is head.loss else self.loss,
                 exclude=self._as_option(self.excluded),
                 log_z=head._learned_log_z(self.hidden, table),
                 ignore_index=head.ignore_index,

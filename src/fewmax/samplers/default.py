@@ -59,7 +59,7 @@ class DefaultSampler(HardNegatives):
         if dim is not None and num_classes >= limit:
             super().__init__(Online(num_classes, num_samples, memory=MEMORY))
         else:
-            super().__init__(_Flat(num_classes, NUM_SAMPLES))
+            super().__init__(_Flat(num_classes, min(num_classes, NUM_SAMPLES)))
         self._settings = (dim, num_samples)
 
     @property

@@ -10,9 +10,10 @@ from torch.nn import functional as F
 
 from fewmax._checks import as_ids, as_size
 from fewmax._compat import backward_pass_id
+from fewmax._kernels.strata import NONE
 from fewmax.candidates import Candidates
 from fewmax.samplers.base import LOCK, Sampler
-from fewmax.samplers.cluster_tree import NONE, RECENT, ClusterTree, Level, layout
+from fewmax.samplers.cluster_tree import RECENT, ClusterTree, Level, layout
 
 STATE = ("cluster_slots", "parent_slots", "cluster_centroids", "cluster_progress", "cluster_queue")
 # Release 0.1 kept finer clusters. They are derived from the table, so are made anew.
@@ -119,7 +120,8 @@ class HardNegatives(Sampler):
         return BaseDraw(target.new_empty(0), nothing, unused, sampler=self, generator=None)
 
     def _with_num_samples(self, num_samples: int) -> Sampler | None:
-        if (base := self.base._with_num_samples(num_samples)) is None:
+        base = self.base._with_num_samples(num_samples) if self._has_clusters else None
+        if base is None:  # without clusters the base draw is not used
             return None
         resized = self._around(base)
         resized._tree = copy.deepcopy(self._tree)

@@ -156,8 +156,8 @@ def _on_shards(table: Table, request: Request, screen: Callable[[Request], Drawn
     ids, log_q, groups, target_log_q = table.on_shards(lambda *own: screen(Request(*own)), *request)
     firsts = ids.shape[2] * torch.arange(len(ids), device=ids.device)[:, None, None]
     groups, width = (groups + firsts).where(groups >= 0, groups), request.targets.shape[1]
-    lists = (each.transpose(0, 1).flatten(1) for each in (ids, log_q))
-    return Drawn(*lists, groups.amax(0)[:, :width], target_log_q.sum(0)[:, :width])
+    ids, log_q = (each.transpose(0, 1).flatten(1) for each in (ids, log_q))
+    return Drawn(ids, log_q, groups.amax(0)[:, :width], target_log_q.sum(0)[:, :width])
 
 
 def _with_candidates(problem: Problem, table: Table, drawn: Drawn, lists: ClassLists) -> Problem:
@@ -168,10 +168,13 @@ def _with_candidates(problem: Problem, table: Table, drawn: Drawn, lists: ClassL
         spare = spare.masked_fill(spare == problem.ignore_index, 0).amax(1, keepdim=True)
     ids = spare.clamp(0, table.num_classes - 1).where(is_empty, drawn.ids)
     if _is_estimate(problem):
-        own = (drawn.log_q.new_zeros(target.shape), None)
+        target_log_q, groups = drawn.log_q.new_zeros(target.shape), None
     else:
-        own = (drawn.target_log_q.view(target.shape), drawn.groups.clamp(min=0).view(target.shape))
-    problem = problem._replace(candidates=Candidates(ids, drawn.log_q, *own, is_empty))
+        target_log_q = drawn.target_log_q.view(target.shape)
+        groups = drawn.groups.clamp(min=0).view(target.shape)
+    problem = problem._replace(
+        candidates=Candidates(ids, drawn.log_q, target_log_q, groups, is_empty)
+    )
     return problem if lists.included is None else with_included(problem, lists.included)
 
 

@@ -54,7 +54,7 @@ def _count_below(values: Floats, bar: f32) -> int:
     count = i32(0)
     for j in range(len(values)):
         count = i32(count + i32(values[j] < bar))
-    return np.int64(count)
+    return int(count)
 
 
 @helper
@@ -104,9 +104,9 @@ def choose_one(choice: Choice, n: int, seed: int, room: Floats, bounds: Ints) ->
     for t in range(choice.asked.shape[1]):
         j = greater(choice.asked[n, t], 0)
         if shares[j] < 0:
-            group, log_scale = np.int64(-shares[j]), levels[j] + np.log(choice.masses[n, j])
+            group, log_scale = int(-shares[j]), levels[j] + np.log(choice.masses[n, j])
         else:
-            group = lesser(np.int64(middles[j]), light - 1)
+            group = lesser(int(middles[j]), light - 1)
             width = ends[bounds[group + 1]] - ends[bounds[group]]
             log_scale = peak + np.log(threshold) + np.log(width if width > 0 else f32(1))
         choice.groups[n, t], choice.log_scales[n, t] = group, log_scale

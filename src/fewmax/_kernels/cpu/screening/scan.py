@@ -333,7 +333,7 @@ def _finish(
     winners, chances = out.winners[n, visit][left:], out.chances[n, visit][left:]
     write_strata(state, log_unit, levels, masses, chances)
     for lane in range(STRIP):
-        slot = np.int32(state[DEPTH, lane]) * blocks.width + left + lane
+        slot = int(state[DEPTH, lane]) * blocks.width + left + lane
         winners[lane] = _row_at(blocks, block, slot)
         if len(blocks.q) and winners[lane] >= 0:
             chances[lane] *= blocks.q[block, slot]

@@ -39,6 +39,8 @@ _TORCH_FUNCTIONS = {
     "add_to_each": "_foreach_add_",
     "norms_of": "_foreach_norm",
     "scale_each": "_foreach_mul_",
+    # `F.cross_entropy` without its Python, which is a twentieth of a tiny step.
+    "cross_entropy": "_C._nn.cross_entropy_loss",
     # The `DistributedDataParallel` that is running. A module cannot see its parent.
     "active_ddp": "nn.parallel.DistributedDataParallel._get_active_ddp_module",
     # −1 outside a backward pass. It tells one pass from another, and a recomputation.

@@ -7,22 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from fewmax import functional
-from fewmax._compat import own_modules, own_parameters
 from fewmax._core.catalogue import Catalogue
 from fewmax._core.exact import ExactMethods
-from fewmax._core.exact_loss import exact_loss, plain_cross_entropy
+from fewmax._core.exact_loss import exact_loss
 from fewmax._core.full_loss import full_loss
 from fewmax._core.fully_sharded import FullySharded, on_whole_parameters
 from fewmax._core.head_base import PIECE, HeadBase
 from fewmax._core.options import checked_transform
-from fewmax._core.screening.plan import is_exact_cheaper
+from fewmax._core.plain_loss import plain_loss
 from fewmax._core.tying import Tie, check_embedding, check_linear
 from fewmax._kernels.cpu import memory
 from fewmax._kernels.reference.scores import PLAIN, widen
 from fewmax.candidates import Candidates
 from fewmax.losses import ExhaustiveLoss, FullLogistic, SampledLoss, Softmax
 from fewmax.samplers import Sampler
-from fewmax.samplers.default import DefaultSampler
 
 
 class Head(FullySharded, Catalogue, ExactMethods):
@@ -205,39 +203,12 @@ class Head(FullySharded, Catalogue, ExactMethods):
                 classes. The mean over an example's targets takes these weights, whatever their sum.
         """
         has_no_lists = weights is include is exclude is target_weights is None
-        if has_no_lists and candidates is None and self._is_plain:
-            tables = own_parameters(self)
-            count = target.numel() if type(target) is Tensor else 0
-            if count and is_exact_cheaper(count, self.num_classes, hidden):
-                inputs = (hidden, tables["weight"], tables["bias"], target)
-                found = plain_cross_entropy(*inputs, self.ignore_index, self.reduction)
-                if found is not None:
-                    return found
+        if has_no_lists and candidates is None and type(self) is Head:
+            found = plain_loss(self, hidden, target)
+            if found is not None:
+                return found
         lists = {"include": include, "exclude": exclude, "target_weights": target_weights}
         return head_loss(self, hidden, target, candidates, weights=weights, **lists)
-
-    @property
-    def _is_plain(self) -> bool:
-        """Whether this is a dense linear layer with the default loss, and no option."""
-        own, tables = vars(self), own_parameters(self)
-        sampler, weight = own_modules(self).get("sampler"), tables.get("weight")
-        bias = tables.get("bias", False)  # a fixed bias is a buffer
-        if self._ties:
-            self._table()
-        return (
-            self._estimates
-            and type(sampler) is DefaultSampler
-            and sampler.num_hard is None
-            and (own["scale"], own["softcap"], own["cosine"], own["margin"]) == PLAIN[:4]
-            and not (own["sparse"] or own["label_smoothing"] or own["angular_margin"])
-            and own["backend"] == "auto"
-            and self._retired is None
-            and self._mesh is None
-            and type(self) is Head
-            and type(weight) is nn.Parameter
-            and len(weight) == own["num_classes"] == sampler.num_classes
-            and (bias is None or (type(bias) is nn.Parameter and len(bias) == len(weight)))
-        )
 
     def extra_repr(self) -> str:
         always = (

@@ -40,7 +40,7 @@ def test_the_default_sharded_head_estimates_the_cross_entropy(has_clusters, list
     expected = whole.eval()(hidden, target, exclude=exclude)
     torch.testing.assert_close(split.eval()(hidden, target, exclude=exclude), expected)
     torch.testing.assert_close(split(hidden, target), whole(hidden, target))
-    found = torch.stack([split.train()(hidden, target, exclude=exclude) for _ in range(12)])
+    found = torch.stack([split.train()(hidden, target, exclude=exclude) for _ in range(64)])
     assert found.std() > 0
     assert abs(found.mean() - expected) < 0.02
     grads = [torch.autograd.grad(each, hidden)[0] for each in (found.mean(), expected)]

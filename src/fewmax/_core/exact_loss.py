@@ -1,14 +1,11 @@
 """The exact loss of a head that trains on a sampled one: what it gives in eval mode."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
-from fewmax._checks import can_read
 from fewmax._core.class_lists import NO_CLASS, flatten_lists
 from fewmax._core.full_loss import full_loss
 from fewmax._core.options import with_target_weights
@@ -18,43 +15,6 @@ from fewmax._core.target_lists import TargetLists
 from fewmax.losses import ExhaustiveLoss
 
 SCORES_AT_ONCE, FEWEST_AT_ONCE = 1 << 24, 16
-
-
-def plain_cross_entropy(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    ignore_index: int,
-    reduction: str,
-) -> Tensor | None:
-    """`F.cross_entropy` itself, where a step is so short that any other route would be slower.
-
-    None leaves the call to the general route, which checks its arguments and names what is wrong.
-    """
-    if not (
-        hidden.dtype is weight.dtype is torch.float32
-        and target.dtype is torch.long
-        and target.shape == hidden.shape[:-1]
-        and can_read(target)
-        and not torch.is_autocast_enabled("cpu")
-    ):
-        return None
-    is_flat = target.dim() == 1
-    classes = target if is_flat else target.reshape(-1)
-    values = classes.tolist() if len(classes) < 64 else classes.numpy()
-    # The mean of no example is 0 here, and padding may hold NaN, which must reach no gradient.
-    if not len(values) or (
-        ignore_index in values
-        and (max(values) == min(values) or not math.isfinite(hidden.detach().sum()))
-    ):
-        return None
-    try:
-        scores = F.linear(hidden if is_flat else hidden.reshape(len(classes), -1), weight, bias)
-        losses = F.cross_entropy(scores, classes, ignore_index=ignore_index, reduction=reduction)
-    except (IndexError, RuntimeError, ValueError):
-        return None
-    return losses if is_flat or reduction != "none" else losses.view(target.shape)
 
 
 def exact_loss(

@@ -209,7 +209,7 @@ class HeadBase(nn.Module):
             assert sampler is not None
             if isinstance(sampler, HardNegatives):
                 route = choose_route(sampler, table, hidden, math.prod(hidden.shape[:-1]))
-                if route is not Route.CLUSTERS and type(sampler) is DefaultSampler:
+                if route is not Route.CLUSTERS:
                     return sampler._without_draw(target)
             table.show_to(sampler)
             return sampler(self._targets_for_sampler(target, sampler), hidden=hidden)

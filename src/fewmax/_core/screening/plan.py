@@ -12,9 +12,11 @@ from fewmax.losses import SampledLoss
 from fewmax.losses.sampled_softmax import CandidateSoftmax
 from fewmax.samplers import HardNegatives
 
-# The exact loss is cheaper below any of these. Its work is N·V·(d + SOFTMAX_COST).
-MIN_CLASSES, MIN_EXAMPLES, SOFTMAX_COST = 2048, 8, 64
-MIN_CPU_WORK, MIN_GPU_WORK = 1 << 26, 1 << 34
+# The exact loss is cheaper below either limit. Its work is (N + PASS_COST)·V·(d + SOFTMAX_COST),
+# since its passes over the table cost as much as a few examples.
+MIN_CLASSES, PASS_COST, SOFTMAX_COST = 2048, 4, 64
+SPARSE_PASS_COST = 64  # the optimizer too would visit every row
+MIN_CPU_WORK, MIN_GPU_WORK = 1 << 27, 1 << 34
 # A GPU scans this many classes in the time that it takes to launch the search of the clusters.
 MIN_GPU_CLUSTERED = 1 << 22
 
@@ -50,10 +52,12 @@ def check_loss(loss: SampledLoss) -> None:
         raise ValueError(reason)
 
 
-def is_exact_cheaper(count: int, num_classes: int, hidden: Tensor) -> bool:
-    work = count * num_classes * (hidden.shape[-1] + SOFTMAX_COST)
-    least = MIN_GPU_WORK if is_gpu(hidden) else MIN_CPU_WORK
-    return num_classes < MIN_CLASSES or count < MIN_EXAMPLES or work < least
+def is_exact_cheaper(count: int, num_classes: int, hidden: Tensor, sparse: bool = False) -> bool:
+    if num_classes < MIN_CLASSES:
+        return True
+    work = (count + (SPARSE_PASS_COST if sparse else PASS_COST)) * num_classes
+    work *= hidden.shape[-1] + SOFTMAX_COST
+    return work < (MIN_GPU_WORK if is_gpu(hidden) else MIN_CPU_WORK)
 
 
 def choose_route(sampler: HardNegatives, table: Table, hidden: Tensor, count: int) -> Route:
@@ -69,4 +73,5 @@ def choose_route(sampler: HardNegatives, table: Table, hidden: Tensor, count: in
         return Route.WHOLE
     if table.num_shards > 1:
         return Route.EXACT if table.num_classes < MIN_CLASSES else Route.WHOLE
-    return Route.EXACT if is_exact_cheaper(count, table.num_classes, hidden) else Route.WHOLE
+    is_cheaper = is_exact_cheaper(count, table.num_classes, hidden, table.sparse)
+    return Route.EXACT if is_cheaper else Route.WHOLE

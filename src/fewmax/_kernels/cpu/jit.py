@@ -88,7 +88,8 @@ def serial(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]
 
 def helper(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """`serial`, and quicker to compile, but only for kernels: a call from Python would crash."""
-    return compile_kernel(function, True, **_VECTORISED)
+    # Numba would pass `forceinline` on from an inlined caller.
+    return compile_kernel(function, True, forceinline=False, **_VECTORISED)
 
 
 def inlined(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

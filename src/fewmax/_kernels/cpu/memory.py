@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fewmax._checks import PLAIN_TENSORS
-from fewmax._kernels.cpu.aligned import aligned_empty
+from fewmax._kernels.cpu.aligned import MAX_KEPT, aligned_empty, aligned_zeros, recycled
 
 _HUGE_PAGE_BYTES = 4 << 20  # from this size on, NumPy asks Linux for huge pages
 
@@ -21,6 +21,13 @@ def empty(*shape: int) -> Tensor:
     if 4 * math.prod(shape) < _HUGE_PAGE_BYTES:
         return torch.empty(shape, dtype=torch.float32, device="cpu")
     return torch.from_numpy(aligned_empty(*shape))
+
+
+def zeros(*shape: int) -> Tensor:
+    """For a gradient that every step makes anew. Old pages are quicker to clear than new ones."""
+    if math.prod(shape) > MAX_KEPT:
+        return torch.from_numpy(aligned_zeros(*shape))
+    return torch.from_numpy(recycled(*shape)).zero_()
 
 
 def empty_like(tensor: Tensor) -> Tensor:

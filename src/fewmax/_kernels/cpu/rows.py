@@ -190,8 +190,8 @@ def _table_grad(
     values = values if is_float32 else values.to(dtype)
     if sparse:
         return row_sparse(ids, values, shape, merged=True)
-    dense = memory.empty(*shape) if is_float32 else values.new_empty(shape)
-    return dense.zero_().index_copy_(0, ids[0], values)
+    dense = memory.zeros(*shape) if is_float32 else values.new_zeros(shape)
+    return dense.index_copy_(0, ids[0], values)
 
 
 def distinct_rows(grad: Tensor) -> tuple[Ints, Floats]:

@@ -61,7 +61,7 @@ def parallel(
     """
     # Numba caches no closure, so each kernel gets a copy of `_run` with globals of its own.
     run = FunctionType(_run.__code__, globals() | {"_kernel": helper(function)})
-    run.__qualname__ = f"{function.__name__}_on_threads"
+    run.__qualname__ = f"{function.__module__}.{function.__name__}_on_threads"  # names its cache
     compiled = serial(run)
 
     @functools.wraps(function)

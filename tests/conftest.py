@@ -60,7 +60,7 @@ SLOW = [
     r"test_bfloat16_is_as_near_to_float32_as_the_models_own\[cast",
     r"test_trainer_takes_the_unpatched_steps_at_every_class\[(?!llama)",
     r"test_a_resumed_run_ends_where_an_unbroken",
-    r"test_a_loss_of_the_trainers_own",
+    r"test_a_trainer_that_keeps_the_labels_back",
     r"test_a_sharded_head_beside_fsdp_clips_and_resumes\[(?!True-AdamW)",
     r"test_importing_needs_no_transformers",
     r"test_a_bfloat16_table_beside_a_float32_bias",

@@ -117,7 +117,7 @@ def error_of(actual, expected):
 
 
 class Bigram(nn.Module):
-    """The model of samples/hf-patched-1.pickle, which no release of transformers can outdate."""
+    """The model of samples/hf-patched-*.pickle, which no release of transformers can outdate."""
 
     def __init__(self):
         super().__init__()
@@ -131,4 +131,6 @@ class Bigram(nn.Module):
 
     def forward(self, input_ids, labels, attention_mask=None):
         logits = self.head(self.table(input_ids))
+        if labels is None:
+            return (logits,)
         return F.cross_entropy(logits.flatten(0, 1), labels.flatten()), logits

@@ -195,6 +195,15 @@ def test_a_copy_of_the_body_alone_is_an_ordinary_model():
     assert not body.wte.weight.grad.is_sparse
 
 
+def test_a_pickle_of_the_default_patch_opens():
+    model = pickle.loads((Path(__file__).parent / "samples/hf-patched-2.pickle").read_bytes())
+    with pytest.raises(ValueError, match="without its sampled loss"):
+        model(batch()["input_ids"], None)[0].sum().backward()
+    patched = step(model, batch())
+    assert model(**batch())[1] is None
+    assert_same(step(hf.unpatch(model), batch()), patched)
+
+
 def test_what_release_0_1_pickled_opens():
     """Patched with `num_samples=V, sparse=True`, and with counts for k = V."""
     for model in pickle.loads((Path(__file__).parent / "samples/hf-patched-1.pickle").read_bytes()):

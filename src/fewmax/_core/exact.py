@@ -15,6 +15,7 @@ from fewmax._checks import (
     check_choice,
     check_range,
 )
+from fewmax._compat import constant_for_compiler
 from fewmax._core.blocks import Scorer, score_type
 from fewmax._core.blockwise import Bars, with_padding
 from fewmax._core.filters import Filter, make_filter
@@ -254,7 +255,7 @@ class ExactMethods(TableHead):
         return Scorer(bias, *by_class, table.transform, self.loss.link, backend)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+@constant_for_compiler
 def _rounds_products(device_type: str) -> bool:
     """Whether torch is set to multiply float32 matrices in TF32 or bfloat16."""
     library = {"cuda": torch.backends.cuda, "cpu": torch.backends.mkldnn}.get(device_type)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from fewmax._compat import replace_by_constructor
 from fewmax._kernels.formula import Formula
 from fewmax._kernels.reference.scores import ScoreTransform, widen
 from fewmax.candidates import Candidates
@@ -100,3 +101,6 @@ class Problem(NamedTuple):
             return self.loss(*inputs)
         shares = self.smoothing_shares(candidates.log_q).where(noise_scores != -math.inf, 0)
         return self.loss._smoothed(*inputs, 1 - self.label_smoothing, shares)
+
+
+replace_by_constructor(OwnCandidates, Factors, Problem)

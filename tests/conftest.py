@@ -81,7 +81,8 @@ def pytest_collectreport(report):
 @pytest.fixture
 def unmatched_slow_patterns(pytestconfig):
     is_whole = pytestconfig.args_source is pytestconfig.ArgsSource.TESTPATHS
-    if _uncollected or not is_whole or pytestconfig.option.ignore or pytestconfig.option.lf:
+    is_narrowed = any(pytestconfig.getoption(name, None) for name in ("ignore", "lf"))
+    if _uncollected or not is_whole or is_narrowed:
         pytest.skip("needs every test to be collected")
     return _unmatched
 

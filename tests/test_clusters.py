@@ -63,9 +63,10 @@ def test_each_class_is_drawn_as_often_as_its_q_says(per_example):
     torch.testing.assert_close(drawn.log_q[kept], q.log()[drawn.ids[kept]], rtol=0, atol=1e-3)
 
 
-@pytest.mark.parametrize("draw", ["stratified", "independent"])
-def test_a_screened_draw_and_the_clusters_together_estimate_z_without_bias(backend, draw):
-    base = samplers.Unigram(torch.rand(V) + 0.5, 400, draw=draw)
+@pytest.mark.parametrize("kind", ["stratified", "independent"])
+def test_screened_draws_and_the_clusters_estimate_z_without_bias(backend, kind, monkeypatch):
+    monkeypatch.setattr(draw, "EXAMPLES_A_DRAW", 16)
+    base = samplers.Unigram(torch.rand(V) + 0.5, 400, draw=kind)
     head, hidden, target = fitted(base, reduction="none", backend=backend, scale=0.3)
     exclude, head.sampler.training = (target[:, None] + torch.arange(1, 900, 3)) % V, False
     with torch.no_grad():

@@ -12,7 +12,7 @@ from fewmax.samplers.hard_negatives import STATE, HardNegatives
 from fewmax.samplers.online import Online
 
 NUM_SAMPLES = 1024  # of a draw that the loss takes whole
-NUM_SCREENED = 8192  # of a draw that is screened
+NUM_SCREENED = 4096  # of a draw that is screened
 MEMORY = 1 << 20  # targets
 # Clusters cost a little accuracy. A model with wide rows spends its time elsewhere too, so it
 # has every class scanned for longer.

@@ -48,7 +48,7 @@ class HardNegatives(Sampler):
             class where that is cheaper than screening.
 
     Example:
-        >>> sampler = samplers.HardNegatives(samplers.Unigram(counts, 8192))
+        >>> sampler = samplers.HardNegatives(samplers.Unigram(counts, 4096))
         >>> Head(256, len(counts), sampler=sampler, sparse=True)(hidden, target).backward()
     """
 

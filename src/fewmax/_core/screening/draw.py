@@ -20,22 +20,26 @@ from fewmax._core.own_candidates import ClassLists, with_included, with_lists, w
 from fewmax._core.retired import is_retired
 from fewmax._core.screening import pools, upkeep
 from fewmax._core.screening.plan import Route, check_loss, choose_route
-from fewmax._core.screening.pools import Drawn, Request
+from fewmax._core.screening.pools import Drawn, Request, SharedDraws
 from fewmax._core.screening.recomputation import earlier_draw
 from fewmax._core.tables import Table
 from fewmax._kernels import backends
-from fewmax._kernels.problem import KeptDraw, Problem
+from fewmax._kernels.problem import Factors, KeptDraw, Problem
+from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import without_autocast
 from fewmax._peers import peers_of
 from fewmax.candidates import Candidates
 from fewmax.losses import ImportanceSampling, SampledSoftmax
 from fewmax.losses.base import fused_formula
+from fewmax.samplers import Online
 from fewmax.samplers.base import LOCK, random_integers
 from fewmax.samplers.hard_negatives import BaseDraw
+from fewmax.samplers.table import TableSampler
 
 NUM_HARD, NUM_HARD_WITH_CLUSTERS = 32, 16
 FEWEST_FROM_A_SHARD = 8
 PROBES = 8  # clusters that an example scans
+MOST_DRAWS, EXAMPLES_A_DRAW = 4, 256  # shared draws of a batch, and the examples of each, at least
 NUM_UNIFORM = 4  # targets that stand for the uniform part of a smoothed label
 
 
@@ -186,11 +190,7 @@ def _with_clusters(
     sampler, base, hidden = draw.sampler, problem.candidates, problem.hidden
     backend, is_repeat = backends.select(hidden, name), backward_pass_id() != -1
     learns = sampler.training and not is_repeat
-    # Sampled softmax and NCE are consistent only if the base draw is taken as it is.
-    is_shared = base.ids.dim() == 1 and len(base.ids) > 0 and base.removed is None
-    shared = base if _is_estimate(problem) and is_shared else None
-    if shared is not None:
-        check_range("candidate", shared.ids, table.num_classes)
+    shared = _shared_draws(problem, draw, table, backend)
     count = _count_for_shard(sampler.num_hard or NUM_HARD_WITH_CLUSTERS, table)
     with LOCK, without_autocast(hidden.device):
         tree, request = sampler._tree_for(table.weight), _request(problem, table, lists)
@@ -217,6 +217,30 @@ def _with_clusters(
     kept = earlier_draw(seed, problem.target) if is_repeat else None
     kept = kept or KeptDraw(seed, problem.target, problem.candidates, problem.own)
     return problem._replace(candidates=kept.candidates, own=kept.own, kept=kept)
+
+
+def _shared_draws(
+    problem: Problem, draw: BaseDraw, table: Table, backend: Backend
+) -> SharedDraws | None:
+    """None where the base draw is taken whole, as sampled softmax and NCE need to stay consistent."""
+    first, base = problem.candidates, draw.sampler.base
+    if (
+        not _is_estimate(problem)
+        or first.ids.dim() > 1
+        or first.removed is not None
+        or not len(first.ids)
+    ):
+        return None
+    check_range("candidate", first.ids, table.num_classes)
+    # One draw's noise does not average out over the batch, and a few more cost little.
+    factors, count = Factors(problem.hidden, table.weight, table.bias), 1
+    if isinstance(base, TableSampler | Online) and backend.groups_visits(factors):
+        count = min(MOST_DRAWS, len(problem.hidden) // EXAMPLES_A_DRAW)
+    others = (
+        base.draw_before_update(first.ids[:0], None, draw.generator) for _ in range(count - 1)
+    )
+    ids, log_q = zip(*((each.ids, each.log_q) for each in (first, *others)), strict=True)
+    return SharedDraws(torch.stack(ids), torch.stack(log_q))
 
 
 def _beside_base(

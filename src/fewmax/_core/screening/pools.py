@@ -10,7 +10,6 @@ from fewmax._kernels import backends
 from fewmax._kernels.problem import Factors
 from fewmax._kernels.reference.scores import PLAIN, ScoreTransform, without_autocast
 from fewmax._kernels.strata import NONE, Pool, Strata
-from fewmax.candidates import Candidates
 from fewmax.samplers.cluster_tree import WIDTH, Level
 
 TABLE_WIDTH, DRAW_WIDTH = 256, 64  # strata
@@ -23,6 +22,13 @@ class Request(NamedTuple):
     visits: Tensor  # its clusters, or the one block of the whole table. Padding has none
     skipped: Tensor  # the classes that it must not draw
     targets: Tensor  # the classes whose Q it needs
+
+
+class SharedDraws(NamedTuple):
+    """Each is (draws, k). The examples take the draws in turn."""
+
+    ids: Tensor
+    log_q: Tensor
 
 
 class Drawn(NamedTuple):
@@ -84,12 +90,12 @@ def from_clusters(
     table: Table,
     request: Request,
     clusters: Level,
-    shared: Candidates | None,
+    shared: SharedDraws | None,
     count: int,
     seed: Tensor,
     backend: str,
 ) -> Drawn:
-    """The pool is the example's clusters, and what the `shared` draw has outside of them."""
+    """The pool is the example's clusters, and what its `shared` draw has outside of them."""
     hidden, visits, skipped, targets = request
     members, retired = clusters.members, _retired_rows(table)
     if table.num_shards > 1:  # only the visited clusters are read
@@ -108,28 +114,29 @@ def from_clusters(
 
 
 def _shared_pool(
-    table: Table, request: Request, clusters: Level, shared: Candidates, skipped_slots: Tensor
+    table: Table, request: Request, clusters: Level, shared: SharedDraws, skipped_slots: Tensor
 ) -> Pool:
-    """The draw is sorted by cluster, so what an example leaves out of it is a few ranges."""
+    """Each draw is sorted by cluster, so what an example leaves out of it is a few ranges."""
+    (ids, log_q), visits, capacity = shared, request.visits, clusters.members.numel()
+    span = capacity + table.num_classes + 2  # of one draw's keys
 
     def keys_of(ids: Tensor, slots: Tensor) -> Tensor:
-        return slots.where(slots != NONE, ids + clusters.members.numel() + 1)
+        return slots.where(slots != NONE, ids + capacity + 1)
 
-    ids, log_q, visits = shared.ids, shared.log_q, request.visits
-    if table.num_shards > 1:
-        is_own = table.rows_of(ids) != NONE
-        is_own[0] = True  # a pool is never empty
-        ids, log_q = ids[is_own], log_q[is_own]
-    keys, order = keys_of(ids, clusters.slots[ids].long()).sort(stable=True)
+    rows, blocks = table.rows_of(ids), torch.arange(len(ids), device=ids.device)
+    keys = keys_of(ids, clusters.slots[ids].long()).masked_fill(rows == NONE, span - 1)
+    keys, order = keys.sort(stable=True)
+    own = torch.arange(len(visits), device=ids.device)[:, None] % len(ids)
     covered = _ranges(visits) * clusters.capacity
     bounds = torch.cat([covered, _ranges(keys_of(request.skipped, skipped_slots))], 1)
+    keys, bounds = keys + span * blocks[:, None], bounds.clamp_(min=0).add_(span * own[..., None])
     return Pool(
         DRAW_WIDTH,
-        table.rows_of(ids[order]).int()[None],
-        visits[:, :1].clamp(max=0),
-        backends.select(keys).search_sorted(keys, bounds),
+        rows.gather(1, order).int(),
+        own.where(visits[:, :1] != NONE, NONE),
+        backends.select(keys).search_sorted(keys.flatten(), bounds),
         request.targets[:, :0],
-        log_q[order][None],
+        log_q.gather(1, order),
         _retired_rows(table),
     )
 

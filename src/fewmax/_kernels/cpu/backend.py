@@ -58,9 +58,12 @@ class NumbaBackend(Backend):
         return super().paired_scores(problem, ids)
 
     def scan(self, factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
-        if _can_score(*factors[:3]) and factors.weight.shape[1] <= MAX_WIDTH:
+        if self.groups_visits(factors):
             return screening.scan(factors, pool, seed)
         return super().scan(factors, pool, seed)
+
+    def groups_visits(self, factors: Factors) -> bool:
+        return _can_score(*factors[:3]) and factors.weight.shape[1] <= MAX_WIDTH
 
     def choose(self, strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
         if is_plain_array(strata.masses) and strata.masses.dtype == torch.float32:

@@ -81,6 +81,10 @@ class Backend:
         """Screening's first step, under `no_grad`: the strata, and the log û of the probes."""
         return screening.scan(factors, pool, seed)
 
+    def groups_visits(self, factors: Factors) -> bool:
+        """Whether `scan` reads a block once for all its visitors, however many blocks there are."""
+        return False
+
     def choose(self, strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
         """Screening's second step. `asked`, (N, T), are the strata of the targets, or NONE."""
         return screening.choose(strata, count, asked, seed)

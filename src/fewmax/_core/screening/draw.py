@@ -222,14 +222,10 @@ def _with_clusters(
 def _shared_draws(
     problem: Problem, draw: BaseDraw, table: Table, backend: Backend
 ) -> SharedDraws | None:
-    """None where the base draw is taken whole, as sampled softmax and NCE need to stay consistent."""
+    """None where the base draw is taken whole, which keeps sampled softmax and NCE consistent."""
     first, base = problem.candidates, draw.sampler.base
-    if (
-        not _is_estimate(problem)
-        or first.ids.dim() > 1
-        or first.removed is not None
-        or not len(first.ids)
-    ):
+    is_shared = first.ids.dim() == 1 and len(first.ids) > 0 and first.removed is None
+    if not (is_shared and _is_estimate(problem)):
         return None
     check_range("candidate", first.ids, table.num_classes)
     # One draw's noise does not average out over the batch, and a few more cost little.

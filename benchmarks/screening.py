@@ -30,7 +30,7 @@ import fewmax
 from fewmax import losses, samplers
 from fewmax._core.screening import draw, upkeep
 from fewmax._kernels import backends
-from fewmax.samplers.default import NUM_SCREENED, DefaultSampler
+from fewmax.samplers.default import NUM_SAMPLES, DefaultSampler
 
 DRAWS = {
     "full": "the full softmax",
@@ -45,8 +45,10 @@ def new_model(data: related.Data, run: str) -> related.Model:
     (*words, kind), size = run.split("-"), data.num_classes
     counts = torch.ones(size) if "bare" in words else data.counts()
     if kind == "clusters":
-        sampler = None if "bare" in words else samplers.Unigram(counts, NUM_SCREENED)
-        sampler = sampler and samplers.HardNegatives(sampler)
+        base = samplers.Unigram(counts, NUM_SAMPLES)
+        sampler = samplers.HardNegatives(
+            samplers.Online(size, NUM_SAMPLES) if "bare" in words else base
+        )
     else:  # a stratified draw of every class is the fastest exact loss that takes `exclude`
         sampler = samplers.Unigram(counts, size if kind in DRAWS else int(kind))
     model = related.Model(size, sampler=sampler, loss=losses.NCE() if "nce" in words else None)
@@ -176,9 +178,10 @@ def _best_times(calls: list[Callable[[], object]], budget: float = 1.0) -> list[
         if turn >= 2 and time.perf_counter() - began > budget:
             return best
         for i, call in enumerate(calls):
-            start = time.thread_time()
-            call()
-            best[i] = min(best[i], time.thread_time() - start)
+            for _ in range(20 if best[i] < 1e-3 else 1):  # or each would find the caches cold
+                start = time.thread_time()
+                call()
+                best[i] = min(best[i], time.thread_time() - start)
     raise AssertionError
 
 

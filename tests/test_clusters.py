@@ -64,8 +64,7 @@ def test_each_class_is_drawn_as_often_as_its_q_says(per_example):
 
 
 @pytest.mark.parametrize("kind", ["stratified", "independent"])
-def test_screened_draws_and_the_clusters_estimate_z_without_bias(backend, kind, monkeypatch):
-    monkeypatch.setattr(draw, "EXAMPLES_A_DRAW", 16)
+def test_the_base_draw_and_the_clusters_estimate_z_without_bias(backend, kind):
     base = samplers.Unigram(torch.rand(V) + 0.5, 400, draw=kind)
     head, hidden, target = fitted(base, reduction="none", backend=backend, scale=0.3)
     exclude, head.sampler.training = (target[:, None] + torch.arange(1, 900, 3)) % V, False
@@ -77,10 +76,9 @@ def test_screened_draws_and_the_clusters_estimate_z_without_bias(backend, kind, 
 
 
 @pytest.mark.parametrize("draw", ["stratified", "independent"])
-def test_sampled_softmax_rests_at_the_true_distribution(draw):
-    head, hidden, _ = fitted(
-        samplers.Unigram(torch.rand(V) + 0.5, 4, draw=draw), loss=losses.SampledSoftmax()
-    )
+@pytest.mark.parametrize("loss", [None, losses.SampledSoftmax()], ids=repr)
+def test_a_softmax_loss_rests_at_the_true_distribution(loss, draw):
+    head, hidden, _ = fitted(samplers.Unigram(torch.rand(V) + 0.5, 4, draw=draw), loss=loss)
     head.sampler.num_hard, head.reduction = 2, "sum"
     hidden = 0.45 * hidden[:1].expand(200, D)
     p = head.log_prob(hidden[0]).detach().exp()

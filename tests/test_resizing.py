@@ -324,11 +324,12 @@ def test_a_new_sampler_may_be_given():
     assert_near(scores(head, V - 1), before)
 
 
-def test_new_hard_negatives_take_over_the_clusters_and_need_a_loss_that_suits():
+def test_new_hard_negatives_take_over_the_clusters_and_need_a_loss_that_suits(monkeypatch):
+    monkeypatch.setattr("fewmax.samplers.hard_negatives.MIN_CLUSTERED", 1)
     head = trained("hard")[0].head
     grown = copy.deepcopy(head).resize_(MORE).sampler.state_dict()
     given = head.resize_(MORE, sampler=HardNegatives(Uniform(MORE, K))).sampler.state_dict()
-    assert (grown["class_slots"] >= 0).any()
+    assert (grown["cluster_slots"] >= 0).any()
     assert all(given[key].equal(grown[key]) for key in grown if not key.startswith("base."))
     with pytest.raises(ValueError, match="under HardNegatives"):
         (head := Head(D, V, loss=losses.GBCE())).resize_(MORE, sampler=new_sampler("hard", MORE))

@@ -28,7 +28,7 @@ def _no_grad():
 
 def whole_pool(count, width=32, skipped=None, probes=None, **others):
     nothing = torch.zeros(count, 0, dtype=torch.long)
-    skipped = (nothing if skipped is None else skipped)[..., None] + torch.arange(2)
+    skipped = nothing if skipped is None else skipped
     probes = nothing if probes is None else probes
     return Pool(width, None, torch.zeros(count, 1).long(), skipped, probes, **others)
 
@@ -90,22 +90,17 @@ def test_score_options(backend, transform, dtype):
     assert_masses(scan(backend, factors, whole_pool(9))[0], by_stratum(exact_scores(factors), 32))
 
 
-def test_blocks_that_are_visited_or_shared(backend):
+def test_each_example_scans_the_blocks_that_it_visits(backend):
     factors = random_factors(20, 300, 10)
     members = torch.randint(-100, 300, (6, 48)).clamp(min=-1).int()
-    visits, log_q = torch.rand(20, 6).argsort()[:, :3], torch.randn(6, 48)
+    visits, skipped = torch.rand(20, 6).argsort()[:, :3], torch.randint(-1, 6 * 48, (20, 30))
     visits[0], visits[1, 1:] = -1, -1
-    starts = torch.randint(6 * 48, (20, 5))
-    skipped = torch.stack([starts, starts + torch.randint(9, (20, 5))], 2)
-    scores = (exact_scores(factors)[:, members.long()] - log_q).masked_fill(members < 0, -math.inf)
-    places = torch.arange(6 * 48)[:, None, None]
-    is_skipped = ((skipped[..., 0] <= places) & (places < skipped[..., 1])).any(2).T
-    expected = by_stratum(scores.masked_fill(is_skipped.view(20, 6, 48), -math.inf), 16)
+    scores = exact_scores(factors)[:, members.long()].masked_fill(members < 0, -math.inf)
+    is_skipped = (skipped[..., None] == torch.arange(6 * 48)).any(1).view(20, 6, 48)
+    expected = by_stratum(scores.masked_fill(is_skipped, -math.inf), 16)
     expected = torch.cat([expected, torch.full((20, 1, 16), -math.inf)], 1)
-    for blocks, own in ((6, visits), (1, visits[:, :1].clamp(max=0))):
-        pool = Pool(16, members[:blocks], own, skipped, starts[:, :0], log_q[:blocks])
-        strata, _ = scan(backend, factors, pool)
-        assert_masses(strata, expected[torch.arange(20)[:, None], own].flatten(1))
+    strata, _ = scan(backend, factors, Pool(16, members, visits, skipped, skipped[:, :0]))
+    assert_masses(strata, expected[torch.arange(20)[:, None], visits].flatten(1))
 
 
 def outlier_columns(hidden, weight, bias):
@@ -244,7 +239,7 @@ def test_the_narrower_instructions_give_the_masses_too(features, tmp_path):
         pytest.skip("this processor cannot run them")
     narrower = {"NUMBA_CPU_NAME": "x86-64", "NUMBA_CPU_FEATURES": features}
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k"]
-    command.append("numba and (those_of_the_strata or as_often_as or visited_or_shared)")
+    command.append("numba and (those_of_the_strata or as_often_as or that_it_visits)")
     settings = os.environ | narrower | {"NUMBA_CACHE_DIR": str(tmp_path)}
     result = subprocess.run(command, env=settings, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-2000:]

@@ -86,8 +86,8 @@ FAULTS = {
         "problem.candidates",
         "clusters",
     ),
-    "clusters: a screened draw also stands for the pool": Fault(
-        "_core/screening/pools.py", "* clusters.capacity\n", "* 0\n", "clusters"
+    "clusters: a missed target is pulled up in full": Fault(
+        "_core/screening/draw.py", "damps_missed=True", "damps_missed=False", "clusters"
     ),
     "clusters: the target replaces none of their candidates": Fault(
         "_core/own_candidates.py",

@@ -135,10 +135,10 @@ def draw_step(stratified):
 
 def screening_step(n, d, classes, dtype, skipped=1, probes=0, retires=False, transform=None):
     hidden, weight = torch.empty(n, d, dtype=dtype), torch.empty(classes, d)
-    visits, ranges, asked = (torch.empty(n, *tail).long() for tail in ([1], [skipped, 2], [probes]))
+    visits, gone, asked = (torch.empty(n, *tail).long() for tail in ([1], [skipped], [probes]))
     retired, seed = torch.empty(classes).bool() if retires else None, torch.empty(()).long()
     factors = Factors(hidden, weight, torch.empty(classes), transform=transform)
-    strata, _ = scan.scan(factors, Pool(256, None, visits, ranges, asked, retired=retired), seed)
+    strata, _ = scan.scan(factors, Pool(256, None, visits, gone, asked, retired=retired), seed)
     choice.choose(strata, 32, asked, seed)
 
 

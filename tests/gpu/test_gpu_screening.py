@@ -37,9 +37,7 @@ class Screen:
         probes = lists.pop("probes") if "probes" in lists else torch.arange(size)
         skipped = lists.pop("skipped", NOTHING).expand(count, -1)
         lists.setdefault("visits", torch.zeros(count, 1).long())
-        lists.update(
-            skipped=torch.stack([skipped, skipped + 1], 2), probes=probes.expand(count, -1)
-        )
+        lists.update(skipped=skipped, probes=probes.expand(count, -1))
         pool = Pool(width, None, **{name: x.to(self.device) for name, x in lists.items()})
         tensors = [None if x is None else x.to(self.device) for x in (hidden, weight, bias)]
         factors, seed = Factors(*tensors, transform=transform), torch.tensor(seed).to(self.device)

@@ -22,7 +22,7 @@ from fewmax.candidates import Candidates
 from fewmax.losses import ExhaustiveLoss, ImportanceSampling, SampledLoss, SampledSoftmax
 from fewmax.losses.base import fused_formula
 from fewmax.samplers import HardNegatives, Sampler, Uniform
-from fewmax.samplers.default import NUM_SAMPLES, NUM_SCREENED, DefaultSampler
+from fewmax.samplers.default import NUM_SAMPLES, DefaultSampler
 from fewmax.samplers.hard_negatives import BaseDraw
 
 ESTIMATE = ImportanceSampling()
@@ -89,10 +89,7 @@ class HeadBase(nn.Module):
         # A user's own loss may need a shared Q without saying so.
         if not self._has_table or obstacle(loss) or fused_formula(loss) is None:
             return Uniform(self.num_classes, NUM_SAMPLES)
-        num_samples = (
-            NUM_SCREENED if self._estimates or type(loss) is ImportanceSampling else NUM_SAMPLES
-        )
-        return DefaultSampler(self.num_classes, self.in_features, num_samples)
+        return DefaultSampler(self.num_classes, self.in_features)
 
     @property
     def _estimates(self) -> bool:

@@ -5,7 +5,7 @@ products, and the example's own candidates are added to their result.
 """
 
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -112,11 +112,37 @@ def joined(problem: Problem) -> Problem:
 
 def single_loss(backend: Backend, problem: Problem) -> Tensor:
     """`backend.sampled_loss`, for a problem that may have `own` candidates."""
-    if problem.own is None:
+    if problem.own is None and not problem.damps_missed:
         return backend.sampled_loss(problem)
     batch = Batch(problem.target, len(problem.weight), problem.ignore_index)
     kept = batch.select_problem(problem)._replace(ignore_index=NO_CLASS, reduction="none")
-    return batch.reduce(_losses(backend, kept), problem.reduction)
+    losses = backend.sampled_loss(kept) if kept.own is None else _losses(backend, kept)
+    return batch.reduce(damped(losses, kept), problem.reduction)
+
+
+def damped(losses: Tensor, problem: Problem) -> Tensor:
+    """The same estimates of −log p(t), with the gradient of sampled softmax over the pool.
+
+    A class that an example's clusters miss is pushed down only when the shared draw holds it, with
+    a chance π. Pulled up in full as a target, it would overshoot. Sampled softmax takes u(t) / π
+    for its term, which multiplies the gradient by 1 / (1 − p + p / π).
+    """
+    if not problem.damps_missed or not losses.requires_grad:
+        return losses
+    values, log_chances = losses.detach(), problem.candidates.target_log_q
+    factors = 1 / (-(-values).expm1() + (-values - log_chances).exp())
+    return ScaledGradient.apply(losses, factors)
+
+
+class ScaledGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, factors: Tensor) -> Tensor:
+        ctx.save_for_backward(factors)
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad * ctx.saved_tensors[0], None
 
 
 def _losses(backend: Backend, problem: Problem) -> Tensor:

@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from fewmax._checks import check_range
 from fewmax._core.class_lists import NO_CLASS, find_excluded, with_removed
-from fewmax._core.own_candidates import joined, own_terms, single_loss, without_replaced
+from fewmax._core.own_candidates import damped, joined, own_terms, single_loss, without_replaced
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Factors, OwnCandidates, Problem
 from fewmax._kernels.reference.backend import Backend
@@ -80,7 +80,7 @@ def _list_losses(backend: Backend, problem: Problem, lists: TargetLists) -> Tens
     if problem.loss.multi_label:
         return _logistic(backend, problem, lists)
     if problem.is_screened and type(problem.loss) is ImportanceSampling:
-        return lists.mean(_estimates(backend, joined(problem), lists))
+        return lists.mean(damped(_estimates(backend, problem, lists), problem))
     if formula is None or problem.has_margin:
         return _pair_by_pair(backend, problem, lists)
     if formula.removes_hits or formula.z_penalty or formula.blackout:
@@ -160,7 +160,16 @@ def _softmax(backend: Backend, problem: Problem, lists: TargetLists, replacing: 
 
 def _estimates(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor:
     """Each target's log Ẑ − s(t). All the targets count exactly in Ẑ, so one sum serves them."""
-    drawn, ids, transform = problem.candidates, lists.ids, problem.transform or PLAIN
+    ids, transform, shared = lists.ids, problem.transform or PLAIN, None
+    if problem.own is None or problem.has_margin or problem.candidates.ids.dim() > 1:
+        drawn = joined(problem).candidates
+    else:  # a shared draw keeps its matrix products, in a call for the first target
+        base = with_removed(problem.candidates, find_excluded(problem.candidates.ids, ids))
+        plain = problem._replace(candidates=base, own=None, damps_missed=False)
+        shared = _for_first_target(backend, plain, lists)
+        drawn = Candidates(
+            problem.own.ids, problem.own.log_q, base.target_log_q, None, problem.own.removed
+        )
     every, count = torch.cat([ids, drawn.ids], 1), ids.shape[1]
     if problem.has_margin:
         linear = transform._replace(softcap=None, inner_bias=False)
@@ -179,7 +188,10 @@ def _estimates(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor
     log_q = F.pad(drawn.log_q.to(scores.dtype), (count, 0))
     log_q = log_q.masked_fill(torch.cat([is_repeat, is_gone], 1), torch.inf)
     if not problem.has_margin:
-        return -(scores[:, :count] - (scores - log_q).logsumexp(1, keepdim=True))
+        terms = scores - log_q
+        if shared is not None:  # the first term then holds the shared draw too
+            terms = torch.cat([terms[:, :1] + shared[:, None], terms[:, 1:]], 1)
+        return terms.logsumexp(1, keepdim=True) - scores[:, :count]
 
     # Each real target in turn has the margin, also while a uniform class is the label.
     real = count - problem.num_uniform

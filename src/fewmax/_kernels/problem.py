@@ -68,6 +68,7 @@ class Problem(NamedTuple):
     is_screened: bool = False  # the candidates come from screening, and not from a plain draw
     num_uniform: int = 0  # the last targets of each list are uniform classes, for label smoothing
     kept: KeptDraw | None = None
+    damps_missed: bool = False  # see `_core.own_candidates.damped`
 
     @property
     def has_margin(self) -> bool:

@@ -1,13 +1,11 @@
 """What the two steps of screening take and give. docs/mathematics.md has the method.
 
 `Backend.scan` scores a pool of classes roughly, splits it into strata, and draws one winner from
-each in proportion to û, the rough value of exp(score) / Q. `Backend.choose` keeps a few winners.
+each in proportion to û, the rough value of exp(score). `Backend.choose` keeps a few winners.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 NONE = -1  # no row, block or position
@@ -22,11 +20,8 @@ class Pool(NamedTuple):
     width: int  # a power of two, and at least 16
     members: Tensor | None  # (B, S) int32, padded with NONE. None is one block of every row
     visits: Tensor  # (N, P): each example's distinct blocks, followed by NONE
-    # (N, E, 2): the start and end of each range of positions that an example leaves out.
-    # Where `members` is None, a range holds one position at most.
-    skipped: Tensor
+    skipped: Tensor  # (N, E): positions that an example leaves out, or NONE
     probes: Tensor  # (N, T): positions whose log û is wanted, or NONE
-    log_q: Tensor | None = None  # (B, S), if the members are a sample
     retired: Tensor | None = None  # booleans for the table's rows
 
 
@@ -36,11 +31,7 @@ class Strata(NamedTuple):
     levels: Tensor
     masses: Tensor
     winners: Tensor  # int32 rows, which mean nothing where the mass is 0
-    chances: Tensor  # each winner's expected count: its share of the mass, times its Q in the pool
-
-    @classmethod
-    def joined(cls, parts: Sequence["Strata"]) -> "Strata":
-        return cls(*(torch.cat(columns, 1) for columns in zip(*parts, strict=True)))
+    chances: Tensor  # each winner's share of its stratum's mass
 
 
 class Chosen(NamedTuple):

@@ -160,8 +160,7 @@ class ClusterTree:
         The result is padded with NONE, which is all that a query gets unless it is `wanted`.
         """
         queries, visits = unit_length(queries) * SHARPNESS, wanted[:, None].long() - 1
-        nothing = visits.new_empty(len(visits), 0, 2)
-        pool = Pool(TOP_WIDTH, None, visits, nothing, nothing[..., 0])
+        pool = Pool(TOP_WIDTH, None, visits, visits[:, :0], visits[:, :0])
         for index in range(len(self.levels) - 1, level - 1, -1):
             factors = Factors(queries, self.levels[index].centroids)
             strata, _ = backend.scan(factors, pool, visits.new_zeros(()))

@@ -11,12 +11,11 @@ from fewmax.samplers.base import Sampler, checked_ids, random_integers
 from fewmax.samplers.hard_negatives import STATE, HardNegatives
 from fewmax.samplers.online import Online
 
-NUM_SAMPLES = 1024  # of a draw that the loss takes whole
-NUM_SCREENED = 4096  # of a draw that is screened
+NUM_SAMPLES = 1024
 MEMORY = 1 << 20  # targets
 # Clusters cost a little accuracy. A model with wide rows spends its time elsewhere too, so it
 # has every class scanned for longer.
-MIN_CLUSTERED, MIN_CLUSTERED_WIDE, WIDE = 1 << 17, 1 << 20, 256
+MIN_CLUSTERED, MIN_CLUSTERED_WIDE, WIDE = 1 << 18, 1 << 20, 256
 
 
 class _Flat(Sampler):
@@ -54,20 +53,20 @@ class DefaultSampler(HardNegatives):
         dim: the width of the table's rows. None scans every class at any size.
     """
 
-    def __init__(self, num_classes: int, dim: int | None, num_samples: int = NUM_SCREENED) -> None:
+    def __init__(self, num_classes: int, dim: int | None) -> None:
         limit = MIN_CLUSTERED_WIDE if dim is None or dim > WIDE else MIN_CLUSTERED
         if dim is not None and num_classes >= limit:
-            super().__init__(Online(num_classes, num_samples, memory=MEMORY))
+            super().__init__(Online(num_classes, NUM_SAMPLES, memory=MEMORY))
         else:
             super().__init__(_Flat(num_classes, min(num_classes, NUM_SAMPLES)))
-        self._settings = (dim, num_samples)
+        self._dim = dim
 
     @property
     def _has_clusters(self) -> bool:
         return isinstance(self.base, Online)
 
     def _around(self, base: Sampler) -> HardNegatives:
-        resized = DefaultSampler(base.num_classes, *self._settings)
+        resized = DefaultSampler(base.num_classes, self._dim)
         if type(resized.base) is type(base):
             resized.base, resized.num_samples = base, base.num_samples
         resized.num_hard = self.num_hard

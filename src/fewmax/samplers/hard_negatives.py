@@ -36,9 +36,9 @@ class HardNegatives(Sampler):
     A pool of classes is scored in 8 bits, with no gradient. A few are drawn by those scores, and
     the loss is taken exactly on them. Q is exact, so sampled softmax and NCE stay consistent.
 
-    The pool is every class, where that is affordable. For a larger table it is the draw of `base`,
-    together with the clusters of rows that are nearest to the example. Each loss in train mode
-    then moves a few rows to their nearest clusters, which are part of the `state_dict`.
+    The pool is every class, where that is affordable. For a larger table it is the clusters of rows
+    that are nearest to the example, and the draw of `base` stands for all other classes. Each loss
+    in train mode then moves a few rows among the clusters, which are part of the `state_dict`.
 
     A head without a sampler is screened too. Pass this one to give it counts.
 
@@ -48,7 +48,7 @@ class HardNegatives(Sampler):
             class where that is cheaper than screening.
 
     Example:
-        >>> sampler = samplers.HardNegatives(samplers.Unigram(counts, 4096))
+        >>> sampler = samplers.HardNegatives(samplers.Unigram(counts, 1024))
         >>> Head(256, len(counts), sampler=sampler, sparse=True)(hidden, target).backward()
     """
 

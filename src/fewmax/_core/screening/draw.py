@@ -20,26 +20,23 @@ from fewmax._core.own_candidates import ClassLists, with_included, with_lists, w
 from fewmax._core.retired import is_retired
 from fewmax._core.screening import pools, upkeep
 from fewmax._core.screening.plan import Route, check_loss, choose_route
-from fewmax._core.screening.pools import Drawn, Request, SharedDraws
+from fewmax._core.screening.pools import Drawn, Request
 from fewmax._core.screening.recomputation import earlier_draw
 from fewmax._core.tables import Table
 from fewmax._kernels import backends
-from fewmax._kernels.problem import Factors, KeptDraw, Problem
-from fewmax._kernels.reference.backend import Backend
+from fewmax._kernels.problem import KeptDraw, Problem
 from fewmax._kernels.reference.scores import without_autocast
 from fewmax._peers import peers_of
 from fewmax.candidates import Candidates
 from fewmax.losses import ImportanceSampling, SampledSoftmax
 from fewmax.losses.base import fused_formula
-from fewmax.samplers import Online
 from fewmax.samplers.base import LOCK, random_integers
+from fewmax.samplers.cluster_tree import Level
 from fewmax.samplers.hard_negatives import BaseDraw
-from fewmax.samplers.table import TableSampler
 
 NUM_HARD, NUM_HARD_WITH_CLUSTERS = 32, 16
 FEWEST_FROM_A_SHARD = 8
 PROBES = 8  # clusters that an example scans
-MOST_DRAWS, EXAMPLES_A_DRAW = 4, 256  # shared draws of a batch, and the examples of each, at least
 NUM_UNIFORM = 4  # targets that stand for the uniform part of a smoothed label
 
 
@@ -58,6 +55,8 @@ def screened(
     problem = problem._replace(is_screened=True)
     if lists.excluded is not None and not _is_estimate(problem):
         lists = lists._replace(excluded=without_targets(lists.excluded, problem.target))
+    if route is Route.CLUSTERS and _is_estimate(problem):
+        problem = _with_chances_of_targets(problem)
     if problem.label_smoothing > 0:
         problem = _with_uniform_targets(problem, draw, table, lists.excluded)
     seed = random_integers((), hidden.device, draw.generator)
@@ -84,6 +83,14 @@ def _every_class(problem: Problem, table: Table) -> Problem:
     drawn = Candidates(torch.arange(size, device=target.device), *log_qs, target.clamp(0, size - 1))
     loss = SampledSoftmax() if _is_estimate(problem) else problem.loss
     return problem._replace(candidates=drawn, loss=loss, formula=fused_formula(loss))
+
+
+def _with_chances_of_targets(problem: Problem) -> Problem:
+    """`target_log_q` becomes the log of the chance that the base draw holds the target."""
+    drawn = problem.candidates
+    if drawn.replaces is None:  # independent draws, whose Q may be above 1
+        drawn = replace(drawn, target_log_q=(-(-drawn.target_log_q.exp()).expm1()).log())
+    return problem._replace(candidates=drawn, damps_missed=True)
 
 
 def _with_uniform_targets(
@@ -172,7 +179,7 @@ def _with_candidates(problem: Problem, table: Table, drawn: Drawn, lists: ClassL
         spare = spare.masked_fill(spare == problem.ignore_index, 0).amax(1, keepdim=True)
     ids = spare.clamp(0, table.num_classes - 1).where(is_empty, drawn.ids)
     if _is_estimate(problem):
-        target_log_q, groups = drawn.log_q.new_zeros(target.shape), None
+        target_log_q, groups = problem.candidates.target_log_q, None
     else:
         target_log_q = drawn.target_log_q.view(target.shape)
         groups = drawn.groups.clamp(min=0).view(target.shape)
@@ -187,30 +194,20 @@ def _with_candidates(problem: Problem, table: Table, drawn: Drawn, lists: ClassL
 def _with_clusters(
     problem: Problem, draw: BaseDraw, table: Table, lists: ClassLists, seed: Tensor, name: str
 ) -> Problem:
-    sampler, base, hidden = draw.sampler, problem.candidates, problem.hidden
+    sampler, hidden = draw.sampler, problem.hidden
     backend, is_repeat = backends.select(hidden, name), backward_pass_id() != -1
-    learns = sampler.training and not is_repeat
-    shared = _shared_draws(problem, draw, table, backend)
     count = _count_for_shard(sampler.num_hard or NUM_HARD_WITH_CLUSTERS, table)
     with LOCK, without_autocast(hidden.device):
         tree, request = sampler._tree_for(table.weight), _request(problem, table, lists)
         upkeep.fit_if_new(tree, table, backend)
-        has_target = request.visits[:, 0] == 0
-        visits = tree.search(backend, hidden.float(), has_target, PROBES)
-        # An example that finds no cluster still scans the draw: it visits the empty last block.
-        visits[:, 0].masked_fill_(has_target & (visits[:, 0] < 0), len(tree.levels[0].centroids))
+        visits = tree.search(backend, hidden.float(), request.visits[:, 0] == 0, PROBES)
         drawn = _on_shards(
             table,
             request._replace(visits=visits),
-            lambda own: pools.from_clusters(table, own, tree.levels[0], shared, count, seed, name),
+            lambda own: pools.from_clusters(table, own, tree.levels[0], count, seed, name),
         )
-        if shared is not None:
-            problem = _with_candidates(problem, table, drawn, lists)
-        else:
-            nodes = tree.levels[0].node_of(base.ids.clamp(0, table.num_classes - 1))
-            is_covered = find_excluded(nodes, visits.where(visits >= 0, -2))
-            problem = _beside_base(problem, table, drawn, lists, is_covered)
-        if learns:  # afterwards, so that the pool does not depend on these targets
+        problem = _beside_base(problem, table, drawn, lists, tree.levels[0], visits)
+        if sampler.training and not is_repeat:  # last, so that no pool depends on these targets
             targets, peers = _known_targets(problem, table).flatten(), peers_of(sampler)
             targets = peers.concatenate(targets) if peers else targets  # ranks keep one tree
             upkeep.take_step(tree, table, backend, targets)
@@ -219,33 +216,17 @@ def _with_clusters(
     return problem._replace(candidates=kept.candidates, own=kept.own, kept=kept)
 
 
-def _shared_draws(
-    problem: Problem, draw: BaseDraw, table: Table, backend: Backend
-) -> SharedDraws | None:
-    """None where the base draw is taken whole, which keeps sampled softmax and NCE consistent."""
-    first, base = problem.candidates, draw.sampler.base
-    is_shared = first.ids.dim() == 1 and len(first.ids) > 0 and first.removed is None
-    if not (is_shared and _is_estimate(problem)):
-        return None
-    check_range("candidate", first.ids, table.num_classes)
-    # One draw's noise does not average out over the batch, and a few more cost little.
-    factors, count = Factors(problem.hidden, table.weight, table.bias), 1
-    if isinstance(base, TableSampler | Online) and backend.groups_visits(factors):
-        count = min(MOST_DRAWS, len(problem.hidden) // EXAMPLES_A_DRAW)
-    others = (
-        base.draw_before_update(first.ids[:0], None, draw.generator) for _ in range(count - 1)
-    )
-    ids, log_q = zip(*((each.ids, each.log_q) for each in (first, *others)), strict=True)
-    return SharedDraws(torch.stack(ids), torch.stack(log_q))
-
-
 def _beside_base(
-    problem: Problem, table: Table, drawn: Drawn, lists: ClassLists, is_covered: Tensor
+    problem: Problem, table: Table, drawn: Drawn, lists: ClassLists, clusters: Level, visits: Tensor
 ) -> Problem:
     """The clusters are a stratum of their own, and the base draw stands for all other classes."""
-    target = problem.target
-    problem = problem._replace(candidates=with_replaced(problem.candidates, target))
-    problem = with_lists(problem, table, lists)
+    target, base, visits = problem.target, problem.candidates, visits.where(visits >= 0, -2)
+    if problem.damps_missed:
+        nodes = clusters.node_of(_known_targets(problem, table))
+        is_found = (nodes[..., None] == visits[:, None]).any(2).view_as(target)
+        base = replace(base, target_log_q=base.target_log_q.masked_fill(is_found, 0))
+    is_covered = find_excluded(clusters.node_of(base.ids.clamp(0, table.num_classes - 1)), visits)
+    problem = with_lists(problem._replace(candidates=with_replaced(base, target)), table, lists)
     problem = problem._replace(candidates=with_removed(problem.candidates, is_covered))
     missing = (0, _as_lists(target).shape[1] - drawn.groups.shape[1])  # an estimate asks for none
     groups = F.pad(drawn.groups, missing, value=NO_CLASS).view(target.shape)

@@ -29,7 +29,7 @@ NEEDS_TABLE = (
 class Route(enum.Enum):
     EXACT = enum.auto()  # every class is a candidate
     WHOLE = enum.auto()  # every class is scanned
-    CLUSTERS = enum.auto()  # the base draw and the nearest clusters are
+    CLUSTERS = enum.auto()  # the nearest clusters are, and the base draw stands for the rest
 
 
 def obstacle(loss: SampledLoss) -> str | None:

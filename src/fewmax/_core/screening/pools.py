@@ -1,4 +1,4 @@
-"""Build the pools over this process's rows, scan them, and choose each example's candidates."""
+"""Build the pool over this process's rows, scan it, and choose each example's candidates."""
 
 from typing import NamedTuple
 
@@ -9,10 +9,10 @@ from fewmax._core.tables import Table
 from fewmax._kernels import backends
 from fewmax._kernels.problem import Factors
 from fewmax._kernels.reference.scores import PLAIN, ScoreTransform, without_autocast
-from fewmax._kernels.strata import NONE, Pool, Strata
+from fewmax._kernels.strata import NONE, Pool
 from fewmax.samplers.cluster_tree import WIDTH, Level
 
-TABLE_WIDTH, DRAW_WIDTH = 256, 64  # strata
+TABLE_WIDTH = 256  # strata
 
 
 class Request(NamedTuple):
@@ -22,13 +22,6 @@ class Request(NamedTuple):
     visits: Tensor  # its clusters, or the one block of the whole table. Padding has none
     skipped: Tensor  # the classes that it must not draw
     targets: Tensor  # the classes whose Q it needs
-
-
-class SharedDraws(NamedTuple):
-    """Each is (draws, k). The examples take the draws in turn."""
-
-    ids: Tensor
-    log_q: Tensor
 
 
 class Drawn(NamedTuple):
@@ -68,10 +61,10 @@ def _from_rows(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     scale, softcap, cosine, inner_bias = options
     transform = ScoreTransform(scale, softcap or None, bool(cosine), inner_bias=bool(inner_bias))
-    pool = Pool(TABLE_WIDTH, None, visits, _ranges(skipped), targets, retired=retired)
+    pool = Pool(TABLE_WIDTH, None, visits, skipped, targets, retired=retired)
     strata = (targets % TABLE_WIDTH).where(targets != NONE, NONE) if targets.numel() else targets
     factors = Factors(hidden, weight, bias, transform=transform)
-    return tuple(_screen(factors, [pool], strata, count, seed, backend))  # type: ignore[return-value]
+    return tuple(_screen(factors, pool, strata, count, seed, backend))  # type: ignore[return-value]
 
 
 # As an operator, the kernels run inside a compiled graph.
@@ -87,75 +80,35 @@ def _(hidden: Tensor, *arguments: Tensor) -> tuple[Tensor, Tensor, Tensor, Tenso
 
 
 def from_clusters(
-    table: Table,
-    request: Request,
-    clusters: Level,
-    shared: SharedDraws | None,
-    count: int,
-    seed: Tensor,
-    backend: str,
+    table: Table, request: Request, clusters: Level, count: int, seed: Tensor, backend: str
 ) -> Drawn:
-    """The pool is the example's clusters, and what its `shared` draw has outside of them."""
+    """The pool is the example's clusters."""
     hidden, visits, skipped, targets = request
     members, retired = clusters.members, _retired_rows(table)
     if table.num_shards > 1:  # only the visited clusters are read
         visited, members = visits.clamp(min=0).unique(), torch.empty_like(members)
         members[visited] = table.rows_of(clusters.members[visited].long()).int()
     probes = clusters.slots[targets].long().where(table.rows_of(targets) != NONE, NONE)
-    slots = clusters.slots[skipped].long()
-    pools = [Pool(WIDTH, members, visits, _ranges(slots), probes, retired=retired)]
+    pool = Pool(WIDTH, members, visits, clusters.slots[skipped].long(), probes, retired)
     is_there = ((probes // clusters.capacity)[..., None] == visits[:, None]).byte()
     strata = is_there.argmax(2) * WIDTH + probes % WIDTH
     strata = strata.where(is_there.amax(2).bool() & (probes != NONE), NONE)
-    if shared is not None:
-        pools.append(_shared_pool(table, request, clusters, shared, slots))
     factors = Factors(hidden, table.weight, table.bias, transform=table.transform)
-    return _with_classes(table, _screen(factors, pools, strata, count, seed, backend))
-
-
-def _shared_pool(
-    table: Table, request: Request, clusters: Level, shared: SharedDraws, skipped_slots: Tensor
-) -> Pool:
-    """Each draw is sorted by cluster, so what an example leaves out of it is a few ranges."""
-    (ids, log_q), visits, capacity = shared, request.visits, clusters.members.numel()
-    span = capacity + table.num_classes + 2  # of one draw's keys
-
-    def keys_of(ids: Tensor, slots: Tensor) -> Tensor:
-        return slots.where(slots != NONE, ids + capacity + 1)
-
-    rows, blocks = table.rows_of(ids), torch.arange(len(ids), device=ids.device)
-    keys = keys_of(ids, clusters.slots[ids].long()).masked_fill(rows == NONE, span - 1)
-    keys, order = keys.sort(stable=True)
-    own = torch.arange(len(visits), device=ids.device)[:, None] % len(ids)
-    covered = _ranges(visits) * clusters.capacity
-    bounds = torch.cat([covered, _ranges(keys_of(request.skipped, skipped_slots))], 1)
-    keys, bounds = keys + span * blocks[:, None], bounds.clamp_(min=0).add_(span * own[..., None])
-    return Pool(
-        DRAW_WIDTH,
-        rows.gather(1, order).int(),
-        own.where(visits[:, :1] != NONE, NONE),
-        backends.select(keys).search_sorted(keys.flatten(), bounds),
-        request.targets[:, :0],
-        log_q.gather(1, order),
-        _retired_rows(table),
-    )
+    return _with_classes(table, _screen(factors, pool, strata, count, seed, backend))
 
 
 def _screen(
-    factors: Factors, pools: list[Pool], strata: Tensor, count: int, seed: Tensor, name: str
+    factors: Factors, pool: Pool, strata: Tensor, count: int, seed: Tensor, name: str
 ) -> Drawn:
-    """`strata` are those of the first pool's probes."""
+    """`strata` are those of the pool's probes."""
     backend = backends.select(factors.hidden, name)
     with without_autocast(seed.device):
-        scans = [
-            backend.scan(factors, pool, seed + i if i else seed) for i, pool in enumerate(pools)
-        ]
-        joined = Strata.joined([each for each, _ in scans]) if len(scans) > 1 else scans[0][0]
-        ids, log_q, groups, log_scales = backend.choose(joined, count, strata, seed)
+        winners, probed = backend.scan(factors, pool, seed)
+        ids, log_q, groups, log_scales = backend.choose(winners, count, strata, seed)
     if not strata.numel():
         return Drawn(ids, log_q.float(), groups, log_scales.float())
     # A masked target has û = 0. Any finite Q then leaves its loss as large as its score is low.
-    target_log_q = (scans[0][1] - log_scales).nan_to_num(torch.nan, 0, 0)
+    target_log_q = (probed - log_scales).nan_to_num(torch.nan, 0, 0)
     is_outside = strata == NONE
     return Drawn(
         ids,
@@ -163,11 +116,6 @@ def _screen(
         groups.masked_fill(is_outside, NONE),
         target_log_q.masked_fill(is_outside, 0).float(),
     )
-
-
-def _ranges(positions: Tensor) -> Tensor:
-    """Each position as a range. That of NONE lies before every pool."""
-    return positions[..., None] + torch.arange(2, device=positions.device)
 
 
 def _retired_rows(table: Table) -> Tensor | None:

@@ -58,12 +58,9 @@ class NumbaBackend(Backend):
         return super().paired_scores(problem, ids)
 
     def scan(self, factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
-        if self.groups_visits(factors):
+        if _can_score(*factors[:3]) and factors.weight.shape[1] <= MAX_WIDTH:
             return screening.scan(factors, pool, seed)
         return super().scan(factors, pool, seed)
-
-    def groups_visits(self, factors: Factors) -> bool:
-        return _can_score(*factors[:3]) and factors.weight.shape[1] <= MAX_WIDTH
 
     def choose(self, strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
         if is_plain_array(strata.masses) and strata.masses.dtype == torch.float32:
@@ -74,13 +71,6 @@ class NumbaBackend(Backend):
         if is_plain_array(scores):  # NumPy sorts short rows in vector registers
             return torch.from_numpy(array(-scores).argsort(1)[:, :count])
         return super().best_places(scores, count)
-
-    def search_sorted(self, ordered: Tensor, values: Tensor) -> Tensor:
-        if not (is_plain_array(ordered) and is_plain_array(values)):
-            return super().search_sorted(ordered, values)
-        places = np.empty(values.shape, np.int64)
-        rows.search_sorted(array(ordered), array(values).ravel(), places.ravel())
-        return torch.from_numpy(places)
 
     def mark_listed(self, ids: Tensor, lists: Tensor) -> Tensor:
         if not (is_plain_array(ids) and is_plain_array(lists)):

@@ -78,18 +78,12 @@ def all_within(target: Ints, ids: Ints, replaces: Ints, num_rows: int, k: int) -
 
 @inlined
 def _count_below(ordered: Ints, wanted: int) -> int:
-    """A binary search with no branch to mispredict, which is five times as fast as torch's."""
+    """A binary search with no branch to mispredict."""
     low, size = np.uint64(0), np.uint64(len(ordered))
     while size > 1:
         half = size >> np.uint64(1)
         low, size = low + (half & -np.uint64(ordered[low + half] < wanted)), size - half
     return np.int64(low) + (ordered[low] < wanted)
-
-
-@serial
-def search_sorted(ordered: Ints, values: Ints, places: Ints) -> None:
-    for i in range(len(values)):
-        places[i] = _count_below(ordered, values[i])
 
 
 @serial

@@ -266,9 +266,9 @@ def scan(
     kept = weights.scatter(1, positions[:, : skips * width], 0)
 
     listed, visits = positions.to(device), positions.new_zeros(EXAMPLES, 1).to(device)
-    ranges = torch.stack([listed, listed + 1], 2)[:, : skips * width]
+    skipped = listed[:, : skips * width]
     mask = retired.to(device) if retires else None
-    pool = Pool(width, None, visits, ranges, listed[:, : probes * width], retired=mask)
+    pool = Pool(width, None, visits, skipped, listed[:, : probes * width], retired=mask)
     moved: list[Any] = [tensor.to(device) for tensor in tensors]
     factors = Factors(*moved)._replace(transform=transform)
     strata, probed = scan_table(factors, pool, visits.new_ones(()))

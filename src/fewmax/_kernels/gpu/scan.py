@@ -19,7 +19,7 @@ from fewmax._kernels.gpu.transform import capped
 from fewmax._kernels.problem import Factors
 from fewmax._kernels.reference import screening
 from fewmax._kernels.reference.scores import PLAIN
-from fewmax._kernels.strata import NONE, Pool, Strata
+from fewmax._kernels.strata import Pool, Strata
 
 EXAMPLES, STRATA, WARPS, REGISTERS = 128, 64, 8, 255  # a program's tile takes a whole SM
 # Queries up to the first width stay in shared memory. Wider ones are read in steps of the second.
@@ -263,9 +263,7 @@ def _multiple(size: int, block: int) -> int:
     return ceil_div(size, block) * block
 
 
-def _sorted_positions(ranges: Tensor) -> Tensor | None:
-    if not ranges.shape[1]:
+def _sorted_positions(positions: Tensor) -> Tensor | None:
+    if not positions.shape[1]:
         return None
-    starts, ends = ranges.unbind(2)
-    positions = starts.masked_fill(starts >= ends, NONE)
     return (positions.sort().values if positions.shape[1] > 1 else positions).contiguous()

@@ -81,10 +81,6 @@ class Backend:
         """Screening's first step, under `no_grad`: the strata, and the log û of the probes."""
         return screening.scan(factors, pool, seed)
 
-    def groups_visits(self, factors: Factors) -> bool:
-        """Whether `scan` reads a block once for all its visitors, however many blocks there are."""
-        return False
-
     def choose(self, strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
         """Screening's second step. `asked`, (N, T), are the strata of the targets, or NONE."""
         return screening.choose(strata, count, asked, seed)
@@ -92,10 +88,6 @@ class Backend:
     def best_places(self, scores: Tensor, count: int) -> Tensor:
         """Where each row's largest scores are, best first. Near ties may go either way."""
         return scores.topk(count).indices
-
-    def search_sorted(self, ordered: Tensor, values: Tensor) -> Tensor:
-        """`torch.searchsorted`, for one rising list of integers that is not empty."""
-        return torch.searchsorted(ordered, values)
 
     def mark_listed(self, ids: Tensor, lists: Tensor) -> Tensor:
         """Which of `ids`, (k,), are in each example's list, (N, E): (N, k)."""

@@ -34,9 +34,8 @@ def _uniform(bits: Tensor) -> Tensor:
 def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
     """The strata, and the log û of the pool's probes."""
     budget, deepest = CPU_PIECE if factors.hidden.is_cpu else DEVICE_PIECE
-    if pool.members is None or len(pool.members) == 1 == pool.visits.shape[1]:
-        size = len(factors.weight) if pool.members is None else pool.members.shape[1]
-        rows = max(1, math.ceil(size / pool.width))
+    if pool.members is None:
+        rows = max(1, math.ceil(len(factors.weight) / pool.width))
         depth = math.ceil(rows / math.ceil(rows / deepest))
         step = max(1, budget // (depth * pool.width))
     else:  # each example gathers its own rows
@@ -68,7 +67,7 @@ def _scan_examples(factors: Factors, pool: Pool, depth: int, seed: Tensor) -> tu
     kept = levels.new_zeros(count, visits, depth, width)
     probed = levels.new_full(pool.probes.shape, -torch.inf)
     origins = pool.visits[..., None] * size
-    probes, skipped = pool.probes[:, None] - origins, pool.skipped[:, None] - origins[..., None]
+    probes, skipped = pool.probes[:, None] - origins, pool.skipped[:, None] - origins
     firsts = range(0, size, depth * width)
     # An odd factor permutes the keys, so each example's numbers are uniform and independent.
     keys = _random_bits(seed, 2, len(firsts) + 1, visits, 1, width)
@@ -79,7 +78,10 @@ def _scan_examples(factors: Factors, pool: Pool, depth: int, seed: Tensor) -> tu
             places = (probes - first).clamp(0, scores.shape[2] - 1)
             found = scores.gather(2, places).masked_fill(places != probes - first, -torch.inf)
             probed = torch.maximum(probed, found.amax(1))
-        _leave_out(scores, (skipped - first).clamp(0, scores.shape[2]), pool.members is None)
+        if skipped.numel():
+            places = (skipped - first).clamp(0, scores.shape[2] - 1)
+            drops = torch.where(places == skipped - first, -torch.inf, 0)
+            scores.scatter_add_(2, places, drops.to(scores.dtype))
         if missing := depth * width - scores.shape[2]:
             scores = F.pad(scores, (0, missing), value=-torch.inf)
         scores = scores.unflatten(2, (depth, width))
@@ -102,8 +104,6 @@ def _scan_examples(factors: Factors, pool: Pool, depth: int, seed: Tensor) -> tu
     slots = (slots + torch.arange(width, device=slots.device)).clamp(max=size - 1)
     blocks = pool.visits.clamp(min=0)[..., None]
     winners = slots.int() if pool.members is None else pool.members[blocks, slots]
-    if pool.log_q is not None:
-        chances = chances * pool.log_q[blocks, slots].exp()
     is_padding = (pool.visits == NONE)[..., None]
     levels, masses = levels[:, :, 0], masses[:, :, 0]
     strata = (levels.masked_fill(is_padding, LOWEST), masses.masked_fill(is_padding, 0))
@@ -116,33 +116,17 @@ def _exp_(x: Tensor) -> Tensor:
 
 
 def _scores(factors: Factors, pool: Pool, slots: slice) -> Tensor:
-    """log û of some slots of each visit: (N, P, slots)."""
+    """log û of some slots of the whole table, or of all slots of each visit: (N, P, slots)."""
     hidden, weight, bias, _, transform = factors
     transform = None if transform == PLAIN else transform  # the product then adds the bias
-    is_shared = pool.members is None or len(pool.members) == 1 == pool.visits.shape[1]
-    blocks = 0 if is_shared else pool.visits.clamp(min=0)
-    members = None if pool.members is None else pool.members[blocks][..., slots]
-    rows = slots if members is None else members.clamp(min=0).flatten(0 if is_shared else 1)
+    members = None if pool.members is None else pool.members[pool.visits.clamp(min=0)]
+    rows = slots if members is None else members.clamp(min=0).flatten(1)
     inputs = (hidden, weight[rows], None if bias is None else bias[rows], transform)
-    scores = all_scores(*inputs) if is_shared else paired_scores(*inputs)
+    scores = all_scores(*inputs) if members is None else paired_scores(*inputs)
     if pool.retired is not None:
         scores = scores.masked_fill_(pool.retired[rows], -torch.inf)
     scores = scores.unflatten(1, (pool.visits.shape[1], -1))
-    if pool.log_q is not None:
-        scores = scores - pool.log_q[blocks][..., slots]
     return scores if members is None else scores.masked_fill_(members == NONE, -torch.inf)
-
-
-def _leave_out(scores: Tensor, ranges: Tensor, are_single: bool) -> None:
-    starts, ends = ranges.unbind(3)
-    if are_single:
-        drops = torch.where(starts < ends, -torch.inf, 0).to(scores.dtype)
-        scores.scatter_add_(2, starts.clamp(max=scores.shape[2] - 1), drops)
-    elif ranges.numel():
-        steps = starts.new_zeros(*scores.shape[:2], scores.shape[2] + 1, dtype=torch.int32)
-        ones = steps.new_ones(()).expand_as(starts)
-        depths = steps.scatter_add_(2, starts, ones).scatter_add_(2, ends, -ones).cumsum_(2)
-        scores.masked_fill_(depths[..., :-1] > 0, -torch.inf)
 
 
 def choose(strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:

@@ -15,7 +15,7 @@ from fewmax._kernels.problem import Factors
 from fewmax._kernels.reference.scores import PLAIN
 from fewmax._kernels.strata import Chosen, Pool, Strata
 
-_NO_MEMBERS, _NO_LOG_Q = np.empty((0, 0), np.int32), np.empty((0, 0), np.float32)
+_NO_MEMBERS = np.empty((0, 0), np.int32)
 _NO_BIAS, _NONE_RETIRED = np.empty(0, np.float32), np.empty(0, bool)
 
 
@@ -36,14 +36,11 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
         transform.scale * transform.inner_bias,
     )
     members = _NO_MEMBERS if pool.members is None else array(pool.members)
-    log_q = _NO_LOG_Q if pool.log_q is None else array(pool.log_q.float())
     count = max(1, len(members))
     blocks = Blocks(
         pool.width,
         len(weight) if pool.members is None else members.shape[1],
         members,
-        log_q,
-        np.exp(log_q),
         *group_rows(np.where(visits < 0, count, visits).ravel(), count + 1),
         array(pool.skipped),
         array(pool.probes),

@@ -69,13 +69,11 @@ class Table(NamedTuple):
 
 
 class Blocks(NamedTuple):
-    """A `Pool`, with its visits grouped by block. `members`, `log_q` and `q` may have no rows."""
+    """A `Pool`, with its visits grouped by block. `members` may have no rows."""
 
     width: int
     size: int  # S
     members: Words
-    log_q: Floats
-    q: Floats
     visited: Ints  # the blocks. One past the last stands for padding
     visits: Ints  # those of visited[i] are visits[bounds[i] : bounds[i + 1]], as n · P + visit
     bounds: Ints
@@ -206,8 +204,6 @@ def _round_run(
         if table.inner_scale:
             offsets[place] += f32(LOG2_E * table.inner_scale) * bias
             bias = f32(0)
-        if len(blocks.log_q):
-            bias -= blocks.log_q[block, start + place // STRIP * blocks.width + place % STRIP]
         outer[place] = f32(LOG2_E) * bias
         if not (scales[place] < np.inf and offsets[place] + outer[place] < np.inf):
             poison = f32(np.nan)
@@ -230,10 +226,14 @@ def _cap(scores: Floats, constant: f32, softcap: f32, outer: Floats) -> None:
 
 
 @inlined
-def _place_of(slot: int, width: int, start: int) -> int:
-    """Where a slot's score is, in the run that begins at the slot `start`, or −1."""
-    lane = (slot - start) & width - 1
-    return (slot - start) // width * STRIP + lane if lane < STRIP else -1
+def _place_of(slot: int, width: int, start: int, end: int) -> int:
+    """Where a slot's score is, in the run from the slot `start` to `end`, or −1."""
+    offset = slot - start
+    lane = offset & width - 1
+    # One unsigned test finds both ends, and so is rarely mispredicted.
+    if np.uint64(offset) >= np.uint64(greater(end - start, 0)) or lane >= STRIP:
+        return -1
+    return offset // width * STRIP + lane
 
 
 @helper
@@ -286,16 +286,13 @@ def scan_tasks(
                         cap = f32(LOG2_E * table.softcap)
                         _cap(row[: depth * STRIP], queries.constants[n], cap, outer)
                     for t in range(blocks.probes.shape[1]):
-                        slot = blocks.probes[n, t] - origin
-                        if start <= slot < end and _place_of(slot, width, start) >= 0:
-                            score = row[_place_of(slot, width, start)]
-                            out.probed[n, t] = log_weight(score) + _log_unit(table, queries, n)
+                        place = _place_of(blocks.probes[n, t] - origin, width, start, end)
+                        if place >= 0:
+                            out.probed[n, t] = log_weight(row[place]) + _log_unit(table, queries, n)
                     for e in range(blocks.skipped.shape[1]):
-                        low, high = blocks.skipped[n, e, 0], blocks.skipped[n, e, 1]
-                        for gone in range(greater(low - origin, start), lesser(high - origin, end)):
-                            at = _place_of(gone, width, start)
-                            if at >= 0:
-                                row[at] = -np.inf
+                        gone = _place_of(blocks.skipped[n, e] - origin, width, start, end)
+                        if gone >= 0:
+                            row[gone] = -np.inf
                 for i in range(height + -height % ROWS_AT_ONCE):
                     stream = mixed(run_seed ^ mixed(examples[i] * per_example + turns[i]))
                     _prepare(states[i], stream, first == 0)
@@ -335,5 +332,3 @@ def _finish(
     for lane in range(STRIP):
         slot = int(state[DEPTH, lane]) * blocks.width + left + lane
         winners[lane] = _row_at(blocks, block, slot)
-        if len(blocks.q) and winners[lane] >= 0:
-            chances[lane] *= blocks.q[block, slot]

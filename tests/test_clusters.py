@@ -76,10 +76,11 @@ def test_the_base_draw_and_the_clusters_estimate_z_without_bias(backend, kind):
 
 
 @pytest.mark.parametrize("draw", ["stratified", "independent"])
-@pytest.mark.parametrize("loss", [None, losses.SampledSoftmax()], ids=repr)
-def test_a_softmax_loss_rests_at_the_true_distribution(loss, draw):
-    head, hidden, _ = fitted(samplers.Unigram(torch.rand(V) + 0.5, 4, draw=draw), loss=loss)
-    head.sampler.num_hard, head.reduction = 2, "sum"
+@pytest.mark.parametrize(("loss", "k", "m"), [(losses.SampledSoftmax(), 4, 2), (None, 32, 8)])
+def test_a_softmax_loss_rests_at_the_true_distribution(loss, k, m, draw):
+    """The default's target replaces no candidate, so it is consistent only up to 1 / k."""
+    head, hidden, _ = fitted(samplers.Unigram(torch.rand(V) + 0.5, k, draw=draw), loss=loss)
+    head.sampler.num_hard, head.reduction = m, "sum"
     hidden = 0.45 * hidden[:1].expand(200, D)
     p = head.log_prob(hidden[0]).detach().exp()
     head(hidden, p.multinomial(200, True))

@@ -64,7 +64,7 @@ def cross_entropy(head, hidden, target, weights=None, exclude=None, target_weigh
 
 
 def with_gradients(value, head, hidden):
-    grads = torch.autograd.grad(value, (hidden, head.weight, head.bias))
+    grads = torch.autograd.grad(value, (hidden, *head.parameters()))
     return [value.detach().double(), *(each.to_dense().double() for each in grads)]
 
 
@@ -73,6 +73,8 @@ def case(name):
         "cosine": {"cosine": True, "scale": 10.0},
         "softcap": {"softcap": 6.0, "scale": 1.5},
         "margin": {"margin": 0.8},
+        "scale": {"scale": nn.Parameter(torch.tensor(1.5))},
+        "cosine-scale": {"cosine": True, "scale": nn.Parameter(torch.tensor(10.0))},
         "smoothing": {"label_smoothing": 0.2},
         "everything": {"label_smoothing": 0.2, "margin": 0.8, "softcap": 20.0, "sparse": True},
         "bfloat16": {"dtype": torch.bfloat16},
@@ -97,7 +99,7 @@ def case(name):
 
 
 CASES = "plain cosine softcap margin smoothing bfloat16 exclude include retired lists soft padding"
-each_case = pytest.mark.parametrize("name", [*CASES.split(), "everything"])
+each_case = pytest.mark.parametrize("name", [*CASES.split(), "scale", "cosine-scale", "everything"])
 
 
 @each_case

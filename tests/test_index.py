@@ -18,7 +18,8 @@ import fewmax
 from fewmax import Head, Index, InputError, losses, samplers
 from fewmax._core.filters import Filter
 from fewmax._core.index import index as searching
-from fewmax._core.index import shortlist, storage
+from fewmax._core.index import shortlist
+from fewmax._core.index.index import FILE
 
 pytest.importorskip("faiss")
 V, D = 2000, 12
@@ -289,9 +290,9 @@ def test_faiss_visits_as_many_lists_as_each_call_asks_for():
     assert (given == found._index.search(queries @ found._map, 30)[1]).all()
 
 
-def test_damaged_and_foreign_files_are_named(tmp_path, monkeypatch):
+def test_damaged_and_foreign_files_are_named(tmp_path):
     sample, path, head = SAMPLES / "index-format-1" / "index", tmp_path / "index", sample_head()
-    good, (settings, arrays) = sample.read_bytes(), storage.read(sample)
+    good, (settings, arrays) = sample.read_bytes(), FILE.read(sample)
 
     def refused(message):
         with pytest.raises(InputError, match=message):
@@ -307,15 +308,13 @@ def test_damaged_and_foreign_files_are_named(tmp_path, monkeypatch):
         path.write_bytes(content)
         refused("is damaged")
     for name, wrong in [("members", arrays["members"] + 10**6), ("codes", np.zeros(3, np.uint8))]:
-        storage.write(path, settings, arrays | {name: wrong})
+        FILE.write(path, settings, arrays | {name: wrong})
         refused("is damaged")
-    storage.write(path, settings | {"levels": [[10, 0, 88]]}, arrays)
+    FILE.write(path, settings | {"levels": [[10, 0, 88]]}, arrays)
     refused("is damaged")
     path.write_bytes(sample.with_name("head.safetensors").read_bytes())
     refused("no index")
-    with monkeypatch.context() as patch:
-        patch.setattr(storage, "VERSION", storage.VERSION + 1)
-        storage.write(path, settings, arrays)
+    FILE._replace(version=FILE.version + 1).write(path, settings, arrays)
     refused("upgrade fewmax")
 
 

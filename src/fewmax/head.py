@@ -1,20 +1,26 @@
 """The output layer: trained on a few sampled classes, evaluated exactly on all."""
 
 import math
+import os
+from pathlib import Path
 from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
 from fewmax import functional
+from fewmax._core import head_file
 from fewmax._core.catalogue import Catalogue
 from fewmax._core.exact import ExactMethods
 from fewmax._core.exact_loss import exact_loss
 from fewmax._core.full_loss import full_loss
 from fewmax._core.fully_sharded import FullySharded, on_whole_parameters
 from fewmax._core.head_base import PIECE, HeadBase
-from fewmax._core.options import checked_transform
+from fewmax._core.options import checked_transform, first_scale
 from fewmax._core.plain_loss import plain_loss
+from fewmax._core.shapes import without_padding
+from fewmax._core.tables import Table
+from fewmax._core.towers import as_queries
 from fewmax._core.tying import Tie, check_embedding, check_linear
 from fewmax._kernels.cpu import memory
 from fewmax._kernels.reference.scores import PLAIN, widen
@@ -41,7 +47,7 @@ class Head(FullySharded, Catalogue, ExactMethods):
         bias: whether to learn a bias for each class.
         scale, softcap: a score is softcap·tanh(scale·h·w / softcap) + bias, in training and in
             every exact method. Without `softcap` it is scale·h·w + bias. The default scale is 1,
-            or 10 with `cosine`.
+            or 10 with `cosine`. An `nn.Parameter` of one number is learned, and allows no margin.
         cosine: h·w is the cosine, so a score spans only 2·`scale`. A zero vector has a cosine of 0.
         margin, angular_margin: the training loss takes cos(θ + angular_margin) − margin for the
             target's h·w, as in CosFace and ArcFace. The angle is in radians, and needs `cosine`.
@@ -75,7 +81,7 @@ class Head(FullySharded, Catalogue, ExactMethods):
         loss: SampledLoss | ExhaustiveLoss | None = None,
         sampler: Sampler | None = None,
         bias: bool = True,
-        scale: float | None = None,
+        scale: nn.Parameter | float | None = None,
         softcap: float | None = None,
         cosine: bool = False,
         margin: float = 0.0,
@@ -88,11 +94,15 @@ class Head(FullySharded, Catalogue, ExactMethods):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        transform = checked_transform(scale, softcap, cosine, margin, angular_margin) or PLAIN
+        learned = scale if isinstance(scale, nn.Parameter) else None
+        first = scale if learned is None else first_scale(learned)
+        transform = checked_transform(first, softcap, cosine, margin, angular_margin) or PLAIN
         options = (ignore_index, reduction, backend, label_smoothing)
         super().__init__(in_features, num_classes, loss, sampler, *options)
         self.scale, self.softcap, self.cosine, self.margin, self.angular_margin = transform[:5]
-        self.sparse, self._given_scale = sparse, None if scale is None else self.scale
+        self.sparse, self._given_scale = sparse, None if first is None else transform.scale
+        if learned is not None:
+            self.scale = learned
 
         def new_parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -138,6 +148,26 @@ class Head(FullySharded, Catalogue, ExactMethods):
         return head
 
     @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Head":
+        """The head that `save` wrote, on the CPU and in eval mode. Nothing is unpickled.
+
+        Raises:
+            InputError: the file is missing, damaged or of another kind.
+        """
+        return head_file.load(
+            Path(path),
+            lambda is_encoded, *rest: (EncodedHead if is_encoded else Head)._sharing(*rest),
+        )
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one safetensors file, atomically, with all that the head's scores depend on.
+
+        It holds no sampler: where the loss corrects scores by log Q, the saved bias includes that.
+        To resume training, save the `state_dict` instead.
+        """
+        head_file.save(self, Path(path), isinstance(self, EncodedHead))
+
+    @classmethod
     def _sharing(cls, weight: Tensor, options: dict[str, Any]) -> Self:
         # A head of one column starts all else as usual, without a second table.
         head = cls(1, len(weight), bias=True, device=weight.device, dtype=weight.dtype, **options)
@@ -156,6 +186,8 @@ class Head(FullySharded, Catalogue, ExactMethods):
         for parameter in (self.log_z_weight, self.log_z_bias):
             if parameter is not None:
                 parameter.zero_()
+        if isinstance(self.scale, nn.Parameter) and self._given_scale is not None:
+            self.scale.fill_(self._given_scale)
         if self.bias is None:
             self._start_log_z(None)
             return
@@ -216,6 +248,20 @@ class Head(FullySharded, Catalogue, ExactMethods):
             f"bias={self.bias is not None}, sparse={self.sparse}"
         )
         return ", ".join([always, *self._changed_options()])
+
+
+class EncodedHead(Head):
+    """A `Head` whose table an encoder has made. With `cosine` it scales `hidden` to length 1."""
+
+    @property
+    def _transform(self) -> None:
+        """The rows are scaled already, and their lengths hold the temperature."""
+
+    def _training_inputs(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Table]:
+        return super()._training_inputs(without_padding(hidden, target, self.ignore_index), target)
+
+    def _queries(self, hidden: Tensor, table: Table) -> Tensor:
+        return as_queries(hidden, self.cosine)
 
 
 def head_loss(

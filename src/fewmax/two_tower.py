@@ -13,7 +13,7 @@ from fewmax._core.shapes import without_padding
 from fewmax._core.tables import ComputedTable, Table
 from fewmax._core.towers import as_queries, as_table, check_temperature
 from fewmax.candidates import Candidates
-from fewmax.head import Head, head_loss
+from fewmax.head import EncodedHead, Head, head_loss
 from fewmax.losses import ExhaustiveLoss, SampledLoss
 from fewmax.samplers import HardNegatives, Sampler
 
@@ -134,18 +134,3 @@ class TwoTowerHead(HeadBase):
                 f"({len(ids)}, {self.in_features})"
             )
         return as_table(vectors, self.cosine, self.temperature)
-
-
-class EncodedHead(Head):
-    """A `Head` whose table an encoder has made. With `cosine` it scales `hidden` to length 1."""
-
-    @property
-    def _transform(self) -> None:
-        """The rows are scaled already, and their lengths hold the temperature."""
-
-    def _training_inputs(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Table]:
-        queries = self._queries(without_padding(hidden, target, self.ignore_index))
-        return super()._training_inputs(queries, target)
-
-    def _queries(self, hidden: Tensor) -> Tensor:
-        return as_queries(hidden, self.cosine)

@@ -293,6 +293,21 @@ def screened_head(device, size=600, num_hard=32, **options):
     return fewmax.Head(8, size, sampler=sampler, device=device, **options)
 
 
+def test_a_learned_scale_is_screened_as_a_fixed_one_without_synchronising(device, refusing_syncs):
+    fixed, learned = (screened_head(device, cosine=True, scale=8.0) for _ in range(2))
+    learned.load_state_dict(fixed.state_dict())
+    learned.scale = torch.nn.Parameter(torch.tensor(8.0, device=device))
+    hidden, target = torch.randn(4, 8, device=device), torch.arange(4, device=device)
+    learned(hidden, target).backward()  # the self-checks synchronise
+    torch.manual_seed(0)
+    with refusing_syncs():
+        value = learned(hidden, target)
+        (slope,) = torch.autograd.grad(value, learned.scale)
+    torch.manual_seed(0)
+    torch.testing.assert_close(value, fixed(hidden, target), atol=1e-3, rtol=0)
+    assert slope != 0
+
+
 @pytest.mark.parametrize("loss", [None, losses.SampledSoftmax()], ids=repr)
 def test_a_draw_of_every_class_gives_the_cross_entropy(device, refusing_syncs, loss):
     head = screened_head(device, size=30, loss=loss)

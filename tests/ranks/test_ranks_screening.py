@@ -47,6 +47,23 @@ def test_the_default_sharded_head_estimates_the_cross_entropy(has_clusters, list
     assert (grads[0] - grads[1]).norm() < 0.06 * grads[1].norm()
 
 
+def test_a_learned_scale_gets_the_mean_gradient_of_all_ranks(tmp_path):
+    whole, split = (
+        kind(D, V, cosine=True, scale=torch.nn.Parameter(torch.tensor(5.0))).to(DEVICE)
+        for kind in (fewmax.Head, ShardedHead)
+    )
+    split.load_state_dict(whole.state_dict())
+    hidden = torch.randn(dist.get_world_size(), 40, D).to(DEVICE)
+    target = whole.topk(hidden, 1)[1][..., 0]
+    (expected,) = torch.autograd.grad(whole.eval()(hidden, target), whole.scale)
+    own = hidden[dist.get_rank()], target[dist.get_rank()]
+    torch.testing.assert_close(torch.autograd.grad(split.eval()(*own), split.scale)[0], expected)
+    sampled = torch.stack([split.train()(*own) for _ in range(8)]).mean()
+    assert abs(torch.autograd.grad(sampled, split.scale)[0] - expected) < 0.02
+    with pytest.raises(TypeError, match="whole table"):
+        split.save(tmp_path / "head")
+
+
 @pytest.mark.parametrize("has_clusters", [False, True])
 def test_a_target_gets_the_q_and_the_place_of_its_own_shard(has_clusters):
     class Spy(losses.NCE):

@@ -166,6 +166,8 @@ class ExactMethods(TableHead):
             weight = table.weight.clone()
         if self.log_z_weight is not None:
             weight -= table.replicated(self.log_z_weight)
+        if (scale := self._learned_scale) is not None:
+            weight = widen(weight) * table.replicated(scale)
         offsets = self._class_offsets(table)
         offsets = transform.finish(torch.zeros_like(offsets), offsets)
         offsets -= self._log_z(weight.new_zeros(1, self.in_features), table)
@@ -188,7 +190,7 @@ class ExactMethods(TableHead):
 
     def _exact_inputs(self, hidden: Tensor) -> tuple[Tensor, Table]:
         table = self._table()
-        return flatten_hidden(self._queries(hidden), table.weight), table
+        return flatten_hidden(self._queries(hidden, table), table.weight), table
 
     def _target_inputs(
         self, hidden: Tensor, target: Tensor

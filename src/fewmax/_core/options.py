@@ -39,6 +39,26 @@ def checked_transform(
     return None if transform[:5] == PLAIN[:5] else transform
 
 
+def first_scale(scale: Tensor) -> float | None:
+    """The value of a learned scale, unless it is on the meta device."""
+    _check_one_number(scale)
+    return None if scale.is_meta else scale.item()
+
+
+def with_learned_scale(transform: ScoreTransform | None, scale: Tensor) -> ScoreTransform | None:
+    """`transform` has a scale of 1. The result is for queries that `scale` has multiplied."""
+    _check_one_number(scale)
+    if transform is not None and (transform.has_margin or transform.inner_bias):
+        cause = "a margin" if transform.has_margin else "a model that scales its bias"
+        raise ValueError(f"{cause} needs a fixed scale; pass a number, and no nn.Parameter")
+    return transform and transform._replace(scaled_queries=True)
+
+
+def _check_one_number(scale: Tensor) -> None:
+    if scale.shape not in ((), (1,)):
+        raise ValueError(f"scale has shape {tuple(scale.shape)}; expected () or (1,)")
+
+
 def _as_number(name: str, value: float) -> float:
     if not isinstance(value, float | int | Real):
         raise TypeError(f"{name} must be a number; got {type(value).__name__}")

@@ -1,17 +1,18 @@
 """A head that keeps a weight and a bias: what training and the exact methods both read."""
 
-from typing import Any
+from typing import Any, cast
 
+import torch
 from torch import Tensor, nn
 
-from fewmax._checks import check_bias
+from fewmax._checks import check_bias, check_device
 from fewmax._core.head_base import HeadBase
-from fewmax._core.options import COSINE_SCALE, checked_transform
+from fewmax._core.options import COSINE_SCALE, checked_transform, with_learned_scale
 from fewmax._core.saved_options import UNKNOWN, Options, is_near, refuse
 from fewmax._core.shapes import without_padding
 from fewmax._core.tables import Table
 from fewmax._core.tying import Tie
-from fewmax._kernels.reference.scores import PLAIN, ScoreTransform
+from fewmax._kernels.reference.scores import PLAIN, ScoreTransform, unit_length, widen
 from fewmax.samplers import HardNegatives
 
 
@@ -20,8 +21,8 @@ class TableHead(HeadBase):
     sparse: bool
     bias: nn.Parameter | None
     _ties: tuple[Tie, ...] = ()
+    scale: nn.Parameter | float  # no default here, or a parameter could not take the name
     # Defaults of the class, since a pickle may have none of these.
-    scale: float = 1.0
     softcap: float | None = None
     cosine: bool = False
     margin: float = 0.0
@@ -30,24 +31,42 @@ class TableHead(HeadBase):
     _inner_bias = False
     _retired: Tensor | None = None  # (V,) booleans by class, or None while every class is live
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(self, "scale"):
+            self.scale = 1.0
+
+    @property
+    def _learned_scale(self) -> Tensor | None:
+        """A plain tensor that was assigned is no part of the state, and is refused as no number."""
+        scale = self.scale
+        return scale if isinstance(scale, Tensor) and "scale" not in self.__dict__ else None
+
     @property
     def _transform(self) -> ScoreTransform | None:
         """Checked at every call: a schedule may change the scale or a margin."""
-        margins = (self.margin, self.angular_margin)
-        return checked_transform(self.scale, self.softcap, self.cosine, *margins, self._inner_bias)
+        options = (self.softcap, self.cosine, self.margin, self.angular_margin, self._inner_bias)
+        if (learned := self._learned_scale) is None:
+            return checked_transform(cast(float, self.scale), *options)
+        return with_learned_scale(checked_transform(1.0, *options), learned)
 
     def _options(self) -> Options:
         scale, softcap, cosine = (self._transform or PLAIN)[:3]
-        scores = (scale, self._given_scale or scale, softcap or 0.0, cosine)
+        first = self._given_scale if self._learned_scale is None else None
+        scores = (scale, first or scale, softcap or 0.0, cosine)
         return Options._make((*super()._options()[:2], *scores))
 
     def _take_options(self, saved: Options, prefix: str, state: dict[str, Any]) -> None:
         """A scale that a schedule has changed, here or before saving, follows the state."""
         own = self._options()
-        is_given = own.scale == self._given_scale
+        learned, key = self._learned_scale, prefix + "scale"
+        is_given = learned is None and own.scale == self._given_scale
         if saved == Options(UNKNOWN):  # it recorded nothing, so what was given stands
             scale = 1.0 if self._given_scale is None and own.scale == COSINE_SCALE else own.scale
             saved = own._replace(reading=UNKNOWN, scale=scale if own.cosine else own.scale)
+        if learned is None and key in state:  # a learned scale becomes a fixed one
+            scale = float(state.pop(key))
+            saved = saved._replace(scale=scale, first_scale=scale)
         is_other_scale = not any(is_near(own.scale, s) for s in (saved.scale, saved.first_scale))
         for name, differs in (
             ("cosine", own.cosine and not saved.cosine),
@@ -58,7 +77,9 @@ class TableHead(HeadBase):
                 theirs = getattr(saved, name) or getattr(PLAIN, name)
                 refuse(prefix, f"{name}={theirs}", f"{name}={getattr(own, name)}")
         super()._take_options(saved, prefix, state)
-        if not (is_given and is_near(own.scale, saved.scale)):
+        if learned is not None:
+            state.setdefault(key, torch.full(learned.shape, saved.scale, device="cpu"))
+        elif not (is_given and is_near(own.scale, saved.scale)):
             self.scale = saved.scale
         self.softcap, self.cosine = (
             self.softcap or saved.softcap or None,
@@ -67,6 +88,7 @@ class TableHead(HeadBase):
 
     def _changed_options(self) -> list[str]:
         changed = _changed(self._transform or PLAIN, *ScoreTransform._fields[:5])
+        changed = ["scale=learned"] * (self._learned_scale is not None) + changed
         return changed + [f"label_smoothing={self.label_smoothing}"] * (self.label_smoothing > 0)
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -100,13 +122,19 @@ class TableHead(HeadBase):
     def _training_inputs(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Table]:
         """The loss skips padding by itself, but what reads `hidden` before it does not."""
         sampler = self.sampler
-        if self.loss.log_z == "context" or (sampler is not None and sampler._reads_hidden):
+        is_read = self.loss.log_z == "context" or (sampler is not None and sampler._reads_hidden)
+        if is_read or self._learned_scale is not None:
             hidden = without_padding(hidden, target, self.ignore_index)
-        return hidden, self._table()
+        table = self._table()
+        return self._queries(hidden, table), table
 
-    def _queries(self, hidden: Tensor) -> Tensor:
-        """What the weight's rows are multiplied with."""
-        return hidden
+    def _queries(self, hidden: Tensor, table: Table) -> Tensor:
+        """What the weight's rows are multiplied with. A learned scale gets its gradient here."""
+        if (scale := self._learned_scale) is None or not hidden.is_floating_point():
+            return hidden
+        check_device("hidden", hidden, table.weight)
+        check_device("scale", scale, table.weight)
+        return (unit_length(hidden) if self.cosine else widen(hidden)) * table.replicated(scale)
 
 
 def _changed(transform: ScoreTransform, *names: str) -> list[str]:

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fewmax._app.archive import Archive
 from fewmax._app.arrays import Arrays
 from fewmax._core.blocks import Scorer
 from fewmax._core.blockwise import with_padding
 from fewmax._core.filters import Filter, examples_of
-from fewmax._core.index import lists, queries, shortlist, storage
+from fewmax._core.index import lists, queries, shortlist
 from fewmax._core.index.levels import Level, depth_for, level_for
 from fewmax._core.index.shortlist import NO_FLAGS, Scores
 from fewmax._core.index.watch import ROUNDING, Watch, describe
@@ -28,6 +29,7 @@ from fewmax._kernels.reference.scores import PLAIN, without_autocast
 if TYPE_CHECKING:
     from fewmax._core.exact import ExactMethods
 
+FILE = Archive("fewmax-index", 2, "index", "Build it again with head.index()")
 MIN_CLASSES = 20_000  # fewer are searched exactly in about the same time
 # A search is tuned to find the best so many classes, and interpolated for numbers in between.
 DEPTHS = (10, 20, 64, 256, 1024)
@@ -73,12 +75,12 @@ class Index:
     def load(cls, path: str | os.PathLike[str], head: "ExactMethods") -> Self:
         """The index that `save` wrote, for a head with the same scores. Nothing is unpickled."""
         lists.load_faiss()
-        table, (settings, arrays) = _whole_table(head), storage.read(path := Path(path))
+        table, (settings, arrays) = _whole_table(head), FILE.read(path := Path(path))
         try:
             index = cls(head, settings, arrays)
             change = index._watch.change(table)
         except (KeyError, TypeError, ValueError) as error:
-            raise storage.damaged(path, error) from None
+            raise FILE.damaged(path, error) from None
         if change:
             raise InputError(
                 f"{path} was built from another head, or {change} since. Load the state that it "
@@ -88,7 +90,7 @@ class Index:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, atomically. It does not hold the head, which `load` needs too."""
-        storage.write(Path(path), self._settings, self._arrays)
+        FILE.write(Path(path), self._settings, self._arrays)
 
     @torch.no_grad()
     def update(self, queries: Tensor | None = None) -> Self:
@@ -275,7 +277,7 @@ class Index:
             }
             index = Index(head, self._settings | settings, arrays | {"offsets": offsets.numpy()})
             if hidden is None and (has_new_options or index._placed > RETUNED_SHARE * len(classes)):
-                hidden = queries.stand_ins(table, offsets, classes)
+                hidden = queries.stand_ins(table, offsets, classes, head.scale)
             if hidden is not None:
                 index._tune(hidden, table)
         return index
@@ -295,7 +297,9 @@ def build(head: "ExactMethods", hidden: Tensor | None, recall: float) -> Index:
     if len(classes) < MIN_CLASSES:
         return Index(head, settings, arrays)
     with without_autocast(table.weight.device), without_autocast(offsets.device):
-        hidden = queries.stand_ins(table, offsets, classes) if hidden is None else hidden
+        hidden = (
+            queries.stand_ins(table, offsets, classes, head.scale) if hidden is None else hidden
+        )
         lifted = torch.from_numpy(queries.lifted(head._exact_inputs(hidden)[0], table))
         settings["masked_below"] = floor = _masked_below(vectors, classes, offsets, lifted)
         if len(classes := classes[offsets[classes] > floor]) < MIN_CLASSES:

@@ -32,7 +32,7 @@ def sampled(hidden: Tensor, count: int) -> Tensor:
     return hidden.reshape(count, -1)[order[:MAX_QUERIES]]
 
 
-def stand_ins(table: Table, offsets: Tensor, classes: Tensor) -> Tensor:
+def stand_ins(table: Table, offsets: Tensor, classes: Tensor, scale: Tensor | float) -> Tensor:
     """Queries near a row, whose products spread by 1.5 to 4 nats, as trained models' do."""
     generator = torch.Generator().manual_seed(0)
     pool = classes[torch.randint(len(classes), (SPAN,), generator=generator, device="cpu")]
@@ -40,6 +40,6 @@ def stand_ins(table: Table, offsets: Tensor, classes: Tensor) -> Tensor:
     rows, popularity = rows - rows.mean(0), offsets[pool].softmax(0)
     near = rows[popularity.multinomial(MAX_QUERIES, replacement=True, generator=generator)]
     hidden = F.normalize(near) + 0.5 * F.normalize(rows[:MAX_QUERIES])
-    spreads = (table.transform or PLAIN).scale * (hidden @ rows[-4096:].T).std(1, keepdim=True)
+    spreads = abs(float(scale)) * (hidden @ rows[-4096:].T).std(1, keepdim=True)
     wanted = torch.empty_like(spreads).uniform_(1.5, 4, generator=generator)
     return (hidden * wanted / spreads.clamp(min=1e-6)).to(table.weight.device)

@@ -40,7 +40,7 @@ def from_table(table: Table, request: Request, count: int, seed: Tensor, backend
     options = [
         transform.scale,
         transform.softcap or 0.0,
-        *map(float, (transform.cosine, transform.inner_bias)),
+        *map(float, (transform.cosine, transform.inner_bias, transform.scaled_queries)),
     ]
     scan = _from_rows_operator if torch.compiler.is_compiling() else _from_rows
     return _with_classes(table, Drawn(*scan(*tensors, *lists, seed, count, options, backend)))
@@ -59,8 +59,8 @@ def _from_rows(
     options: list[float],
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    scale, softcap, cosine, inner_bias = options
-    transform = ScoreTransform(scale, softcap or None, bool(cosine), inner_bias=bool(inner_bias))
+    scale, softcap, cosine, *flags = options
+    transform = ScoreTransform(scale, softcap or None, bool(cosine), 0.0, 0.0, *map(bool, flags))
     pool = Pool(TABLE_WIDTH, None, visits, skipped, targets, retired=retired)
     strata = (targets % TABLE_WIDTH).where(targets != NONE, NONE) if targets.numel() else targets
     factors = Factors(hidden, weight, bias, transform=transform)

@@ -249,12 +249,13 @@ def _rounded(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Rounded, Round
     bias, retired = (None if x is None else x.contiguous() for x in (factors.bias, pool.retired))
     queries = Side(factors.hidden.contiguous(), pool.visits, None, float(transform.scale))
     rows = Side(factors.weight.contiguous(), retired, bias, 1.0)
-    centres = [find_centre(side, transform.cosine) for side in (queries, rows)]
+    for_queries = transform._replace(cosine=transform.normalizes_queries)
+    centres = [find_centre(queries, for_queries.cosine), find_centre(rows, transform.cosine)]
     is_resident = dim <= RESIDENT_COLUMNS
     dim = max(FEWEST_COLUMNS, next_power_of_two(dim)) if is_resident else _multiple(dim, COLUMNS)
     shapes = (_multiple(count, EXAMPLES), dim), (_multiple(len(rows.vectors), pool.width), dim)
     return (
-        round_side(queries, centres, transform, shapes[0], seed, stream=1),
+        round_side(queries, centres, for_queries, shapes[0], seed, stream=1),
         round_side(rows, centres[::-1], transform, shapes[1], seed, stream=2),
     )
 

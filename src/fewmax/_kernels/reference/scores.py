@@ -23,6 +23,7 @@ class ScoreTransform(NamedTuple):
     margin: float = 0.0  # a loss takes cos(θ + angular_margin) − margin for its target's h·w
     angular_margin: float = 0.0
     inner_bias: bool = False  # h·w + b is scaled and capped, as a model does to `linear(h)`
+    scaled_queries: bool = False  # they come with a learned scale, so `cosine` is for rows alone
 
     @property
     def has_margin(self) -> bool:
@@ -33,6 +34,10 @@ class ScoreTransform(NamedTuple):
         """Whether that is all that `finish` does."""
         return self.softcap is None and not self.inner_bias
 
+    @property
+    def normalizes_queries(self) -> bool:
+        return self.cosine and not self.scaled_queries
+
     def curve(self) -> Curve | None:
         """For the kernels, unless a loss's scores are linear in the products."""
         if self.softcap is None and not self.has_margin:
@@ -41,7 +46,7 @@ class ScoreTransform(NamedTuple):
         return Curve(self.softcap or 0.0, self.scale, self.margin, *angle)
 
     def queries(self, hidden: Tensor) -> Tensor:
-        hidden = unit_length(hidden) if self.cosine else widen(hidden)
+        hidden = unit_length(hidden) if self.normalizes_queries else widen(hidden)
         return hidden if self.scale == 1 else hidden * self.scale
 
     def rows(self, weight: Tensor) -> Tensor:

@@ -117,6 +117,21 @@ def test_the_full_softmax_through_the_kernel_is_cross_entropy(monkeypatch):
         assert_near(*pair, 1e-6)
 
 
+@pytest.mark.parametrize("smoothing", [0.0, 0.2])
+def test_the_full_softmax_takes_the_kernel_with_exclusions_too(monkeypatch, smoothing):
+    head = fewmax.Head(19, 600, loss=losses.Softmax(), label_smoothing=smoothing)
+    hidden, target = torch.randn(70, 19, requires_grad=True), torch.randint(600, (70,))
+    exclude = torch.cat([torch.randint(600, (70, 200)), target[:, None]], 1)
+    target[::9], exclude[:, ::7], inputs = -100, -100, [hidden, head.weight, head.bias]
+    expected = head(hidden, target, exclude=exclude)  # from all scores, as the batch is small
+    monkeypatch.setattr("fewmax._kernels.cpu.backend.MIN_SOFTMAX_SCORES", 1)
+    monkeypatch.setattr("fewmax._core.full_loss.without_excluded", None)
+    assert_near(value := head(hidden, target, exclude=exclude), expected, 1e-5)
+    grads = (torch.autograd.grad(loss, inputs) for loss in (value, expected))
+    for pair in zip(*grads, strict=True):
+        assert_near(*pair, 1e-5)
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_traced_topk_is_the_eager_one():
     head, hidden = fewmax.Head(4, 10).requires_grad_(False), torch.randn(3, 4)

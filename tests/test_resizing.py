@@ -350,7 +350,7 @@ def failing(*arguments):
         (
             lambda head, own: {"optimizer": optim.AdamW([nn.Parameter(HIDDEN)])},
             ValueError,
-            "neither",
+            "holds none",
         ),
         (
             lambda head, own: {"optimizer": optim.AdamW([head.bias])},

@@ -24,6 +24,7 @@ __all__ = [
     "lm",
     "losses",
     "optim",
+    "resize_embedding_",
     "samplers",
     "tf_compat",
     "vectors",
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from fewmax._core.index import Index
     from fewmax.candidates import Candidates
     from fewmax.diagnosis import Diagnosis, Trial, diagnose
+    from fewmax.embeddings import resize_embedding_
     from fewmax.head import Head
     from fewmax.two_tower import TwoTowerHead
 else:
@@ -41,5 +43,5 @@ else:
         globals(),
         {name: name.lower() for name in __all__ if name not in globals()}
         | dict.fromkeys(["Diagnosis", "Trial", "diagnose"], "diagnosis")
-        | {"Index": "_core.index", "TwoTowerHead": "two_tower"},
+        | {"Index": "_core.index", "TwoTowerHead": "two_tower", "resize_embedding_": "embeddings"},
     )

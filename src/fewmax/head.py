@@ -94,15 +94,14 @@ class Head(FullySharded, Catalogue, ExactMethods):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        learned = scale if isinstance(scale, nn.Parameter) else None
-        first = scale if learned is None else first_scale(learned)
+        first = first_scale(scale) if isinstance(scale, nn.Parameter) else scale
         transform = checked_transform(first, softcap, cosine, margin, angular_margin) or PLAIN
         options = (ignore_index, reduction, backend, label_smoothing)
         super().__init__(in_features, num_classes, loss, sampler, *options)
         self.scale, self.softcap, self.cosine, self.margin, self.angular_margin = transform[:5]
         self.sparse, self._given_scale = sparse, None if first is None else transform.scale
-        if learned is not None:
-            self.scale = learned
+        if isinstance(scale, nn.Parameter):
+            self.scale = scale
 
         def new_parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))

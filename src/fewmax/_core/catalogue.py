@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from fewmax._checks import as_ids, as_size, check_range
+from fewmax._checks import as_size
 from fewmax._core import growth
-from fewmax._core.catalogue_state import CatalogueState, bias_shift, resized_flags
+from fewmax._core.catalogue_state import CatalogueState, bias_shift
+from fewmax._core.retired import as_classes, check_new_size, marked, resized_flags
 from fewmax._core.screening.plan import check_loss
 from fewmax._peers import is_dtensor, link, peers_of
 from fewmax.losses import SampledLoss
@@ -96,14 +96,7 @@ class Catalogue(CatalogueState):
             self._table()
             if self.loss.omits_log_q:
                 self._refuse_fsdp(f"retire classes under {self.loss!r}")
-            flags = self.retired
-            is_array = isinstance(ids, Tensor | np.ndarray | np.integer)  # a `Series` is none
-            ids = torch.as_tensor(ids if is_array else list(ids), device="cpu")
-            ids = as_ids("ids", ids if ids.numel() else ids.long()).reshape(-1)
-            check_range("class", ids, self.num_classes)
-            flags[ids.to(flags.device)] = is_retired
-            if flags.all():
-                raise ValueError(f"that would retire all {self.num_classes} classes")
+            flags = marked(self.retired, ids := as_classes(ids, self.num_classes), is_retired)
             agreed.append(zlib.crc32(ids.unique().numpy().tobytes()))
             self._check_memory(self.num_classes, [], [])
         if not flags.equal(self.retired):
@@ -119,18 +112,7 @@ class Catalogue(CatalogueState):
         if len(self.weight) != self._rows_of(size):  # or a tied layer's owner has resized it first
             self._table()
         self._refuse_fsdp("be resized")
-        if size < self.num_classes and not (dropped := self.retired[size:]).all():
-            raise ValueError(
-                f"num_classes is {size}, which would drop the live class "
-                f"{size + int(dropped.byte().argmin())}; only retired classes at the end can go"
-            )
-        if min(size, self.num_classes) <= self.ignore_index < max(size, self.num_classes):
-            raise ValueError(
-                f"ignore_index is {self.ignore_index}, a class at only one of the sizes "
-                f"{self.num_classes} and {size}; set head.ignore_index to another value first"
-            )
-        if size < self.num_classes and self.retired[:size].all():
-            raise ValueError(f"the first {size} classes are all retired")
+        check_new_size(size, self.retired, self.ignore_index)
         return [self.weight] if self.bias is None else [self.weight, self.bias]
 
     def _refuse_fsdp(self, action: str) -> None:
@@ -153,17 +135,9 @@ class Catalogue(CatalogueState):
     def _resized_sampler(
         self, sampler: Sampler | None, size: int, retired: Tensor | None
     ) -> Sampler | None:
-        if sampler is None:
-            if self.sampler is None or size == self.num_classes:
-                return self.sampler
-            try:
-                sampler = self.sampler.with_num_classes(size)
-            except NotImplementedError as error:
-                raise NotImplementedError(f"{error}; or pass a new one as sampler=") from None
-        if not isinstance(sampler, Sampler):
-            raise TypeError(f"sampler must be a sampler object; got {sampler!r:.80}")
-        if sampler.num_classes != size:
-            raise ValueError(f"the sampler has {sampler.num_classes} classes; expected {size}")
+        if sampler is None and (self.sampler is None or size == self.num_classes):
+            return self.sampler
+        sampler = growth.sampler_for(size, sampler, self.sampler)
         if isinstance(sampler, HardNegatives):
             if isinstance(self.loss, SampledLoss):
                 check_loss(self.loss)

@@ -1,36 +1,31 @@
 """What a changing catalogue adds to a head's state, and how training and loading respect it."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fewmax._compat import own_buffers, own_parameters
 from fewmax._core import growth
-from fewmax._core.retired import check_live
+from fewmax._core.retired import RETIRED, resized_flags, saved_flags
 from fewmax._core.table_head import TableHead
 from fewmax._core.tables import Table
 from fewmax._peers import is_dtensor
 from fewmax.optim.growth import padded
 from fewmax.optim.retired import RetiredRows, watch
 from fewmax.optim.state import float_type
-from fewmax.samplers import Sampler, Unigram
+from fewmax.samplers import Sampler
 from fewmax.samplers.base import moved_flags
-from fewmax.samplers.smaller import as_saved
+from fewmax.samplers.smaller import load_grown
 
-RETIRED, FIXED_BIAS = "retired", "has_fixed_bias"  # keys that a state has only when it needs them
+FIXED_BIAS = "has_fixed_bias"  # a key that a state has only when it needs it
 NEGLIGIBLE_BIAS = 1e-5
 _retired_rows = WeakIdKeyDictionary()  # by a head's flags, which are replaced and never written to
 
 
 class CatalogueState(TableHead):
     """A new sampler has a new Q. Where scores include log Q, the bias takes the difference."""
-
-    _num_retired = 0
 
     @property
     def retired(self) -> Tensor:
@@ -41,16 +36,7 @@ class CatalogueState(TableHead):
         return torch.zeros(self.num_classes, dtype=torch.bool, device=device)
 
     def _set_retired(self, retired: Tensor | None, is_observed: bool = False) -> None:
-        if self.sampler is not None and retired is not self._retired and not is_observed:
-            try:
-                self.sampler.observe_retired(retired)
-            except BaseException:
-                self.sampler.observe_retired(self._retired)  # a part may have followed already
-                raise
-        self._retired = retired
-        self._num_retired = 0 if retired is None else int(retired.count_nonzero())
-        if self.sampler is not None:
-            self.sampler._num_retired = self._num_retired
+        super()._set_retired(retired, is_observed)
         if retired is not None:
             watch(self)
             self._retired_by_table()  # now, so that no step has to synchronise
@@ -134,20 +120,7 @@ class CatalogueState(TableHead):
 
     def _training_inputs(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Table]:
         hidden, table = super()._training_inputs(hidden, target)
-        sampler = self.sampler
-        if sampler is not None and sampler._num_retired not in (0, self._num_retired):
-            raise ValueError(
-                "another head has retired classes from this head's sampler, which then never "
-                "draws them; give each head a sampler of its own"
-            )
-        if (retired := self._retired) is not None and not table.weight.is_meta:
-            check_live(target, retired, self.ignore_index)
-            table.retired, table.num_retired = retired, self._num_retired
-        return hidden, table
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        self._retired = moved_flags(self._retired, fn)  # no buffer, which an EMA would average
-        return super()._apply(fn, recurse)
+        return hidden, self._with_retired(table, target)
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(state, prefix, keep_vars)
@@ -165,12 +138,9 @@ class CatalogueState(TableHead):
         shape = (self.num_classes, *self.weight.shape[1:] * (prefix + "weight" in state))
         size = len(saved) if growth.is_smaller(saved, shape) else self.num_classes
         is_whole = getattr(saved, "shape", None) == (size, *shape[1:])  # or PyTorch will say so
-        if retired is not None:
-            if retired.shape != (size,) or retired.all():
-                raise RuntimeError(f"{prefix}{RETIRED} must mark some of {size} classes, not all")
-            device = retired.device if self.weight.is_meta else self.weight.device
-            with torch.inference_mode(False):
-                retired = retired.to(device, torch.bool, copy=True) if retired.any() else None
+        retired = saved_flags(
+            retired, prefix, size, None if self.weight.is_meta else self.weight.device
+        )
         if is_whole:
             self._set_fixed_bias(is_fixed is not None)
         before = None
@@ -214,37 +184,13 @@ class CatalogueState(TableHead):
     def _load_smaller_sampler(
         self, state: dict[str, Any], prefix: str, size: int, retired: Tensor | None, table: Tensor
     ) -> tuple[Sampler, Tensor | None] | None:
-        """Load it now, grown. Returns the saved one if the scores depend on its Q.
-
-        A `Unigram` keeps the counts that it was built with, since only they cover the new classes.
-        Counts that are all equal say nothing, and give way to the saved ones.
-        """
-        own = self.sampler
-        saved = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-        if own is None or not saved.keys() >= own.state_dict().keys():
-            return None
+        """Load it now, grown. Returns the saved one if the scores depend on its Q."""
         device = table.device if self.weight.is_meta else self.weight.device
-        smaller = as_saved(own, saved, size, device)
-        if self.weight.is_meta:
-            own.to_empty(device=device)  # it keeps its values
-        with suppress(NotImplementedError):  # one that cannot grow stays as it was built
-            grown = smaller.with_num_classes(self.num_classes).state_dict()
-            for name, part in own.named_modules(remove_duplicate=False):
-                if isinstance(part, Unigram) and part.log_prior().diff().any():
-                    grown.update(part.state_dict(prefix=f"{name}.".lstrip(".")))
-            own.load_state_dict(grown)
-        state.update(own.state_dict(prefix=prefix))
-        if not self.loss.omits_log_q:
+        smaller = load_grown(self.sampler, state, prefix, size, device, self.weight.is_meta)
+        if smaller is None or not self.loss.omits_log_q:
             return None
         smaller.observe_retired(retired)
         return smaller, retired
-
-
-@torch.inference_mode(False)
-def resized_flags(retired: Tensor | None, size: int) -> Tensor | None:
-    if retired is None or len(retired) == size:
-        return retired
-    return F.pad(retired, (0, size - len(retired))) if retired[:size].any() else None
 
 
 def bias_shift(

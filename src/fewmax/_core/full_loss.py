@@ -6,7 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fewmax._core.class_lists import NO_CLASS, flatten_lists, without_excluded, without_targets
+from fewmax._core.class_lists import (
+    NO_CLASS,
+    find_excluded,
+    flatten_lists,
+    with_removed,
+    without_excluded,
+    without_targets,
+)
 from fewmax._core.options import check_margin, check_smoothing, with_target_weights
 from fewmax._core.shapes import finish_loss, flatten_hidden, flatten_target
 from fewmax._core.tables import Table
@@ -47,10 +54,12 @@ def full_loss(
         else TargetLists(target, size, ignore_index, target_weights)
     )
     flat, whole, kernels = batch.select(flat), table.whole(), backends.select(hidden, backend)
-    is_plain = type(loss) is Softmax and target.dim() == 1 and exclude is None
-    is_plain = is_plain and table.retired is None
+    if exclude is not None:
+        exclude = flatten_lists("exclude", exclude, hidden, size, ignore_index)
+        exclude = batch.select(without_targets(exclude, target))
+    is_plain = type(loss) is Softmax and target.dim() == 1 and table.retired is None
     if is_plain and whole and kernels.fuses_softmax(flat, whole.weight, whole.bias):
-        problem = _every_class_drawn(flat, whole, batch.target)
+        problem = _every_class_drawn(flat, whole, batch.target, exclude)
         losses = kernels.sampled_loss(
             problem._replace(label_smoothing=label_smoothing, num_classes=size)
         )
@@ -59,8 +68,7 @@ def full_loss(
         if table.retired is not None:
             scores = scores.masked_fill(table.retired, -torch.inf)
         if exclude is not None:
-            exclude = flatten_lists("exclude", exclude, hidden, size, ignore_index)
-            scores = without_excluded(scores, batch.select(without_targets(exclude, target)))
+            scores = without_excluded(scores, exclude)
         each = partial(_target_losses, loss, label_smoothing, size - table.num_retired)
         lists = batch if isinstance(batch, TargetLists) else None
         ids = batch.target[:, None] if lists is None else lists.ids
@@ -73,12 +81,16 @@ def full_loss(
     return finish_loss(losses, hidden, target, weights, ignore_index, reduction)
 
 
-def _every_class_drawn(hidden: Tensor, table: Table, target: Tensor) -> Problem:
+def _every_class_drawn(
+    hidden: Tensor, table: Table, target: Tensor, excluded: Tensor | None
+) -> Problem:
     """With each class as a stratum, sampled softmax is the full one. Its kernel holds N·V once."""
     ids, loss = table.row_classes(), SampledSoftmax()
     drawn = Candidates(
         ids, table.weight.new_zeros(len(ids)), table.weight.new_zeros(len(target)), target
     )
+    if excluded is not None:
+        drawn = with_removed(drawn, find_excluded(ids, excluded))
     inputs = (hidden, table.weight, table.bias, None, target, drawn)
     return Problem(*inputs, loss, fused_formula(loss), False, NO_CLASS, "none", table.transform)
 

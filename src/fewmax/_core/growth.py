@@ -12,6 +12,7 @@ from fewmax._app.system import usable_memory
 from fewmax._compat import own_parameters
 from fewmax._kernels.cpu import memory
 from fewmax._kernels.reference.scores import unit_length, widen
+from fewmax.samplers import Sampler
 
 SAMPLE_ROWS, NUMBERS_AT_ONCE = 1 << 14, 1 << 22
 NOISE = 0.1  # of the old rows' spread: enough to break ties
@@ -64,6 +65,20 @@ def _on_sphere(sample: Tensor, noise: Tensor) -> Tensor:
     filling = unit_length(noise - (noise * axis).sum(1, keepdim=True) * axis)
     rows = mean + filling * (1 - mean.square().sum()).clamp(min=0).sqrt()
     return rows * sample.norm(dim=1).mean()
+
+
+def sampler_for(size: int, given: Sampler | None, old: Sampler | None) -> Sampler:
+    """The `given` one, checked, or else the `old` one, resized."""
+    if given is None and old is not None:
+        try:
+            given = old.with_num_classes(size)
+        except NotImplementedError as error:
+            raise NotImplementedError(f"{error}; or pass a new one as sampler=") from None
+    if not isinstance(given, Sampler):
+        raise TypeError(f"sampler must be a sampler object; got {given!r:.80}")
+    if given.num_classes != size:
+        raise ValueError(f"the sampler has {given.num_classes} classes; expected {size}")
+    return given
 
 
 def is_smaller(saved: object, shape: tuple[int, ...]) -> bool:

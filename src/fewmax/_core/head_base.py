@@ -4,7 +4,8 @@ import copy
 import inspect
 import math
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch import Tensor, nn
 from fewmax._checks import as_ids, as_size, check_choice
 from fewmax._compat import own_parameters, state_metadata
 from fewmax._core.options import check_smoothing
+from fewmax._core.retired import check_live
 from fewmax._core.saved_options import CUSTOM, FIXED_LOG_Z, UNKNOWN, Options, refuse
 from fewmax._core.screening.plan import Route, check_loss, choose_route, obstacle
 from fewmax._core.shapes import REDUCTIONS, flatten_hidden
@@ -22,6 +24,7 @@ from fewmax.candidates import Candidates
 from fewmax.losses import ExhaustiveLoss, ImportanceSampling, SampledLoss, SampledSoftmax
 from fewmax.losses.base import fused_formula
 from fewmax.samplers import HardNegatives, Sampler, Uniform
+from fewmax.samplers.base import moved_flags
 from fewmax.samplers.default import NUM_SAMPLES, DefaultSampler
 from fewmax.samplers.hard_negatives import BaseDraw
 
@@ -37,6 +40,8 @@ class HeadBase(nn.Module):
     _default_loss: SampledSoftmax | None = None  # if it was given none
     _score_options = None  # a state's key, which torch's distributed tools look up on the module
     _has_table = True  # which screening needs
+    _retired: Tensor | None = None  # (V,) booleans by class, or None while every class is live
+    _num_retired = 0
 
     def __init__(
         self,
@@ -107,6 +112,35 @@ class HeadBase(nn.Module):
                 f"the sampler has {sampler.num_classes} classes, but the head has "
                 f"{self.num_classes}"
             )
+
+    def _set_retired(self, retired: Tensor | None, is_observed: bool = False) -> None:
+        if self.sampler is not None and retired is not self._retired and not is_observed:
+            try:
+                self.sampler.observe_retired(retired)
+            except BaseException:
+                self.sampler.observe_retired(self._retired)  # a part may have followed already
+                raise
+        self._retired = retired
+        self._num_retired = 0 if retired is None else int(retired.count_nonzero())
+        if self.sampler is not None:
+            self.sampler._num_retired = self._num_retired
+
+    def _with_retired(self, table: Table, target: Tensor) -> Table:
+        """The table for a loss, which leaves the retired classes out."""
+        sampler = self.sampler
+        if sampler is not None and sampler._num_retired not in (0, self._num_retired):
+            raise ValueError(
+                "another head has retired classes from this head's sampler, which then never "
+                "draws them; give each head a sampler of its own"
+            )
+        if (retired := self._retired) is not None and not table.weight.is_meta:
+            check_live(target, retired, self.ignore_index)
+            table.retired, table.num_retired = retired, self._num_retired
+        return table
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._retired = moved_flags(self._retired, fn)  # no buffer, which an EMA would average
+        return super()._apply(fn, recurse)
 
     def _options(self) -> Options:
         return Options.of(self.loss)

@@ -38,7 +38,7 @@ def save(head: CatalogueState, path: Path, is_encoded: bool) -> None:
             "save needs the whole table in one process; load this head's checkpoint into a Head, "
             "and save that"
         )
-    settings = {
+    settings: dict[str, Any] = {
         "options": {name: _plain(getattr(head, name)) for name in OPTIONS},
         "loss": None if head._estimates else _described(head.loss),
         "inner_bias": head._inner_bias,

@@ -1,15 +1,72 @@
-"""Keep retired classes out of training. No host-device synchronisation."""
+"""The flags of retired classes, and how training leaves them out without synchronising."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from fewmax._checks import as_ids, can_read, check_device, is_checked_on_device
+from fewmax._checks import as_ids, can_read, check_device, check_range, is_checked_on_device
 from fewmax._compat import assert_on_device
 from fewmax._core.class_lists import with_removed
 from fewmax.candidates import Candidates
 from fewmax.samplers.base import lookup
+
+RETIRED = "retired"  # a key that a state has only while some class is
+
+
+def as_classes(ids: Tensor | Iterable[int], num_classes: int) -> Tensor:
+    """Flat, checked and on the CPU."""
+    is_array = isinstance(ids, Tensor | np.ndarray | np.integer)  # a `Series` is none
+    ids = torch.as_tensor(ids if is_array else list(ids), device="cpu")
+    ids = as_ids("ids", ids if ids.numel() else ids.long()).reshape(-1)
+    check_range("class", ids, num_classes)
+    return ids
+
+
+def marked(flags: Tensor, ids: Tensor, is_retired: bool) -> Tensor:
+    """`flags`, which are changed in place."""
+    flags[ids.to(flags.device)] = is_retired
+    if flags.all():
+        raise ValueError(f"that would retire all {len(flags)} classes")
+    return flags
+
+
+@torch.inference_mode(False)
+def resized_flags(retired: Tensor | None, size: int) -> Tensor | None:
+    if retired is None or len(retired) == size:
+        return retired
+    return F.pad(retired, (0, size - len(retired))) if retired[:size].any() else None
+
+
+@torch.inference_mode(False)
+def saved_flags(
+    retired: Tensor | None, prefix: str, size: int, device: torch.device | None
+) -> Tensor | None:
+    """A copy of a state's flags, or None if they mark nothing."""
+    if retired is None:
+        return None
+    if retired.shape != (size,) or retired.all():
+        raise RuntimeError(f"{prefix}{RETIRED} must mark some of {size} classes, not all")
+    return retired.to(device or retired.device, torch.bool, copy=True) if retired.any() else None
+
+
+def check_new_size(size: int, retired: Tensor, ignore_index: int) -> None:
+    old = len(retired)
+    if size < old and not (dropped := retired[size:]).all():
+        raise ValueError(
+            f"num_classes is {size}, which would drop the live class "
+            f"{size + int(dropped.byte().argmin())}; only retired classes at the end can go"
+        )
+    if min(size, old) <= ignore_index < max(size, old):
+        raise ValueError(
+            f"ignore_index is {ignore_index}, a class at only one of the sizes "
+            f"{old} and {size}; set head.ignore_index to another value first"
+        )
+    if size < old and retired[:size].all():
+        raise ValueError(f"the first {size} classes are all retired")
 
 
 def is_retired(ids: Tensor, retired: Tensor) -> Tensor:

@@ -29,7 +29,6 @@ class TableHead(HeadBase):
     angular_margin: float = 0.0
     _given_scale: float | None = None
     _inner_bias = False
-    _retired: Tensor | None = None  # (V,) booleans by class, or None while every class is live
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)

@@ -125,7 +125,9 @@ class ComputedTable(Table):
         return on_rows(problem, uses, places, classes, self._encode(classes), None)
 
     def whole(self) -> Table:
-        return Table(self._encode(self.row_classes()))
+        table = Table(self._encode(self.row_classes()))
+        table.retired, table.num_retired = self.retired, self.num_retired
+        return table
 
     def show_to(self, sampler: Sampler) -> None:
         """It has no rows to show."""

@@ -10,10 +10,9 @@ from fewmax._checks import as_size
 from fewmax.diagnosis.advice import ENOUGH, advise, for_hard_negatives
 from fewmax.diagnosis.results import Diagnosis, Trial
 from fewmax.diagnosis.trials import Batch
-from fewmax.head import Head
+from fewmax.head import EncodedHead, Head
 from fewmax.samplers import HardNegatives, Uniform
 from fewmax.samplers.default import NUM_SAMPLES
-from fewmax.two_tower import EncodedHead
 
 __all__ = ["Diagnosis", "Trial", "diagnose"]
 

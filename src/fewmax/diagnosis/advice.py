@@ -3,10 +3,9 @@
 import math
 
 from fewmax.diagnosis.results import Trial
-from fewmax.head import Head
+from fewmax.head import EncodedHead, Head
 from fewmax.losses.base import fused_formula
 from fewmax.samplers import HardNegatives, InBatch
-from fewmax.two_tower import EncodedHead
 
 # Rules of thumb: an acceptable error, a ratio of errors that is a plateau, and a useful speed-up.
 ENOUGH, LEVELLED_OFF, WORTHWHILE = 0.3, 0.9, 1.5

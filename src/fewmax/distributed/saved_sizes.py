@@ -5,13 +5,15 @@ from torch import Tensor, nn
 
 from fewmax._compat import own_parameters
 from fewmax._core import saved_options
-from fewmax._core.catalogue_state import FIXED_BIAS, RETIRED, CatalogueState
+from fewmax._core.catalogue_state import FIXED_BIAS, CatalogueState
 from fewmax._core.growth import is_smaller
 from fewmax._core.head_base import HeadBase
+from fewmax._core.retired import RETIRED
 from fewmax.distributed.blocks import empty_blocks
 from fewmax.distributed.placement import Placement
 from fewmax.distributed.sharded_head import ShardedHead
 from fewmax.samplers import HardNegatives
+from fewmax.two_tower import TwoTowerHead
 
 
 def fit_to_saved(model: nn.Module, state: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
@@ -23,6 +25,8 @@ def fit_to_saved(model: nn.Module, state: dict[str, Tensor], saved: dict[str, Te
         prefix = f"{name}." if name else ""
         if isinstance(head, HeadBase):
             _fit_optional_keys(head, prefix, state, saved)
+        if isinstance(head, TwoTowerHead):
+            _fit_towers(prefix, state, saved)
         has_table = prefix + "weight" in saved and prefix + "weight" in state
         if not (isinstance(head, CatalogueState) and has_table):
             continue
@@ -43,6 +47,14 @@ def fit_to_saved(model: nn.Module, state: dict[str, Tensor], saved: dict[str, Te
                 state[key] = empty_blocks(Placement(len(like), head._ranks), row)
             else:
                 state[key] = torch.empty_like(saved[key], device="cpu")
+
+
+def _fit_towers(prefix: str, state: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
+    state.pop(prefix + RETIRED, None)
+    for key, tensor in saved.items():
+        has_grown = key.startswith(prefix) and key in state and is_smaller(tensor, state[key].shape)
+        if has_grown or key == prefix + RETIRED:
+            state[key] = torch.empty_like(tensor, device="cpu")
 
 
 def _fit_optional_keys(

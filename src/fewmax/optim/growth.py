@@ -76,7 +76,7 @@ def padded(old: Tensor, rows: int, start: Tensor | float = 0) -> Tensor:
 
 
 def states_of(
-    optimizers: Optimizer | Iterable[Optimizer] | None, tables: list[Tensor]
+    optimizers: Optimizer | Iterable[Optimizer] | None, tables: list[Tensor], owner: str = "head"
 ) -> list[tuple[Tensor, dict[str, Any], Group]]:
     """A head's weight and bias, each with its state and group in each optimizer that has one."""
     if optimizers is None:
@@ -90,7 +90,7 @@ def states_of(
             p: group for group in optimizer.param_groups for p in group["params"] if p in wanted
         }
         if not groups:
-            raise ValueError(f"this {name} holds neither the head's weight nor its bias")
+            raise ValueError(f"this {name} holds none of the {owner}'s parameters")
         held |= groups.keys()
         for table, group in groups.items():
             state = optimizer.state.get(table, {})
@@ -98,5 +98,5 @@ def states_of(
                 raise ValueError(f"the state of this {name} is not by row, so it cannot be resized")
             states += [(table, state, group)] if state else []
     if tables[0].requires_grad and tables[0] not in held:
-        raise ValueError("no optimizer that was given holds the head's weight")
+        raise ValueError(f"no optimizer that was given holds the {owner}'s weight")
     return states

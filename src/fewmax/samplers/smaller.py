@@ -1,6 +1,8 @@
 """Read the state of a sampler that had fewer classes."""
 
 import copy
+from contextlib import suppress
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,6 +10,36 @@ from torch import Tensor
 from fewmax._compat import own_buffers
 from fewmax.samplers.base import Sampler
 from fewmax.samplers.stored import StoredSampler
+from fewmax.samplers.unigram import Unigram
+
+
+def load_grown(
+    sampler: Sampler | None,
+    state: dict[str, Any],
+    prefix: str,
+    size: int,
+    device: torch.device,
+    is_meta: bool = False,
+) -> Sampler | None:
+    """Load a state of `size` classes, and grow it in `state` too. Returns the saved sampler.
+
+    A `Unigram` keeps the counts that it was built with, since only they cover the new classes.
+    Counts that are all equal say nothing, and give way to the saved ones.
+    """
+    saved = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
+    if sampler is None or not saved.keys() >= sampler.state_dict().keys():
+        return None
+    smaller = as_saved(sampler, saved, size, device)
+    if is_meta:
+        sampler.to_empty(device=device)  # it keeps its values
+    with suppress(NotImplementedError):  # one that cannot grow stays as it was built
+        grown = smaller.with_num_classes(sampler.num_classes).state_dict()
+        for name, part in sampler.named_modules(remove_duplicate=False):
+            if isinstance(part, Unigram) and part.log_prior().diff().any():
+                grown.update(part.state_dict(prefix=f"{name}.".lstrip(".")))
+        sampler.load_state_dict(grown)
+    state.update(sampler.state_dict(prefix=prefix))
+    return smaller
 
 
 def as_saved(

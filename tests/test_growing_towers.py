@@ -120,8 +120,8 @@ def test_a_checkpoint_of_fewer_classes_loads(tmp_path):
     optimizers = [fewmax.optim.AdamW(head.parameters()) for head in (old, new)]
     old.retire_([3])(torch.randn(2, D), torch.tensor([1, 2])).backward()
     optimizers[0].step()
-    fewmax.distributed.save(tmp_path / "run", old, optimizers[0])
-    fewmax.distributed.load(tmp_path / "run", new, optimizers[1])
+    fewmax.distributed.save(old, tmp_path / "run", optimizers[0])
+    fewmax.distributed.load(new, tmp_path / "run", optimizers[1])
     assert new.encoder.ids.weight[:V].equal(old.encoder.ids.weight)
     assert new.retired.nonzero().tolist() == [[3]]
     new(torch.randn(2, D), torch.tensor([1, MORE - 1])).backward()

@@ -102,3 +102,12 @@ def test_what_a_learned_scale_cannot_do_is_refused():
         learned([1.0, 2.0])
     with pytest.raises(ValueError, match="above 0"):
         learned(0.0)
+
+
+def test_a_traced_head_reads_the_scale_at_each_call():
+    head, hidden, target = learned(cosine=True), torch.randn(6, D), torch.arange(6)
+    compiled = torch.compile(head, fullgraph=True, backend="eager")
+    for value in (3.0, 6.0):
+        head.scale.data.fill_(value)
+        expected = F.cross_entropy(scores_of(head, hidden), target)
+        torch.testing.assert_close(compiled(hidden, target), expected)

@@ -54,6 +54,9 @@ def test_every_pinned_name_flag_and_call_still_works():
     present = dict(map(split, surface.lines()))
     # An argument of a command may become optional.
     present |= {name.removesuffix("=None"): {} for name in present if " argument " in name}
+    # Each head has a scale. Its class has none, so that a parameter can take the name.
+    assert fewmax.Head(4, 9).scale == 1
+    present |= {f"fewmax.{kind}.scale": {} for kind in ("Head", "distributed.ShardedHead")}
     broken = [
         name
         for name, old in map(split, PINNED)

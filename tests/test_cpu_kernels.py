@@ -321,19 +321,29 @@ def test_a_forked_worker_can_train():
     assert run_python(code) == "0\n"
 
 
-def test_editing_a_helper_outdates_the_kernels_that_use_it(tmp_path):
+def test_an_edit_recompiles_only_the_kernels_that_import_the_file(tmp_path):
     package = copy_of_the_package(tmp_path)
-    (package / "_kernels/cpu/probe.py").write_text(
+    (package / "probes").mkdir()
+    (package / "probes/middle.py").write_text(
         "from fewmax._kernels.cpu import jit, vector\n"
-        "@jit.serial\n"
-        "def is_positive(x): return vector.exp_nonpositive(x) > 0\n"
+        "@jit.helper\n"
+        "def power(x): return vector.exp_nonpositive(x)\n"
+    )
+    (package / "probes/outer.py").write_text(
+        "from fewmax._kernels.cpu.jit import serial\n"
+        "from fewmax.probes.middle import (\n    power,\n)\n"
+        "@serial\n"
+        "def is_positive(x): return power(x) > 0\n"
     )
     code = """
         import numpy as np
-        from fewmax._kernels.cpu.probe import is_positive
-        print(is_positive(np.float32(-30)))
+        from fewmax.probes.outer import is_positive
+        print(is_positive(np.float32(-30)), len(is_positive.stats.cache_hits))
     """
-    assert run_python(code, PYTHONPATH=str(tmp_path)) == "True\n"
+    assert run_python(code, PYTHONPATH=str(tmp_path)) == "True 0\n"
+    with (package / "_kernels/cpu/updates.py").open("a") as unrelated:
+        unrelated.write("# an edit\n")
+    assert run_python(code, PYTHONPATH=str(tmp_path)) == "True 1\n"
     helper = package / "_kernels/cpu/vector.py"
     helper.write_bytes(helper.read_bytes().replace(b"EXP_FLOOR = -60", b"EXP_FLOOR = -9"))
-    assert run_python(code, PYTHONPATH=str(tmp_path)) == "False\n"
+    assert run_python(code, PYTHONPATH=str(tmp_path)) == "False 0\n"

@@ -1,8 +1,10 @@
-"""How kernels are compiled and cached."""
+"""The decorators that compile and cache Numba kernels, in any of fewmax's packages."""
 
+import functools
 import gc
 import hashlib
 import logging
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar
@@ -19,7 +21,6 @@ from fewmax._compat import (
     fork_between_compilations,
     quick_compiler,
 )
-from fewmax._kernels import formula, idle
 
 Floats = NDArray[np.float32]
 Rows = NDArray[Any]  # of a table: float32, or the bits of bfloat16 as uint16
@@ -30,14 +31,36 @@ Result = TypeVar("Result")
 # Enough freedom to vectorise sums. NaN and infinity keep their meaning.
 _VECTORISED: dict[str, Any] = {"fastmath": {"reassoc", "contract", "nsz"}, **NO_REFERENCE_COUNTS}
 
-# Numba notices a change only in a kernel's own file, not in the helpers compiled into it.
-# This is no speed-up: with it in each kernel's name, an upgrade cannot run stale code.
-_SOURCES = [
-    *sorted(Path(__file__).parent.rglob("*.py")),
-    Path(formula.__file__),
-    Path(idle.__file__),
-]
-_SOURCE_DIGEST = hashlib.sha256(b"".join(map(Path.read_bytes, _SOURCES))).hexdigest()[:12]
+_PACKAGE = Path(__file__).parents[2]
+_IMPORT = re.compile(r"^from fewmax\.([\w.]+) import (\([^)]*\)|.*)", re.MULTILINE)
+
+
+@functools.cache
+def _source_digest(file: Path) -> str:
+    """A hash of a file and of the fewmax modules that it imports, directly or through others.
+
+    Numba notices a change only in a kernel's own file, and not in the helpers and constants that
+    are compiled into it. With this hash in the kernel's name, stale code cannot be loaded. Modules
+    at the top of the package, such as `_checks.py`, are left out: kernels take nothing from them.
+    """
+    files, digest = [file], hashlib.sha256()
+    for source in files:  # the list grows as imports are found
+        text, imported = _read_module(source)
+        digest.update(text.encode())
+        files += [path for path in imported if path not in files]
+    return digest.hexdigest()[:12]
+
+
+@functools.cache
+def _read_module(file: Path) -> tuple[str, list[Path]]:
+    """A module's text, and the files in fewmax's subpackages that it imports."""
+    text = file.read_text(encoding="utf-8") if file.is_file() else ""
+    paths = set()
+    for module, names in _IMPORT.findall(text):
+        place = _PACKAGE.joinpath(*module.split("."))
+        paths |= {place, *(place / name for name in re.findall(r"\w+", names) if place.is_dir())}
+    files = (path.with_suffix(".py") for path in sorted(paths) if path.parent != _PACKAGE)
+    return text, [path for path in files if path.is_file()]
 
 
 class _WhileCompiling(event.Listener):  # type: ignore[misc]
@@ -47,7 +70,7 @@ class _WhileCompiling(event.Listener):  # type: ignore[misc]
 
     def on_start(self, started: Any) -> None:
         kernel = started.data["dispatcher"]
-        if kernel.py_func.__qualname__.endswith(_SOURCE_DIGEST):
+        if kernel.py_func.__module__.startswith("fewmax."):
             logging.getLogger("fewmax").info("compiling the kernel %s", kernel.py_func.__name__)
             if gc.isenabled():
                 gc.disable()
@@ -65,7 +88,7 @@ fork_between_compilations()
 
 def compile_kernel(function: Callable[..., Any], is_internal: bool = False, **options: Any) -> Any:
     """Only other kernels may call one that `is_internal`."""
-    function.__qualname__ += f"_{_SOURCE_DIGEST}"
+    function.__qualname__ += f"_{_source_digest(Path(function.__code__.co_filename))}"
     options.update(nogil=True, error_model="numpy", **NO_C_WRAPPER)
     options["pipeline_class"] = quick_compiler(is_internal)
     if is_internal:

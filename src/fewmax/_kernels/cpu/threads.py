@@ -61,7 +61,8 @@ def parallel(
     """
     # Numba caches no closure, so each kernel gets a copy of `_run` with globals of its own.
     run = FunctionType(_run.__code__, globals() | {"_kernel": helper(function)})
-    run.__qualname__ = f"{function.__module__}.{function.__name__}_on_threads"  # names its cache
+    # This names its cache. `helper` has put the hash of the kernel's sources in `__qualname__`.
+    run.__qualname__ = f"{function.__module__}.{function.__qualname__}_on_threads"
     compiled = serial(run)
 
     @functools.wraps(function)

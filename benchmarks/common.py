@@ -77,17 +77,17 @@ def checkouts(other: Path | None) -> dict[str, Path]:
 
 
 def ask_in_turns(
-    script: str, trees: Mapping[str, Path], tasks: Iterable[str], rounds: int
+    module: str, trees: Mapping[str, Path], tasks: Iterable[str], rounds: int
 ) -> dict[tuple[str, str], list[Any]]:
-    """By task and tree, the answers of `script --worker`: a line of JSON for each task's name."""
+    """By task and tree, the answers of `module --worker`: a line of JSON for each task's name."""
     answers: dict[tuple[str, str], list[Any]] = {(t, name): [] for t in tasks for name in trees}
     with ExitStack() as stack:
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
         workers: dict[str, Any] = {}
         for name, tree in trees.items():
-            environment = os.environ | {"PYTHONPATH": str(tree / "src")}
+            environment = os.environ | {"PYTHONPATH": str(tree.resolve() / "src")}
             worker = subprocess.Popen(
-                [sys.executable, script, "--worker"], env=environment, **pipes
+                [sys.executable, "-m", module, "--worker"], cwd=ROOT, env=environment, **pipes
             )
             workers[name] = stack.enter_context(worker)
         for _ in range(rounds):

@@ -33,19 +33,20 @@ def list_parts(out: Path, wikitext: list[Path], vectors: list[Path]) -> dict[str
     for number in range(1, TEST_PARTS + 1):
         share = (("FEWMAX_TEST_PART", f"{number}/{TEST_PARTS}"),)
         parts[f"tests-{number}"] = Part([*pytest, *workers, tests / "gpu"], TEST_PACKAGES, share)
-    for path in sorted((tests / "ranks").glob("test_*.py")):
+    for path in sorted((tests / "distributed").glob("test_*.py")):
         if "on_ranks" in path.read_text("utf-8"):
             name = path.stem.replace("test", "nccl", 1).replace("_", "-")
             parts[name] = Part([*pytest, "-m", "on_ranks", path], TEST_PACKAGES)
     for name in ("default", "scaling", "per-example", "shared", "profile", "exact"):
-        parts[name] = Part([HERE / "gpu_step.py", name])
-    picture = [HERE / "step_against_classes.py", out / "step-against-classes.png"]
+        parts[name] = Part(["-m", "benchmarks.gpu.step", name])
+    picture = ["-m", "benchmarks.library.step_against_classes", out / "step-against-classes.png"]
     parts["picture"] = Part([*picture, "--device", "cuda"], ("matplotlib",))
     for loss in ("nce", "sampled-softmax", "softmax") if wikitext else ():
         options = ["--device", "cuda", "--only", loss]
-        parts[f"lm-{loss}"] = Part([HERE / "lm_quality.py", *wikitext, out, *options])
+        quality = ["-m", "benchmarks.language_models.quality"]
+        parts[f"lm-{loss}"] = Part([*quality, *wikitext, out, *options])
     if vectors:
-        parts["vectors"] = Part([HERE / "vectors.py", *vectors, "--only", "gpu"])
+        parts["vectors"] = Part(["-m", "benchmarks.vectors.words", *vectors, "--only", "gpu"])
     return parts
 
 
@@ -85,7 +86,7 @@ def main() -> None:
         if not (arguments.only or getattr(arguments, flag)):
             print(f"The {what} are left out: they need --{flag}.")
     arguments.out.mkdir(parents=True, exist_ok=True)
-    paths = (str(HERE.parent / "src"), os.environ.get("PYTHONPATH"))
+    paths = (str(HERE.parent / "src"), str(HERE.parent), os.environ.get("PYTHONPATH"))
     os.environ |= {
         "PYTHONPATH": os.pathsep.join(filter(None, paths)),
         "FEWMAX_TEST_DEVICE": "cuda",

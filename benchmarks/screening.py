@@ -1,9 +1,9 @@
 """The default head beside the full softmax: quality against time, and the time of a step.
 
-    python benchmarks/screening.py quality related.txt.xz full scan clusters 1024 [--picture PNG]
-    python benchmarks/screening.py lstm wiki.train.tokens wiki.valid.tokens
-    python benchmarks/screening.py sizes
-    python benchmarks/screening.py classes
+    python -m benchmarks.screening quality related.txt.xz full scan clusters 1024 [--picture PNG]
+    python -m benchmarks.screening lstm wiki.train.tokens wiki.valid.tokens
+    python -m benchmarks.screening sizes
+    python -m benchmarks.screening classes
 
 A run of `quality` is one of DRAWS, or k for a plain draw. `bare-` in front takes no counts, and
 `nce-` that loss. Name a run again for another seed. The runs take turns, so that drift slows them
@@ -18,15 +18,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import related
 import torch
-from common import describe_machine, print_table
 from matplotlib import ticker
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 import fewmax
+from benchmarks import related
+from benchmarks.common import describe_machine, print_table
 from fewmax import losses, samplers
 from fewmax._core.screening import draw, upkeep
 from fewmax._kernels import backends

@@ -1,6 +1,5 @@
 import io
 import os
-import re
 import sys
 from types import SimpleNamespace
 
@@ -22,81 +21,17 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-# Left to `make test-slow`: costlier cases of what another test covers, and unusual set-ups.
-SLOW = [
-    r"test_torch_compile_is_one_graph",
-    r"test_torch_compile_gives_the_same_gradients\[(?!numba-True-False|torch-False-False)",
-    r"test_the_default_compiler",
-    r"test_an_optimizers_step_can_be_compiled",
-    r"test_every_loss_learns_the_language\[(?!nce)",
-    r"test_each_model_learns_the_toy_language\[True",
-    r"test_the_defaults_suit_a_tiny_text",
-    r"test_real_training_recovers.*(-True\]|SampledSoftmax)",
-    r"test_training_learns_and_a_cpu_resumes_it",
-    r"test_sizes_of_one_and_past_a_block\[(many-tiles|large-draw-logistic)",
-    r"test_scores_converge_to_what_the_theory_says",
-    r"test_the_cap_on_rates",
-    r"test_example_runs_on_two_ranks",
-    r"test_without_a_shared_disk",
-    r"test_a_long_run_with_rare_classes",
-    r"test_the_demo_beats",
-    r"test_the_lesson_shows",
-    r"test_kernels_load_from_disk",
-    r"test_ten_steps_match_one_process\[(?!nce|sampled softmax|full logistic).*-True\]",
-    r"test_two_steps_and_two_more_are_four\[(?!adamw)",
-    r"test_a_signal_to_one_rank.*\[(?!lstm)",
-    r"test_the_first_rank_reads.*\[softmax",
-    r"test_without_triton",
-    r"test_an_install_with_nowhere_to_cache",
-    r"test_a_forked_worker",
-    r"test_more_classes_than_float32",
-    r"test_every_kernel_compiles_for_sm_90",
-    r"test_a_head_that_grows_keeps_its_clusters",
-    r"test_it_learns_what_a_small_shared_draw_misses",
-    r"test_exact_methods_(compile_to_one_graph|run_in_onnx_runtime)",
-    r"test_a_recipe_resumes",
-    r"test_the_fsdp_recipe",
-    r"test_a_compiled_model",
-    r"test_bfloat16_is_as_near_to_float32_as_the_models_own\[cast",
-    r"test_trainer_takes_the_unpatched_steps_at_every_class\[(?!llama)",
-    r"test_a_resumed_run_ends_where_an_unbroken",
-    r"test_a_trainer_that_keeps_the_labels_back",
-    r"test_a_sharded_head_beside_fsdp_clips_and_resumes\[(?!True-AdamW)",
-    r"test_importing_needs_no_transformers",
-    r"test_a_bfloat16_table_beside_a_float32_bias",
-]
-# The files that test the commands, and not the library on which they are built.
-COMMANDS = (
-    r"test_(cli|lm|vector|gpu_vectors|fasttext|file_kinds|fuzz|lesson|messages|outputs|question"
-    r"|sources|status|stream|subwords|text|torchrun|user_dict)"
-)
-_unmatched, _uncollected = set(SLOW), []
-
-
-def pytest_collectreport(report):
-    if not report.passed:
-        _uncollected.append(report.nodeid)
-
-
-@pytest.fixture
-def unmatched_slow_patterns(pytestconfig):
-    is_whole = pytestconfig.args_source is pytestconfig.ArgsSource.TESTPATHS
-    is_narrowed = any(pytestconfig.getoption(name, None) for name in ("ignore", "lf"))
-    if _uncollected or not is_whole or is_narrowed:
-        pytest.skip("needs every test to be collected")
-    return _unmatched
+# The folders that test the commands, and not the library on which they are built.
+COMMANDS = ("cli", "io", "lm", "text", "vectors")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if matched := {pattern for pattern in SLOW if re.match(pattern, item.name)}:
-            item.add_marker(pytest.mark.slow)
-            _unmatched.difference_update(matched)
-        if re.match(COMMANDS, item.path.name):
+        if item.path.parent.name in COMMANDS:
             item.add_marker(pytest.mark.commands)
     # By then the kernels are cached, where each rank would compile them.
-    items.sort(key=lambda item: item.path.parent.name == "ranks")
+    items.sort(key=lambda item: item.path.parent.name == "distributed")
 
 
 @pytest.fixture(autouse=True)
@@ -113,8 +48,8 @@ def _threads(request):
 
 @pytest.fixture(autouse=True)
 def _keep_to_the_cpu(request, monkeypatch):
-    """`device="auto"` would take a GPU, which only `gpu/`, `ranks/` and the docs expect."""
-    if request.path.parent.name not in ("gpu", "ranks") and request.path.name != "test_docs.py":
+    """`device="auto"` would take a GPU, which only `gpu/`, `distributed/` and the docs expect."""
+    if request.path.parent.name not in ("gpu", "distributed") and request.path.stem != "test_docs":
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 

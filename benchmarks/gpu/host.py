@@ -1,6 +1,6 @@
 """The host's share of a GPU step, with launches stubbed. It needs no GPU, and times none.
 
-    python benchmarks/gpu_host.py [--against OTHER_CHECKOUT] [--rounds 20]
+    python -m benchmarks.gpu.host [--against OTHER_CHECKOUT] [--rounds 20]
 
 A step is a shared draw, sampled softmax under autocast, the backward pass and sparse AdamW. Tiny
 CPU tensors pose as a GPU's, so a torch operation costs little more than its dispatch. Kernels are
@@ -28,8 +28,9 @@ from typing import Any
 from unittest import mock
 
 import torch
-from common import ask_in_turns, checkouts, describe_machine, print_table
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from benchmarks.common import ask_in_turns, checkouts, describe_machine, print_table
 
 SIZE, CLASSES = 16, 64  # N = d = k = SIZE; the host's work does not depend on them
 STEPS = {  # has a bias, clips
@@ -127,7 +128,7 @@ def answer() -> None:
 
 
 def compare(trees: dict[str, Path], rounds: int) -> None:
-    turns = ask_in_turns(__file__, trees, STEPS, rounds)
+    turns = ask_in_turns(__spec__.name, trees, STEPS, rounds)
     rows = []
     for (step, name), results in turns.items():
         pairs = zip(results, turns[step, next(iter(trees))], strict=True)

@@ -1,6 +1,6 @@
 """One training step of the output layer on a GPU, beside its peers, and where its time goes.
 
-    python benchmarks/gpu_step.py [default] [scaling] [per-example] [shared] [profile] [exact]
+    python -m benchmarks.gpu.step [default] [scaling] [per-example] [shared] [profile] [exact]
 
 The sizes are for a card of 80 GB: a contender that does not fit is reported as such. `steps.py` has
 the contenders. cut-cross-entropy takes part if it is installed.
@@ -15,8 +15,12 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from common import median_seconds, print_table, run_parts
-from steps import (
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+import fewmax
+from benchmarks.common import median_seconds, print_table, run_parts
+from benchmarks.library.steps import (
     Step,
     Task,
     adaptive_softmax_step,
@@ -27,10 +31,6 @@ from steps import (
     hand_written_step,
     three_products,
 )
-from torch import Tensor, nn
-from torch.nn import functional as F
-
-import fewmax
 from fewmax import losses
 
 SHARED = Task(8192, 512, 1_000_000, 8192, bias=False, device="cuda")

@@ -1,6 +1,6 @@
 """Patch every language model of `transformers` that can be built tiny, and compare it with itself.
 
-    python benchmarks/hf_architectures.py [KIND or MODEL_TYPE ...]
+    python -m benchmarks.hugging_face.architectures [KIND or MODEL_TYPE ...]
 
 At k = V, the loss and every parameter's gradient must be the unpatched model's to 1e-4, on a padded
 batch with ignored labels, dropout, and weights large enough for a cap to matter.

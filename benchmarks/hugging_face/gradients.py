@@ -1,6 +1,6 @@
 """How near the patched loss and its gradient are to the exact ones, on a pretrained model.
 
-    python benchmarks/hf_gradients.py HuggingFaceTB/SmolLM2-135M wiki.valid.tokens
+    python -m benchmarks.hugging_face.gradients HuggingFaceTB/SmolLM2-135M wiki.valid.tokens
 
 The gradient is that of the last hidden states of 1,024 tokens. Its error is the root mean square
 over the draws, as a share of the exact gradient's norm, and its bias is what averaging draws would
@@ -13,10 +13,10 @@ from pathlib import Path
 
 import torch
 import transformers
-from common import describe_machine, print_table
 from torch import Tensor
 from torch.nn import functional as F
 
+from benchmarks.common import describe_machine, print_table
 from fewmax import samplers
 from fewmax.hf.logits import Logits
 from fewmax.hf.objective import Objective

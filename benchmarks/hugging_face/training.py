@@ -1,8 +1,8 @@
 """Fine-tune a pretrained model, with or without `fewmax.hf.patch`.
 
-    python benchmarks/hf_training.py trainer wiki.train.tokens wiki.valid.tokens --patch
-    python benchmarks/hf_training.py sft wiki.train.tokens wiki.valid.tokens
-    python benchmarks/hf_training.py masked wiki.train.tokens wiki.valid.tokens --steps 3
+    python -m benchmarks.hugging_face.training trainer wiki.train.tokens wiki.valid.tokens --patch
+    python -m benchmarks.hugging_face.training sft wiki.train.tokens wiki.valid.tokens
+    python -m benchmarks.hugging_face.training masked wiki.train.tokens wiki.valid.tokens --steps 3
 
 `trainer` and `sft` train SmolLM2 under `Trainer` and TRL's `SFTTrainer`, with their default
 settings. `masked` trains XLM-RoBERTa under `Trainer`. Each run is a process of its own, sees the
@@ -25,9 +25,9 @@ import datasets
 import torch
 import transformers
 import trl
-from common import describe_machine
 
 import fewmax.hf
+from benchmarks.common import describe_machine
 
 BATCH, LENGTH, LEARNING_RATE = 4, 128, 1e-4
 CAUSAL = ("HuggingFaceTB/SmolLM2-135M", transformers.AutoModelForCausalLM)

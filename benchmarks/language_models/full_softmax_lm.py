@@ -1,8 +1,8 @@
 """The peer for quality: the WikiText-2 recipe under the full softmax, in plain PyTorch.
 
-It shares no code with fewmax. `lm_quality.py` runs it beside the sampled losses.
+It shares no code with fewmax. `quality.py` runs it beside the sampled losses.
 
-    python benchmarks/full_softmax_lm.py TRAIN VALID
+    python -m benchmarks.language_models.full_softmax_lm TRAIN VALID
 """
 
 import argparse

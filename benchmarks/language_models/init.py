@@ -1,6 +1,6 @@
 """Training on from a model, against training from scratch, on a small text of another domain.
 
-    OMP_NUM_THREADS=1 python benchmarks/lm_init.py MODEL TRAIN TEST
+    OMP_NUM_THREADS=1 python -m benchmarks.language_models.init MODEL TRAIN TEST
 
 Times are the CPU seconds of `lm.train`: reading, loading and validation too, but not imports.
 Some rows have the words of the model from scratch, so that their plain perplexity compares too.
@@ -11,8 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import describe_machine, print_table
-
+from benchmarks.common import describe_machine, print_table
 from fewmax import lm
 
 QUICK = lm.Settings(epochs=1, batch_size=32, samples=128, dropout=0.0, learning_rate=0.006)

@@ -1,6 +1,6 @@
 """How often `score` ranks a real sentence above junk of the same length.
 
-    python benchmarks/lm_junk.py MODEL TEXT [--sentences 100] [--exact]
+    python -m benchmarks.language_models.junk MODEL TEXT [--sentences 100] [--exact]
 
 TEXT is held-out text in the model's language. The sentences are the openings of its lines.
 Random letters match their length in UTF-8 bytes, and a character outside ASCII counts as a word.
@@ -12,8 +12,7 @@ import re
 import string
 from pathlib import Path
 
-from common import print_table
-
+from benchmarks.common import print_table
 from fewmax import lm
 from fewmax.text.reader import read_lines
 

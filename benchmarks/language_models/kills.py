@@ -1,6 +1,6 @@
 """Kill `fewmax lm train` at random moments. Each model must open, and resume to the same bytes.
 
-    python benchmarks/lm_kills.py TEXT [--kills 50]
+    python -m benchmarks.language_models.kills TEXT [--kills 50]
 
 A checkpoint follows every step, so that most kills fall inside a save.
 """

@@ -1,6 +1,6 @@
 """The networks at their defaults, each trained on one text for the same CPU time.
 
-    OMP_NUM_THREADS=1 python benchmarks/lm_networks.py TRAIN VALID OUT [--seconds 300]
+    OMP_NUM_THREADS=1 python -m benchmarks.language_models.networks TRAIN VALID OUT [--seconds 300]
 
 The models are saved in OUT. The learning rate falls over the time, which may end within an epoch.
 """
@@ -10,8 +10,8 @@ import time
 from pathlib import Path
 
 import torch
-from common import describe_machine, print_table
 
+from benchmarks.common import describe_machine, print_table
 from fewmax import lm
 from fewmax.lm.corpus import Corpus, read_corpus
 from fewmax.lm.job import Job

@@ -1,7 +1,7 @@
 """Exact validation perplexity on WikiText-2 after each sampled loss, beside the full softmax.
 
-    python benchmarks/lm_quality.py TRAIN VALID OUT [--epochs 4] [--only nce sampled-softmax peer]
-        [--device cuda]
+    python -m benchmarks.language_models.quality TRAIN VALID OUT [--epochs 4]
+        [--only nce sampled-softmax peer] [--device cuda]
 
 The models are saved under OUT. On two cores a sampled loss takes about 10 minutes, and the peer
 about two hours. `--only softmax` is fewmax's own full softmax; the peer always runs on the CPU.
@@ -10,9 +10,8 @@ about two hours. `--only softmax` is fewmax's own full softmax; the peer always 
 import argparse
 from pathlib import Path
 
-import full_softmax_lm as peer
-from common import describe_machine, print_table
-
+from benchmarks.common import describe_machine, print_table
+from benchmarks.language_models import full_softmax_lm as peer
 from fewmax import lm
 
 

@@ -1,6 +1,6 @@
 """Rescore speech: word error and speed, beside n-gram models that KenLM queries.
 
-    python benchmarks/lm_rescoring.py MODEL DEV REFERENCES [--test LIST REFERENCES]
+    python -m benchmarks.language_models.rescoring MODEL DEV REFERENCES [--test LIST REFERENCES]
         [--arpa FILE...] [--only memory errors speed exact]
 
 The weight and the word penalty are tuned on DEV. Two `--arpa` files are also interpolated, in the
@@ -20,8 +20,8 @@ import time
 from pathlib import Path
 
 import numpy as np
-from common import describe_machine, print_table, run
 
+from benchmarks.common import describe_machine, print_table, run
 from fewmax.lm.rescoring.choice import Hypotheses, tune
 from fewmax.lm.rescoring.lists import read_nbest
 from fewmax.lm.rescoring.references import References

@@ -1,6 +1,6 @@
 """`fewmax lm train` on ten times the text, and on several ranks.
 
-    python benchmarks/lm_scale.py TRAIN VALID [--only text|ranks]
+    python -m benchmarks.language_models.scale TRAIN VALID [--only text|ranks]
 
 Each is one epoch of a small model, timed as a whole process.
 """
@@ -10,7 +10,7 @@ import json
 import tempfile
 from pathlib import Path
 
-from common import Run, describe_machine, print_table, run
+from benchmarks.common import Run, describe_machine, print_table, run
 
 MODEL = ["--dim", 64, "--dropout", 0, "--learning-rate", 0.01, "--epochs", 1, "--batch-size", 64]
 

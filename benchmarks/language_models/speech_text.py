@@ -1,6 +1,6 @@
 """Prepare text for a language model that rescores a recogniser's English.
 
-    python benchmarks/speech_text.py DEV_NBEST OUT TEXT...
+    python -m benchmarks.language_models.speech_text DEV_NBEST OUT TEXT...
 
 It spells the TEXTs as LibriSpeech does, and keeps the passages whose words are most like the
 recogniser's first choices in DEV_NBEST (`utterance, rank, score, text`), after Moore & Lewis

@@ -1,6 +1,6 @@
 """A language model's default and self-normalised scores beside its exact ones: time and error.
 
-    python benchmarks/lm_speed.py MODEL TEXT
+    python -m benchmarks.language_models.speed MODEL TEXT
 
 MODEL is an NCE model's folder. Times are CPU seconds of a whole process, start-up included. The
 odd lines are random words of the vocabulary, and a few words said over and over.
@@ -16,8 +16,8 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from common import describe_machine, print_table
 
+from benchmarks.common import describe_machine, print_table
 from fewmax.lm.storage.folder import read_description
 
 FLAGS = ("--exact", "", "--self-normalized")

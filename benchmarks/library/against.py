@@ -1,6 +1,6 @@
 """CPU steps in this checkout and in another, which take turns.
 
-    python benchmarks/against.py OTHER_CHECKOUT
+    python -m benchmarks.library.against OTHER_CHECKOUT
 
 Each runs in a process of its own. It needs about 14 GB of memory.
 """
@@ -12,9 +12,9 @@ import sys
 import time
 from pathlib import Path
 
-from common import ask_in_turns, checkouts, describe_machine, median_seconds, print_table
-from cpu_step import PER_EXAMPLE, SHARED, TINY
-from steps import fewmax_step, three_products
+from benchmarks.common import ask_in_turns, checkouts, describe_machine, median_seconds, print_table
+from benchmarks.library.cpu_step import PER_EXAMPLE, SHARED, TINY
+from benchmarks.library.steps import fewmax_step, three_products
 
 STEPS = {  # how each is made, and its calls in a turn
     "three products": (lambda: three_products(SHARED), 5),
@@ -33,7 +33,7 @@ def answer() -> None:
 
 
 def compare(other: Path) -> None:
-    turns = ask_in_turns(__file__, trees := checkouts(other), STEPS, rounds=25)
+    turns = ask_in_turns(__spec__.name, trees := checkouts(other), STEPS, rounds=25)
     for tree in trees:
         pairs = zip(turns["shared", tree], turns["three products", tree], strict=True)
         turns["shared, beyond its products", tree] = [step - floor for step, floor in pairs]

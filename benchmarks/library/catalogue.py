@@ -1,7 +1,7 @@
 """What growth, bfloat16 rows and `RowAdam` cost in quality.
 
-    python benchmarks/catalogue.py related related.txt.xz adamw adamw-grown rowadam rowadam-bfloat16
-    python benchmarks/catalogue.py wikitext FOLDER rowadam rowadam-bfloat16
+    python -m benchmarks.library.catalogue related related.txt.xz adamw adamw-grown rowadam
+    python -m benchmarks.library.catalogue wikitext FOLDER rowadam rowadam-bfloat16
 
 A run names the tables' optimizer, and then any of "bfloat16" and "grown".
 """
@@ -11,13 +11,13 @@ import lzma
 from pathlib import Path
 from typing import Any
 
-import related
 import torch
-from common import describe_machine, print_table
-from related import BATCH, DIM, EPOCHS, RATE
 from torch import Tensor, nn
 
 import fewmax
+from benchmarks import related
+from benchmarks.common import describe_machine, print_table
+from benchmarks.related import BATCH, DIM, EPOCHS, RATE
 from fewmax import optim, samplers
 
 SAMPLES, NEW_SHARE = 1024, 1 / 11

@@ -1,7 +1,7 @@
 """One training step of the output layer on a CPU: draw, forward, backward and Adam.
 
-    python benchmarks/cpu_step.py [shared] [tiny] [per-example] [exact] [evaluation] [small-head]
-        [tables]
+    python -m benchmarks.library.cpu_step [shared] [tiny] [per-example] [exact] [evaluation]
+        [small-head] [tables]
 
 It needs about 17 GB of memory. `steps.py` has the peers.
 """
@@ -11,8 +11,10 @@ from functools import partial
 
 import numpy as np
 import torch
-from common import median_seconds, print_table, run_parts, spare_peers_page_faults
-from steps import (
+from torch.nn import functional as F
+
+from benchmarks.common import median_seconds, print_table, run_parts, spare_peers_page_faults
+from benchmarks.library.steps import (
     FULL_SOFTMAXES,
     Task,
     adaptive_softmax_step,
@@ -22,8 +24,6 @@ from steps import (
     three_products,
     zipf,
 )
-from torch.nn import functional as F
-
 from fewmax import Head, losses, samplers
 
 SHARED = Task(batch=2048, dim=256, classes=1_000_000, samples=1024)

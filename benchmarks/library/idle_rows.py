@@ -1,8 +1,8 @@
 """The sparse optimizers over long runs: against dense AdamW, against their bound, and in bfloat16.
 
-python benchmarks/idle_rows.py dense wiki.train.tokens wiki.valid.tokens
-python benchmarks/idle_rows.py bfloat16 wiki.train.tokens wiki.valid.tokens
-python benchmarks/idle_rows.py bound
+python -m benchmarks.library.idle_rows dense wiki.train.tokens wiki.valid.tokens
+python -m benchmarks.library.idle_rows bfloat16 wiki.train.tokens wiki.valid.tokens
+python -m benchmarks.library.idle_rows bound
 """
 
 import argparse

@@ -1,6 +1,6 @@
 """`head.index()` on a trained table of every item, beside the exact `topk`, one query at a time.
 
-    OMP_NUM_THREADS=1 python benchmarks/index.py related.txt.xz FOLDER
+    OMP_NUM_THREADS=1 python -m benchmarks.library.index related.txt.xz FOLDER
 
 The folder keeps the table and the indexes, which a second run uses again.
 Times are of the CPU, so use one thread. No measured query is one that the index was tuned on.
@@ -13,12 +13,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import related
 import torch
-from common import describe_machine, print_table
 from torch import Tensor
 
 import fewmax
+from benchmarks import related
+from benchmarks.common import describe_machine, print_table
 from fewmax import samplers
 
 TUNING, QUERIES, ROUNDS, EXACT_A_ROUND = 1000, 1000, 10, 3

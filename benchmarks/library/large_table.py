@@ -1,6 +1,6 @@
 """The peak memory of a bfloat16 table's whole life, and its step beside that of 1M classes.
 
-    python benchmarks/large_table.py 100_000_000
+    python -m benchmarks.library.large_table 100_000_000
 
 It needs Linux, and room in the temporary folder for a checkpoint of about 160 bytes a class.
 """
@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import describe_machine, print_table
 
 import fewmax
+from benchmarks.common import describe_machine, print_table
 from fewmax import samplers
 
 DIM, BATCH, SAMPLES, SMALL, STEPS = 64, 2048, 1024, 1_000_000, 100

@@ -1,6 +1,6 @@
 """Bytes, time and memory of a step on several ranks, beside dense DDP and one process.
 
-    torchrun --standalone --nproc-per-node 4 benchmarks/ranks.py [PART...]
+    torchrun --standalone --nproc-per-node 4 -m benchmarks.library.ranks [PART...]
 
 It needs Linux, and counts what crosses the loopback interface, which must otherwise be quiet.
 """
@@ -14,11 +14,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from common import median_seconds, print_table, run_parts
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 import fewmax
+from benchmarks.common import median_seconds, print_table, run_parts
 from fewmax.distributed import DataParallel, ShardedHead
 
 EXAMPLES, SAMPLES, DIM, STEPS = 512, 1024, 64, 5

@@ -1,6 +1,6 @@
 """What the score options, soft targets and a bfloat16 table add to a loss and its gradients.
 
-    python benchmarks/score_options.py
+    python -m benchmarks.library.score_options
 
 One CPU thread, by process time. The variants take turns, and each figure is a median.
 """

@@ -1,6 +1,7 @@
 """Exact ranking against plain PyTorch. Times are of the CPU, so use one thread.
 
-OMP_NUM_THREADS=1 python benchmarks/serving.py [topk] [filters] [histories] [one-query] [onnx]
+OMP_NUM_THREADS=1 python -m benchmarks.library.serving [topk] [filters] [histories] [one-query]
+    [onnx]
 """
 
 import functools
@@ -10,10 +11,10 @@ import timeit
 from collections.abc import Callable, Mapping
 
 import torch
-from common import print_table, run_parts
 from torch import Tensor
 
 import fewmax
+from benchmarks.common import print_table, run_parts
 
 V, D = 1_000_000, 64
 

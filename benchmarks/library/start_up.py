@@ -1,6 +1,6 @@
 """What a user waits for before any work is done, as whole processes.
 
-    python benchmarks/start_up.py [OTHER_CHECKOUT]
+    python -m benchmarks.library.start_up [OTHER_CHECKOUT]
 
 The first run of each starts with an empty cache of kernels. Later ones are the median of three.
 """
@@ -14,7 +14,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from common import checkouts, describe_machine, print_table
+from benchmarks.common import checkouts, describe_machine, print_table
 
 STEP = """
 import torch, fewmax

@@ -1,6 +1,6 @@
 """Draw a step's time against V, for fewmax and its peers.
 
-    python benchmarks/step_against_classes.py PICTURE [--device cuda]
+    python -m benchmarks.library.step_against_classes PICTURE [--device cuda]
 
 Each point is the best of two sweeps over V, since a machine's speed drifts in the course of one.
 A peer stops where a step would take five seconds or does not fit. It needs about 12 GB of memory.
@@ -13,13 +13,14 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from common import describe_machine, median_seconds, print_table, spare_peers_page_faults
-from cpu_step import SHARED as CPU_TASK
-from gpu_step import SHARED as GPU_TASK
-from gpu_step import seconds_a_call
 from matplotlib import ticker
 from matplotlib.figure import Figure
-from steps import FULL_SOFTMAXES, Step, Task, fewmax_step, hand_written_step
+
+from benchmarks.common import describe_machine, median_seconds, print_table, spare_peers_page_faults
+from benchmarks.gpu.step import SHARED as GPU_TASK
+from benchmarks.gpu.step import seconds_a_call
+from benchmarks.library.cpu_step import SHARED as CPU_TASK
+from benchmarks.library.steps import FULL_SOFTMAXES, Step, Task, fewmax_step, hand_written_step
 
 CLASSES = [1024, 2048, 4096, 8192, 16_384, 32_768, 100_000, 300_000, 1_000_000]
 SWEEPS, LONGEST_SECONDS = 2, 5

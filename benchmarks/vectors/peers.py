@@ -1,6 +1,6 @@
 """Train with gensim or fastText's program at `fewmax vectors train`'s defaults.
 
-python benchmarks/vectors_peers.py gensim|PROGRAM TEXT OUT.bin skipgram|cbow DIM THREADS SEED
+python -m benchmarks.vectors.peers gensim|PROGRAM TEXT OUT.bin skipgram|cbow DIM THREADS SEED
 """
 
 import functools

@@ -1,7 +1,7 @@
 """Subword vectors beside fastText and gensim, training on, and loading a million words.
 
-    python benchmarks/subwords.py TEXT SET... --fasttext PROGRAM [--only PART...] [--threads 1]
-        [--programs fewmax fastText gensim] [--model cbow] [--seeds 1 2 3]
+    python -m benchmarks.vectors.subwords TEXT SET... --fasttext PROGRAM [--only PART...]
+        [--threads 1] [--programs fewmax fastText gensim] [--model cbow] [--seeds 1 2 3]
 
 TEXT is uncompressed and split at spaces. Each SET is rated pairs or analogies. PROGRAM is
 fastText's own, built from its `src/` for this CPU:
@@ -23,8 +23,8 @@ from itertools import product
 from pathlib import Path
 
 import numpy as np
-from common import describe_machine, print_table
 
+from benchmarks.common import describe_machine, print_table
 from fewmax import vectors
 
 # fastText's defaults, as each program takes them.

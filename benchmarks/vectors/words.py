@@ -1,6 +1,6 @@
 """Word vectors beside gensim and fastText: the time of whole processes, and their quality.
 
-    python benchmarks/vectors.py TEXT SET... [--only PART...] [--fasttext PROGRAM] [--seeds 1]
+    python -m benchmarks.vectors.words TEXT SET... [--only PART...] [--fasttext PROGRAM] [--seeds 1]
 
 TEXT is uncompressed and split at spaces. Each SET is rated pairs or analogies. It needs
 `pip install gensim`, and Linux for the memory figures. `subwords.py` says how to build PROGRAM.
@@ -13,8 +13,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import Run, describe_machine, print_table, run
-
+from benchmarks.common import Run, describe_machine, print_table, run
 from fewmax import vectors
 
 SEEDS, THREADS = (1, 2, 3), 2
@@ -44,7 +43,7 @@ class Benchmark:
         for seed in seeds:
             for name in names:
                 if peer := self.peers.get(name):
-                    script = Path(__file__).with_name("vectors_peers.py")
+                    script = Path(__file__).with_name("peers.py")
                     taken = run([script, peer, self.text, self.out, model, dim, THREADS, seed])
                 else:
                     flags = ["--model", model, "--dim", dim, "--seed", seed, *name.split()[1:]]

@@ -158,6 +158,7 @@ def test_help_does_not_import_torch():
     assert not re.search(r"\| +(torch|numba)$", result.stderr, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_demo_beats_the_unigram_model(fewmax, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     output = fewmax("demo", "--characters", 150_000, "--out", "a demo").out
@@ -173,7 +174,7 @@ def test_the_demo_beats_the_unigram_model(fewmax, tmp_path, monkeypatch):
 
 
 def test_the_demo_suggests_only_flags_that_it_has(fewmax, tmp_path):
-    unfinished = Path(__file__).parent / "samples/lm-format-4/lstm"
+    unfinished = Path(__file__).parents[1] / "samples/lm-format-4/lstm"
     shutil.copytree(unfinished, tmp_path, dirs_exist_ok=True)
     message = fewmax("demo", "--out", tmp_path, status=1).err
     assert re.findall(r"--\w+", message) == ["--out", "--overwrite"]

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 import torch
+from marks import slow_where
 from rank_pool import DEVICE
 from split_model import CLASSES, Model, assert_close, assert_same_parameters, batch, new_head
 from torch import distributed as dist
@@ -31,7 +32,7 @@ def shared(path):
 
 @pytest.mark.on_ranks
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("optimizer_name", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer_name", slow_where(OPTIMIZERS, lambda name: name != "adamw"))
 def test_two_steps_and_two_more_are_four(tmp_path, kind, optimizer_name):
     def begin():
         sampler = samplers.Online(CLASSES, 5, memory=20)
@@ -162,6 +163,7 @@ def test_without_a_process_group():
         ShardedHead(2, 9)
 
 
+@pytest.mark.slow
 @pytest.mark.on_ranks
 @pytest.mark.parametrize("kind", KINDS)
 def test_without_a_shared_disk_a_save_is_whole_or_refused(tmp_path, kind):

@@ -4,8 +4,19 @@ import copy
 
 import pytest
 import torch
+from marks import slow_where
 from rank_pool import DEVICE, SIZE
-from split_model import CLASSES, DIM, Model, assert_close, batch, gathered, new_head, random_ids
+from split_model import (
+    CLASSES,
+    DIM,
+    Model,
+    assert_close,
+    batch,
+    gathered,
+    new_head,
+    random_ids,
+    whole_state,
+)
 from torch import distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -23,13 +34,6 @@ def shard(module, ignored=(), shape=(SIZE,), **options):
     mesh = init_device_mesh(DEVICE, shape, mesh_dim_names=("copies", "shards")[-len(shape) :])
     scalars = {parameter for parameter in module.parameters() if not parameter.dim()}
     return fully_shard(module, mesh=mesh, ignored_params=scalars | set(ignored), **options)
-
-
-def whole_state(model):
-    return {
-        k: v.full_tensor() if hasattr(v, "full_tensor") else v
-        for k, v in model.state_dict().items()
-    }
 
 
 def step_side_by_side(models, optimizers, step, scale=1):
@@ -113,7 +117,12 @@ def test_a_sampler_learns_from_all_ranks():
     )
 
 
-@pytest.mark.parametrize(("sparse", "kind"), [(True, AdamW), (False, AdamW), (True, RowAdagrad)])
+@pytest.mark.parametrize(
+    ("sparse", "kind"),
+    slow_where(
+        [(True, AdamW), (False, AdamW), (True, RowAdagrad)], lambda *case: case != (True, AdamW)
+    ),
+)
 def test_a_sharded_head_beside_fsdp_clips_and_resumes(sparse, kind, tmp_path):
     def start(head):
         model = Model(head, losses.NCE("learned"), sparse=sparse, sparse_input=False)

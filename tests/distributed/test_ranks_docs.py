@@ -9,6 +9,7 @@ import pytest
 
 
 # The frameworks' recipes run in `test_recipes.py`.
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [n for n in doc_examples.for_ranks() if "frameworks" not in n])
 def test_example_runs_on_two_ranks(name, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]

@@ -8,7 +8,7 @@ import doc_examples
 import pytest
 import torch
 from rank_pool import DEVICE, SIZE
-from test_fsdp import whole_state
+from split_model import whole_state
 from torch import distributed as dist
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
@@ -48,6 +48,7 @@ def run(mark, folder, epochs, every_line=False):
         return doc_examples.run(code, constants=SMALL | {10: epochs}, every_line=every_line)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mark", ["import lightning", "import accelerate", "DistributedDataParallel"]
 )
@@ -98,6 +99,7 @@ def test_lightning_validates_a_sharded_head_and_refuses_to_fit_it(tmp_path):
             trainer.fit(model, loader)
 
 
+@pytest.mark.slow
 def test_the_fsdp_recipe_resumes(tmp_path):
     halfway, resumed = (run("fully_shard", tmp_path / "a", epochs, True) for epochs in (2, 4))
     unbroken = whole_state(run("fully_shard", tmp_path / "b", 4)["model"])

@@ -1,16 +1,18 @@
 import copy
+import itertools
 
 import pytest
 import torch
+from marks import slow_where
 from rank_pool import DEVICE, SIZE
 from split_model import (
     CLASSES,
     DIM,
-    Model,
     assert_close,
     batch,
     gathered,
     new_head,
+    pair,
     random_ids,
     shares,
     train_side_by_side,
@@ -47,14 +49,13 @@ LOSSES = {
 }
 
 
-def pair(**options):
-    whole, split = Model(**copy.deepcopy(options)), Model(ShardedHead, **options)
-    split.load_state_dict(whole.state_dict())
-    return whole, split, DataParallel(split)
-
-
-@pytest.mark.parametrize("lists", [False, True])
-@pytest.mark.parametrize("name", LOSSES)
+@pytest.mark.parametrize(
+    ("name", "lists"),
+    slow_where(
+        itertools.product(LOSSES, [False, True]),
+        lambda name, lists: lists and name not in ("nce", "sampled softmax", "full logistic"),
+    ),
+)
 def test_ten_steps_match_one_process(name, lists):
     train_side_by_side(*pair(loss=LOSSES[name]()), lists=lists, extras=lists)
 

@@ -1,8 +1,7 @@
 import pytest
 import torch
 from rank_pool import DEVICE
-from split_model import CLASSES, DIM, assert_close, random_ids, shares
-from test_sharded_head import pair
+from split_model import CLASSES, DIM, assert_close, pair, random_ids, shares
 from torch import distributed as dist
 
 from fewmax import losses

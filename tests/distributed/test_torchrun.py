@@ -10,6 +10,7 @@ from unittest import mock
 
 import pytest
 import torch
+from marks import slow_where
 from rank_pool import DEVICE, SIZE
 from split_model import gathered
 from torch import distributed as dist
@@ -18,6 +19,8 @@ from fewmax import InputError, lm
 from fewmax.lm.job import Job
 from fewmax.lm.training import start
 from fewmax.lm.training.torchrun import TorchrunJob
+
+pytestmark = pytest.mark.commands
 
 QUICK = {"dim": 32, "learning_rate": 0.02, "epochs": 1, "batch_size": 31, "samples": 16}
 
@@ -29,7 +32,7 @@ def train(text, out, model="lstm", *, distributed=True, loss="nce", **options):
 
 
 @pytest.mark.on_ranks
-@pytest.mark.parametrize("loss", ["nce", "softmax"])
+@pytest.mark.parametrize("loss", ["nce", pytest.param("softmax", marks=pytest.mark.slow)])
 def test_the_first_rank_reads_and_reports_and_the_result_is_that_of_one(toy_text, tmp_path, loss):
     events, certain = [], mock.patch.dict(QUICK, samples=1024, dropout=0.0, epochs=2)
     with certain, mock.patch.object(start, "read_corpus", wraps=start.read_corpus) as reads:
@@ -47,7 +50,9 @@ def test_the_first_rank_reads_and_reports_and_the_result_is_that_of_one(toy_text
 
 
 @pytest.mark.on_ranks
-@pytest.mark.parametrize("model", ["lstm", "transformer", "log-bilinear"])
+@pytest.mark.parametrize(
+    "model", slow_where(["lstm", "transformer", "log-bilinear"], lambda model: model != "lstm")
+)
 def test_a_signal_to_one_rank_stops_all_and_resuming_gives_the_same_bytes(
     toy_text, tmp_path, model
 ):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import toy_language
 
-EXAMPLES = Path(__file__).parent.parent / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
 @pytest.fixture

@@ -8,6 +8,8 @@ import pytest
 import torch
 from doc_examples import PAGES, ROOT
 
+pytestmark = pytest.mark.commands
+
 ENGLISH, CHINESE = (PAGES[ROOT / "docs" / name] for name in ("lesson.md", "lesson.zh-CN.md"))
 CODE = re.compile(r"```python\n(.*?)```", re.S)
 
@@ -26,6 +28,7 @@ def test_both_languages_have_the_same_code_figures_formulas_and_pictures():
     assert parts(ENGLISH) == parts(CHINESE)
 
 
+@pytest.mark.slow
 def test_the_lesson_shows_what_it_says(tmp_path):
     lesson = runpy.run_path(str(ROOT / "docs/lesson/run.py"))
     run = lesson["main"](tmp_path)

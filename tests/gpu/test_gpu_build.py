@@ -6,9 +6,12 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import fewmax
 
 
+@pytest.mark.slow
 def test_every_kernel_compiles_for_sm_90_with_few_spills():
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["TRITON_DEFAULT_FP_FUSION"] = "0"  # the default from Triton 3.10 on

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
+from gpu_twins import Twins, row_gradient
 from reference import assert_near
-from test_gpu_optim import Twins, row_gradient
 from torch import nn
 
 from fewmax import Head, samplers

@@ -37,6 +37,7 @@ def assert_trains_rightly(device):
     assert_near(*results)
 
 
+@pytest.mark.slow
 def test_without_triton(device, monkeypatch):
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.warns(RuntimeWarning, match="Triton cannot be imported"):

@@ -175,6 +175,7 @@ def test_a_cuda_graph_draws_anew_at_each_replay(device):
     assert len(draws) == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("compiler", "backend", "sparse", "per_example"),
     [
@@ -209,6 +210,7 @@ def test_torch_compile_is_one_graph_if_dense_and_right_if_sparse(
             assert_near(grad, expected_grad)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer_type", [AdamW, RowAdagrad])
 @pytest.mark.filterwarnings("ignore::UserWarning")
 def test_an_optimizers_step_can_be_compiled(device, optimizer_type):

@@ -2,11 +2,13 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
 
 import pytest
 import torch
+from marks import slow_where
 from reference import SAMPLED_LOSSES, assert_near, batch_losses, list_losses
 
 from fewmax import Candidates, losses, samplers
@@ -16,9 +18,8 @@ from fewmax.functional import sampled_loss, two_tower_loss
 
 each_loss = pytest.mark.parametrize("loss", SAMPLED_LOSSES, ids=repr)
 each_sharing = pytest.mark.parametrize("per_example", [False, True], ids=["shared", "own"])
-each_family = pytest.mark.parametrize(
-    "loss", [losses.NCE(), losses.SampledSoftmax(z_penalty=0.3)], ids=["logistic", "softmax"]
-)
+FAMILIES = {"logistic": losses.NCE(), "softmax": losses.SampledSoftmax(z_penalty=0.3)}
+each_family = pytest.mark.parametrize("loss", FAMILIES.values(), ids=FAMILIES)
 
 
 def problem(n=4, d=5, classes=12, k=6, **sampler_options):
@@ -92,20 +93,25 @@ def test_any_shape_and_option(device, seed):
     assert_matches(device, loss, hidden, weight, bias, *rest, **options)
 
 
-@each_family
+SIZES = {  # the sizes, and whether each example has its own draw
+    "ones": ((1, 1, 1, 1), False),
+    "ones-own": ((1, 1, 1, 1), True),
+    "long-rows": ((3, 1100, 9, 3), False),
+    "long-rows-own": ((2, 1100, 9, 3), True),
+    "large-draw": ((3, 2, 9000, 8300), False),
+    "many-tiles": ((300, 2, 400, 130), False),
+}
+
+
 @pytest.mark.parametrize(
-    ("sizes", "per_example"),
-    [
-        ((1, 1, 1, 1), False),
-        ((1, 1, 1, 1), True),
-        ((3, 1100, 9, 3), False),
-        ((2, 1100, 9, 3), True),
-        ((3, 2, 9000, 8300), False),
-        ((300, 2, 400, 130), False),
-    ],
-    ids=["ones", "ones-own", "long-rows", "long-rows-own", "large-draw", "many-tiles"],
+    ("size", "family"),
+    slow_where(
+        itertools.product(SIZES, FAMILIES),
+        lambda size, family: size == "many-tiles" or (size, family) == ("large-draw", "logistic"),
+    ),
 )
-def test_sizes_of_one_and_past_a_block(device, loss, sizes, per_example):
+def test_sizes_of_one_and_past_a_block(device, size, family):
+    loss, (sizes, per_example) = FAMILIES[family], SIZES[size]
     assert_matches(device, loss, *problem(*sizes, per_example=per_example), sparse=True)
 
 

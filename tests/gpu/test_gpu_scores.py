@@ -32,6 +32,7 @@ def test_options_on_long_rows_and_a_draw_past_a_block(device):
     check_against_formula(losses.SampledSoftmax(), OPTIONS[2], False, "triton", device, d=1100)
 
 
+@pytest.mark.slow
 @each_sharing
 def test_a_bfloat16_table_beside_a_float32_bias(device, per_example):
     given = (losses.NCE(), OPTIONS[2], per_example, "triton", device)

@@ -17,6 +17,8 @@ from fewmax.vectors.ngrams import Ngrams
 from fewmax.vectors.schedule import Schedule
 from fewmax.vectors.sharing import Sharing
 
+pytestmark = pytest.mark.commands
+
 SIZE, NOISE_WORD = 12, 3
 SMALL = Settings(dim=16, epochs=2, subsample=0, learning_rate=0.05)
 
@@ -97,6 +99,7 @@ def test_subsampling_and_windows_give_the_expected_examples(device):
     assert tally.examples == pytest.approx(1500 * 12 * both_kept, rel=0.12)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"model": "cbow", "loss": "nce"}], ids=str)
 def test_training_learns_and_a_cpu_resumes_it(name, tmp_path, options):
     settings, events = dataclasses.replace(SMALL, epochs=3, **options), []
@@ -169,6 +172,7 @@ def test_a_kernel_with_wrong_answers_is_never_trained_with(name, monkeypatch):
         assert gpu.choose_gpu("auto", SMALL) is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 5, 40])
 def test_the_cap_on_rates_keeps_a_whole_card_of_stale_updates_stable(device, size):
     """Each turn adds up the gradients of 132 tiles at one point, unlike the interpreter."""

@@ -35,6 +35,7 @@ def train(model, call, steps=300):
     return torch.stack(losses).detach()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("sparse", "learns"), [(True, True), (False, False)])
 def test_a_compiled_model_trains_as_the_eager_one(sparse, learns):
     torch.compiler.reset()

@@ -254,6 +254,7 @@ def test_a_head_that_grows_past_the_size_for_clusters_gets_them(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 def test_a_compiled_head_screens_inside_one_graph(route):
     head, hidden, target = trained_like()
     compiled = torch.compile(head, fullgraph=True, backend="aot_eager")

@@ -1,16 +1,17 @@
 """`Head`: its exact methods, its first state, and its place among PyTorch's tools."""
 
 import copy
+import itertools
 import math
 import shutil
 
 import pytest
 import torch
+from allocations import LargestResult
+from marks import slow_where
 from reference import EVERY_LOSS, assert_near
 from torch import nn
 from torch.nn import functional as F
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 import fewmax
 from fewmax import Candidates, Head, losses, samplers
@@ -185,24 +186,6 @@ def test_state_dict_carries_the_correction(loss):
         )
 
 
-class LargestResult(TorchDispatchMode):
-    """Records the most elements in any dense tensor that an operation makes."""
-
-    largest = 0
-
-    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-        result = function(*args, **(kwargs or {}))
-
-        def dense(values):
-            tensors = [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
-            return {t.untyped_storage().data_ptr(): t for t in tensors if not t.is_sparse}
-
-        old = dense((args, kwargs))
-        sizes = [tensor.numel() for place, tensor in dense(result).items() if place not in old]
-        self.largest = max([self.largest, *sizes])
-        return result
-
-
 def test_exact_methods_never_hold_all_scores():
     head, hidden = Head(2, 30_000), torch.randn(600, 2, requires_grad=True)
     with LargestResult() as results:
@@ -235,9 +218,14 @@ def test_a_sparse_step_and_a_score_make_nothing_of_size_v(loss, optimizer_type, 
     assert 5 < (head.weight != before).any(1).sum() <= 5 + 2 * 8
 
 
-@pytest.mark.parametrize("sparse", [False, True])
-@pytest.mark.parametrize("per_example", [False, True])
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("backend", "per_example", "sparse"),
+    slow_where(
+        itertools.product(["torch", "numba"], [False, True], [False, True]),
+        lambda *case: case not in [("torch", False, False), ("numba", True, False)],
+    ),
+)
 def test_torch_compile_gives_the_same_gradients(sparse, per_example, backend):
     torch.compiler.reset()
     sampler = samplers.Unigram(COUNTS, 9, per_example=per_example)
@@ -357,6 +345,7 @@ def test_a_dense_head_is_one_graph_and_works_under_torch_func():
     assert_near(torch.func.grad(head)(hidden, target), *torch.autograd.grad(expected, hidden))
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="Inductor needs a C++ compiler")
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.filterwarnings("ignore")

@@ -13,7 +13,7 @@ from fewmax import Head, Index, InputError, TwoTowerHead, losses, samplers
 from fewmax._core.head_file import FILE
 
 D, V = 4, 30
-SAMPLE = Path(__file__).parent / "samples" / "head-format-1"
+SAMPLE = Path(__file__).parents[1] / "samples" / "head-format-1"
 
 
 class OwnLoss(losses.NegativeSampling):

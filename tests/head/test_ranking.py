@@ -5,16 +5,15 @@ import math
 
 import pytest
 import torch
+from allocations import LargestResult
+from random_heads import D, N, V, random_head, retire_some
 from reference import assert_near
-from test_head import LargestResult
-from torch import nn
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fewmax import Head, losses, samplers
+from fewmax import Head, losses
 from fewmax._core import blocks, blockwise
 
-V, D, N = 700, 6, 5
 OPTIONS = [
     {},
     {"bias": False},
@@ -34,13 +33,6 @@ each_head = pytest.mark.parametrize("options", OPTIONS, ids=str)
 def _small_blocks(monkeypatch):
     monkeypatch.setattr(blockwise, "CPU_BLOCK", (2, 90))
     monkeypatch.setattr(blocks, "SPAN", 300)
-
-
-def random_head(size=V, **options):
-    head = Head(D, size, sampler=samplers.Unigram(torch.arange(1.0, size + 1), 9), **options)
-    for parameter in head.parameters():
-        nn.init.normal_(parameter)
-    return head
 
 
 def all_scores(head, hidden):
@@ -77,14 +69,6 @@ def filters(kind):
         is_left.scatter_(1, exclude.expand(N, -1), False)
         exclude = F.pad(exclude, (0, 2), value=-100)
     return {"exclude": exclude, "allowed": allowed}, is_left
-
-
-def retire_some(head):
-    """Whole blocks among them. Gives the live classes."""
-    is_live = torch.rand(V) < 0.8
-    is_live[90:270], is_live[:3], is_live[3:20] = False, False, True
-    head.retire_((~is_live).nonzero())
-    return is_live
 
 
 @each_head

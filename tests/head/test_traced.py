@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from test_ranking import D, V, random_head, retire_some
+from random_heads import D, V, random_head, retire_some
 from torch import nn
 
 from fewmax import losses
@@ -65,6 +65,7 @@ def dynamic_shapes():
     return {0: count}, {0: count}, {0: count, 1: listed}, None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HEADS)
 def test_exact_methods_compile_to_one_graph(name):
     model = Evaluated(name)
@@ -84,6 +85,7 @@ def test_exact_methods_export_with_a_dynamic_batch():
         assert_same(program(*inputs), model(*inputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HEADS)
 def test_exact_methods_run_in_onnx_runtime(name, tmp_path):
     runtime, _ = map(pytest.importorskip, ("onnxruntime", "onnxscript"))

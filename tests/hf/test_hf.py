@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from hf_models import MODELS, V, assert_same, batch, build, is_sampled, step, transformers
+from marks import slow_where
 from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -81,7 +82,9 @@ def test_gradient_checkpointing(reentrant):
 
 
 @pytest.mark.parametrize("name", ["gemma2", "bert"])
-@pytest.mark.parametrize("how", ["cast first", "cast later", "autocast"])
+@pytest.mark.parametrize(
+    "how", slow_where(["cast first", "cast later", "autocast"], lambda how: how != "autocast")
+)
 def test_bfloat16_is_as_near_to_float32_as_the_models_own(name, how):
     def error(model):
         with torch.autocast("cpu", enabled=how == "autocast"):
@@ -196,7 +199,7 @@ def test_a_copy_of_the_body_alone_is_an_ordinary_model():
 
 
 def test_a_pickle_of_the_default_patch_opens():
-    model = pickle.loads((Path(__file__).parent / "samples/hf-patched-2.pickle").read_bytes())
+    model = pickle.loads((Path(__file__).parents[1] / "samples/hf-patched-2.pickle").read_bytes())
     with pytest.raises(ValueError, match="without its sampled loss"):
         model(batch()["input_ids"], None)[0].sum().backward()
     patched = step(model, batch())
@@ -206,7 +209,9 @@ def test_a_pickle_of_the_default_patch_opens():
 
 def test_what_release_0_1_pickled_opens():
     """Patched with `num_samples=V, sparse=True`, and with counts for k = V."""
-    for model in pickle.loads((Path(__file__).parent / "samples/hf-patched-1.pickle").read_bytes()):
+    for model in pickle.loads(
+        (Path(__file__).parents[1] / "samples/hf-patched-1.pickle").read_bytes()
+    ):
         patched, is_sparse = step(model, batch()), model.head.weight.grad.is_sparse
         assert model(**batch())[1] is None
         assert model.table.weight.grad.is_sparse == is_sparse == (model.forward.objective.sparse)
@@ -427,6 +432,7 @@ def test_an_error_in_the_output_layer_leaves_no_trace():
     assert is_sampled(model)
 
 
+@pytest.mark.slow
 def test_a_compiled_model():
     model = hf.patch(build("gpt2"), V)
     expected = step(model, batch())
@@ -440,6 +446,7 @@ def test_a_compiled_model():
     assert graphs
 
 
+@pytest.mark.slow
 def test_importing_needs_no_transformers():
     code = "import sys, fewmax.hf; assert not {'transformers', 'peft'} & sys.modules.keys()"
     subprocess.run([sys.executable, "-c", code], check=True)

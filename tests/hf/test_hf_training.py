@@ -18,6 +18,7 @@ from hf_models import (
     step,
     transformers,
 )
+from marks import slow_where
 
 import fewmax
 from fewmax import hf
@@ -62,7 +63,12 @@ def assert_same_weights(actual, expected, tolerance=1e-4):
     torch.testing.assert_close(actual.state_dict(), expected.state_dict(), atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize(("name", "sparse"), [("gemma2", True), ("llama", False), ("bert", False)])
+@pytest.mark.parametrize(
+    ("name", "sparse"),
+    slow_where(
+        [("gemma2", True), ("llama", False), ("bert", False)], lambda name, _: name != "llama"
+    ),
+)
 def test_trainer_takes_the_unpatched_steps_at_every_class(tmp_path, name, sparse):
     own, patched = build(name), hf.patch(build(name), V, sparse=sparse)
     losses = []
@@ -74,6 +80,7 @@ def test_trainer_takes_the_unpatched_steps_at_every_class(tmp_path, name, sparse
     assert run.predict(run.eval_dataset).predictions.shape == (6, 10, V)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("num_samples", [None, 8])
 def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, monkeypatch, num_samples, sparse):
@@ -86,6 +93,7 @@ def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, monkeypatch, nu
     assert_same_weights(opened, whole, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

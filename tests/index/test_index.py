@@ -23,7 +23,7 @@ from fewmax._core.index.index import FILE
 
 pytest.importorskip("faiss")
 V, D = 2000, 12
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 
 
 @pytest.fixture(autouse=True)
@@ -144,6 +144,7 @@ sys.exit(worker.exitcode != 0)
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 def test_a_forked_worker_searches_the_index():
     subprocess.run([sys.executable, "-c", FORKING], check=True)

@@ -19,7 +19,7 @@ from fewmax.cli import lm_training, output
 from fewmax.lm.storage import folder as model_files
 from fewmax.lm.training import plots
 
-SAMPLE = Path(__file__).parent / "samples/lm-format-3/lstm"
+SAMPLE = Path(__file__).parents[1] / "samples/lm-format-3/lstm"
 TINY = lm.Settings(dim=8, samples=6, epochs=2, batch_size=8)  # six steps an epoch
 OTHER = dataclasses.replace(TINY, dim=4)
 WORDS = vectors.Settings(dim=4, epochs=2, subsample=0)

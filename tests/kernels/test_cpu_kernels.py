@@ -250,6 +250,7 @@ def test_compiling_leaves_the_garbage_collector_as_it_was(collects):
         gc.enable()
 
 
+@pytest.mark.slow
 def test_kernels_load_from_disk_and_leave_torchs_threads_alone():
     loss_and_gradients(False)
     code = """
@@ -263,6 +264,7 @@ def test_kernels_load_from_disk_and_leave_torchs_threads_alone():
     assert "data saved" not in output
 
 
+@pytest.mark.slow
 def test_an_install_with_nowhere_to_cache_works(tmp_path):
     # Files in the folders' places, since permissions do not stop root.
     package = copy_of_the_package(tmp_path)
@@ -291,7 +293,7 @@ def test_the_other_tile_shape_and_the_fallback_thread_pool(tmp_path):
     """
     output = run_python(
         code,
-        PYTHONPATH=str(Path(__file__).parent),
+        PYTHONPATH=os.pathsep.join(sys.path),
         NUMBA_CACHE_DIR=str(tmp_path),
         NUMBA_CPU_NAME="generic",
         # fewmax sees the first, and LLVM the last.
@@ -301,6 +303,7 @@ def test_the_other_tile_shape_and_the_fallback_thread_pool(tmp_path):
     assert output == "workqueue\n"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_a_forked_worker_can_train():
     loss_and_gradients(False)

@@ -18,6 +18,7 @@ def test_paired_scores_follow_the_formula(backend, options, dtype):
     check_pairs(options, backend, sparse=False, dtype=dtype, width=1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("per_example", [False, True])
 def test_a_bfloat16_table_beside_a_float32_bias(per_example):
     for sparse, loss in zip((True, False), SAMPLED_LOSSES[::4], strict=False):

@@ -225,6 +225,7 @@ def test_the_products_compile_for_each_processor(index, cpu, instruction):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "features",
     [

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import torch
 import toy_language
+from marks import slow_where
 from reference_shares import log_share
 from safetensors.torch import load_file
 from torch import nn
@@ -42,7 +43,7 @@ def plain_pytorch(folder, tokens):
     return scores.log_softmax(1).gather(1, ids[1:, None])[:, 0], scores.logsumexp(1)
 
 
-@pytest.mark.parametrize("loss", LOSSES)
+@pytest.mark.parametrize("loss", slow_where(LOSSES, lambda loss: loss != "nce"))
 def test_every_loss_learns_the_language(toy_text, loss):
     # The default k exceeds this vocabulary. test_mathematics.py covers draws that are smaller.
     settings = lm.Settings(loss=loss, dim=64, learning_rate=0.01, dropout=0.0)
@@ -53,6 +54,7 @@ def test_every_loss_learns_the_language(toy_text, loss):
     assert np.mean(scores) == pytest.approx(toy_language.LINE_LOG_PROBABILITY, abs=0.2)
 
 
+@pytest.mark.slow
 def test_the_defaults_suit_a_tiny_text_with_fewer_words_than_samples(tmp_path, toy_text):
     (tmp_path / "tiny.txt").write_text(toy_language.text(300, seed=2))
     model = lm.train(tmp_path / "tiny.txt")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from test_lm_models import SETTINGS, WORDS, each_network, random_network
+from tiny_networks import SETTINGS, WORDS, each_network, random_network
 
 from fewmax import lm
 from fewmax.lm.scoring import decoding, numpy_scorer
@@ -102,7 +102,7 @@ def test_each_distinct_prefix_is_run_once():
 def test_the_beam_search_example(toy_model, monkeypatch, capsys):
     """Only the last word tells which noun was meant."""
     monkeypatch.setattr(sys, "argv", ["", str(toy_model), "the noun1|noun2|noun3 verb0|the like2"])
-    runpy.run_path(str(Path(__file__).parents[1] / "examples/beam_search.py"), run_name="__main__")
+    runpy.run_path(str(Path(__file__).parents[2] / "examples/beam_search.py"), run_name="__main__")
     scores, lines = zip(
         *(x.split(" ", 1) for x in capsys.readouterr().out.splitlines()), strict=True
     )

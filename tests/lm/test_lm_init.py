@@ -6,11 +6,11 @@ from pathlib import Path
 
 import pytest
 import toy_language
-from test_lm_resume import ctrl_c_at, saved
+from lm_runs import ctrl_c_at, saved
 
 from fewmax import InputError, lm
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 FROZEN = lm.Settings(epochs=1, learning_rate=1e-12)
 
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 import toy_language
 from reference import assert_near
-from torch import nn
+from tiny_networks import SETTINGS, WORDS, each_network, random_network
 
 from fewmax import InputError, lm
 from fewmax.lm.corpus import read_corpus
@@ -18,24 +18,6 @@ from fewmax.lm.networks import NETWORKS, transformer
 from fewmax.lm.scoring import numpy_scorer
 from fewmax.lm.training.plan import fit_to_corpus
 from fewmax.lm.training.trainer import Trainer
-from fewmax.text.vocabulary import Vocabulary
-
-WORDS = Vocabulary(["a", "b", "\n", "<unk>", *"cdefgh"], [5] * 10)
-SETTINGS = [
-    lm.Settings(model="lstm", dim=8, layers=2, tied=True),
-    lm.Settings(model="transformer", dim=6, layers=2, context=4),
-    lm.Settings(model="transformer", dim=8, context=1),
-    lm.Settings(model="log-bilinear", dim=8, context=3),
-    lm.Settings(model="log-bilinear", dim=8, context=1, tied=True),
-]
-each_network = pytest.mark.parametrize("settings", SETTINGS, ids=lambda s: f"{s.model}-{s.context}")
-
-
-def random_network(settings):
-    network = NETWORKS[settings.model](WORDS, settings).eval()
-    for parameter in network.parameters():
-        nn.init.normal_(parameter, std=0.5)
-    return network
 
 
 @each_network
@@ -97,7 +79,7 @@ def test_the_log_bilinear_formula():
 
 
 @pytest.mark.parametrize("model", NETWORKS)
-@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("tied", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_each_model_learns_the_toy_language(toy_text, toy_model, tmp_path, model, tied):
     options = {"dim": 32, "epochs": 2, "learning_rate": 0.02, "dropout": 0.0}
     settings, valid = lm.Settings(model=model, tied=tied, **options), toy_text / "valid.txt"

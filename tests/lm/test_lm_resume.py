@@ -12,6 +12,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from lm_runs import ctrl_c_at, saved
 
 from fewmax import InputError, lm
 from fewmax.lm.scoring import inference
@@ -32,18 +33,6 @@ def train(toy_text):
         return lm.train(toy_text / "valid.txt", folder, settings=settings, **options)
 
     return call
-
-
-def saved(folder):
-    return {name: (folder / name).read_bytes() for name in FILES}
-
-
-def ctrl_c_at(step):
-    def report(event):
-        if isinstance(event, lm.Progress) and event.step == step:
-            signal.raise_signal(signal.SIGINT)
-
-    return report
 
 
 def metrics(folder):

@@ -13,7 +13,7 @@ from fewmax import InputError, lm
 from fewmax.lm.storage import tensors
 from fewmax.lm.storage.folder import FILES
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 TINY = lm.Settings(dim=4, epochs=1)
 
 

@@ -287,8 +287,10 @@ def test_a_stratified_draw_of_every_class_is_the_exhaustive_loss(sampled, exhaus
     assert_near(actual, exhaustive(hidden @ weight.T, target).mean())
 
 
-@pytest.mark.parametrize("per_example", [False, True])
-@pytest.mark.parametrize("loss", [losses.NCE(), losses.SampledSoftmax()], ids=repr)
+@pytest.mark.parametrize("per_example", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "loss", [losses.NCE(), pytest.param(losses.SampledSoftmax(), marks=pytest.mark.slow)], ids=repr
+)
 def test_real_training_recovers_a_distribution_for_each_context(loss, per_example):
     truth = torch.tensor([[0.7, 0.2, 0.1], [0.1, 0.3, 0.6]])
     sampler = samplers.Unigram([1, 3, 9], 2, power=1, per_example=per_example)

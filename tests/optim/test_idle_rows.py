@@ -5,7 +5,7 @@ import math
 import pytest
 import torch
 from reference import assert_near
-from test_optim import each_optimizer, row_gradient
+from sparse_models import each_optimizer, row_gradient
 from torch import nn
 
 import fewmax
@@ -155,6 +155,7 @@ def test_a_vectors_idle_entries_decay_in_turn_and_only_once(optimizer_type, monk
     assert bias.tolist() == pytest.approx([0.99**n for n in (48, 48, 16, 50, 32)])
 
 
+@pytest.mark.slow
 def test_a_long_run_with_rare_classes_learns_what_dense_adamw_does():
     classes, steps = 600, 3000
     frequencies = 1 / torch.arange(1, classes + 1) ** 1.2

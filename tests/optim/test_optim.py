@@ -6,27 +6,15 @@ import math
 import pytest
 import torch
 from reference import assert_near
+from sparse_models import Model, each_optimizer, row_gradient, twins
 from torch import nn
 
 import fewmax
-from fewmax import losses, samplers
+from fewmax import losses
 from fewmax.optim import AdamW, RowAdagrad, clip_grad_norm_
 
 # float32 takes the Numba kernels, and float64 the plain PyTorch definition.
 each_path = pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
-each_optimizer = pytest.mark.parametrize("optimizer_type", [AdamW, RowAdagrad])
-
-
-def row_gradient(parameter, rows, values=None):
-    rows = torch.as_tensor(rows, dtype=torch.long)
-    if values is None:
-        values = torch.randn(len(rows), *parameter.shape[1:], dtype=parameter.dtype)
-    return torch.sparse_coo_tensor(rows[None], values, parameter.shape, check_invariants=False)
-
-
-def twins(*shape, dtype=torch.float32):
-    values = torch.randn(shape, dtype=dtype)
-    return nn.Parameter(values.clone()), nn.Parameter(values.clone())
 
 
 @each_path
@@ -195,28 +183,6 @@ def test_clipping_can_refuse_nan():
     parameter.grad = row_gradient(parameter, [1], torch.tensor([math.nan]))
     with pytest.raises(RuntimeError, match="non-finite"):
         clip_grad_norm_(parameter, 1.0, error_if_nonfinite=True)
-
-
-class Model(nn.Module):
-    def __init__(self, backend="auto", tied=False):
-        super().__init__()
-        self.embedding = nn.Embedding(30, 8, sparse=True)
-        self.linear = nn.Linear(8, 8)
-        sampler = samplers.LogUniform(30, 4)
-        self.head = fewmax.Head(
-            8,
-            30,
-            loss=losses.NCE("learned"),
-            sampler=sampler,
-            sparse=True,
-            reduction="sum",
-            backend=backend,
-        )
-        if tied:
-            self.embedding.weight = self.head.weight
-
-    def forward(self, ids, **options):
-        return self.head(self.linear(self.embedding(ids)), (ids + 1) % 30, **options)
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from reference import assert_near
-from test_optim import Model, each_optimizer, row_gradient, twins
+from sparse_models import Model, each_optimizer, row_gradient, twins
 from torch import nn
 from torch.distributed.checkpoint.state_dict import (
     StateDictOptions,

@@ -18,7 +18,7 @@ from fewmax import Head, lm, losses, optim, samplers, vectors
 from fewmax.samplers.default import DefaultSampler
 from fewmax.samplers.hard_negatives import OLD_STATE
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 HEADS = {
     "unigram": lambda: Head(
         3, 7, loss=losses.NegativeSampling(), sampler=samplers.Unigram(range(7), 3), sparse=True

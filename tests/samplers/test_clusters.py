@@ -197,6 +197,7 @@ class Tied(nn.Module):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.parametrize("loss", [None, losses.SampledSoftmax(), losses.NCE()], ids=repr)
 def test_it_learns_what_a_small_shared_draw_misses(loss):
     hard, plain = (Tied(hard=each, loss=loss).fit(range(400)) for each in (True, False))
@@ -244,6 +245,7 @@ def test_the_base_samplers_checkpoint_loads():
     assert torch.equal(hard.head.sampler.log_prior(), plain.head.sampler.log_prior())
 
 
+@pytest.mark.slow
 def test_a_head_that_grows_keeps_its_clusters_and_places_the_new_classes(monkeypatch):
     monkeypatch.setattr(cluster_tree, "MOST_AT_TOP", 30)
     model, larger = Tied().fit(range(5)), Tied(V + 160)

@@ -190,7 +190,9 @@ def test_independent_draws_do_not_pass_for_stratified_ones():
 
 
 def test_an_old_state_with_corrupt_alias_tables_is_repaired():
-    saved = torch.load(Path(__file__).parent / "samples/torch-1.pt", weights_only=False)["unigram"]
+    saved = torch.load(Path(__file__).parents[1] / "samples/torch-1.pt", weights_only=False)[
+        "unigram"
+    ]
     state = {k: v if v.is_floating_point() else v // 2 for k, v in saved["head_state"].items()}
     head = Head(4, 23, loss=losses.NCE(), sampler=Unigram([1] * 23, 5))
     head.load_state_dict(state)
@@ -284,7 +286,7 @@ def test_a_draw_ignores_the_default_type(dtype):
 def test_an_old_state_loads_in_place_from_a_distributed_checkpoint(name, tmp_path):
     from torch.distributed import checkpoint
 
-    saved = torch.load(Path(__file__).parent / "samples/torch-1.pt", weights_only=False)[name]
+    saved = torch.load(Path(__file__).parents[1] / "samples/torch-1.pt", weights_only=False)[name]
     checkpoint.save(saved["head_state"], checkpoint_id=tmp_path, no_dist=True)
     head = stored_heads.HEADS[name]()
     if name == "unigram":

@@ -109,6 +109,7 @@ def test_counts_above_32_bits():
     torch.testing.assert_close(sampler.log_q(torch.arange(2)).exp(), torch.tensor([0.75, 0.25]))
 
 
+@pytest.mark.slow
 def test_more_classes_than_float32_can_count():
     half = 2**23 + 1000
     sampler = samplers.Unigram(np.repeat([2, 1], half), 200_000, power=1, draw="independent")

@@ -1,6 +1,6 @@
 """Find the examples of the manual and of docstrings, and run every line of one.
 
-python tests/doc_examples.py distributed.md-0
+python tests/support/doc_examples.py distributed.md-0
 """
 
 import ast
@@ -8,7 +8,7 @@ import re
 import sys
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = {
     page: page.read_text("utf-8")
     for page in [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/*.md"))]

@@ -1,6 +1,6 @@
 """Feed damaged files to the parsers. Each must give a result or an `InputError`, and soon.
 
-    python tests/fuzz.py text|vectors|fasttext|model SECONDS [SEED]
+    python tests/support/fuzz.py text|vectors|fasttext|model SECONDS [SEED]
 
 The tests run a few cases of each. This runs many, under limits on time and memory.
 """
@@ -40,7 +40,7 @@ from fewmax.text.stream import stream_files
 from fewmax.text.tokenizers import TOKENIZERS
 from fewmax.vectors import fasttext
 
-SAMPLES = Path(__file__).parent / "samples"
+SAMPLES = Path(__file__).parents[1] / "samples"
 TEXT = "The cafe\u0301's <unk> ran.\r\n我们喜欢北京。\t한글 हिन्दी\u00a0[/red]\x1b[31m 😀\n\n3.5 x\n"
 TEXT += "<s> [noise] <UNK>{a-b} [1] </s>\n"
 ODD_BYTES = [

@@ -1,6 +1,6 @@
 """Feed damaged lists and texts to a language model's readers, as `fuzz.py` does.
 
-python tests/fuzz_lm.py nbest|references|vocab|user-dict|lm-text SECONDS [SEED]
+python tests/support/fuzz_lm.py nbest|references|vocab|user-dict|lm-text SECONDS [SEED]
 """
 
 import functools

@@ -1,6 +1,6 @@
 """Feed damaged question sets, word lists and odd vector files to their parsers, as `fuzz.py` does.
 
-python tests/fuzz_tables.py SECONDS [SEED]
+python tests/support/fuzz_tables.py SECONDS [SEED]
 """
 
 import io

@@ -1,5 +1,6 @@
 """One model and batch, whole in one process or split across the ranks."""
 
+import copy
 import itertools
 
 import torch
@@ -9,6 +10,7 @@ from torch import nn
 
 import fewmax
 from fewmax import Candidates, losses, samplers
+from fewmax.distributed import DataParallel, ShardedHead
 
 CLASSES, DIM, SAMPLES = 53, 6, 7
 
@@ -120,3 +122,16 @@ def train_side_by_side(whole, split, wrapped, optimizer=None, steps=10, parts=1,
             each.zero_grad()
         assert_same_parameters(split, whole)
     assert_identical_on_all_ranks(split)
+
+
+def whole_state(model):
+    return {
+        k: v.full_tensor() if hasattr(v, "full_tensor") else v
+        for k, v in model.state_dict().items()
+    }
+
+
+def pair(**options):
+    whole, split = Model(**copy.deepcopy(options)), Model(ShardedHead, **options)
+    split.load_state_dict(whole.state_dict())
+    return whole, split, DataParallel(split)

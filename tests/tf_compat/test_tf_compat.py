@@ -12,7 +12,7 @@ from table_layouts import VOCAB_FILES
 
 from fewmax import tf_compat as tf
 
-CASES = json.loads((Path(__file__).parent / "samples/tensorflow.json").read_text())["cases"]
+CASES = json.loads((Path(__file__).parents[1] / "samples/tensorflow.json").read_text())["cases"]
 each_case = pytest.mark.parametrize("case", CASES, ids=range(len(CASES)))
 ONE = torch.tensor([[1]])
 

@@ -17,7 +17,7 @@ from fewmax import InputError, vectors
 from fewmax.text import reader
 from fewmax.vectors import Settings, Vectors, ngrams, reading, search
 
-SAMPLES = Path(__file__).parent / "samples" / "fasttext"
+SAMPLES = Path(__file__).parents[1] / "samples" / "fasttext"
 RECORDED = json.loads((SAMPLES / "recorded.json").read_text("utf-8"))
 MODEL = (SAMPLES / "skipgram.bin").read_bytes()
 OFFSETS = {"version": 4, "dim": 8, "buckets": 40, "maxn": 48, "entries": 64, "words": 68}

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import toy_topics
 from reference_vectors import bucket_list, swept
-from test_vectors_training import events_of, interrupt
+from vector_runs import events_of, interrupt
 
 from fewmax import InputError, vectors
 from fewmax.vectors import Settings, sweeps

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import toy_topics
-from test_vectors_training import SAMPLES, SMALL, changed, events_of, interrupt
+from vector_runs import SAMPLES, SMALL, changed, events_of, interrupt
 
 from fewmax import InputError, vectors
 from fewmax.vectors import Settings, Vectors

@@ -165,6 +165,7 @@ def test_an_epoch_visits_every_chunk_once(count):
     assert sorted(np.arange(count) * even_stride(count) % count) == list(range(count))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("threads", [1, 3])
 @pytest.mark.parametrize("model", ["skipgram", "cbow"])
 @pytest.mark.parametrize(("loss", "samples"), [("negative-sampling", 5), ("nce", 2), ("nce", 8)])

@@ -144,7 +144,7 @@ def test_equal_cosines_come_in_the_order_of_the_file(monkeypatch):
 
 
 def test_subwords_cover_every_rated_pair(tmp_path):
-    model = vectors.load(Path(__file__).parent / "samples" / "fasttext" / "fewmax.bin")
+    model = vectors.load(Path(__file__).parents[1] / "samples" / "fasttext" / "fewmax.bin")
     (path := tmp_path / "set").write_text("cat cats 3\ncat catsup 2\nthe banana 1\n")
     cosines = [model.similarity(*line.split()[:2]) for line in path.read_text().splitlines()]
     assert model.evaluate(path).spearman == pytest.approx(spearmanr(cosines, [3, 2, 1])[0])

@@ -1,45 +1,21 @@
 """`vectors.train`: what it learns, what it refuses, and what it never loses."""
 
-import dataclasses
 import json
 import os
 import shutil
 import subprocess
 import sys
 import threading
-from pathlib import Path
 
 import numpy as np
 import pytest
 import toy_topics
 from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
+from vector_runs import SAMPLES, SMALL, changed, events_of, interrupt
 
 from fewmax import InputError, vectors
-from fewmax.vectors import Epoch, Progress, Settings, Start, checkpoint
-
-SMALL = Settings(dim=12, epochs=3, subsample=0)
-SAMPLES = Path(__file__).parent / "samples"
-
-
-def changed(**options):
-    return dataclasses.replace(SMALL, **options)
-
-
-def events_of(text, **options):
-    events = []
-    vectors.train(text, report=events.append, **options)
-    return [[each for each in events if type(each) is kind] for kind in (Start, Progress, Epoch)]
-
-
-def interrupt(text, out, after=2, settings=SMALL, **options):
-    def report(event):
-        if isinstance(event, Epoch) and event.epoch == after:
-            raise KeyboardInterrupt
-
-    with pytest.raises(KeyboardInterrupt):
-        vectors.train(text, out, settings=settings, threads=1, report=report, **options)
-    return checkpoint.beside(out)
+from fewmax.vectors import Epoch, Settings, checkpoint
 
 
 @pytest.mark.parametrize(

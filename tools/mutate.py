@@ -51,10 +51,10 @@ FAULTS = {
         "samplers/in_batch.py", "(is_class.sum() - 1)", "is_class.sum()", "learning_samplers"
     ),
     "definition: score lacks negative sampling's log Q": Fault(
-        "_core/exact.py", "scores + self._missing_log_q(table, ids)", "scores", "head"
+        "_core/exact/methods.py", "scores + self._missing_log_q(table, ids)", "scores", "head"
     ),
     "definition: log Z's gradient ignores the upstream one": Fault(
-        "_core/blockwise.py", ".mul_(upstream[examples, None])", "", "head"
+        "_core/exact/blockwise.py", ".mul_(upstream[examples, None])", "", "head"
     ),
     "definition: Adam's v does not decay when idle": Fault(
         "_kernels/reference/updates.py", "gap * betas.log_beta2", "0 * gap", "optim"
@@ -90,7 +90,7 @@ FAULTS = {
         "_core/screening/draw.py", "damps_missed=True", "damps_missed=False", "clusters"
     ),
     "clusters: the target replaces none of their candidates": Fault(
-        "_core/own_candidates.py",
+        "_core/loss/own_candidates.py",
         "noise = without_replaced(noise, own.replaces)",
         "pass",
         "clusters",

@@ -32,16 +32,16 @@ __all__ = [
 
 if TYPE_CHECKING:
     from fewmax import distributed, functional, hf, lm, losses, optim, samplers, tf_compat, vectors
-    from fewmax._core.index import Index
     from fewmax.candidates import Candidates
     from fewmax.diagnosis import Diagnosis, Trial, diagnose
     from fewmax.embeddings import resize_embedding_
     from fewmax.head import Head
+    from fewmax.index import Index
     from fewmax.two_tower import TwoTowerHead
 else:
     __getattr__, __dir__ = lazy_exports(
         globals(),
         {name: name.lower() for name in __all__ if name not in globals()}
         | dict.fromkeys(["Diagnosis", "Trial", "diagnose"], "diagnosis")
-        | {"Index": "_core.index", "TwoTowerHead": "two_tower", "resize_embedding_": "embeddings"},
+        | {"Index": "index", "TwoTowerHead": "two_tower", "resize_embedding_": "embeddings"},
     )

@@ -6,14 +6,14 @@ from torch import Tensor
 
 from fewmax._checks import as_ids, check_bias, check_choice, check_device
 from fewmax._core.class_lists import NO_CLASS
+from fewmax._core.loss.own_candidates import single_loss
+from fewmax._core.loss.sampled import make_problem
+from fewmax._core.loss.target_lists import list_loss
 from fewmax._core.options import checked_transform
-from fewmax._core.own_candidates import single_loss
-from fewmax._core.problem import make_problem
 from fewmax._core.screening.plan import NEEDS_TABLE
 from fewmax._core.screening.recomputation import keep_draw
 from fewmax._core.shapes import REDUCTIONS, finish_loss, without_padding
 from fewmax._core.tables import Table
-from fewmax._core.target_lists import list_loss
 from fewmax._core.towers import RowFinder, as_queries, as_table
 from fewmax._kernels import backends
 from fewmax.candidates import Candidates

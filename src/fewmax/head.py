@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 
 from fewmax import functional
-from fewmax._core import head_file
-from fewmax._core.catalogue import Catalogue
-from fewmax._core.exact import ExactMethods
+from fewmax._core.exact.methods import ExactMethods
 from fewmax._core.exact_loss import exact_loss
-from fewmax._core.full_loss import full_loss
 from fewmax._core.fully_sharded import FullySharded, on_whole_parameters
-from fewmax._core.head_base import PIECE, HeadBase
+from fewmax._core.loss.full import full_loss
 from fewmax._core.options import checked_transform, first_scale
-from fewmax._core.plain_loss import plain_loss
 from fewmax._core.shapes import without_padding
 from fewmax._core.tables import Table
 from fewmax._core.towers import as_queries
 from fewmax._core.tying import Tie, check_embedding, check_linear
+from fewmax._heads import head_file
+from fewmax._heads.base import PIECE, HeadBase
+from fewmax._heads.resizing import Catalogue
+from fewmax._heads.tiny_loss import plain_loss
 from fewmax._kernels.cpu import memory
 from fewmax._kernels.reference.scores import PLAIN, widen
 from fewmax.candidates import Candidates

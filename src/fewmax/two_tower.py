@@ -9,8 +9,7 @@ from torch import Tensor, nn
 
 from fewmax._checks import as_size
 from fewmax._core import growth
-from fewmax._core.head_base import HeadBase
-from fewmax._core.retired import (
+from fewmax._core.catalogue.retired import (
     RETIRED,
     as_classes,
     check_new_size,
@@ -22,6 +21,7 @@ from fewmax._core.screening.plan import NEEDS_TABLE
 from fewmax._core.shapes import without_padding
 from fewmax._core.tables import ComputedTable, Table
 from fewmax._core.towers import as_queries, as_table, check_temperature
+from fewmax._heads.base import HeadBase
 from fewmax._peers import link, peers_of
 from fewmax.candidates import Candidates
 from fewmax.head import EncodedHead, Head, head_loss

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 import fewmax
 from fewmax import losses, samplers
-from fewmax._core import blockwise
+from fewmax._core.exact import blockwise
 from fewmax.functional import sampled_loss
 
 N, D, V = 7, 5, 12

@@ -5,7 +5,7 @@ from split_model import CLASSES, DIM, assert_close, pair, random_ids, shares
 from torch import distributed as dist
 
 from fewmax import losses
-from fewmax._core.filters import MAX_REPEATED_LIST
+from fewmax._core.exact.filters import MAX_REPEATED_LIST
 
 pytestmark = pytest.mark.on_ranks
 

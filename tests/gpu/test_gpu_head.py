@@ -10,7 +10,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from fewmax import Head, lm, losses, samplers
-from fewmax._core import blockwise
+from fewmax._core.exact import blockwise
 from fewmax._kernels.reference.backend import Backend
 from fewmax.optim import AdamW, RowAdagrad, clip_grad_norm_
 

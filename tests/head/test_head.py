@@ -15,7 +15,7 @@ from torch.nn import functional as F
 
 import fewmax
 from fewmax import Candidates, Head, losses, samplers
-from fewmax._core import blockwise
+from fewmax._core.exact import blockwise
 
 each_loss = pytest.mark.parametrize("loss", EVERY_LOSS, ids=repr)
 COUNTS = torch.arange(1.0, 54) ** 2

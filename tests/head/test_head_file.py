@@ -10,7 +10,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 from fewmax import Head, Index, InputError, TwoTowerHead, losses, samplers
-from fewmax._core.head_file import FILE
+from fewmax._heads.head_file import FILE
 
 D, V = 4, 30
 SAMPLE = Path(__file__).parents[1] / "samples" / "head-format-1"

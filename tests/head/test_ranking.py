@@ -12,7 +12,7 @@ from torch.nn import functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from fewmax import Head, losses
-from fewmax._core import blocks, blockwise
+from fewmax._core.exact import blocks, blockwise
 
 OPTIONS = [
     {},
@@ -166,7 +166,7 @@ def test_a_sparse_exclude_is_its_padded_lists(is_plain, monkeypatch):
     head.bias.data[0], lists = 100, head.topk(hidden, 9)[1] * (torch.rand(2, 3, 9) < 0.6)
     matrix = torch.zeros(6, V).scatter(1, lists.flatten(0, 1), 5)
     matrix[:, 0], expected = 0, head.topk(hidden, 8, exclude=lists)
-    monkeypatch.setattr("fewmax._core.filters.is_plain_array", lambda tensor: is_plain)
+    monkeypatch.setattr("fewmax._core.exact.filters.is_plain_array", lambda tensor: is_plain)
     for exclude in (matrix.to_sparse_csr(), matrix.to_sparse()):
         torch.testing.assert_close(head.topk(hidden, 8, exclude=exclude), expected)
     for_all = head.topk(hidden, 8, exclude=matrix[:1].to_sparse_csr())

@@ -6,7 +6,7 @@ from random_heads import D, V, random_head, retire_some
 from torch import nn
 
 from fewmax import losses
-from fewmax._core import blockwise
+from fewmax._core.exact import blockwise
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 BLOCK = 400

@@ -16,10 +16,10 @@ from torch.nn import functional as F
 
 import fewmax
 from fewmax import Head, Index, InputError, losses, samplers
-from fewmax._core.filters import Filter
-from fewmax._core.index import index as searching
-from fewmax._core.index import shortlist
-from fewmax._core.index.index import FILE
+from fewmax._core.exact.filters import Filter
+from fewmax.index import index as searching
+from fewmax.index import shortlist
+from fewmax.index.index import FILE
 
 pytest.importorskip("faiss")
 V, D = 2000, 12
@@ -29,7 +29,7 @@ SAMPLES = Path(__file__).parents[1] / "samples"
 @pytest.fixture(autouse=True)
 def _small_tables_get_lists(monkeypatch):
     monkeypatch.setattr(searching, "MIN_CLASSES", 100)
-    monkeypatch.setattr("fewmax._core.index.queries.MAX_QUERIES", 200)
+    monkeypatch.setattr("fewmax.index.queries.MAX_QUERIES", 200)
     monkeypatch.setattr(searching, "DEPTHS", (10, 20, 64))
 
 
@@ -132,7 +132,7 @@ def test_a_default_device_does_not_reach_the_index():
 
 FORKING = """
 import multiprocessing, sys, faiss, torch, fewmax
-from fewmax._core.index import index
+from fewmax.index import index
 index.MIN_CLASSES, index.DEPTHS = 100, (10,)
 torch.set_num_threads(2), faiss.omp_set_num_threads(2)
 head, hidden = fewmax.Head(8, 2000), torch.randn(200, 8)

@@ -125,7 +125,7 @@ def test_the_full_softmax_takes_the_kernel_with_exclusions_too(monkeypatch, smoo
     target[::9], exclude[:, ::7], inputs = -100, -100, [hidden, head.weight, head.bias]
     expected = head(hidden, target, exclude=exclude)  # from all scores, as the batch is small
     monkeypatch.setattr("fewmax._kernels.cpu.backend.MIN_SOFTMAX_SCORES", 1)
-    monkeypatch.setattr("fewmax._core.full_loss.without_excluded", None)
+    monkeypatch.setattr("fewmax._core.loss.full.without_excluded", None)
     assert_near(value := head(hidden, target, exclude=exclude), expected, 1e-5)
     grads = (torch.autograd.grad(loss, inputs) for loss in (value, expected))
     for pair in zip(*grads, strict=True):

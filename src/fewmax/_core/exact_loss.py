@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from fewmax._core.class_lists import NO_CLASS, flatten_lists
-from fewmax._core.full_loss import full_loss
+from fewmax._core.loss.full import full_loss
+from fewmax._core.loss.target_lists import TargetLists
 from fewmax._core.options import with_target_weights
 from fewmax._core.shapes import finish_loss, flatten_hidden, flatten_target
 from fewmax._core.tables import Table
-from fewmax._core.target_lists import TargetLists
 from fewmax.losses import ExhaustiveLoss
 
 SCORES_AT_ONCE, FEWEST_AT_ONCE = 1 << 24, 16

@@ -6,12 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from fewmax._checks import check_bias, check_device
-from fewmax._core.head_base import HeadBase
 from fewmax._core.options import COSINE_SCALE, checked_transform, with_learned_scale
-from fewmax._core.saved_options import UNKNOWN, Options, is_near, refuse
 from fewmax._core.shapes import without_padding
 from fewmax._core.tables import Table
 from fewmax._core.tying import Tie
+from fewmax._heads.base import HeadBase
+from fewmax._heads.saved_options import UNKNOWN, Options, is_near, refuse
 from fewmax._kernels.reference.scores import PLAIN, ScoreTransform, unit_length, widen
 from fewmax.samplers import HardNegatives
 

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fewmax._checks import check_range
-from fewmax._core import blockwise
-from fewmax._core.blocks import Scorer
 from fewmax._core.class_lists import NO_CLASS
-from fewmax._core.filters import Filter
+from fewmax._core.exact import blockwise
+from fewmax._core.exact.blocks import Scorer
+from fewmax._core.exact.filters import Filter
 from fewmax._kernels.problem import Problem
 from fewmax._kernels.reference.scores import ScoreTransform, all_scores, gather_rows
 from fewmax.samplers import Sampler

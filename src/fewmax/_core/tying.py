@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from fewmax._compat import forward_hooks, own_parameters
 from fewmax._core.growth import load_fewer_rows
-from fewmax._core.head_base import HeadBase
+from fewmax._heads.base import HeadBase
 from fewmax._kernels.reference.scores import without_autocast
 
 

@@ -52,7 +52,7 @@ class Problem(NamedTuple):
     weight: Tensor  # (rows, d)
     bias: Tensor | None
     log_z: Tensor | None  # (N,)
-    target: Tensor  # (N,). `_core.target_lists` turns (N, T) into such problems
+    target: Tensor  # (N,). `_core.loss.target_lists` turns (N, T) into such problems
     candidates: Candidates  # flat, with include and exclude already applied
     loss: "SampledLoss"
     formula: Formula | None  # the same loss for the kernels, if it is built in
@@ -64,11 +64,13 @@ class Problem(NamedTuple):
     classes: Tensor | None = None  # each row's class, where `weight` holds only some
     label_smoothing: float = 0.0
     num_classes: int = 0  # V, which smoothing spreads its weight over
-    own: OwnCandidates | None = None  # `_core.own_candidates` takes them before a back end sees it
+    own: OwnCandidates | None = (
+        None  # `_core.loss.own_candidates` takes them before a back end sees it
+    )
     is_screened: bool = False  # the candidates come from screening, and not from a plain draw
     num_uniform: int = 0  # the last targets of each list are uniform classes, for label smoothing
     kept: KeptDraw | None = None
-    damps_missed: bool = False  # see `_core.own_candidates.damped`
+    damps_missed: bool = False  # see `_core.loss.own_candidates.damped`
 
     @property
     def has_margin(self) -> bool:

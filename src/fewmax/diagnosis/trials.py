@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fewmax._core.class_lists import flatten_lists, without_excluded, without_targets
-from fewmax._core.full_loss import full_loss
+from fewmax._core.loss.full import full_loss
 from fewmax._core.screening.plan import obstacle
 from fewmax._core.shapes import flatten_target
 from fewmax._core.tables import Table

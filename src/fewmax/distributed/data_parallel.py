@@ -10,7 +10,7 @@ from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from fewmax._compat import DDP_IGNORED, check_ddp_ignores, forward_hooks
-from fewmax._core.head_base import HeadBase
+from fewmax._heads.base import HeadBase
 from fewmax.distributed.means import weigh_if_linked
 from fewmax.distributed.model_tables import INSTEAD_OF_JOIN, ModelTables
 from fewmax.distributed.ranks import Ranks

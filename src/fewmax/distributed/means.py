@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewmax._core.head_base import HeadBase
+from fewmax._heads.base import HeadBase
 from fewmax._peers import peers_of
 
 

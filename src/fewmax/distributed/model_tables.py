@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fewmax._compat import after_backward, backward_pass_id
-from fewmax._core.head_base import HeadBase
+from fewmax._heads.base import HeadBase
 from fewmax._peers import SPARSE_TABLES, link
 from fewmax.distributed.ranks import Ranks
 from fewmax.distributed.replicas import average_gradients

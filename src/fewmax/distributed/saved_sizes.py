@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 
 from fewmax._compat import own_parameters
-from fewmax._core import saved_options
-from fewmax._core.catalogue_state import FIXED_BIAS, CatalogueState
+from fewmax._core.catalogue.retired import RETIRED
 from fewmax._core.growth import is_smaller
-from fewmax._core.head_base import HeadBase
-from fewmax._core.retired import RETIRED
+from fewmax._heads import saved_options
+from fewmax._heads.base import HeadBase
+from fewmax._heads.loading import FIXED_BIAS, CatalogueState
 from fewmax.distributed.blocks import empty_blocks
 from fewmax.distributed.placement import Placement
 from fewmax.distributed.sharded_head import ShardedHead

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewmax._core.blocks import SPAN, Scorer
-from fewmax._core.blockwise import Bars
 from fewmax._core.class_lists import NO_CLASS, Pairs
-from fewmax._core.filters import Filter
+from fewmax._core.exact.blocks import SPAN, Scorer
+from fewmax._core.exact.blockwise import Bars
+from fewmax._core.exact.filters import Filter
 from fewmax._core.tables import Table, classes_of, drawn_ids, on_rows
 from fewmax._kernels.problem import Problem
 from fewmax._kernels.reference.scores import gather_rows

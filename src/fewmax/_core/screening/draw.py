@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from fewmax._checks import check_range
 from fewmax._compat import backward_pass_id, never_compiled
+from fewmax._core.catalogue.retired import is_retired
 from fewmax._core.class_lists import (
     NO_CLASS,
     find_excluded,
@@ -16,8 +17,7 @@ from fewmax._core.class_lists import (
     with_replaced,
     without_targets,
 )
-from fewmax._core.own_candidates import ClassLists, with_included, with_lists, with_stratum
-from fewmax._core.retired import is_retired
+from fewmax._core.loss.own_candidates import ClassLists, with_included, with_lists, with_stratum
 from fewmax._core.screening import pools, upkeep
 from fewmax._core.screening.plan import Route, check_loss, choose_route
 from fewmax._core.screening.pools import Drawn, Request

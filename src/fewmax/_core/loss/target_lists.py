@@ -13,7 +13,13 @@ from torch.nn import functional as F
 
 from fewmax._checks import check_range
 from fewmax._core.class_lists import NO_CLASS, find_excluded, with_removed
-from fewmax._core.own_candidates import damped, joined, own_terms, single_loss, without_replaced
+from fewmax._core.loss.own_candidates import (
+    damped,
+    joined,
+    own_terms,
+    single_loss,
+    without_replaced,
+)
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Factors, OwnCandidates, Problem
 from fewmax._kernels.reference.backend import Backend

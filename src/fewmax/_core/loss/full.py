@@ -14,10 +14,10 @@ from fewmax._core.class_lists import (
     without_excluded,
     without_targets,
 )
+from fewmax._core.loss.target_lists import TargetLists
 from fewmax._core.options import check_margin, check_smoothing, with_target_weights
 from fewmax._core.shapes import finish_loss, flatten_hidden, flatten_target
 from fewmax._core.tables import Table
-from fewmax._core.target_lists import TargetLists
 from fewmax._kernels import backends
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Problem

@@ -16,16 +16,16 @@ from fewmax._checks import (
     check_range,
 )
 from fewmax._compat import constant_for_compiler
-from fewmax._core.blocks import Scorer, score_type
-from fewmax._core.blockwise import Bars, with_padding
-from fewmax._core.filters import Filter, make_filter
-from fewmax._core.index.index import Index, build
-from fewmax._core.retired import check_live
+from fewmax._core.catalogue.retired import check_live
+from fewmax._core.exact.blocks import Scorer, score_type
+from fewmax._core.exact.blockwise import Bars, with_padding
+from fewmax._core.exact.filters import Filter, make_filter
 from fewmax._core.shapes import REDUCTIONS, flatten_hidden, without_padding
 from fewmax._core.table_head import TableHead
 from fewmax._core.tables import Table
 from fewmax._kernels import backends
 from fewmax._kernels.reference.scores import PLAIN, paired_scores, widen, without_autocast
+from fewmax.index.index import Index, build
 
 TANH_ROUNDINGS = 16  # the error of the kernels' soft cap, at most
 

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from fewmax import losses
 from fewmax._app.archive import Archive
 from fewmax._app.arrays import Arrays
-from fewmax._core.catalogue_state import CatalogueState
 from fewmax._core.growth import check_free_memory
 from fewmax._core.tables import Table
+from fewmax._heads.loading import CatalogueState
 from fewmax._kernels.reference.scores import widen
 from fewmax.losses.base import Loss
 

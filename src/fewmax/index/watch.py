@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from fewmax._compat import write_count
-from fewmax._core.index.shortlist import take
 from fewmax._core.tables import Table
 from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.reference.scores import PLAIN
+from fewmax.index.shortlist import take
 
 if TYPE_CHECKING:
-    from fewmax._core.exact import ExactMethods
+    from fewmax._core.exact.methods import ExactMethods
 
 SAMPLED_ROWS, SPAN = 16, 1 << 16
 ROUNDING = 1e-5  # `retire_` may move a part of each offset between log Q and the bias

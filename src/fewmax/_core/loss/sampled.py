@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 
 from fewmax._checks import as_ids, check_device
+from fewmax._core.catalogue.retired import is_retired
 from fewmax._core.class_lists import (
     NO_CLASS,
     find_excluded,
     flatten_lists,
     without_targets,
 )
+from fewmax._core.loss.own_candidates import ClassLists, joined_if_needed, with_lists
 from fewmax._core.options import check_margin, check_smoothing, with_target_weights
-from fewmax._core.own_candidates import ClassLists, joined_if_needed, with_lists
-from fewmax._core.retired import is_retired
 from fewmax._core.screening.draw import screened
 from fewmax._core.shapes import flatten_hidden, flatten_target
 from fewmax._core.tables import Table

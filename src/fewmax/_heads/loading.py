@@ -8,7 +8,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from fewmax._compat import own_buffers, own_parameters
 from fewmax._core import growth
-from fewmax._core.retired import RETIRED, resized_flags, saved_flags
+from fewmax._core.catalogue.retired import RETIRED, resized_flags, saved_flags
 from fewmax._core.table_head import TableHead
 from fewmax._core.tables import Table
 from fewmax._peers import is_dtensor

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 
 from fewmax._checks import as_ids, as_size, check_choice
 from fewmax._compat import own_parameters, state_metadata
+from fewmax._core.catalogue.retired import check_live
 from fewmax._core.options import check_smoothing
-from fewmax._core.retired import check_live
-from fewmax._core.saved_options import CUSTOM, FIXED_LOG_Z, UNKNOWN, Options, refuse
 from fewmax._core.screening.plan import Route, check_loss, choose_route, obstacle
 from fewmax._core.shapes import REDUCTIONS, flatten_hidden
 from fewmax._core.tables import Table
+from fewmax._heads.saved_options import CUSTOM, FIXED_LOG_Z, UNKNOWN, Options, refuse
 from fewmax._kernels import backends
 from fewmax._kernels.reference.scores import widen
 from fewmax.candidates import Candidates

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fewmax._core.catalogue.retired import without_retired
 from fewmax._core.class_lists import (
     NO_CLASS,
     find_excluded,
@@ -18,7 +19,6 @@ from fewmax._core.class_lists import (
     with_replaced,
     without_targets,
 )
-from fewmax._core.retired import without_retired
 from fewmax._core.tables import Table
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import OwnCandidates, Problem

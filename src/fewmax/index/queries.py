@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewmax._core.index.lists import SPAN
 from fewmax._core.tables import Table
 from fewmax._kernels.cpu.jit import Floats
 from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.reference.scores import PLAIN, widen
+from fewmax.index.lists import SPAN
 
 MIN_QUERIES, MAX_QUERIES = 100, 1024
 

@@ -11,9 +11,9 @@ from torch.optim import Optimizer
 
 from fewmax._checks import as_size
 from fewmax._core import growth
-from fewmax._core.catalogue_state import CatalogueState, bias_shift
-from fewmax._core.retired import as_classes, check_new_size, marked, resized_flags
+from fewmax._core.catalogue.retired import as_classes, check_new_size, marked, resized_flags
 from fewmax._core.screening.plan import check_loss
+from fewmax._heads.loading import CatalogueState, bias_shift
 from fewmax._peers import is_dtensor, link, peers_of
 from fewmax.losses import SampledLoss
 from fewmax.optim.growth import by_row, padded, resized_state, states_of

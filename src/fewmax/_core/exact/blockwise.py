@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fewmax._checks import check_same_shapes, is_plain_array, refuse_second_derivatives
-from fewmax._core.blocks import Block, Scorer, class_blocks, score_type
-from fewmax._core.filters import Filter
+from fewmax._core.exact.blocks import Block, Scorer, class_blocks, score_type
+from fewmax._core.exact.filters import Filter
 from fewmax._kernels.reference.scores import PLAIN, paired_scores, without_autocast
 
 # Examples and classes in a block. A CPU's block fits its cache; a GPU's keeps it busy.

@@ -13,21 +13,21 @@ from torch import Tensor
 
 from fewmax._app.archive import Archive
 from fewmax._app.arrays import Arrays
-from fewmax._core.blocks import Scorer
-from fewmax._core.blockwise import with_padding
-from fewmax._core.filters import Filter, examples_of
-from fewmax._core.index import lists, queries, shortlist
-from fewmax._core.index.levels import Level, depth_for, level_for
-from fewmax._core.index.shortlist import NO_FLAGS, Scores
-from fewmax._core.index.watch import ROUNDING, Watch, describe
+from fewmax._core.exact.blocks import Scorer
+from fewmax._core.exact.blockwise import with_padding
+from fewmax._core.exact.filters import Filter, examples_of
 from fewmax._core.tables import Table
 from fewmax._errors import InputError
 from fewmax._kernels.cpu.jit import Ints
 from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.reference.scores import PLAIN, without_autocast
+from fewmax.index import lists, queries, shortlist
+from fewmax.index.levels import Level, depth_for, level_for
+from fewmax.index.shortlist import NO_FLAGS, Scores
+from fewmax.index.watch import ROUNDING, Watch, describe
 
 if TYPE_CHECKING:
-    from fewmax._core.exact import ExactMethods
+    from fewmax._core.exact.methods import ExactMethods
 
 FILE = Archive("fewmax-index", 2, "index", "Build it again with head.index()")
 MIN_CLASSES = 20_000  # fewer are searched exactly in about the same time

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fewmax._core.filters import EXAMPLE_BITS
+from fewmax._core.exact.filters import EXAMPLE_BITS
 from fewmax._core.tables import Table
 from fewmax._kernels.cpu.jit import Floats, Ints, Rows, helper, serial
 from fewmax._kernels.cpu.threads import array

@@ -1,5 +1,5 @@
 """Approximate top-k: faiss makes a shortlist, which the head's own rows then score."""
 
-from fewmax._core.index.index import Index
+from fewmax.index.index import Index
 
 __all__ = ["Index"]

@@ -1,0 +1,1 @@
+"""Tables that grow, are shared with other layers, or have retired classes."""

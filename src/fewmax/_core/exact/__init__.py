@@ -1,0 +1,1 @@
+"""Sums and searches over all classes, in bounded memory."""

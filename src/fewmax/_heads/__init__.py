@@ -1,0 +1,1 @@
+"""The parts that `Head` and `TwoTowerHead` are built from."""

@@ -5,7 +5,7 @@ PIP := $(BIN)/python -m pip install --constraint constraints.txt $(PIP_FLAGS)
 OLDEST_TRITON := 3.6.0
 PACKAGE ?= --editable .
 
-.PHONY: demo lesson test test-slow test-all test-newest oldest-triton floors mutations gpu lint format docs install
+.PHONY: demo lesson test test-slow test-all test-newest oldest-triton floors mutations gpu lint format docs names install
 
 demo: install
 	$(BIN)/fewmax demo --out build/demo --overwrite
@@ -62,14 +62,19 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-docs: $(VENV)/.dev
+# Search needs a server: python3 -m http.server --directory build/site
+docs: $(VENV)/.docs
+	$(BIN)/mkdocs build
+
+names: $(VENV)/.dev
 	$(BIN)/python tools/manual.py
 
 install: $(VENV)/.installed
 
 $(VENV)/.dev: EXTRAS := [dev]
 $(VENV)/.plots: EXTRAS := [plots]
-$(VENV)/.installed $(VENV)/.plots $(VENV)/.dev: pyproject.toml constraints.txt
+$(VENV)/.docs: EXTRAS := [docs]
+$(VENV)/.installed $(VENV)/.plots $(VENV)/.docs $(VENV)/.dev: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and \
 		"fewmax needs Python 3.11 or later: run make with PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)

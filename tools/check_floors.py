@@ -95,8 +95,6 @@ def run_tests(folder: Path, chosen: list[str], arguments: list[str]) -> None:
     library = environment(folder / "library", wanted, ROOT.resolve() / "src")
     peft = [each for each in tools if each.startswith("peft")]
     environment(folder / "hf", list(floors(hf + peft, chosen).values()), library)
-    # The manual is written with the newest typer, which words a few types otherwise.
-    arguments = ["--deselect", "tests/docs/test_docs.py::test_pages_from_the_code", *arguments]
     statuses = {
         subprocess.call([folder / name / "bin/python", "-m", "pytest", "-k", kept, *arguments])
         for name, kept in (("library", f"not ({NEEDS_TRANSFORMERS})"), ("hf", NEEDS_TRANSFORMERS))

@@ -1,6 +1,8 @@
-"""Write the manual's pages that come from the code, and pin any new public names.
+"""The manual's pages that come from the code, for `make docs`.
 
-python tools/manual.py
+    python tools/manual.py
+
+As a program, it pins any new public names.
 """
 
 import inspect
@@ -14,28 +16,9 @@ import surface
 
 ROOT = Path(__file__).parent.parent
 PINNED = ROOT / "tests/samples/public-names.txt"
-NOTICE = "<!-- `make docs` writes this page from the code. -->"
+MARKER = "<!-- generated -->"  # in a page, the generated text replaces all from here on
 # Private bases, whose members are shown under the public class.
 HIDDEN_BASES = {"Head": ("HeadBase", "ExactMethods", "Catalogue"), "SampledLoss": ("Loss",)}
-
-API_OPENING = """# API
-
-These names are public, and a program that uses them keeps working in later releases. Any other
-module or name may change. [The library](library.md) has the rules that span them."""
-
-COMMANDS_OPENING = """# Commands
-
-`python -m fewmax` is the same command. Results go to standard output, and progress and warnings
-to standard error. A mistake gets one message and a non-zero exit status.
-[Language models](language-models.md) and [word vectors](word-vectors.md) explain what they do.
-
-| variable | effect |
-|---|---|
-| `OMP_NUM_THREADS` | the threads of `lm` on a CPU |
-| `TMPDIR` | where a text's ids are kept during training |
-| `NUMBA_CACHE_DIR` | where compiled kernels are kept |
-| `FEWMAX_NO_TRITON` | 1 turns off [every Triton kernel](gpu.md#when-plain-pytorch-takes-over) |
-| `FEWMAX_TIMEOUT` | under `torchrun`, the seconds that a rank waits for another: 120 |"""
 
 
 def escaped(text: str) -> str:
@@ -66,9 +49,12 @@ def as_markdown(docstring: str) -> str:
 
 
 def describe(name: str, value: Any) -> list[str]:
-    call = name + ("" if name in ("LanguageModel", "DecoderState") else surface.signature(value))
-    call = textwrap.fill(call, 100, subsequent_indent="    ")
-    return [f"### `{name}`", f"```text\n{call}\n```", as_markdown(inspect.cleandoc(value.__doc__))]
+    """A heading, the signature and the docstring. A member, such as `Head.topk`, ranks lower."""
+    parts = [f"{'####' if '.' in name else '###'} `{name}`"]
+    if name not in ("LanguageModel", "DecoderState") and (call := surface.signature(value)):
+        call = textwrap.fill(name + call, 80, subsequent_indent="    ", break_on_hyphens=False)
+        parts.append(f"```python\n{call}\n```")
+    return [*parts, as_markdown(inspect.cleandoc(value.__doc__))]
 
 
 def describe_members(name: str, kind: Any) -> Iterator[str]:
@@ -76,14 +62,13 @@ def describe_members(name: str, kind: Any) -> Iterator[str]:
         is_documented = (callable(value) or isinstance(value, property)) and value.__doc__
         home = getattr(value, "fget", value).__qualname__.partition(".")[0] if is_documented else ""
         if home in (name, *HIDDEN_BASES.get(name, ())):
-            text = as_markdown(inspect.cleandoc(value.__doc__))
-            yield f"**`{name}.{member}{surface.signature(value)}`** {text}"
+            yield from describe(f"{name}.{member}", value)
 
 
 def api() -> str:
     modules = surface.modules()
     links = (f"[`{each.__name__}`](#{each.__name__.replace('.', '')})" for each in modules)
-    parts = [NOTICE, API_OPENING, " · ".join(links)]
+    parts = [" · ".join(links)]
     for module in modules:
         parts += [f"## `{module.__name__}`", as_markdown(inspect.cleandoc(module.__doc__ or ""))]
         for name, value in surface.exports(module):
@@ -93,13 +78,14 @@ def api() -> str:
 
 
 def commands() -> str:
-    parts = [NOTICE, COMMANDS_OPENING]
+    parts = []
     for name, command in surface.commands():
         if hasattr(command, "commands"):
             continue
-        rows = ["| | default | meaning |", "|---|---|---|"]
+        rows = ["| argument | default | meaning |", "|---|---|---|"]
         for each in command.params:
             label = each.opts[0] if each.param_type_name == "option" else each.metavar
+            label = label.strip("[]")
             is_unset = each.default is None or each.default is False or each.default == ""
             default = "required" if each.required else "" if is_unset else f"`{each.default}`"
             rows.append(f"| `{label}` | {default} | {escaped(each.help or '')} |")
@@ -110,8 +96,6 @@ def commands() -> str:
 PAGES = {"api.md": api, "commands.md": commands}
 
 if __name__ == "__main__":
-    for page, write in PAGES.items():
-        (ROOT / "docs" / page).write_text(write(), "utf-8")
     # Lines are only ever added: each old one stands for programs that must go on working.
     pinned = PINNED.read_text("utf-8").splitlines()
     PINNED.write_text("\n".join(sorted({*pinned, *surface.lines()})) + "\n", "utf-8")

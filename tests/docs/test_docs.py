@@ -25,8 +25,7 @@ def test_examples_are_found():
     assert "README.md-0" in blocks("python")
     assert "head.py-0" in DOCSTRINGS
     languages = set(re.findall(r"^ *```(\w+)", "".join(PAGES.values()), re.M))
-    assert not {name for name in languages if name.startswith("py")} - {"python", "pycon"}
-    assert {name.rpartition("-")[0] for name in blocks("pycon")} == {"api.md"}  # the docstrings'
+    assert not {name for name in languages if name.startswith("py")} - {"python"}
 
 
 @pytest.mark.parametrize("code", ["x = 1\nif not x:\n    x = 2", "\ndef f():\n    return 1"])
@@ -98,15 +97,13 @@ def test_every_command_parses():
 
 
 def test_every_link_leads_somewhere():
+    """`make docs` also checks the links of docstrings, and of the changelog."""
+    generated = {manual.ROOT / "docs" / name: write() for name, write in manual.PAGES.items()}
+    pages = {page: text + generated.get(page, "") for page, text in PAGES.items()}
     for page, text in PAGES.items():
         for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", text):
             target = (page.parent / path).resolve() if path else page
             assert target.exists(), (page.name, path)
-            headings = re.findall(r"^#+ (.*)", PAGES[target.resolve()], re.M) if anchor else []
+            headings = re.findall(r"^#+ (.*)", pages[target.resolve()], re.M) if anchor else []
             anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
             assert not anchor or anchor in anchors, (page.name, path, anchor)
-
-
-@pytest.mark.parametrize("page", manual.PAGES)
-def test_pages_from_the_code_are_current(page):
-    assert PAGES[manual.ROOT / "docs" / page] == manual.PAGES[page](), "run `make docs`"

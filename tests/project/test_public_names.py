@@ -66,7 +66,7 @@ def test_every_pinned_name_flag_and_call_still_works():
 
 
 def test_all_that_is_public_is_pinned():
-    assert not set(surface.lines()) - set(PINNED), "run `make docs`"
+    assert not set(surface.lines()) - set(PINNED), "run `make names`"
 
 
 def test_attributes_that_no_signature_shows():

@@ -159,7 +159,7 @@ FAULTS = {
         "_kernels/cpu/lstm.py", "(f32(1) - gate), grad * gate", "(f32(1) - gate), grad", "lm_models"
     ),
     "numba: word2vec's NCE subtracts its offsets": Fault(
-        "_kernels/cpu/group.py", "home) + offset)", "home) - offset)", "vectors_kernel"
+        "vectors/training/cpu/group.py", "home) + offset)", "home) - offset)", "vectors_kernel"
     ),
     "triton: the sign of log Q": Fault(
         "_kernels/gpu/gather.py", "known) - load_each(", "known) + load_each(", "gpu_loss"

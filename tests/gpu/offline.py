@@ -29,15 +29,14 @@ from fewmax._kernels.gpu import (
     pairs,
     partition,
     scan,
-    subwords,
     updates,
-    word2vec,
 )
 from fewmax._kernels.problem import Factors, Problem
 from fewmax._kernels.reference.scores import ScoreTransform
 from fewmax._kernels.reference.updates import Update
 from fewmax._kernels.strata import Pool
 from fewmax.losses.base import fused_formula
+from fewmax.vectors.training.gpu import subwords, word2vec
 
 MAX_SHARED_BYTES = 99 * 1024  # what consumer cards give a program; only a launch would check it
 MAX_SPILLED_BYTES = 128
@@ -150,7 +149,7 @@ def word2vec_step(dim, is_cbow, has_offsets):
     table, numbers, ids = torch.empty(10**7, dim), torch.empty(10**7), torch.empty(999).int()
     offsets = numbers if has_offsets else None
     model = word2vec.Model(table, table, numbers, numbers, offsets, ids.long())
-    plan = word2vec.Plan(19, 0, 1, 54, 5, 1, 0, 5.0, 0.1, 0.1)
+    plan = word2vec.Plan(tiles=19, centres=54, margin=5, samples=5.0, first_rate=0.1, last_rate=0.1)
     word2vec.train_tiles(model, word2vec.Text(ids, ids, ids), plan, numbers.double(), is_cbow, 132)
 
 

@@ -11,7 +11,7 @@ from fewmax._app.devices import resolve_device
 from fewmax._kernels.gpu import self_check
 from fewmax.lm.training import torchrun
 from fewmax.vectors import Settings
-from fewmax.vectors.gpu import choose_gpu
+from fewmax.vectors.training.gpu.trainer import choose_gpu
 
 SPELLINGS = [
     *((name, 0) for name in ("cuda:0", 0, "0", torch.device("cuda", 0))),
@@ -45,11 +45,14 @@ def machine(monkeypatch):
     }.items():
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(
-        "fewmax._kernels.gpu.known_answers.word2vec", lambda device, *_: seen.checked.append(device)
+        "fewmax.vectors.training.gpu.known_answers.word2vec",
+        lambda device, *_: seen.checked.append(device),
     )
     for name in ("zeros", "empty"):
         monkeypatch.setattr(torch, name, on_the_cpu(getattr(torch, name)))
-    monkeypatch.setattr("fewmax.vectors.gpu.is_gpu", lambda tensor: bool(seen.opened))
+    monkeypatch.setattr(
+        "fewmax.vectors.training.gpu.trainer.is_gpu", lambda tensor: bool(seen.opened)
+    )
     return seen
 
 
@@ -74,7 +77,9 @@ def test_a_device_that_is_not_there_is_refused_in_one_line(machine, name):
 
 
 def test_a_check_runs_on_its_callers_current_gpu(machine):
-    assert not self_check.find_fault("word2vec", torch.device("cuda"))
+    assert not self_check.find_fault(
+        "word2vec", torch.device("cuda"), package="fewmax.vectors.training.gpu"
+    )
     assert machine.set == [1]
 
 

@@ -10,12 +10,13 @@ from reference_vectors import gradients, swept
 from scipy.special import expit
 
 from fewmax import InputError, vectors
-from fewmax.vectors import Epoch, Settings, Start, gpu
+from fewmax._kernels.cpu.aligned import padded
+from fewmax.vectors import Epoch, Settings, Start
 from fewmax.vectors.corpus import load_corpus
-from fewmax.vectors.cpu import padded
 from fewmax.vectors.ngrams import Ngrams
 from fewmax.vectors.schedule import Schedule
 from fewmax.vectors.sharing import Sharing
+from fewmax.vectors.training.gpu import trainer as gpu
 
 pytestmark = pytest.mark.commands
 
@@ -44,7 +45,7 @@ def test_a_pass_follows_the_float64_gradient(
     device, is_cbow, dim, window, centres, samples, rounds, has_offsets
 ):
     """The rate is too small to move any score, so changes show only where a table held zero."""
-    from fewmax._kernels.gpu import word2vec
+    from fewmax.vectors.training.gpu import word2vec
 
     random, length, rate = np.random.default_rng(dim), 150, 2.0**-50
     before = np.zeros((2, SIZE, padded(dim)), np.float32)
@@ -59,11 +60,22 @@ def test_a_pass_follows_the_float64_gradient(
         return None if values is None else torch.tensor(values, dtype=dtype, device=device)
 
     tables, tallies = upload(before), upload([0, 0], torch.float64)
-    crowds = upload(np.where(paces < 1, 1 / (rate * paces), 7))
+    loads = upload(np.where(paces < 1, 1 / (rate * paces), 7))
     noise = upload([[0, NOISE_WORD]] * SIZE, torch.int64)
-    model = word2vec.Model(*tables, *crowds, upload(offsets), noise)
+    model = word2vec.Model(*tables, *loads, upload(offsets), noise)
     text = word2vec.Text(*(upload(each, torch.int32) for each in (words, lines, reaches)))
-    plan = word2vec.Plan(3, 1, 2, centres, window, rounds, 2**31 - 1, float(samples), rate, rate)
+    plan = word2vec.Plan(
+        tiles=3,
+        centres=centres,
+        margin=window,
+        samples=float(samples),
+        first_rate=rate,
+        last_rate=rate,
+        first_tile=1,
+        stride=2,
+        rounds=rounds,
+        first_draw=2**31 - 1,
+    )
     word2vec.train_tiles(model, text, plan, tallies, is_cbow, programs=2)
 
     options = (np.eye(SIZE)[NOISE_WORD], samples, is_cbow, offsets)
@@ -118,7 +130,7 @@ def test_training_learns_and_a_cpu_resumes_it(name, tmp_path, options):
 
 
 def test_a_sweep_of_subwords_follows_its_formula(device):
-    from fewmax._kernels.gpu import subwords
+    from fewmax.vectors.training.gpu import subwords
 
     words = ["a", "banana", "bandana", "play", "plays", "abcdefghijklmnopqrstuvwxyz", "defghijk"]
     random, sharing = np.random.default_rng(0), Sharing.of(words, Ngrams(1, 6, 60))
@@ -165,7 +177,9 @@ def test_subwords_trained_on_end_as_on_a_cpu(name, monkeypatch):
 
 
 def test_a_kernel_with_wrong_answers_is_never_trained_with(name, monkeypatch):
-    monkeypatch.setattr("fewmax._kernels.gpu.word2vec.train_tiles", lambda *_, **options: None)
+    monkeypatch.setattr(
+        "fewmax.vectors.training.gpu.word2vec.train_tiles", lambda *_, **options: None
+    )
     with pytest.raises(InputError, match=r"wrong answer.*`device='cpu'`"):
         gpu.choose_gpu(name, SMALL)
     with pytest.warns(RuntimeWarning, match="training on the CPU.*wrong answer"):
@@ -179,7 +193,10 @@ def test_the_cap_on_rates_keeps_a_whole_card_of_stale_updates_stable(device, siz
     lines = [[word, (word + 1) % size] * 10 for word in range(size)] + [[]] * 1000
     trainer = trainer_of(lines, device, dataclasses.replace(SMALL, min_count=1), programs=132)
     trainer.prepare()
-    crowds = [each.cpu().numpy()[:, None] for each in trainer._model[2:4]]
+    loads = [
+        each.cpu().numpy()[:, None]
+        for each in (trainer._model.input_loads, trainer._model.output_loads)
+    ]
     ring = np.roll(np.eye(size), 1, axis=0)
     joint, noise = (ring + ring.T) / (2 * size), 5 / size**2
 
@@ -197,7 +214,7 @@ def test_the_cap_on_rates_keeps_a_whole_card_of_stale_updates_stable(device, siz
 
     share = joint.max() / (joint.max() + noise)
     best = -np.log(share) - noise / joint.max() * np.log1p(-share)
-    assert last_loss(*(np.minimum(0.025, 1 / crowd) for crowd in crowds)) < 1.05 * best
+    assert last_loss(*(np.minimum(0.025, 1 / load) for load in loads)) < 1.05 * best
     with np.errstate(all="ignore"):
         assert not last_loss(0.025, 0.025) < 10 * best
 

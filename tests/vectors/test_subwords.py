@@ -13,9 +13,9 @@ from vector_runs import events_of, interrupt
 from fewmax import InputError, vectors
 from fewmax.vectors import Settings, sweeps
 from fewmax.vectors.corpus import load_corpus
-from fewmax.vectors.cpu_sweeps import CpuSweeper
 from fewmax.vectors.ngrams import Ngrams
 from fewmax.vectors.sharing import Sharing
+from fewmax.vectors.training.cpu.sweeper import CpuSweeper
 
 WORDS = ["a", "banana", "bandana", "play", "plays", "playing", "saying", "aaaaaaa", "北京", "né"]
 SMALL = Settings(dim=12, epochs=3, subsample=0, ngrams="3-6", buckets=50_000)

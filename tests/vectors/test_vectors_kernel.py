@@ -6,12 +6,13 @@ import pytest
 from reference_vectors import gradients
 from scipy import stats
 
-from fewmax._kernels.cpu import lanes, windows, word2vec
+from fewmax._kernels.cpu import lanes
 from fewmax._kernels.cpu.aligned import padded
 from fewmax.vectors import Settings
 from fewmax.vectors.corpus import load_corpus
-from fewmax.vectors.cpu import CpuTrainer
 from fewmax.vectors.schedule import Schedule, even_stride
+from fewmax.vectors.training.cpu import windows, word2vec
+from fewmax.vectors.training.cpu.trainer import CpuTrainer
 
 SIZE, NOISE_WORD = 12, 3
 

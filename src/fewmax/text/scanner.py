@@ -13,8 +13,8 @@ import numpy as np
 
 from fewmax._app.system import usable_memory
 from fewmax._errors import InputError, option
-from fewmax._kernels.cpu import scan
 from fewmax._kernels.cpu.jit import Ints
+from fewmax.text import kernels
 from fewmax.text.tokenizers import MAX_MARK_NAME, MAX_TOKEN_BYTES, UNKNOWN, ScanRules, Tokenizer
 from fewmax.text.vocabulary import END_OF_LINE, Ids
 
@@ -56,9 +56,9 @@ class Scanner:
     def counts(self) -> Ints:
         return self._entries[: self._distinct, 1].copy()
 
-    def _split(self, blocks: Iterable[str]) -> Iterator[tuple[scan.Bytes, Ints]]:
+    def _split(self, blocks: Iterable[str]) -> Iterator[tuple[kernels.Bytes, Ints]]:
         """Each block's bytes and spans. The spans stay valid until two more have been taken."""
-        tokenizer, state = self._tokenizer, scan.AFTER_LINE_END
+        tokenizer, state = self._tokenizer, kernels.AFTER_LINE_END
         rules = tokenizer.scan_rules()
         inside_token = re.compile(rules.inside_token)
         unbroken = _padded(UNKNOWN)[: len(UNKNOWN)]
@@ -69,7 +69,7 @@ class Scanner:
             spans, spare = spare, spans
             if len(spans) < len(text):
                 spans = np.empty((2 * len(text), 2), np.int64)
-            count, state = scan.split(
+            count, state = kernels.split(
                 text, kinds, unbroken, rules.max_mark_name, rules.keeps_spaces, state, spans
             )
             if len(text) > MAX_TOKEN_BYTES and count:
@@ -78,15 +78,15 @@ class Scanner:
                     raise _too_long(text[start : start + 60].tobytes().decode("utf-8", "ignore"))
             yield text, spans[:count]
 
-    def _number(self, text: scan.Bytes, spans: Ints) -> Ids:
+    def _number(self, text: kernels.Bytes, spans: Ints) -> Ids:
         ids, done = np.empty(len(spans), np.int32), 0
         room = self._entries[self._distinct, 0] + len(text) + len(spans)
         if len(self._spellings) < room:
             self._spellings = np.pad(self._spellings, (0, room))
-        octets: scan.Octets = np.ndarray(len(text) - 7, np.uint64, text, strides=(1,))
+        chunks: kernels.Chunks = np.ndarray(len(text) - 7, np.uint64, text, strides=(1,))
         while True:
             table = (self._slots, self._spellings, self._entries, self._distinct)
-            count, self._distinct = scan.number(text, octets, spans[done:], *table, ids[done:])
+            count, self._distinct = kernels.number(text, chunks, spans[done:], *table, ids[done:])
             done += count
             if done == len(spans):
                 return ids
@@ -97,11 +97,11 @@ class Scanner:
                 )
             self._entries = np.pad(self._entries, ((0, len(self._entries)), (0, 0)))
             old, self._slots = self._slots, np.zeros((2 * len(self._entries), 2), np.uint64)
-            scan.move_slots(old, self._slots)
+            kernels.move_slots(old, self._slots)
 
 
-def _padded(text: str) -> scan.Bytes:
-    return np.frombuffer(text.encode("utf-8", "surrogatepass") + b" " * scan.PADDING, np.uint8)
+def _padded(text: str) -> kernels.Bytes:
+    return np.frombuffer(text.encode("utf-8", "surrogatepass") + b" " * kernels.PADDING, np.uint8)
 
 
 def _too_long(opening: str) -> InputError:
@@ -146,12 +146,12 @@ def _last_boundary(text: str, inside_token: re.Pattern[str]) -> int:
 
 
 @functools.cache
-def _kinds(rules: ScanRules, size: int) -> scan.Bytes:
+def _kinds(rules: ScanRules, size: int) -> kernels.Bytes:
     """The character class of each of the first `size` code points."""
     characters = np.arange(size, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
-    kinds = np.full(size, scan.SINGLE, np.uint8)
-    patterns = {r"\s+": scan.SPACE, END_OF_LINE: scan.LINE_END}
-    patterns |= {f"{rules.letter}+": scan.LETTER, rules.apostrophe: scan.APOSTROPHE}
+    kinds = np.full(size, kernels.SINGLE, np.uint8)
+    patterns = {r"\s+": kernels.SPACE, END_OF_LINE: kernels.LINE_END}
+    patterns |= {f"{rules.letter}+": kernels.LETTER, rules.apostrophe: kernels.APOSTROPHE}
     for pattern, kind in patterns.items():
         for run in re.finditer(pattern, characters):
             kinds[run.start() : run.end()] = kind

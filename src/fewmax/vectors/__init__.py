@@ -26,7 +26,7 @@ __all__ = [
 if TYPE_CHECKING:
     from fewmax.vectors.model import Vectors
     from fewmax.vectors.reading import load
-    from fewmax.vectors.training import train
+    from fewmax.vectors.training.run import train
     from fewmax.vectors.writing import save
 else:
     __getattr__, __dir__ = lazy_exports(
@@ -35,6 +35,6 @@ else:
             "Vectors": "model",
             "load": "reading",
             "save": "writing",
-            "train": "training",
+            "train": "training.run",
         },
     )

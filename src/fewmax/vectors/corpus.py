@@ -14,7 +14,6 @@ from numpy.typing import NDArray
 
 from fewmax._errors import InputError, option
 from fewmax._kernels.cpu.alias import RANDOM_RANGE, build_alias_tables
-from fewmax._kernels.cpu.windows import LINE_END
 from fewmax.text.reader import Source
 from fewmax.text.sources import names_of
 from fewmax.text.stream import BLOCK_IDS, END_ID, LEFT_OUT, stream_files, stream_lines
@@ -23,6 +22,7 @@ from fewmax.text.vocabulary import Ids, too_few_words
 from fewmax.vectors.ngrams import Floats
 from fewmax.vectors.settings import Settings
 from fewmax.vectors.terms import Word
+from fewmax.vectors.training.cpu.windows import LINE_END
 
 Text = Source | Iterable[Source] | Iterable[Iterable[Word]]
 Probabilities = NDArray[np.float64]

@@ -12,14 +12,14 @@ import numpy as np
 from fewmax._app.arrays import all_finite
 from fewmax._errors import InputError, option
 from fewmax.vectors.checkpoint import Checkpoint
-from fewmax.vectors.cpu import CpuTrainer
 from fewmax.vectors.further import Further
 from fewmax.vectors.output import Output
 from fewmax.vectors.results import Epoch, Progress, Start
 from fewmax.vectors.schedule import Schedule, Totals
+from fewmax.vectors.training.cpu.trainer import CpuTrainer
 
 if TYPE_CHECKING:
-    from fewmax.vectors.gpu import GpuTrainer
+    from fewmax.vectors.training.gpu.trainer import GpuTrainer
 
 Report = Callable[[Start | Progress | Epoch], object]
 

@@ -17,12 +17,12 @@ from fewmax._app.activity import doing
 from fewmax._errors import InputError, option
 from fewmax.vectors import search
 from fewmax.vectors.corpus import Corpus
-from fewmax.vectors.cpu_sweeps import CpuSweeper
 from fewmax.vectors.history import History
 from fewmax.vectors.model import Vectors
 from fewmax.vectors.ngrams import Floats, Ids, Subwords
 from fewmax.vectors.settings import Settings
 from fewmax.vectors.sharing import Sharing
+from fewmax.vectors.training.cpu.sweeper import CpuSweeper
 
 OLD_SHARE = 0.25
 # Word2vec's own vectors have about these lengths, which its learning rates suit.

@@ -34,7 +34,7 @@ class Ngrams:
 
     def hash(self, words: Sequence[str]) -> Iterator[tuple[slice, Starts, Ids]]:
         """For each part of `words`: its word i has the buckets `found[starts[i]:starts[i + 1]]`."""
-        from fewmax._kernels.cpu.ngrams import hash_ngrams
+        from fewmax.vectors.subwords.kernels import hash_ngrams
 
         spelt = [b"" if word == END_OF_SENTENCE else b"<%b>" % self.spell(word) for word in words]
         bounds = np.append(0, np.fromiter(map(len, spelt), np.int64, len(spelt)).cumsum())
@@ -80,7 +80,7 @@ class Subwords:
 
     def add_ngrams(self, words: Sequence[str], totals: Floats) -> Floats:
         """Add each word's n-grams to its row of `totals`. Returns their numbers, as a column."""
-        from fewmax._kernels.cpu.ngrams import add_rows
+        from fewmax.vectors.subwords.kernels import add_rows
 
         counts, table = np.empty((len(words), 1), np.float32), self.shared.view()
         table.flags.writeable = False  # as a mapped one is, so that one kernel serves both

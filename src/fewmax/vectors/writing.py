@@ -158,7 +158,7 @@ def _binary(words: list[str], matrix: Floats) -> bytes:
 
 
 def _text(words: list[str], matrix: Floats) -> bytes:
-    from fewmax._kernels.cpu.decimals import MAX_NUMBER_BYTES, write_lines
+    from fewmax.vectors.formats.decimals import MAX_NUMBER_BYTES, write_lines
 
     spellings = np.frombuffer("".join(word + "\n" for word in words).encode(), np.uint8)
     text = np.empty(len(spellings) + matrix.size * MAX_NUMBER_BYTES, np.uint8)

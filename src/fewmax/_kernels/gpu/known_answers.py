@@ -13,8 +13,6 @@ from torch.nn import functional as F
 
 from fewmax._compat import row_sparse
 from fewmax._kernels.gpu import autograd
-from fewmax._kernels.gpu import subwords as sweeps
-from fewmax._kernels.gpu import word2vec as tiles
 from fewmax._kernels.gpu.arguments import Arguments, Wanted
 from fewmax._kernels.gpu.choice import choose as choose_winners
 from fewmax._kernels.gpu.draw import draw as draw_candidates
@@ -300,52 +298,3 @@ def partition(device: torch.device) -> None:
         log_sums = torch.full((2,), 9.0, dtype=torch.float32, device=device)
         add_to_log_sums(log_sums, scores.to(device))
         _compare(log_sums - 9, F.softplus(scores.double().logsumexp(1) - 9))
-
-
-def word2vec(device: torch.device, dim: int, is_cbow: bool, has_offsets: bool) -> None:
-    """Pairs of words on lines of their own, where the two models agree. Word 0 is all the noise."""
-    new, samples, rate = _Inputs(), 3.0, 0.5
-    tables = [new.floats(CLASSES, dim, scale=dim**-0.5) for _ in range(2)]
-    offsets, words = new.floats(CLASSES) * has_offsets, new.ids(CLASSES, 2 * EXAMPLES)
-    inputs, outputs = (table.double().requires_grad_() for table in tables)
-    scores = inputs[words.view(-1, 2).flip(1).flatten()] @ outputs.T + offsets
-    losses = F.softplus(-scores.gather(1, words[:, None])[:, 0]) + samples * F.softplus(
-        scores[:, 0]
-    )
-    gradients = torch.autograd.grad(losses.sum(), (inputs, outputs))
-
-    crowds, noise = torch.zeros(CLASSES, device=device), words.new_zeros(CLASSES, 2).to(device)
-    moved = [table.to(device, copy=True) for table in tables]
-    given = offsets.to(device) if has_offsets else None
-    model = tiles.Model(moved[0], moved[1], crowds, crowds, given, noise)
-    parts = (words, torch.arange(len(words)) // 2, torch.ones_like(words))
-    text = tiles.Text(*(part.to(device, torch.int32) for part in parts))
-    plan = tiles.Plan(1, 0, 1, len(words), 1, 1, 0, samples, rate, rate)
-    tallies = torch.zeros(2, dtype=torch.float64, device=device)
-    tiles.train_tiles(model, text, plan, tallies, is_cbow, programs=1)
-    _compare(tallies, torch.tensor([losses.sum().item(), len(words)]))
-    for table, after, gradient in zip(tables, moved, gradients, strict=True):
-        _compare(table - after.cpu(), rate * gradient)
-
-
-def subwords(device: torch.device, dim: int) -> None:
-    """Two words. Each has its own row, and they share all the others."""
-    new, shared = _Inputs(), sweeps.MAX_ENTRIES + 3
-    table, changes = new.floats(2 + shared, dim), new.floats(2, dim)
-    direction, overlaps = F.normalize(new.floats(dim), dim=0), torch.tensor([[0.75, 0.25]] * 2)
-    rows = torch.tensor([[word, *range(2, 2 + shared)] for word in (0, 1)])
-    shares, steps = new.floats(*rows.shape, scale=0.2), new.floats(*rows.shape, scale=0.2)
-    before = (shares[:, :, None] * table[rows]).sum(1)
-    entries = torch.tensor([0, 1, 2]) * (1 + shared), rows.int(), shares, steps
-    parts = (table, torch.zeros(2, dim), torch.zeros(2, dim), *(each.flatten() for each in entries))
-    model = sweeps.Model(*(part.to(device, copy=True) for part in parts))
-    sweeps.compose(model)
-    _compare(model.before, before)
-    model.vectors.add_(changes.to(device))
-    order = torch.tensor([1, 0], device=device)
-    sweeps.spread(model, order, overlaps.to(device), direction.to(device), programs=1)
-    for word in (1, 0):
-        shift = shares[word] @ table[rows[word]] - before[word]
-        change = 1.25 * changes[word] - 0.25 * shift - 0.5 * (shift @ direction) * direction
-        table[rows[word]] += steps[word, :, None] * change
-    _compare(model.table, table)

@@ -58,8 +58,8 @@ def is_interpreting() -> bool:
     return not import_fault() and bool(importlib.import_module("triton").knobs.runtime.interpret)
 
 
-def find_fault(check: str, device: torch.device, *settings: Any) -> str:
-    """`fault`, tried anew and without a warning."""
+def find_fault(check: str, device: torch.device, *settings: Any, package: str = __package__) -> str:
+    """`fault`, tried anew and without a warning, with the `known_answers` of `package`."""
     if found := import_fault():
         return found
     # Building a kernel synchronises in any case, so the debug mode must not blame the step.
@@ -67,7 +67,7 @@ def find_fault(check: str, device: torch.device, *settings: Any) -> str:
     try:
         if sync_mode:
             torch.cuda.set_sync_debug_mode(0)
-        checks = importlib.import_module("fewmax._kernels.gpu.known_answers")
+        checks = importlib.import_module(f"{package}.known_answers")
         # A new thread is free of the caller's autocast, inference mode, hooks and tracing.
         with ThreadPoolExecutor(1) as thread:
             if device.type == "cuda":

@@ -19,7 +19,7 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
 
 
 class Text(NamedTuple):
-    """An epoch's view of the ids. `keep` has each word's threshold out of 2³², then LINE_END's.
+    """The ids in one epoch. `keep` is each word's chance to be kept, times 2³², then LINE_END's.
 
     Each choice is a hash of `key` and the position, so threads agree without communicating.
     """
@@ -32,7 +32,7 @@ class Text(NamedTuple):
 
 @inlined
 def _choose(text: Text, position: int) -> tuple[bool, np.int64]:
-    """Whether the id at `position` is kept, and its reach, from 1 to `window`. By SplitMix64."""
+    """Whether the id at `position` is kept, and its window's radius. The hash is SplitMix64."""
     bits = text.key + np.uint64(position) * _GOLDEN
     bits = (bits ^ bits >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     bits = (bits ^ bits >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)

@@ -87,10 +87,10 @@ def score(
                 xs = [code.load(left, column) for left in lefts]
                 for j, right in enumerate(rights):
                     y = code.load(right, column)
-                    for x, own in zip(xs, sums, strict=True):
-                        own[j].add(x * y)
-            for index, own in zip(indices, sums, strict=True):
-                Lanes.totals([each.value for each in own]).store(code.row(scores, index))
+                    for x, row_sums in zip(xs, sums, strict=True):
+                        row_sums[j].add(x * y)
+            for index, row_sums in zip(indices, sums, strict=True):
+                Lanes.totals([dot.value for dot in row_sums]).store(code.row(scores, index))
 
         code.in_pairs(code.length(ids), write)
 
@@ -109,12 +109,12 @@ def scores_to_gradients(
         sign, offset = Lanes.load(builder, signs.data), Lanes.load(builder, offsets.data)
         scale, loss = sign * Lanes.repeat(builder, rate), Sum(builder)
         with cgutils.for_range(builder, code.length(scores)) as loop:
-            home = code.row(scores, loop.index)
-            z = (Lanes.load(builder, home) + offset) * sign
+            address = code.row(scores, loop.index)
+            z = (Lanes.load(builder, address) + offset) * sign
             exponent = abs(z) * -math.log2(math.e)
             # exp(−|z|), with a floor that keeps gradients from turning subnormal, which is slow.
             small = exponent.where_above(-40, exponent, -40).exp2()
-            (z.where_above(0, small, 1) * scale / (small + 1)).store(home)
+            (z.where_above(0, small, 1) * scale / (small + 1)).store(address)
             loss.add((abs(z) - z) * 0.5 + small * small.polynomial(_LOG1P_FIT))
         return (loss.value * abs(sign)).total()
 
@@ -139,31 +139,28 @@ def update(
 
     def generate(*arguments: Any) -> None:
         code = _Code(*arguments)
-        builder, (inputs, ids, outputs, group, width, gradients, updated) = (
-            code.builder,
-            code.arguments,
-        )
+        inputs, ids, outputs, group, width, gradients, updated = code.arguments
         rights = [code.row_of(outputs, group, _INDEX(j)) for j in range(GROUP)]
 
         def g(index: Any, j: int) -> Lanes:
-            home = builder.gep(code.row(gradients, index), [_INDEX(j)])
-            return Lanes.repeat(builder, builder.load(home), ROW_LANES)
+            address = code.builder.gep(code.row(gradients, index), [_INDEX(j)])
+            return Lanes.repeat(code.builder, code.builder.load(address), ROW_LANES)
 
         def write(indices: list[Any]) -> None:
             lefts = [code.row_of(inputs, ids, index) for index in indices]
-            homes = [code.row_of(updated, ids, index) for index in indices]
+            destinations = [code.row_of(updated, ids, index) for index in indices]
             factors = [[g(index, j) for index in indices] for j in range(GROUP)]
             with code.columns(width) as (column, _):
                 xs = [code.load(left, column) for left in lefts]
                 changes: dict[int, Lanes] = {}
-                for right, own in zip(rights, factors, strict=True):
+                for right, steps in zip(rights, factors, strict=True):
                     old = new = code.load(right, column)
-                    for i, (x, factor) in enumerate(zip(xs, own, strict=True)):
+                    for i, (x, factor) in enumerate(zip(xs, steps, strict=True)):
                         changes[i] = changes[i] + factor * old if i in changes else factor * old
                         new = new + factor * x
                     code.store(right, column, new)
-                for home, change in zip(homes, changes.values(), strict=True):
-                    code.store(home, column, code.load(home, column) + change)
+                for row, change in zip(destinations, changes.values(), strict=True):
+                    code.store(row, column, code.load(row, column) + change)
 
         code.in_pairs(code.length(ids), write)
 

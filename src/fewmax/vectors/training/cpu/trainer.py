@@ -7,17 +7,17 @@ from itertools import pairwise
 
 import numpy as np
 
-from fewmax._kernels.cpu import word2vec
 from fewmax._kernels.cpu.aligned import aligned_zeros, padded
 from fewmax._kernels.cpu.lanes import ROW_LANES
-from fewmax._kernels.cpu.windows import Text
 from fewmax.vectors.corpus import Corpus
-from fewmax.vectors.cpu_sweeps import CpuSweeper
 from fewmax.vectors.ngrams import Floats
 from fewmax.vectors.schedule import Schedule, Totals, even_stride
 from fewmax.vectors.settings import Settings
 from fewmax.vectors.sharing import Sharing
 from fewmax.vectors.sweeps import Sweeps
+from fewmax.vectors.training.cpu import word2vec
+from fewmax.vectors.training.cpu.sweeper import CpuSweeper
+from fewmax.vectors.training.cpu.windows import Text
 
 # A job is short enough to end within a second or so of Ctrl-C. Work is counted in multiplications.
 JOB_IDS, JOB_WORK = 1 << 16, 1 << 32
@@ -127,8 +127,8 @@ class CpuTrainer:
         stop: threading.Event,
     ) -> None:
         tables = self._model.inputs, self._model.outputs
-        shared = [table[: worker.own_rows] for table in tables]
-        own = [table[worker.own_shift :][: worker.own_rows] for table in tables]
+        shared = [table[: worker.private_rows] for table in tables]
+        own = [table[worker.private_start :][: worker.private_rows] for table in tables]
         while not stop.is_set():
             with self._lock:
                 if (turns := next(jobs, None)) is None:

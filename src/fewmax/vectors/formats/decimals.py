@@ -1,9 +1,11 @@
 """Write floats in decimal. Python takes five times as long, which is much of a short run."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fewmax._kernels.cpu.jit import Floats, serial
-from fewmax._kernels.cpu.scan import Bytes
+
+Bytes = NDArray[np.uint8]
 
 DIGITS = 9  # enough to read any float32 back exactly
 MAX_DECIMALS = 45 + DIGITS
@@ -48,7 +50,7 @@ def _write_number(value: np.float32, text: Bytes, position: int) -> int:
 
 @serial
 def write_lines(words: Bytes, matrix: Floats, text: Bytes) -> int:
-    """Each line of `words` with its row of finite numbers. Returns the length of the text."""
+    """Write each line of `words` and its row of finite numbers. Returns the length of the text."""
     position = letter = 0
     for row in range(len(matrix)):
         while words[letter] != _NEWLINE:

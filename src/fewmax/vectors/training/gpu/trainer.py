@@ -1,5 +1,6 @@
 """Train on a GPU: subsample a segment of the text there, and give it to the Triton kernel."""
 
+import functools
 import math
 import warnings
 from collections.abc import Generator
@@ -17,7 +18,6 @@ from fewmax._app.devices import (
 from fewmax._checks import is_gpu
 from fewmax._errors import InputError
 from fewmax._kernels.cpu.aligned import padded
-from fewmax._kernels.cpu.windows import LINE_END
 from fewmax._kernels.gpu import self_check
 from fewmax.vectors.corpus import Corpus
 from fewmax.vectors.ngrams import Floats
@@ -25,6 +25,7 @@ from fewmax.vectors.schedule import Schedule, Totals, even_stride
 from fewmax.vectors.settings import Settings
 from fewmax.vectors.sharing import Sharing
 from fewmax.vectors.sweeps import Sweeps
+from fewmax.vectors.training.cpu.windows import LINE_END
 
 SEGMENT_IDS = 1 << 24
 # A small text gets fewer programs, since it needs many sequential updates.
@@ -57,11 +58,16 @@ def _working_gpu(name: DeviceName, settings: Settings) -> torch.device:
         # The kernel needs more shared memory than these have, which only a long build would show.
         needs = "word vectors need compute capability 8.0 or later"
         raise unusable(device, f"{needs}, and it has {found[0]}.{found[1]}")
-    kind = (padded(settings.dim), settings.model == "cbow", settings.loss == "nce")
+    dim, is_cbow, has_offsets = (
+        padded(settings.dim),
+        settings.model == "cbow",
+        settings.loss == "nce",
+    )
+    find_fault = functools.partial(self_check.find_fault, package=__package__)
     with explaining_out_of_memory(*MEMORY_SETTINGS):
-        if fault := self_check.find_fault("word2vec", device, *kind):
+        if fault := find_fault("word2vec", device, dim, is_cbow, has_offsets):
             raise unusable(device, fault)
-        if settings.ngrams and (fault := self_check.find_fault("subwords", device, kind[0])):
+        if settings.ngrams and (fault := find_fault("subwords", device, dim)):
             raise unusable(device, fault)
     return device
 
@@ -74,7 +80,7 @@ class GpuTrainer:
         device: torch.device,
         sharing: Sharing | None = None,
     ) -> None:
-        from fewmax._kernels.gpu import word2vec
+        from fewmax.vectors.training.gpu import word2vec
 
         self.device, self.threads = str(device), 1
         self._device, self._corpus, self._settings = device, corpus, settings
@@ -96,7 +102,7 @@ class GpuTrainer:
         return self._tables
 
     def prepare(self) -> None:
-        from fewmax._kernels.gpu import word2vec
+        from fewmax.vectors.training.gpu import word2vec
 
         corpus, settings = self._corpus, self._settings
         kept = corpus.kept_counts(settings)
@@ -110,8 +116,8 @@ class GpuTrainer:
             self._model = word2vec.Model(
                 inputs=self._upload(self._tables[0][: len(corpus.words)]),
                 outputs=self._upload(self._tables[1]),
-                input_crowds=self._upload(concurrency * shares * (1 + settings.samples)),
-                output_crowds=self._upload(concurrency * (shares + settings.samples * noise)),
+                input_loads=self._upload(concurrency * shares * (1 + settings.samples)),
+                output_loads=self._upload(concurrency * (shares + settings.samples * noise)),
                 offsets=None if offsets is None else self._upload(offsets),
                 noise=torch.tensor(
                     corpus.alias_table(settings).astype(np.int64), device=self._device
@@ -122,7 +128,7 @@ class GpuTrainer:
                 self._prepare_subwords(self._sharing)
 
     def _prepare_subwords(self, sharing: Sharing) -> None:
-        from fewmax._kernels.gpu import subwords
+        from fewmax.vectors.training.gpu import subwords
 
         entries = sharing.starts, sharing.rows, sharing.shares, sharing.steps
         self._subwords = subwords.Model(
@@ -159,7 +165,7 @@ class GpuTrainer:
         return ids
 
     def _train(self, ids: torch.Tensor, schedule: Schedule, running_totals: torch.Tensor) -> None:
-        from fewmax._kernels.gpu import word2vec
+        from fewmax.vectors.training.gpu import word2vec
 
         settings, device, tile = self._settings, self._device, word2vec.TILE
         random = torch.Generator(device).manual_seed(schedule.key)
@@ -198,7 +204,7 @@ class GpuTrainer:
                 self._sweep(self._sweeps, schedule.rate((part + 0.5) / parts), schedule.key, part)
 
     def _sweep(self, sweeps: Sweeps, rate: float, key: int, number: int) -> None:
-        from fewmax._kernels.gpu import subwords
+        from fewmax.vectors.training.gpu import subwords
 
         outputs = self._model.outputs[torch.tensor(sweeps.sample, device=self._device)]
         overlaps, direction = map(self._upload, sweeps.overlaps(outputs.cpu().numpy(), rate))

@@ -91,8 +91,8 @@ def _spread(
                 entries = first + tl.arange(0, ENTRIES)
                 exists = entries < last
                 added = tl.load(steps + entries, exists, other=0)[:, None] * change[None, :]
-                own = tl.load(rows + entries, exists, other=0)
-                store_rows(table, own, exists, columns, added, DIM, ADDS=True)
+                word_rows = tl.load(rows + entries, exists, other=0)
+                store_rows(table, word_rows, exists, columns, added, DIM, ADDS=True)
             tl.debug_barrier()  # the next word must see these additions
 
 

@@ -1,6 +1,6 @@
 """Carry the changes of words' vectors over to their n-grams' rows, and back again.
 
-`vectors/sweeps.py` has the method. Word w has the entries from `starts[w]` to `starts[w + 1]`.
+`training/sweeps.py` has the method. Word w has the entries from `starts[w]` to `starts[w + 1]`.
 Σ share·row is its vector, and adding step·x to each of its rows adds x to that.
 """
 
@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fewmax._kernels.cpu.group import add_row
 from fewmax._kernels.cpu.jit import Floats, Ints, inlined, serial
 from fewmax._kernels.cpu.vector import dot, f32, prefetch_row
-from fewmax._kernels.cpu.windows import Words
+from fewmax.vectors.training.cpu.group import add_row
+from fewmax.vectors.training.cpu.windows import Words
 
 
 class Model(NamedTuple):

@@ -7,17 +7,17 @@ from fewmax._kernels.cpu.jit import Ints, inlined, serial
 from fewmax._kernels.cpu.vector import prefetch_row
 
 Bytes = NDArray[np.uint8]
-# Element i is the eight bytes of a text from i on, the first of them lowest.
-Octets = NDArray[np.uint64]
-# A slot holds a token's first octet, and its hash above its id plus one. An empty one is zeros.
+# Overlapping 8-byte words: element i is the bytes `text[i : i + 8]`, read as little-endian.
+Chunks = NDArray[np.uint64]
+# A slot of the hash table is two words: the token's first 8 bytes, and hash << 32 | (id + 1).
 Slots = NDArray[np.uint64]
 
-# What a character is to a tokenizer. An apostrophe joins two letters, and otherwise stands alone.
+# Character classes. An apostrophe joins two letters, and otherwise stands alone.
 LETTER, SPACE, APOSTROPHE, SINGLE, LINE_END = range(5)
 # What came before the next token.
 AFTER_LINE_END, AFTER_TOKEN, AFTER_SPACE = range(3)
 
-# A text has this many spaces after its true end. They stop every loop, and make room for an octet.
+# A text has this many spaces after its true end. They stop every loop, and allow 8-byte reads.
 PADDING = 8
 LOOKAHEAD = 16
 
@@ -52,11 +52,9 @@ def _end_of_word(text: Bytes, position: int, kinds: Bytes) -> int:
 
 @inlined
 def _end_of_mark(text: Bytes, position: int, kinds: Bytes, longest: int) -> int:
-    """After a name in brackets whose opening one is at `position`. 0 if there is none."""
-    closer, first = (
-        np.int64(text[position]) + 2,
-        np.int64(text[position + 1]),
-    )  # as in <>, [] and {}
+    """The end of a mark such as `[noise]` that opens at `position`, or 0 if none does."""
+    closer = np.int64(text[position]) + 2  # in ASCII, this holds for <>, [] and {}
+    first = np.int64(text[position + 1])
     if first in (closer, _HYPHEN) or _ZERO <= first < _ZERO + 10:
         return 0
     after = position + 1
@@ -89,8 +87,8 @@ def split(
 ) -> tuple[int, int]:
     """Write each token's start and end to `spans`. Returns their number, and the new state.
 
-    `keeps_spaces` puts a token of one space between two that a space parts. `unbroken` is one
-    token, whatever its characters, and so is a name in brackets of up to `longest_mark`.
+    With `keeps_spaces`, the whitespace between two tokens becomes a token of one space. The
+    string `unbroken` is always one token, and so is a name in brackets of up to `longest_mark`.
     """
     position, size, count = 0, len(text) - PADDING, 0
     while position < size:
@@ -116,17 +114,17 @@ def split(
 
 
 @inlined
-def _octet(octets: Octets, start: int, end: int) -> np.uint64:
-    """Zeros stand for the bytes from `end` on. No token holds a NUL."""
-    return octets[start] & ~np.uint64(0) >> np.uint64(8 * max(0, 8 - (end - start)))
+def _chunk(chunks: Chunks, start: int, end: int) -> np.uint64:
+    """The 8 bytes at `start`, with zeros from `end` on. No token holds a NUL."""
+    return chunks[start] & ~np.uint64(0) >> np.uint64(8 * max(0, 8 - (end - start)))
 
 
 @inlined
-def _hash(octets: Octets, start: int, end: int) -> np.uint64:
-    """32 bits."""
+def _hash(chunks: Chunks, start: int, end: int) -> np.uint64:
+    """A 32-bit hash of the bytes from `start` to `end`."""
     value = np.uint64(0)
     for position in range(start, end, 8):
-        value = (value ^ _octet(octets, position, end)) * np.uint64(0x9E3779B97F4A7C15)
+        value = (value ^ _chunk(chunks, position, end)) * np.uint64(0x9E3779B97F4A7C15)
         value ^= value >> _HALF
     return value * np.uint64(0xBF58476D1CE4E5B9) >> _HALF
 
@@ -134,7 +132,7 @@ def _hash(octets: Octets, start: int, end: int) -> np.uint64:
 @serial
 def number(
     text: Bytes,
-    octets: Octets,
+    chunks: Chunks,
     spans: Ints,
     slots: Slots,
     spellings: Bytes,
@@ -148,30 +146,30 @@ def number(
     """
     mask = np.uint64(len(slots) - 1)
     for index in range(len(spans)):  # until its id is known, a token's place holds its hash
-        ids[index] = _hash(octets, spans[index, 0], spans[index, 1])
+        ids[index] = _hash(chunks, spans[index, 0], spans[index, 1])
     for index in range(len(spans)):
         prefetch_row(slots, ids[min(index + LOOKAHEAD, len(spans) - 1)] & len(slots) - 1)
         start, end = spans[index, 0], spans[index, 1]
-        first, hashed = _octet(octets, start, end), np.uint64(np.uint32(ids[index]))
+        first, hashed = _chunk(chunks, start, end), np.uint64(np.uint32(ids[index]))
         place = hashed & mask
         while slots[place, 1]:
             token = np.int64(slots[place, 1] & _LOW_HALF) - 1
             if slots[place, 0] == first and slots[place, 1] >> _HALF == hashed:
                 if end - start < 8:
                     break
-                home, next_home = entries[token, 0], entries[token + 1, 0]
-                is_as_long = next_home - home == end - start + 1
-                if is_as_long and _same_bytes(spellings, home + 8, text, start + 8, end):
+                stored = entries[token, 0]
+                is_as_long = entries[token + 1, 0] - stored == end - start + 1
+                if is_as_long and _same_bytes(spellings, stored + 8, text, start + 8, end):
                     break
             place = place + np.uint64(1) & mask
         else:
             if distinct + 1 == len(entries):
                 return index, distinct
-            token, home = np.int64(distinct), entries[distinct, 0]
+            token, stored = np.int64(distinct), entries[distinct, 0]
             for i in range(end - start):
-                spellings[home + i] = text[start + i]
+                spellings[stored + i] = text[start + i]
             distinct += 1
-            entries[distinct, 0] = home + end - start + 1
+            entries[distinct, 0] = stored + end - start + 1
             slots[place, 0], slots[place, 1] = first, hashed << _HALF | np.uint64(distinct)
         entries[token, 1] += 1
         ids[index] = token

@@ -19,7 +19,6 @@ from fewmax.text.user_dict import UserDict, read_user_dict
 from fewmax.vectors import fasttext, reading, tokenizer_file, writing
 from fewmax.vectors.checkpoint import Checkpoint
 from fewmax.vectors.corpus import Corpus, Text, files_or_lines, load_corpus
-from fewmax.vectors.cpu import CpuTrainer
 from fewmax.vectors.epochs import Report, Run
 from fewmax.vectors.further import Further, adopt_settings
 from fewmax.vectors.model import Vectors
@@ -28,11 +27,12 @@ from fewmax.vectors.results import Start
 from fewmax.vectors.settings import Settings
 from fewmax.vectors.sharing import Sharing, ngrams_of
 from fewmax.vectors.tokenizer_file import Splitting
+from fewmax.vectors.training.cpu.trainer import CpuTrainer
 
 if TYPE_CHECKING:
     import torch
 
-    from fewmax.vectors.gpu import GpuTrainer
+    from fewmax.vectors.training.gpu.trainer import GpuTrainer
 
 
 def train(
@@ -103,7 +103,7 @@ def train(
             refuse_inputs([Path(out)], [user_dict] if user_dict else [])
         gpu = None
         if device != "cpu" and not finished:
-            from fewmax.vectors.gpu import choose_gpu  # imports torch
+            from fewmax.vectors.training.gpu.trainer import choose_gpu  # imports torch
 
             gpu = choose_gpu(device, settings)
         marks = saved.marks if saved else True
@@ -208,7 +208,7 @@ def _new_trainer(
     check_memory(4 * rows * padded(settings.dim), f"lower {either('dim', 'max_vocab')}")
     if not gpu:
         return CpuTrainer(corpus, settings, threads, sharing)
-    from fewmax.vectors.gpu import GpuTrainer
+    from fewmax.vectors.training.gpu.trainer import GpuTrainer
 
     return GpuTrainer(corpus, settings, gpu, sharing)
 

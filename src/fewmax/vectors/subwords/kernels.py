@@ -5,7 +5,6 @@ from numpy.typing import NDArray
 
 from fewmax._kernels.cpu.jit import Floats, Ints, serial
 from fewmax._kernels.cpu.vector import add_scaled, f32, prefetch_row
-from fewmax._kernels.cpu.windows import Words
 
 _FNV_BASIS, _FNV_PRIME, _LOW_HALF = 2166136261, 16777619, 2**32 - 1
 _ROWS_AHEAD = 8
@@ -18,7 +17,7 @@ def hash_ngrams(
     lengths: tuple[int, int],
     buckets: int,
     starts: Ints,
-    found: Words,
+    found: NDArray[np.int32],
 ) -> None:
     """Word i is `text[bounds[i]:bounds[i + 1]]`, with its < and >.
 
@@ -48,7 +47,7 @@ def hash_ngrams(
 
 
 @serial
-def add_rows(table: Floats, starts: Ints, rows: Words, totals: Floats) -> None:
+def add_rows(table: Floats, starts: Ints, rows: NDArray[np.int32], totals: Floats) -> None:
     """Add `table[rows[starts[i]:starts[i + 1]]]` to `totals[i]`. Row −1 is zeros."""
     for word in range(len(totals)):
         for entry in range(starts[word], starts[word + 1]):

@@ -11,13 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fewmax._kernels.cpu import group
 from fewmax._kernels.cpu.aligned import aligned_zeros
-from fewmax._kernels.cpu.group import GROUP
 from fewmax._kernels.cpu.jit import Floats, Ints, inlined, serial
 from fewmax._kernels.cpu.lanes import LANES
 from fewmax._kernels.cpu.vector import f32, prefetch_row_to_write
-from fewmax._kernels.cpu.windows import LINE_END, Text, Words, draw_noise, subsample
+from fewmax.vectors.training.cpu import group
+from fewmax.vectors.training.cpu.group import GROUP
+from fewmax.vectors.training.cpu.windows import LINE_END, Text, Words, draw_noise, subsample
 
 # The most inputs that share negatives, since a negative gets all their gradients in one update.
 # At a high learning rate there are fewer, so that their rates sum to at most MAX_TOTAL_RATE.
@@ -47,7 +47,7 @@ class Model(NamedTuple):
 
 
 class Worker(NamedTuple):
-    """One thread's buffers. Its copies of the first `own_rows` rows start at row `own_shift`."""
+    """One thread's buffers. It keeps copies of the first `private_rows` rows at `private_start`."""
 
     words: Words
     reaches: Words
@@ -56,8 +56,8 @@ class Worker(NamedTuple):
     offsets: Floats
     scores: Floats
     hidden: Floats
-    own_rows: int
-    own_shift: int
+    private_rows: int
+    private_start: int
 
 
 def signs_for(samples: int) -> Floats:
@@ -67,7 +67,9 @@ def signs_for(samples: int) -> Floats:
     return signs
 
 
-def new_worker(model: Model, chunk: int, reach: int, own_rows: int, own_shift: int) -> Worker:
+def new_worker(
+    model: Model, chunk: int, reach: int, private_rows: int, private_start: int
+) -> Worker:
     """For chunks of up to `chunk` ids, and windows that find up to `reach` words on each side."""
     size = chunk + 2 * reach + 2 * MAX_SHARING  # prefetching reads past the last word
     return Worker(
@@ -78,14 +80,15 @@ def new_worker(model: Model, chunk: int, reach: int, own_rows: int, own_shift: i
         offsets=aligned_zeros(LANES),
         scores=aligned_zeros(MAX_SHARING, LANES),
         hidden=aligned_zeros(2, model.inputs.shape[1]),
-        own_rows=own_rows,
-        own_shift=own_shift,
+        private_rows=private_rows,
+        private_start=private_start,
     )
 
 
 @inlined
 def _row(word: int, worker: Worker) -> int:
-    return word + worker.own_shift * ((word >= 0) & (word < worker.own_rows))
+    """The word's row: the thread's private copy if it has one, and otherwise the shared row."""
+    return word + worker.private_start * ((word >= 0) & (word < worker.private_rows))
 
 
 @inlined

@@ -5,7 +5,8 @@ product scores all against all. Every example meets all of the noise words, each
 samples / TILE: the expected gradient is word2vec's, at a fraction of its reads and writes.
 
 Many tiles are under way at once, and their changes to a frequent word add up unseen by each other.
-That would overshoot, so a row's rate is capped at 1 / its `crowd`.
+That would overshoot, so a row's rate is capped at 1 / its load, which is proportional to the number
+of concurrent examples that are expected to use the row.
 
 Tables and sums are float32. Factors are float16, which is as exact as TensorFloat-32 and takes half
 the shared memory.
@@ -30,8 +31,8 @@ class Model(NamedTuple):
 
     inputs: Tensor
     outputs: Tensor
-    input_crowds: Tensor
-    output_crowds: Tensor
+    input_loads: Tensor
+    output_loads: Tensor
     offsets: Tensor | None
     noise: Tensor
 
@@ -52,15 +53,15 @@ class Plan(NamedTuple):
     """
 
     tiles: int
-    first_tile: int
-    stride: int
     centres: int
     margin: int
-    rounds: int
-    first_draw: int
     samples: float
     first_rate: float
     last_rate: float
+    first_tile: int = 0
+    stride: int = 1
+    rounds: int = 1
+    first_draw: int = 0
     first_turn: int = 0
     last_turn: int = 2**31 - 1
 
@@ -76,13 +77,15 @@ def _current_rows(
 
 
 @triton.jit
-def _outputs(targets: tl.tensor, noise: tl.tensor, size: tl.tensor, draw: tl.tensor) -> tl.tensor:
-    """`targets` with its second half drawn. The plastic ratio's steps cover the table evenly."""
+def _draw_outputs(
+    targets: tl.tensor, noise: tl.tensor, size: tl.tensor, draw: tl.tensor
+) -> tl.tensor:
+    """TILE targets, then TILE noise words. Steps of the plastic ratio cover the table evenly."""
     places = tl.arange(0, 2 * _TILE)
     numbers = draw * _TILE + places & 0x7FFFFFFF
     slots = (numbers * 0xC13FA9A9 & 0xFFFFFFFF) * size >> 32
-    is_own = (numbers * 0x91E10DA5 & 0xFFFFFFFF) < tl.load(noise + 2 * slots)
-    drawn = tl.where(is_own, slots, tl.load(noise + 2 * slots + 1))
+    keeps_slot = (numbers * 0x91E10DA5 & 0xFFFFFFFF) < tl.load(noise + 2 * slots)
+    drawn = tl.where(keeps_slot, slots, tl.load(noise + 2 * slots + 1))
     return tl.where(places < _TILE, targets, drawn.to(tl.int32))
 
 
@@ -95,8 +98,8 @@ def _context(
     places, centres = first + tl.arange(0, _TILE), start + tl.arange(0, SLOTS)
     exists, is_centre = within(places, length), centres < start + count
     distances = tl.abs(places[:, None] - centres[None, :])
-    own_lines = tl.load(lines + centres, is_centre, other=-2)
-    is_pair = tl.load(lines + places, exists, other=-1)[:, None] == own_lines[None, :]
+    centre_lines = tl.load(lines + centres, is_centre, other=-2)
+    is_pair = tl.load(lines + places, exists, other=-1)[:, None] == centre_lines[None, :]
     is_pair &= distances <= tl.load(reaches + centres, is_centre, other=0)[None, :]
     return tl.load(words + places, exists, other=-1), (is_pair & (distances > 0)).to(tl.float16)
 
@@ -125,8 +128,8 @@ def _score_grads(
 
 
 @triton.jit
-def _capped(rate: tl.tensor, crowds: tl.tensor, ids: tl.tensor) -> tl.tensor:
-    return (rate / tl.maximum(1, rate * load_each(crowds, ids, ids >= 0)))[:, None]
+def _capped(rate: tl.tensor, loads: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    return (rate / tl.maximum(1, rate * load_each(loads, ids, ids >= 0)))[:, None]
 
 
 @triton.jit
@@ -140,9 +143,9 @@ def _update(
     DIM: tl.constexpr,
 ) -> None:
     """Both gradients by the scores are (inputs, outputs)."""
-    inputs, outputs, input_crowds, output_crowds = model
-    input_rates = _capped(rate, input_crowds, ids)
-    output_rates = _capped(rate, output_crowds, output_ids)
+    inputs, outputs, input_loads, output_loads = model
+    input_rates = _capped(rate, input_loads, ids)
+    output_rates = _capped(rate, output_loads, output_ids)
     for start in range(0, DIM, _COLUMNS):
         columns = start + tl.arange(0, _COLUMNS)
         to_inputs = tl.dot(input_grads, _current_rows(outputs, output_ids, columns, DIM))
@@ -212,32 +215,32 @@ def _cbow(
 def _train_tiles(
     inputs: tl.tensor,
     outputs: tl.tensor,
-    input_crowds: tl.tensor,
-    output_crowds: tl.tensor,
+    input_loads: tl.tensor,
+    output_loads: tl.tensor,
     offsets: tl.tensor,
     noise: tl.tensor,
     words: tl.tensor,
     lines: tl.tensor,
     reaches: tl.tensor,
-    tallies: tl.tensor,
+    totals: tl.tensor,
     size: tl.tensor,
     length: tl.tensor,
     tiles: tl.tensor,
-    first_tile: tl.tensor,
-    stride: tl.tensor,
     centres: tl.tensor,
     margin: tl.tensor,
-    rounds: tl.tensor,
-    first_draw: tl.tensor,
     samples: tl.tensor,
     first_rate: tl.tensor,
     last_rate: tl.tensor,
+    first_tile: tl.tensor,
+    stride: tl.tensor,
+    rounds: tl.tensor,
+    first_draw: tl.tensor,
     first_turn: tl.tensor,
     last_turn: tl.tensor,
     IS_CBOW: tl.constexpr,
     DIM: tl.constexpr,
 ) -> None:
-    model, text = (inputs, outputs, input_crowds, output_crowds), (words, lines, reaches, length)
+    model, text = (inputs, outputs, input_loads, output_loads), (words, lines, reaches, length)
     slots = tl.arange(0, 2 * _TILE)
     noise_weights = tl.where(slots < _TILE, 0, samples / (_TILE * rounds))
     losses, examples = tl.zeros((_TILE,), tl.float64), tl.zeros((_TILE,), tl.float64)
@@ -247,27 +250,25 @@ def _train_tiles(
         start = ((first_tile + number * stride) % tiles * centres).to(tl.int32)
         count = tl.minimum(centres, length - start)
         rate = first_rate + (last_rate - first_rate) * ((number.to(tl.float32) + 0.5) / tiles)
-        tile, targets = (
-            (start, count, margin, rate),
-            tl.load(words + start + slots, slots < count, other=-1),
-        )
+        tile = (start, count, margin, rate)
+        targets = tl.load(words + start + slots, slots < count, other=-1)
         for repeat in range(rounds):
             weight = tl.where(repeat == 0, 1.0, 0.0)  # later rounds are for noise alone
-            ids = _outputs(targets, noise, size, first_draw + number * rounds + repeat)
+            ids = _draw_outputs(targets, noise, size, first_draw + number * rounds + repeat)
             if IS_CBOW:
                 more, new = _cbow(model, offsets, text, tile, ids, weight, noise_weights, DIM)
             else:
                 more, new = _skipgram(model, offsets, text, tile, ids, weight, noise_weights, DIM)
             losses += more.to(tl.float64)
             examples += (weight * new).to(tl.float64)
-    tl.atomic_add(tallies, tl.sum(losses), sem="relaxed")
-    tl.atomic_add(tallies + 1, tl.sum(examples), sem="relaxed")
+    tl.atomic_add(totals, tl.sum(losses), sem="relaxed")
+    tl.atomic_add(totals + 1, tl.sum(examples), sem="relaxed")
 
 
 def train_tiles(
-    model: Model, text: Text, plan: Plan, tallies: Tensor, is_cbow: bool, programs: int
+    model: Model, text: Text, plan: Plan, totals: Tensor, is_cbow: bool, programs: int
 ) -> None:
-    """Train on all of `text`, and add the loss and the examples to float64 `tallies`."""
+    """Train on all of `text`, and add the loss and the examples to float64 `totals`."""
     size, dim = model.inputs.shape
-    tensors, numbers = (*model, *text, tallies), (size, len(text.words), *plan)
+    tensors, numbers = (*model, *text, totals), (size, len(text.words), *plan)
     launch(_train_tiles, (programs,), tensors, numbers, (is_cbow, dim), REGISTERS, WARPS)

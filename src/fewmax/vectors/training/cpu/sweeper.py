@@ -6,10 +6,10 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from fewmax._kernels.cpu import subwords
 from fewmax._kernels.cpu.aligned import aligned_zeros
 from fewmax.vectors.ngrams import Floats
 from fewmax.vectors.sharing import Sharing
+from fewmax.vectors.training.cpu import subwords
 
 WORDS_AT_ONCE = 1 << 12
 

@@ -1,0 +1,1 @@
+"""Training on a CPU: the trainer, and its Numba kernels."""

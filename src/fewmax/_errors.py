@@ -36,23 +36,3 @@ def naming_flags() -> Iterator[None]:
         yield
     finally:
         _names_flags = before
-
-
-def newer_format(path: object, version: object, newest: int) -> InputError:
-    return InputError(
-        f"{path} has format version {version!r:.20}, and this fewmax reads up to {newest}; "
-        "upgrade fewmax"
-    )
-
-
-def other_run(path: object, changes: list[str]) -> InputError:
-    return InputError(
-        f"cannot resume: {path} was trained with {' and '.join(changes)}. Give the same again, "
-        f"or start afresh with {option('overwrite', True)} in place of {option('resume', True)}"
-    )
-
-
-def occupied(problem: str, argument: str = "out") -> InputError:
-    return InputError(
-        f"{problem}; choose another {option(argument)}, or pass {option('overwrite', True)}"
-    )

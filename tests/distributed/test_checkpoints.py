@@ -127,7 +127,7 @@ def test_format_1_opens_in_one_process_without_unpickling():
     ("change", "message"),
     [
         ({"format_version": 2}, "upgrade fewmax"),
-        ({"format": "other"}, "not from fewmax"),
+        ({"format": "other"}, "no checkpoint that fewmax saved"),
         ({"tensors": "../elsewhere"}, "damaged"),
         ({"model": [1]}, "damaged"),
         ({"optimizers": []}, "holds 0 optimizers"),

@@ -1,5 +1,6 @@
 """`Head.save` and `Head.load`: the loaded head has the saved one's scores, with no sampler."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -117,13 +118,13 @@ def test_damaged_and_foreign_files_are_named(tmp_path):
         ("scale", np.ones(3, np.float32)),
         ("retired", np.ones(V, bool)),
     ]:
-        FILE.write(path, settings, arrays | {name: wrong})
+        FILE.save(path, settings, arrays | {name: wrong})
         refused("is damaged")
     for wrong in ({}, [], settings | {"loss": {"name": "Loss"}}, settings | {"loss": 3}):
-        FILE.write(path, wrong, arrays)
+        FILE.save(path, wrong, arrays)
         refused("is damaged")
     for write in (torch.save, save_file):
         write(Head(D, V).state_dict(), path)
         refused("no head that fewmax saved")
-    FILE._replace(version=FILE.version + 1).write(path, settings, arrays)
+    dataclasses.replace(FILE, version=FILE.version + 1).save(path, settings, arrays)
     refused("upgrade fewmax")

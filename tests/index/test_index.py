@@ -1,6 +1,7 @@
 """The approximate index, against the head's exact answers."""
 
 import copy
+import dataclasses
 import json
 import math
 import subprocess
@@ -309,13 +310,13 @@ def test_damaged_and_foreign_files_are_named(tmp_path):
         path.write_bytes(content)
         refused("is damaged")
     for name, wrong in [("members", arrays["members"] + 10**6), ("codes", np.zeros(3, np.uint8))]:
-        FILE.write(path, settings, arrays | {name: wrong})
+        FILE.save(path, settings, arrays | {name: wrong})
         refused("is damaged")
-    FILE.write(path, settings | {"levels": [[10, 0, 88]]}, arrays)
+    FILE.save(path, settings | {"levels": [[10, 0, 88]]}, arrays)
     refused("is damaged")
     path.write_bytes(sample.with_name("head.safetensors").read_bytes())
     refused("no index")
-    FILE._replace(version=FILE.version + 1).write(path, settings, arrays)
+    dataclasses.replace(FILE, version=FILE.version + 1).save(path, settings, arrays)
     refused("upgrade fewmax")
 
 

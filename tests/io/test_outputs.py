@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from fewmax import InputError, distributed, lm, vectors
-from fewmax._app.files import locked
+from fewmax._io.files import locked
 from fewmax.cli import lm_training, output
 from fewmax.lm.storage import folder as model_files
 from fewmax.lm.training import plots
@@ -287,31 +287,6 @@ def test_save_removes_the_replaced_runs_files_and_no_others(writers, tmp_path):
     (folder / "metrics.jsonl").write_text("mine")
     writers["lm.save"](folder)
     assert (folder / "metrics.jsonl").read_text() == "mine"
-
-
-@pytest.mark.parametrize("moved", range(4))
-@pytest.mark.parametrize("over", [None, "lm-format-2/transformer"])
-def test_a_version_3_folder_that_was_killed_in_a_save_opens_and_resumes(tmp_path, moved, over):
-    if over:
-        shutil.copytree(SAMPLE.parents[1] / over, tmp_path, dirs_exist_ok=True)
-    (tmp_path / ".saved").mkdir()
-    (tmp_path / ".saving-k1lled_0/.saved").mkdir(parents=True)
-    for number, path in enumerate(sorted(set(SAMPLE.iterdir()) - {SAMPLE / "metrics.jsonl"})):
-        shutil.copy(path, tmp_path if number < moved else tmp_path / ".saved")
-    model = lm.load(tmp_path)
-    assert model.predict("the") == lm.load(SAMPLE).predict("the")
-    lm.train(SAMPLE.parent / "text.txt", tmp_path, settings=model.settings, resume=True)
-    assert not hidden(tmp_path)
-
-
-def test_a_users_copy_of_the_model_in_saved_stays(writers, tmp_path):
-    for place in (tmp_path, tmp_path / ".saved"):
-        shutil.copytree(SAMPLE, place, dirs_exist_ok=True, ignore=shutil.ignore_patterns("*.jsonl"))
-    before = contents(tmp_path / ".saved")
-    writers["lm.train"](tmp_path)
-    assert lm.load(tmp_path).settings.samples == TINY.samples
-    assert lm.load(tmp_path).predict("the") != lm.load(SAMPLE).predict("the")
-    assert contents(tmp_path / ".saved") == before
 
 
 @pytest.mark.parametrize("size", [1.5, 999.0, 99_999.0, 9_999_999.0, 1e30])

@@ -15,8 +15,8 @@ import pytest
 from lm_runs import ctrl_c_at, saved
 
 from fewmax import InputError, lm
+from fewmax._io import archive
 from fewmax.lm.scoring import inference
-from fewmax.lm.storage import tensors
 from fewmax.lm.storage.folder import CHECKPOINT, FILES
 from fewmax.lm.training import run
 
@@ -158,7 +158,7 @@ def test_a_full_disk_in_a_later_save_loses_nothing(train, tmp_path, monkeypatch)
 
     def after_an_epoch(event):
         if isinstance(event, lm.Epoch):
-            patch.setattr(tensors, "save_file", fill_the_disk)
+            patch.setattr(archive, "save_file", fill_the_disk)
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match="No space left"):
         train(tmp_path / "broken", report=after_an_epoch)

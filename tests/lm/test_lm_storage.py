@@ -10,7 +10,7 @@ from reference_shares import log_share
 from safetensors.torch import load_file, save_file
 
 from fewmax import InputError, lm
-from fewmax.lm.storage import tensors
+from fewmax._io import archive
 from fewmax.lm.storage.folder import FILES
 
 SAMPLES = Path(__file__).parents[1] / "samples"
@@ -90,7 +90,7 @@ def test_a_full_disk_loses_nothing(folder, toy_text, monkeypatch):
         raise OSError(28, "No space left on device")
 
     before = contents(folder)
-    monkeypatch.setattr(tensors, "save_file", fill_the_disk)
+    monkeypatch.setattr(archive, "save_file", fill_the_disk)
     with pytest.raises(InputError, match="No space left"):
         lm.train(toy_text / "valid.txt", folder, settings=TINY, overwrite=True)
     assert contents(folder) == before
@@ -116,8 +116,8 @@ def test_a_damaged_file_is_named(folder, name, harm):
 @pytest.mark.parametrize(
     ("name", "edit", "message"),
     [
-        ("settings.json", lambda d: d.update(format_version=6), "version 6.*upgrade"),
-        ("settings.json", lambda d: d.update(format="other"), "not a model"),
+        ("settings.json", lambda d: d.update(format_version=7), "version 7.*upgrade"),
+        ("settings.json", lambda d: d.update(format="other"), "no language model"),
         ("settings.json", lambda d: d["settings"].pop("loss"), "settings must be"),
         ("settings.json", lambda d: d["settings"].update(loss=[]), "`loss` must be"),
         ("settings.json", lambda d: d["settings"].update(dim=10**9), "does not match"),

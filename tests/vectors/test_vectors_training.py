@@ -1,5 +1,6 @@
 """`vectors.train`: what it learns, what it refuses, and what it never loses."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -10,8 +11,6 @@ import threading
 import numpy as np
 import pytest
 import toy_topics
-from safetensors import safe_open
-from safetensors.numpy import load_file, save_file
 from vector_runs import SAMPLES, SMALL, changed, events_of, interrupt
 
 from fewmax import InputError, vectors
@@ -238,8 +237,8 @@ def test_a_failed_save_keeps_the_last_checkpoint(topic_text, tmp_path, monkeypat
 @pytest.mark.parametrize(
     ("description", "tensors", "message"),
     [
-        ({"format_version": 5}, {}, "format version 5.*upgrade fewmax"),
-        ({"format_version": "x"}, {}, "damaged"),
+        ({"version": 6}, {}, "format version 6.*upgrade fewmax"),
+        ({"version": "x"}, {}, "damaged"),
         ({"epoch": 9}, {}, "its epoch is 9"),
         ({"settings": {"dim": -1}}, {}, "damaged.*`dim`"),
         ({"settings": [1]}, {}, "damaged"),
@@ -255,14 +254,14 @@ def test_a_damaged_checkpoint_is_named(topic_text, tmp_path, description, tensor
     if description is None:
         saved.write_bytes(saved.read_bytes()[:-10])
     else:
-        with safe_open(saved, "numpy") as file:
-            description = json.loads(file.metadata()[checkpoint.FORMAT]) | description
-        save_file(load_file(saved) | tensors, saved, {checkpoint.FORMAT: json.dumps(description)})
+        fields, arrays = checkpoint.FORMAT.read(saved)
+        written = dataclasses.replace(checkpoint.FORMAT, version=description.get("version", 5))
+        written.save(saved, fields | description, arrays | tensors)
     with pytest.raises(InputError, match=message):
         vectors.train(topic_text, tmp_path / "out", settings=SMALL, resume=True)
 
 
-@pytest.mark.parametrize("version", [1, 2, 3, 4])
+@pytest.mark.parametrize("version", [1, 2, 3, 4, 5])
 def test_each_format_version_opens_and_resumes(tmp_path, version):
     sample = SAMPLES / f"vectors-checkpoint-format-{version}"
     shutil.copytree(sample, tmp_path, dirs_exist_ok=True)

@@ -1,1 +1,1 @@
-"""What both commands share: files, signals, settings, devices. Only `devices` imports torch."""
+"""What both commands share: signals, settings, devices. Only `devices` imports torch."""

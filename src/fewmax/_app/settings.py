@@ -46,19 +46,6 @@ class CheckedSettings:
         self._require(name, isinstance(value, int | float) and holds(value), expected)
 
 
-def differences(old: CheckedSettings, new: CheckedSettings) -> dict[str, str]:
-    """Each field that has changed, with words such as "`dim` 8, not 16"."""
-
-    def shown(value: object) -> object:
-        return "on" if value is True else "off" if value is False or value is None else value
-
-    return {
-        name: f"{option(name)} {shown(value)}, not {shown(getattr(new, name))}"
-        for name, value in vars(old).items()
-        if value != getattr(new, name)
-    }
-
-
 def check_count(name: str, value: object) -> None:
     if not isinstance(value, Integral) or isinstance(value, bool) or int(value) < 1:
         raise InputError(f"{option(name)} must be a whole number, 1 or more; got {value!r}")

@@ -8,15 +8,15 @@ import torch
 from torch import Tensor, nn
 
 from fewmax import losses
-from fewmax._app.archive import Archive
 from fewmax._app.arrays import Arrays
 from fewmax._core.growth import check_free_memory
 from fewmax._core.tables import Table
 from fewmax._heads.loading import CatalogueState
+from fewmax._io.archive import Format
 from fewmax._kernels.reference.scores import widen
 from fewmax.losses.base import Loss
 
-FILE = Archive("fewmax-head", 1, "head", "Write it with head.save(path)")
+FILE = Format(name="fewmax-head", version=1, content="head", remedy="Write it with head.save(path)")
 LOSSES: dict[str, Any] = {
     name: getattr(losses, name)
     for name in (
@@ -53,7 +53,7 @@ def save(head: CatalogueState, path: Path, is_encoded: bool) -> None:
     if tensors["scale"] is None:
         settings["options"]["scale"] = _plain(head.scale)
     arrays = {name: _as_array(tensor) for name, tensor in tensors.items() if tensor is not None}
-    FILE.write(path, settings, arrays)
+    FILE.save(path, settings, arrays)
 
 
 def _plain(option: Any) -> Any:
@@ -89,7 +89,7 @@ def load(path: Path, build: Callable[[bool, Tensor, dict[str, Any]], Subclass]) 
     if path.is_file():
         check_free_memory(path.stat().st_size, 0, f"the head in {path}")
     settings, arrays = FILE.read(path)
-    try:
+    with FILE.reading(path):
         tensors = _as_tensors(arrays)
         options = {name: settings["options"][name] for name in OPTIONS}
         scale = tensors.pop("scale", None)
@@ -101,8 +101,6 @@ def load(path: Path, build: Callable[[bool, Tensor, dict[str, Any]], Subclass]) 
         head = build(settings["encoded"], nn.Parameter(weight), options)
         head._inner_bias = bool(settings["inner_bias"])
         _fill(head, tensors)
-    except (AttributeError, KeyError, RuntimeError, TypeError, ValueError) as error:
-        raise FILE.damaged(path, error) from None
     return head.eval()
 
 

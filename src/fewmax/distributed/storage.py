@@ -20,11 +20,13 @@ from torch import Tensor
 from torch.distributed import checkpoint as dcp
 from torch.distributed.checkpoint.api import CheckpointException
 
-from fewmax._app.files import locked, staging
-from fewmax._errors import InputError, newer_format
+from fewmax._errors import InputError
+from fewmax._io.archive import Format
+from fewmax._io.files import locked, staging
 from fewmax.distributed.ranks import Ranks
 
-FORMAT, FORMAT_VERSION, INDEX = "fewmax-checkpoint", 1, "checkpoint.json"
+FORMAT = Format(name="fewmax-checkpoint", version=1, content="checkpoint")
+INDEX = "checkpoint.json"
 PAIRS = "fewmax-pairs"
 TENSOR_FOLDER = re.compile(r"tensors-[0-9a-f]{32}")
 
@@ -54,10 +56,9 @@ def write(
             chunks = found[name].chunks if name in found else []
             if sum(math.prod(chunk.sizes) for chunk in chunks) != count:
                 raise OSError(f"parts of {name} went to another disk; the ranks must share one")
-        head = {"format": FORMAT, "format_version": FORMAT_VERSION, "tensors": place.name}
         _keep_modes(place)
         with staging(folder) as new:
-            (new / INDEX).write_text(json.dumps(head | {"sizes": sizes} | index, indent=1), "utf-8")
+            FORMAT.write_json(new / INDEX, {"tensors": place.name, "sizes": sizes} | index)
         _remove_tensors_but(folder, place.name)
 
     with ExitStack() as stack:
@@ -118,8 +119,12 @@ def _with_pairs(value: Any) -> Any:
     return {PAIRS: [[key, _with_pairs(each)] for key, each in value.items()]}
 
 
-def _from_pairs(value: dict[str, Any]) -> dict[Any, Any]:
-    return dict(value[PAIRS]) if PAIRS in value else value
+def _from_pairs(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_from_pairs(item) for item in value]
+    if not isinstance(value, dict):
+        return value
+    return {key: _from_pairs(item) for key, item in value.get(PAIRS, value.items())}
 
 
 def _among(ranks: Ranks | None) -> dict[str, Any]:
@@ -143,15 +148,10 @@ def _explaining(message: str, *others: type[Exception]) -> Iterator[None]:
 
 
 def _read_index(folder: Path) -> dict[str, Any]:
-    try:
-        index = json.loads((folder / INDEX).read_bytes(), object_hook=_from_pairs)
-    except (OSError, TypeError, ValueError, RecursionError) as error:
-        raise InputError(f"{folder} holds no checkpoint that can be read: {error}") from None
-    if not isinstance(index, dict) or index.get("format") != FORMAT:
-        raise InputError(f"{folder / INDEX} is not from fewmax.distributed.save")
-    if (version := index.get("format_version")) != FORMAT_VERSION:
-        raise newer_format(folder, version, FORMAT_VERSION)
-    return index
+    if not (path := folder / INDEX).is_file():
+        raise InputError(f"{folder} holds no checkpoint: it has no {INDEX}")
+    with FORMAT.reading(path):
+        return _from_pairs(FORMAT.read_json(path))
 
 
 def _keep_modes(place: Path) -> None:

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fewmax._app.archive import Archive
 from fewmax._app.arrays import Arrays
 from fewmax._core.exact.blocks import Scorer
 from fewmax._core.exact.blockwise import with_padding
 from fewmax._core.exact.filters import Filter, examples_of
 from fewmax._core.tables import Table
 from fewmax._errors import InputError
+from fewmax._io.archive import Format
 from fewmax._kernels.cpu.jit import Ints
 from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.reference.scores import PLAIN, without_autocast
@@ -29,7 +29,9 @@ from fewmax.index.watch import ROUNDING, Watch, describe
 if TYPE_CHECKING:
     from fewmax._core.exact.methods import ExactMethods
 
-FILE = Archive("fewmax-index", 2, "index", "Build it again with head.index()")
+FILE = Format(
+    name="fewmax-index", version=2, content="index", remedy="Build it again with head.index()"
+)
 MIN_CLASSES = 20_000  # fewer are searched exactly in about the same time
 # A search is tuned to find the best so many classes, and interpolated for numbers in between.
 DEPTHS = (10, 20, 64, 256, 1024)
@@ -90,7 +92,7 @@ class Index:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, atomically. It does not hold the head, which `load` needs too."""
-        FILE.write(Path(path), self._settings, self._arrays)
+        FILE.save(Path(path), self._settings, self._arrays)
 
     @torch.no_grad()
     def update(self, queries: Tensor | None = None) -> Self:

@@ -12,8 +12,8 @@ from pathlib import Path
 
 import numpy as np
 
-from fewmax._app.files import refuse_inputs
 from fewmax._errors import InputError, option
+from fewmax._io.policy import refuse_inputs
 from fewmax.lm import copies
 from fewmax.lm.copies import Spans, size_of
 from fewmax.lm.lexicon import Lexicon

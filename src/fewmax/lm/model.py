@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from fewmax._app.devices import resolve_device
-from fewmax._app.files import locked
 from fewmax._app.settings import MAX_SEED, check_count
 from fewmax._errors import InputError, option
+from fewmax._io.files import locked
 from fewmax.lm.corpus import refuse_unknown, stream_file
 from fewmax.lm.networks import NETWORKS, Network, State
 from fewmax.lm.reading import Reading

@@ -12,8 +12,8 @@ from types import ModuleType
 from typing import Any, ClassVar
 
 from fewmax._app.activity import doing
-from fewmax._app.files import saving
 from fewmax._errors import InputError, option
+from fewmax._io.files import saving
 from fewmax.text.reader import Source, open_bytes, split_lines
 from fewmax.text.tokenizers import UNKNOWN, Tokenizer
 

@@ -13,13 +13,13 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save_file
 
 from fewmax._app.arrays import all_finite
-from fewmax._app.files import clear, saving, staging
-from fewmax._app.settings import differences
-from fewmax._errors import InputError, newer_format, option, other_run
+from fewmax._errors import InputError, option
+from fewmax._io.archive import Format
+from fewmax._io.files import clear, saving, staging
+from fewmax._io.policy import changed_settings, other_run
+from fewmax._legacy.archives import upgrade_notice
 from fewmax.text.user_dict import UserDict, user_dict_from_json
 from fewmax.vectors.history import KEEP_ALL, History
 from fewmax.vectors.model import Vectors
@@ -28,7 +28,12 @@ from fewmax.vectors.settings import Settings
 from fewmax.vectors.sharing import Sharing, ngrams_of
 from fewmax.vectors.tokenizer_file import Splitting
 
-FORMAT, FORMAT_VERSION = "fewmax-vectors-checkpoint", 4
+FORMAT = Format(
+    name="fewmax-vectors-checkpoint",
+    version=5,
+    content="checkpoint of word vectors",
+    remedy="Restore it from a copy, or remove it and train afresh",
+)
 
 
 @dataclass(frozen=True)
@@ -52,7 +57,7 @@ class Checkpoint:
     init_digest: str = ""
 
     def check_continues(self, now: "Checkpoint", path: Path) -> None:
-        changes = list(differences(self.settings, now.settings).values())
+        changes = list(changed_settings(self.settings, now.settings).values())
         if self.init_digest != now.init_digest:
             changes.append(f"{'another' if self.init_digest else 'no'} {option('init')}")
         if self.user_dict != now.user_dict:
@@ -98,7 +103,7 @@ def stamp(out: Path) -> str:
 
 
 def is_checkpoint(start: bytes) -> bool:
-    return start[8:9] == b"{" and FORMAT.encode() in start
+    return start[8:9] == b"{" and FORMAT.name.encode() in start
 
 
 def write(checkpoint: Checkpoint, path: Path) -> Callable[[], None]:
@@ -107,7 +112,6 @@ def write(checkpoint: Checkpoint, path: Path) -> Callable[[], None]:
     Committing syncs to disk, so a caller can start the next epoch first.
     """
     description = {
-        "format_version": FORMAT_VERSION,
         "settings": dataclasses.asdict(checkpoint.settings),
         "text_digest": checkpoint.text_digest,
         "epoch": checkpoint.epoch,
@@ -126,7 +130,7 @@ def write(checkpoint: Checkpoint, path: Path) -> Callable[[], None]:
     with ExitStack() as stack:
         stack.enter_context(saving(f"a checkpoint in {path}"))
         folder = stack.enter_context(staging(path.parent, path.name))
-        save_file(tensors, folder / path.name, {FORMAT: json.dumps(description)})
+        FORMAT.write(folder / path.name, description, tensors, **upgrade_notice(FORMAT.version))
         return stack.pop_all().close
 
 
@@ -137,51 +141,44 @@ def remove(path: Path) -> None:
 
 
 def read(path: Path) -> Checkpoint:
-    """Nothing in the file is run or unpickled."""
-
-    def damaged(cause: object) -> InputError:
-        return InputError(
-            f"{path} is damaged, or is no checkpoint: {cause}. Restore it from a copy, or train "
-            f"afresh with {option('overwrite', True)}"
+    fields, arrays = FORMAT.read(path)
+    with FORMAT.reading(path):
+        try:
+            settings = Settings(**fields["settings"])
+        except InputError as error:
+            raise FORMAT.damaged(path, error) from None
+        user_dict = json.loads(arrays["user_dict"].tobytes()) if "user_dict" in arrays else []
+        saved = Checkpoint(
+            settings=settings,
+            text_digest=fields["text_digest"],
+            epoch=fields["epoch"],
+            words=arrays["words"].tobytes().decode().split("\n"),
+            inputs=arrays["inputs"][:, : settings.dim],
+            outputs=arrays["outputs"][:, : settings.dim],
+            replaces=fields["replaces"],
+            marks=fields["marks"] is True,
+            counts=arrays.get("counts"),
+            user_dict=user_dict_from_json(user_dict),
+            init_digest=fields["init_digest"],
         )
+        _check(saved)
+    return saved
 
-    try:
-        with safe_open(path, "numpy") as file:
-            description = json.loads((file.metadata() or {})[FORMAT])
-            is_newer = (version := description["format_version"]) > FORMAT_VERSION
-            if not is_newer:
-                settings = Settings(**description["settings"])
-                digest, epoch = description["text_digest"], description["epoch"]
-                words = file.get_tensor("words").tobytes().decode().split("\n")
-                tables = [
-                    file.get_tensor(name)[:, : settings.dim] for name in ("inputs", "outputs")
-                ]
-                counts, user_dict, init_digest = None, b"[]", description.get("init_digest", "")
-                if version >= 4:
-                    counts = file.get_tensor("counts")
-                    user_dict = file.get_tensor("user_dict").tobytes()
-                entries = user_dict_from_json(json.loads(user_dict))
-    except KeyError as error:
-        raise damaged(f"it has no {error}") from None
-    except (OSError, SafetensorError, ValueError, TypeError, IndexError, RecursionError) as error:
-        raise damaged(error) from None
-    if is_newer:
-        raise newer_format(path, version, FORMAT_VERSION)
-    if type(epoch) is not int or not 1 <= epoch <= settings.epochs:
-        raise damaged(f"its epoch is {epoch!r:.40}")
+
+def _check(saved: Checkpoint) -> None:
+    settings, words, counts = saved.settings, saved.words, saved.counts
+    if type(saved.epoch) is not int or not 1 <= saved.epoch <= settings.epochs:
+        raise ValueError(f"its epoch is {saved.epoch!r:.40}")
     if len(set(words)) < len(words):
-        raise damaged("it repeats a word")
+        raise ValueError("it repeats a word")
     if counts is not None and not (
         counts.shape == (len(words),) and counts.dtype == np.int64 and counts.min() > 0
     ):
-        raise damaged("its counts do not match its words")
+        raise ValueError("its counts do not match its words")
     ngrams = ngrams_of(settings)
-    sizes = len(Sharing.of(words, ngrams).members) if ngrams else len(words), len(words)
-    for table, size in zip(tables, sizes, strict=True):
-        if table.shape != (size, settings.dim) or table.dtype != np.float32:
-            raise damaged("its tables do not match its words and settings")
+    input_rows = len(Sharing.of(words, ngrams).members) if ngrams else len(words)
+    for table, rows in ((saved.inputs, input_rows), (saved.outputs, len(words))):
+        if table.shape != (rows, settings.dim) or table.dtype != np.float32:
+            raise ValueError("its tables do not match its words and settings")
         if not all_finite(table):
-            raise damaged("it holds NaN or infinity")
-    replaces, marks = description.get("replaces"), description.get("marks") is True
-    rest = replaces, marks, counts, entries, init_digest
-    return Checkpoint(settings, digest, epoch, words, tables[0], tables[1], *rest)
+            raise ValueError("it holds NaN or infinity")

@@ -8,8 +8,14 @@ import warnings
 from collections.abc import Callable
 from pathlib import Path
 
-from fewmax._app.files import first_bytes, refuse_foreign_files, refuse_inputs
-from fewmax._errors import InputError, option, other_run
+from fewmax._errors import InputError, option
+from fewmax._io.policy import (
+    check_replaceable,
+    check_unfinished,
+    other_run,
+    refuse_foreign_files,
+    refuse_inputs,
+)
 from fewmax.text.reader import Source, open_bytes
 from fewmax.text.sources import list_files
 from fewmax.text.user_dict import UserDict
@@ -27,7 +33,7 @@ class Output:
     def __init__(self, path: Path, overwrite: bool) -> None:
         self._path, self._overwrite, self._stamp = path, overwrite, checkpoint.stamp(path)
         self.checkpoint = checkpoint.beside(path)
-        self._is_unfinished = checkpoint.is_checkpoint(first_bytes(self.checkpoint))
+        self._is_unfinished = checkpoint.FORMAT.recognises(self.checkpoint)
         if not self._is_unfinished:
             refuse_foreign_files([self.checkpoint])
 
@@ -59,14 +65,11 @@ class Output:
         """The checkpoint to resume from. Raises if the output may not be replaced."""
         if self._is_unfinished and resume:
             saved = checkpoint.read(self.checkpoint)
-            writing.check_replaceable(self._path, self._overwrite or self._was_replacing(saved))
+            check_replaceable(self._path, self._overwrite or self._was_replacing(saved))
             return saved
-        if self._is_unfinished and not self._overwrite:
-            raise InputError(
-                f"{self.checkpoint} holds an unfinished run; pass {option('resume', True)} "
-                f"to go on with it, or {option('overwrite', True)} to start afresh"
-            )
-        writing.check_replaceable(self._path, self._overwrite)
+        if self._is_unfinished:
+            check_unfinished(self.checkpoint, resume=resume, overwrite=self._overwrite)
+        check_replaceable(self._path, self._overwrite)
         return None
 
     def write_checkpoint(self, state: Checkpoint) -> Callable[[], None]:

@@ -14,8 +14,9 @@ from typing import Any
 import numpy as np
 
 from fewmax._app.activity import tracked
-from fewmax._app.files import committing, locked_file, real_path, refuse_foreign_files, saving
-from fewmax._errors import InputError, occupied, option
+from fewmax._errors import InputError, option
+from fewmax._io.files import committing, locked_file, real_path, saving
+from fewmax._io.policy import check_replaceable, refuse_foreign_files
 from fewmax.text.reader import Source
 from fewmax.text.vocabulary import refuse_long_tokens
 from fewmax.vectors import fasttext, tokenizer_file
@@ -80,11 +81,6 @@ def _is_named_binary(path: Path) -> bool:
 def check_tokenizer_file(path: Path, argument: str = "out") -> None:
     if not tokenizer_file.is_ours(beside := tokenizer_file.beside(path)):
         refuse_foreign_files([beside], argument)
-
-
-def check_replaceable(path: Path, overwrite: bool, argument: str = "out") -> None:
-    if not overwrite and path.exists() and path.stat().st_size:
-        raise occupied(f"{path} already exists", argument)
 
 
 def check_words(words: list[str]) -> None:

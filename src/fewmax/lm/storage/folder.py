@@ -7,19 +7,25 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fewmax._app.arrays import Arrays
-from fewmax._app.files import committing, discard, first_bytes, refuse_foreign_files, saving
-from fewmax._errors import InputError, newer_format, occupied, option
+from fewmax._app.arrays import Arrays, all_finite
+from fewmax._errors import InputError
+from fewmax._io import policy
+from fewmax._io.archive import Format, read_arrays, write_arrays, write_json
+from fewmax._io.files import committed, committing, discard, first_bytes, ordinary_file, saving
+from fewmax._legacy.lm import upgrade_settings
 from fewmax.lm.results import Evaluation
 from fewmax.lm.settings import STORED_TOKENIZERS, Settings
-from fewmax.lm.storage.interrupted import committed, finish_commit
-from fewmax.lm.storage.tensors import damaged, read_arrays, write_arrays
-from fewmax.text.subwords import SUBWORDS, Subwords
+from fewmax.text.subwords import SUBWORDS
 from fewmax.text.tokenizers import UNKNOWN
 from fewmax.text.user_dict import user_dict_from_json
 from fewmax.text.vocabulary import END_OF_LINE, Vocabulary
 
-FORMAT, FORMAT_VERSION = "fewmax-lm", 5
+FORMAT = Format(
+    name="fewmax-lm",
+    version=6,
+    content="language model",
+    remedy="Restore it from a copy, or train again",
+)
 WEIGHTS, VOCABULARY, SETTINGS = "model.safetensors", "vocabulary.json", "settings.json"
 FILES = (WEIGHTS, VOCABULARY, SETTINGS)
 CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.jsonl"
@@ -27,11 +33,6 @@ SUBWORD_FILES = tuple(sorted({kind.file_name for kind in SUBWORDS.values()}))
 EVERY_FILE = (*FILES, CHECKPOINT, METRICS, *SUBWORD_FILES)
 # A subfolder for the checkpoints of a run that replaces a model, until its first validation.
 NEXT = ".fewmax-next"
-_SETTINGS_SINCE = {
-    2: ("model", "context", "tied", "patience", "max_vocab"),
-    5: ("hard_negatives", "bfloat16"),
-}
-_RENAMED_IN_VERSION_3 = {"window": "sequence_length"}
 
 
 @dataclass(frozen=True)
@@ -60,26 +61,18 @@ def holds_model(folder: Path) -> bool:
     return any(committed(folder, name).exists() for name in (*FILES, CHECKPOINT))
 
 
-def check_replaceable(
-    folder: Path, overwrite: bool, argument: str = "out", *, can_resume: bool = False
-) -> None:
+def check_replaceable(folder: Path, overwrite: bool, argument: str = "out") -> None:
     """Raise before training if a save would replace files that it may not."""
-    if f'"{FORMAT}"'.encode() not in first_bytes(committed(folder, SETTINGS)):
-        refuse_foreign_files((folder / name for name in (SETTINGS, *FILES, CHECKPOINT)), argument)
-    if overwrite:
-        return
-    if can_resume and committed(folder, CHECKPOINT).exists():
-        raise InputError(
-            f"{folder} holds an unfinished run; pass {option('resume', True)} to go on with it, "
-            f"choose another {option('out')}, or pass {option('overwrite', True)} to start afresh"
-        )
-    if present := [name for name in (*FILES, CHECKPOINT) if committed(folder, name).exists()]:
-        raise occupied(f"{folder} already holds {present[0]}", argument)
+    names = (SETTINGS, WEIGHTS, VOCABULARY, CHECKPOINT)
+    if not FORMAT.recognises(committed(folder, SETTINGS)):
+        policy.refuse_foreign_files((folder / name for name in names), argument)
+    for name in names:
+        policy.check_replaceable(committed(folder, name), overwrite, argument)
 
 
 def check_subwords_replaceable(folder: Path, vocabulary: Vocabulary, argument: str = "out") -> None:
     if vocabulary.subwords and vocabulary.subwords.file_name != _own_subwords(folder):
-        refuse_foreign_files([folder / vocabulary.subwords.file_name], argument)
+        policy.refuse_foreign_files([folder / vocabulary.subwords.file_name], argument)
 
 
 def _own_subwords(folder: Path) -> str | None:
@@ -97,34 +90,19 @@ def write(
     """Save atomically. Without `weights`, the old ones stay. An old checkpoint is removed."""
     vocabulary, record = description.vocabulary, description.record
     subwords = vocabulary.subwords
-    documents: dict[str, Any] = {
-        SETTINGS: {
-            "format": FORMAT,
-            "format_version": FORMAT_VERSION,
-            "settings": dataclasses.asdict(description.settings),
-            "training": None if record is None else dataclasses.asdict(record),
-        }
+    fields = {
+        "settings": dataclasses.asdict(description.settings),
+        "training": None if record is None else dataclasses.asdict(record),
     }
-    if weights is not None:
-        documents[VOCABULARY] = {
-            "tokens": vocabulary.tokens,
-            "counts": vocabulary.counts,
-            "marks": vocabulary.marks,
-            "user_dict": vocabulary.user_dict,
-            "subwords_sha256": subwords and hashlib.sha256(subwords.content).hexdigest(),
-        }
     with saving(f"the model in {folder}"):
-        finish_commit(folder)
         old_subwords = _own_subwords(folder)
         with committing(folder) as place:
-            if subwords and weights is not None:
-                (place / subwords.file_name).write_bytes(subwords.content)
-            for name, document in documents.items():
-                text = json.dumps(document, indent=1, ensure_ascii=False)
-                (place / name).write_text(text + "\n", "utf-8", "backslashreplace")
-            for name, arrays in ((WEIGHTS, weights), (CHECKPOINT, checkpoint)):
-                if arrays is not None:
-                    write_arrays(arrays, place / name)
+            FORMAT.write_json(place / SETTINGS, fields)
+            if weights is not None:
+                _write_vocabulary(place, vocabulary)
+                write_arrays(place / WEIGHTS, weights)
+            if checkpoint is not None:
+                write_arrays(place / CHECKPOINT, checkpoint)
         if checkpoint is None:
             (folder / CHECKPOINT).unlink(missing_ok=True)
         if old_subwords and old_subwords != (subwords and subwords.file_name):
@@ -132,73 +110,67 @@ def write(
         discard(folder / NEXT)
 
 
+def _write_vocabulary(place: Path, vocabulary: Vocabulary) -> None:
+    if subwords := vocabulary.subwords:
+        (place / subwords.file_name).write_bytes(subwords.content)
+    document = {
+        "tokens": vocabulary.tokens,
+        "counts": vocabulary.counts,
+        "marks": vocabulary.marks,
+        "user_dict": vocabulary.user_dict,
+        "subwords_sha256": subwords and hashlib.sha256(subwords.content).hexdigest(),
+    }
+    write_json(place / VOCABULARY, document)
+
+
 def read_description(folder: Path) -> Description:
-    if not committed(folder, SETTINGS).is_file():
+    if not (path := committed(folder, SETTINGS)).is_file():
         problem = f"it has no {SETTINGS}" if folder.is_dir() else "there is no such folder"
         raise InputError(f"{folder} is not a model from `fewmax lm train`: {problem}")
-    path = committed(folder, SETTINGS)
-    document = _read_json(path)
-    if document.get("format") != FORMAT:
-        raise InputError(f"{folder} is not a model from `fewmax lm train`: see its {SETTINGS}")
-    version = document.get("format_version")
-    if type(version) is not int or version < 1:
-        raise damaged(path, f"its format version is {version!r}")
-    if version > FORMAT_VERSION:
-        raise newer_format(folder, version, FORMAT_VERSION)
-    settings = _read_settings(document.get("settings"), version, path)
-    vocabulary = _read_vocabulary(folder, settings.tokenizer)
-    return Description(settings, vocabulary, _read_record(document.get("training"), path))
+    document = FORMAT.read_json(path)
+    with FORMAT.reading(path):
+        settings = _read_settings(document["settings"], document["format_version"])
+        record = _read_record(document.get("training"))
+    return Description(settings, _read_vocabulary(folder, settings.tokenizer), record)
 
 
 def read_tensors(folder: Path, name: str) -> Arrays:
-    return read_arrays(committed(folder, name))
+    with FORMAT.reading(path := committed(folder, name)):
+        arrays = read_arrays(path)
+        if any(array.dtype.kind not in "fiu" for array in arrays.values()):
+            raise ValueError("it holds tensors that are not real numbers")
+        if not all(map(all_finite, arrays.values())):
+            raise ValueError("it holds NaN or infinity")
+    return arrays
 
 
 def mismatch(folder: Path, name: str = WEIGHTS) -> InputError:
-    return damaged(folder / name, f"it does not match {SETTINGS} and {VOCABULARY}")
+    return FORMAT.damaged(folder / name, f"it does not match {SETTINGS} and {VOCABULARY}")
 
 
-def _read_json(path: Path) -> dict[str, Any]:
-    if not path.is_file():
-        raise damaged(path, "there is no such file")
-    try:
-        document = json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise damaged(path, error) from None
-    if not isinstance(document, dict):
-        raise damaged(path, "it is not a JSON object")
-    return document
+def _has_fields_of(kind: type, fields: object) -> bool:
+    return isinstance(fields, dict) and set(fields) == {f.name for f in dataclasses.fields(kind)}
 
 
-def _field_names(kind: type) -> set[str]:
-    return {field.name for field in dataclasses.fields(kind)}
-
-
-def _read_settings(fields: object, version: int, path: Path) -> Settings:
-    later = (names for since, names in _SETTINGS_SINCE.items() if since > version)
-    expected = _field_names(Settings).difference(*later)
-    if version < 3 and isinstance(fields, dict):
-        fields = {_RENAMED_IN_VERSION_3.get(name, name): each for name, each in fields.items()}
-    if not isinstance(fields, dict) or set(fields) != expected:
-        raise damaged(path, f"its settings must be {', '.join(sorted(expected))}")
+def _read_settings(fields: dict[str, Any], version: int) -> Settings:
+    if not _has_fields_of(Settings, fields := upgrade_settings(fields, version)):
+        raise ValueError(f"its settings must be {', '.join(vars(Settings()))}")
     try:
         settings = Settings(**fields)
-    except InputError as error:
-        raise damaged(path, error) from None
+    except InputError as error:  # the file is at fault, and not the user's flag
+        raise ValueError(error) from None
     if settings.tokenizer not in STORED_TOKENIZERS:
-        raise damaged(path, "it names no tokenizer")
+        raise ValueError("it names no tokenizer")
     return settings
 
 
-def _read_record(fields: object, path: Path) -> Record | None:
+def _read_record(fields: Any) -> Record | None:
     if fields is None:
         return None
-    if isinstance(fields, dict) and set(fields) == _field_names(Record):
+    if _has_fields_of(Record, fields):
         record, best = Record(**fields), fields["best"]
-        is_evaluation = (
-            isinstance(best, dict)
-            and set(best) == _field_names(Evaluation)
-            and all(type(value) in (int, float) and abs(value) < 1e300 for value in best.values())
+        is_evaluation = _has_fields_of(Evaluation, best) and all(
+            type(value) in (int, float) and abs(value) < 1e300 for value in best.values()
         )
         counts = (record.step, record.epoch, record.best_epoch)
         if (
@@ -208,36 +180,30 @@ def _read_record(fields: object, path: Path) -> Record | None:
             and (is_evaluation or (best is None and not record.finished))
         ):
             return dataclasses.replace(record, best=Evaluation(**best) if best else None)
-    raise damaged(path, "its record of the training cannot be read")
+    raise ValueError("its record of the training cannot be read")
 
 
 def _read_vocabulary(folder: Path, tokenizer: str) -> Vocabulary:
-    document = _read_json(path := committed(folder, VOCABULARY))
-    tokens, counts = document.get("tokens"), document.get("counts")
-    if not (isinstance(tokens, list) and isinstance(counts, list) and len(tokens) == len(counts)):
-        raise damaged(path, "it needs lists of tokens and counts, of one length")
-    if set(map(type, tokens)) - {str} or len(set(tokens)) != len(tokens):
-        raise damaged(path, "its tokens must be distinct strings")
-    if set(map(type, counts)) != {int} or min(counts) < 0 or not 0 < max(counts) < 2**63:
-        raise damaged(path, "its counts must be whole numbers, and not all 0")
-    if END_OF_LINE not in tokens or UNKNOWN not in tokens or len(tokens) < 3:
-        raise damaged(path, f"it needs the end token, {UNKNOWN} and at least one word")
-    vocabulary = Vocabulary(tokens, counts, marks=document.get("marks") is True)
-    try:
+    with FORMAT.reading(path := committed(folder, VOCABULARY)):
+        document = json.loads(ordinary_file(path).read_bytes())
+        tokens, counts = document["tokens"], document["counts"]
+        if not (type(tokens) is type(counts) is list and len(tokens) == len(counts)):
+            raise ValueError("it needs lists of tokens and counts, of one length")
+        if set(map(type, tokens)) - {str} or len(set(tokens)) != len(tokens):
+            raise ValueError("its tokens must be distinct strings")
+        if set(map(type, counts)) != {int} or min(counts) < 0 or not 0 < max(counts) < 2**63:
+            raise ValueError("its counts must be whole numbers, and not all 0")
+        if END_OF_LINE not in tokens or UNKNOWN not in tokens or len(tokens) < 3:
+            raise ValueError(f"it needs the end token, {UNKNOWN} and at least one word")
+        vocabulary = Vocabulary(tokens, counts, marks=document.get("marks") is True)
         vocabulary.user_dict = user_dict_from_json(document.get("user_dict", []))
-    except ValueError as error:
-        raise damaged(path, error) from None
-    digest = document.get("subwords_sha256")
-    if bool(digest) != (tokenizer in SUBWORDS) or (vocabulary.user_dict and tokenizer != "jieba"):
-        raise damaged(path, f"it is not for the tokenizer that {SETTINGS} names")
+        digest = document.get("subwords_sha256")
+        has_stray_words = vocabulary.user_dict and tokenizer != "jieba"
+        if bool(digest) != (tokenizer in SUBWORDS) or has_stray_words:
+            raise ValueError(f"it is not for the tokenizer that {SETTINGS} names")
     if digest:
-        vocabulary.subwords = _read_subwords(folder, SUBWORDS[tokenizer], digest)
+        with FORMAT.reading(path := committed(folder, SUBWORDS[tokenizer].file_name)):
+            if hashlib.sha256(content := ordinary_file(path).read_bytes()).hexdigest() != digest:
+                raise ValueError("its checksum is wrong")
+        vocabulary.subwords = SUBWORDS[tokenizer](content=content)
     return vocabulary
-
-
-def _read_subwords(folder: Path, kind: type[Subwords], digest: object) -> Subwords:
-    if not (path := committed(folder, kind.file_name)).is_file():
-        raise damaged(path, "there is no such file")
-    if hashlib.sha256(content := path.read_bytes()).hexdigest() != digest:
-        raise damaged(path, "its checksum is wrong")
-    return kind(content=content)

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fewmax._app.files import first_bytes, saving, staging
+from fewmax._io.files import first_bytes, saving, staging
 from fewmax.lm.storage.folder import METRICS, Record
 
 _FIRST_BYTES = b'{"event": "start", '

@@ -1,7 +1,6 @@
 """`compare`: train one model under several losses and sample counts, on the same budget."""
 
 import dataclasses
-import json
 import math
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -14,8 +13,10 @@ import torch
 from fewmax import losses as loss_objects
 from fewmax._app.activity import doing
 from fewmax._app.devices import resolve_device
-from fewmax._app.files import first_bytes, locked, paths_in, refuse_foreign_files, saving, staging
-from fewmax._errors import InputError, either, occupied, option
+from fewmax._errors import InputError, either, option
+from fewmax._io.archive import Format
+from fewmax._io.files import locked, saving, staging
+from fewmax._io.policy import check_replaceable, paths_in, refuse_foreign_files
 from fewmax.lm.corpus import Corpus, read_corpus
 from fewmax.lm.job import Job
 from fewmax.lm.lexicon import Lexicon
@@ -33,7 +34,8 @@ from fewmax.text.vocabulary import Ids
 
 Report = Callable[[Start | Progress | Outcome], object]
 
-FORMAT, FORMAT_VERSION, RESULTS = "fewmax-lm-comparison", 1, "results.json"
+FORMAT = Format(name="fewmax-lm-comparison", version=1, content="comparison")
+RESULTS = "results.json"
 FILES = (RESULTS, *plots.PICTURES)
 DEFAULT_SECONDS = 60.0
 # The fractions of the budget at which perplexity is measured, on a sample of the validation text.
@@ -135,11 +137,10 @@ def _budget(settings: Settings, seconds: float | None) -> float | None:
 
 def _holds_comparison(folder: Path, overwrite: bool) -> bool:
     """Whether `folder` holds one. Raises if its files may not be replaced."""
-    if f'"{FORMAT}"'.encode() not in first_bytes(folder / RESULTS):
+    if not FORMAT.recognises(folder / RESULTS):
         refuse_foreign_files(folder / name for name in FILES)
         return False
-    if not overwrite:
-        raise occupied(f"{folder} already holds {RESULTS}")
+    check_replaceable(folder / RESULTS, overwrite)
     return True
 
 
@@ -252,15 +253,13 @@ def _write(
 ) -> None:
     shared = dataclasses.asdict(settings) | ({} if seconds is None else {"epochs": None})
     document = {
-        "format": FORMAT,
-        "format_version": FORMAT_VERSION,
         "settings": {name: shared[name] for name in shared if name not in NOT_SHARED},
         "seconds": seconds,
         "outcomes": [dataclasses.asdict(outcome) for outcome in outcomes],
     }
     with saving(f"the comparison in {folder}"):
         with staging(folder) as place:
-            (place / RESULTS).write_text(json.dumps(document, indent=1) + "\n", "utf-8")
+            FORMAT.write_json(place / RESULTS, document)
             if plots.can_draw():
                 plots.draw(outcomes, place)
         for name in () if plots.can_draw() else plots.PICTURES:  # they show the last comparison

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from fewmax._app.arrays import Arrays
 from fewmax._app.devices import resolve_device
-from fewmax._app.files import locked, paths_in, refuse_foreign_files, refuse_inputs
-from fewmax._app.settings import differences
-from fewmax._errors import InputError, option, other_run
+from fewmax._errors import InputError, option
+from fewmax._io import policy
+from fewmax._io.files import committed, locked
 from fewmax.lm.corpus import Corpus, fingerprint, read_corpus
 from fewmax.lm.job import Job
 from fewmax.lm.lexicon import Lexicon
@@ -22,7 +22,6 @@ from fewmax.lm.settings import Settings
 from fewmax.lm.storage import folder as model_files
 from fewmax.lm.storage import metrics
 from fewmax.lm.storage.folder import CHECKPOINT, NEXT, WEIGHTS, Description, Record
-from fewmax.lm.storage.interrupted import committed, finish_commit
 from fewmax.lm.training import adaptation
 from fewmax.lm.training.plan import check_fits_in_memory, fit_to_corpus
 from fewmax.lm.training.run import Report, Run
@@ -86,8 +85,7 @@ def train(
         raise InputError(
             f"{option('checkpoint_minutes')} must be 0 or more; got {checkpoint_minutes!r}"
         )
-    if resume and folder is None:
-        raise InputError(f"resuming needs {option('out')}, where the checkpoint lies")
+    policy.check_can_resume(resume, out)
     earlier = None if init is None else Path(init)
     if earlier and folder and earlier.resolve() in (folder.resolve(), folder.resolve() / NEXT):
         raise InputError(f"{option('init')} is left alone, so choose another {option('out')}")
@@ -102,8 +100,8 @@ def train(
             if folder:
                 stack.enter_context(locked(folder))
                 runs = _open_folder(folder, resume, overwrite)
-            outputs = paths_in(folder, model_files.EVERY_FILE)
-            refuse_inputs(outputs, filter(None, (vocab, user_dict)))
+            outputs = policy.paths_in(folder, model_files.EVERY_FILE)
+            policy.refuse_inputs(outputs, filter(None, (vocab, user_dict)))
             lexicon = Lexicon.read(vocab, user_dict, encoding)
             if earlier:
                 given = adaptation.inherit_settings(earlier, given)
@@ -141,13 +139,14 @@ def train(
 def _open_folder(folder: Path, resume: bool, overwrite: bool) -> dict[Path, Description]:
     """The resumable runs, in order of preference. Raises if `out` may not be replaced."""
     if not metrics.is_own_log(folder):
-        refuse_foreign_files([folder / model_files.METRICS])
-    model_files.check_replaceable(folder, overwrite or resume, can_resume=True)
+        policy.refuse_foreign_files([folder / model_files.METRICS])
+    if committed(folder, CHECKPOINT).exists() and committed(folder, model_files.SETTINGS).exists():
+        policy.check_unfinished(folder, resume=resume, overwrite=overwrite)
+    model_files.check_replaceable(folder, overwrite or resume)
     runs = {}
     for place in filter(model_files.holds_model, (folder / NEXT, folder) if resume else ()):
         saved = model_files.read_description(place)
         if saved.record and (saved.record.finished or committed(place, CHECKPOINT).exists()):
-            finish_commit(place)
             runs[place] = saved
     if resume and not (runs or overwrite) and model_files.holds_model(folder):
         raise InputError(
@@ -186,13 +185,13 @@ def _choose_run(
         fitted = fit_to_corpus(kept, corpus, ranks)
         if not (changes := _changes(saved, given, fitted, new)):
             return fitted, saved.record, place
-        refusals.append(other_run(place, changes))
+        refusals.append(policy.other_run(place, changes))
     raise refusals[0]
 
 
 def _changes(saved: Description, given: Settings, settings: Settings, new: Record) -> list[str]:
     assert saved.record is not None
-    old, changed = saved.record, differences(saved.settings, settings)
+    old, changed = saved.record, policy.changed_settings(saved.settings, settings)
     changes = list(changed.values())
     # These settings change the ids, so if the user changed one, the text is not blamed too.
     is_chosen = {

@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fewmax._app.activity import doing
-from fewmax._app.files import locked_file, refuse_inputs
 from fewmax._app.settings import check_count
 from fewmax._app.system import check_memory, usable_cores
 from fewmax._errors import InputError, either, option
+from fewmax._io.files import locked_file
+from fewmax._io.policy import check_can_resume, refuse_inputs
 from fewmax._kernels.cpu.aligned import padded
 from fewmax.text.reader import Source
 from fewmax.text.sources import list_files
@@ -78,8 +79,7 @@ def train(
     settings, threads = settings or Settings(), usable_cores() if threads is None else threads
     check_count("threads", threads)
     threads, (files, lines) = int(threads), files_or_lines(text)
-    if resume and out is None:
-        raise InputError(f"resuming needs {option('out')}, beside which the checkpoint lies")
+    check_can_resume(resume, out)
     if format is not None and out is None:
         raise InputError(f"{option('format')} needs {option('out')}")
     report = report or (lambda event: None)

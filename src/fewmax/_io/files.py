@@ -9,9 +9,8 @@ Every working file has "fewmax" in its hidden name, so that no user's file is mi
 import hashlib
 import os
 import shutil
-import sys
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 
@@ -73,8 +72,7 @@ def locked(folder: Path, name: str = "", argument: str = "out") -> Iterator[None
         pass
     try:
         clear(folder, name)
-        if name and (finished := _working(folder, name, FINISHED)).is_dir():
-            (shutil.rmtree if (finished / name).exists() else finish_commit)(finished)
+        _recover(folder, name)
         yield
     finally:
         # Before the release, since filelock gives up a lock on a file that has been removed.
@@ -117,32 +115,30 @@ def committing(folder: Path, name: str = "") -> Iterator[Path]:
     """`staging` for files that belong together, in `folder` or beside its file `name`.
 
     One rename, to `FINISHED`, commits a folder's save. Readers look there first, in case a kill
-    came before the files were moved out, and the next writer must call `finish_commit`.
+    came before the files were moved out, and the next writer moves the rest.
 
-    The other files of `name` add a suffix to it, and are found by `committed`. Their save counts
-    once `name` itself has moved, and the next lock completes or discards it.
+    The other files of `name` add a suffix to it, and are found by `committed_beside`. Their save
+    counts once `name` itself has moved, and the next lock completes or discards it.
     """
+    _recover(folder, name)
     with _scratch(folder, name) as place:
         yield place
         _flush(place, folder)
         with DeferredSignals():
-            finish_commit(place.replace(_working(folder, name, FINISHED)))
+            _move_out(place.replace(_working(folder, name, FINISHED)))
 
 
-def committed(path: str | os.PathLike[str], suffix: str) -> Path:
+def committed(folder: Path, name: str) -> Path:
+    """Where the last committed save of `folder` has its file `name`."""
+    return waiting if (waiting := folder / FINISHED / name).exists() else folder / name
+
+
+def committed_beside(path: str | os.PathLike[str], suffix: str) -> Path:
     """Where the last committed save of `path` has the file whose name adds `suffix` to it."""
     home = real_path(path)
     waiting = _working(home.parent, home.name, FINISHED) / (home.name + suffix)
     is_halfway = os.path.lexists(waiting) and not os.path.lexists(waiting.with_name(home.name))
     return waiting if is_halfway else home.parent / waiting.name
-
-
-def finish_commit(finished: Path) -> None:
-    """Move the files of a committed save to the parent folder."""
-    if finished.is_dir():
-        for path in sorted(finished.iterdir()):
-            path.replace(finished.parent / path.name)
-        finished.rmdir()
 
 
 def discard(folder: Path) -> None:
@@ -154,41 +150,29 @@ def discard(folder: Path) -> None:
 
 def first_bytes(path: Path) -> bytes:
     """The first bytes of a file, which show whether fewmax wrote it. Empty if it is no file."""
-    if not path.is_file():
+    if not os.path.isfile(path):  # noqa: PTH113 (`Path.is_file` raises for a long name)
         return b""
     with path.open("rb") as file:
         return file.read(OPENING_BYTES)
 
 
-def refuse_foreign_files(paths: Iterable[Path], argument: str = "out") -> None:
-    """Raise if any exists. For names that fewmax chooses, which `overwrite` does not cover."""
-    for path in paths:
-        if os.path.lexists(path) and not (path.is_file() and not path.stat().st_size):
-            raise InputError(
-                f"{path.parent} already holds {path.name}, which fewmax does not recognise as its "
-                f"own and will not replace; move it, or choose another {option(argument)}"
-            )
+def ordinary_file(path: Path) -> Path:
+    """`path`, unless it is missing, or is a pipe or a device, which reading could hang on."""
+    if not path.is_file():
+        raise FileNotFoundError(path)
+    return path
 
 
-def paths_in(folder: Path | None, names: Iterable[str]) -> list[Path]:
-    """An output folder and its files, or nothing for a run that has no output."""
-    return [folder, *(folder / name for name in names)] if folder else []
+def _recover(folder: Path, name: str) -> None:
+    """Complete a commit that a kill interrupted, or discard one that did not count yet."""
+    if (finished := _working(folder, name, FINISHED)).is_dir():
+        (shutil.rmtree if name and (finished / name).exists() else _move_out)(finished)
 
 
-def refuse_inputs(outputs: Iterable[Path], inputs: Iterable[str | os.PathLike[str]]) -> None:
-    """Raise if an output is an input, under any name. "-" is standard input."""
-    written = {path: path.stat() for path in outputs if path.is_file()}
-    for source in inputs if written else ():
-        try:
-            read = os.stat(sys.stdin.buffer.fileno() if source == "-" else source)  # noqa: PTH116
-        except (OSError, ValueError, AttributeError):  # the reader will say what is wrong
-            continue
-        for path, status in written.items():
-            if os.path.samestat(read, status):
-                raise InputError(
-                    f"{path} is the text to train on, or a part of it; "
-                    f"choose another {option('out')}"
-                )
+def _move_out(finished: Path) -> None:
+    for path in sorted(finished.iterdir()):
+        path.replace(finished.parent / path.name)
+    finished.rmdir()
 
 
 def _working(folder: Path, name: str, kind: str) -> Path:

@@ -90,6 +90,14 @@ def test_score_options(backend, transform, dtype):
     assert_masses(scan(backend, factors, whole_pool(9))[0], by_stratum(exact_scores(factors), 32))
 
 
+def test_sums_do_not_overflow_where_every_product_is_as_large_as_can_be():
+    signs = torch.randn(8, 200).sign()
+    vectors = torch.cat([signs, -signs]) / 5  # their mean is 0, so centring changes nothing
+    factors = Factors(hidden=vectors, weight=vectors)
+    _, probed = scan("numba", factors, whole_pool(16, probes=torch.arange(16).repeat(16, 1)))
+    torch.testing.assert_close(probed.double(), exact_scores(factors), rtol=0.02, atol=ROUGH)
+
+
 def test_each_example_scans_the_blocks_that_it_visits(backend):
     factors = random_factors(20, 300, 10)
     members = torch.randint(-100, 300, (6, 48)).clamp(min=-1).int()

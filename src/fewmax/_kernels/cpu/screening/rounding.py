@@ -15,14 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewmax._kernels.cpu.jit import Floats, Ints, Rows, inlined, serial
-from fewmax._kernels.cpu.screening.products import BEST, STRIP
+from fewmax._kernels.cpu.screening.products import BEST, CHUNK, STRIP
 from fewmax._kernels.cpu.vector import dot, f32, greater, i32, use_widest_vectors, widened
 
 Words = NDArray[np.int32]
 LOG2_E = math.log2(math.e)
 FRAME_SAMPLE = 64  # vectors of each side
 MAX_WIDTH = 2**31 // 127**2  # a wider product could overflow
-_LIMIT, _ZERO_POINT = BEST.limit, BEST.zero_point
+_LIMIT, _ZERO_POINT, _HAS_CHUNKS = BEST.limit, BEST.zero_point, bool(BEST.widen)
+# The most that a query's |numbers| in one 16-bit sum may add up to. Rounding adds ½ to each.
+_MOST_IN_SUM = (2**15 - 1) // _LIMIT - CHUNK
 _ROUNDER = 1.5 * 2**23  # added to a small number, it leaves the nearest integer in the low bits
 
 
@@ -37,7 +39,7 @@ class Queries(NamedTuple):
 
     words: Words  # (N, ⌈d / 4⌉)
     scales: Floats
-    starts: Words  # of the integer sums, which cancels the classes' zero point
+    starts: Words  # (N, chunks): where the sums start, which cancels the classes' zero point
     constants: Floats  # h·w̄
 
 
@@ -70,10 +72,14 @@ def _moments(vectors: Floats) -> tuple[Floats, Floats]:
 
 
 def round_queries(queries: Floats, frame: Frame) -> Queries:
-    count, d = queries.shape
-    words, (scales, constants) = np.zeros((count, -(-d // 4)), i32), np.empty((2, count), f32)
-    rounded = Queries(words, scales, np.empty(count, i32), constants)
-    _round_queries(queries, frame, rounded, words.view(np.int8), np.empty(d, f32))
+    count, depth = len(queries), -(-queries.shape[1] // 4)
+    rounded = Queries(
+        words=np.empty((count, depth), i32),
+        scales=np.empty(count, f32),
+        starts=np.empty((count, -(-depth // CHUNK) if _HAS_CHUNKS else 1), i32),
+        constants=np.empty(count, f32),
+    )
+    _round_queries(queries, frame, rounded, rounded.words.view(np.int8), np.zeros(4 * depth, f32))
     return rounded
 
 
@@ -82,21 +88,42 @@ def _round_queries(
     queries: Floats, frame: Frame, out: Queries, octets: NDArray[np.int8], centred: Floats
 ) -> None:
     use_widest_vectors()
+    span = 4 * CHUNK if _HAS_CHUNKS else len(centred)
     for n in range(len(queries)):
-        for i in range(len(centred)):
+        for i in range(queries.shape[1]):
             centred[i] = queries[n, i] / frame.factors[i] - frame.mean_query[i]
-        out.scales[n] = f32(LOG2_E) * _round(centred, f32(127), i32(0), octets[n])
+        largest_sum = f32(0)
+        for start in range(0, len(centred) if _HAS_CHUNKS else 0, span):
+            part, low, high = centred[start : start + span], f32(0), f32(0)
+            for i in range(len(part)):  # a word's last two columns go to its high 16 bits
+                low += f32(0) if i & 2 else abs(part[i])
+                high += abs(part[i]) if i & 2 else f32(0)
+            largest_sum = greater(largest_sum, greater(low, high))
+        least_peak = largest_sum * f32(127 / _MOST_IN_SUM)
+        out.scales[n] = f32(LOG2_E) * _round(centred, least_peak, f32(127), i32(0), octets[n])
         out.constants[n] = f32(LOG2_E) * dot(queries[n], frame.mean_row)
-        total = i32(0)
-        for i in range(len(centred)):
-            total += i32(octets[n, i])
-        out.starts[n] = -_ZERO_POINT * total
+        for chunk in range(out.starts.shape[1]):
+            out.starts[n, chunk] = _start_of_sum(octets[n][chunk * span : (chunk + 1) * span])
 
 
 @inlined
-def _round(values: Floats, limit: f32, zero_point: i32, octets: NDArray[np.int8]) -> f32:
-    """Returns the size of one step, which is not finite if a value is not."""
-    bits = i32(0)
+def _start_of_sum(octets: NDArray[np.int8]) -> int:
+    """Two 16-bit sums wrap around on their way, but end in range."""
+    total, high = i32(0), i32(0)
+    for i in range(len(octets)):
+        total = i32(total + octets[i])
+        high = i32(high + (i32(octets[i]) if i & 2 else i32(0)))
+    if _HAS_CHUNKS:
+        return (-_ZERO_POINT * high << 16) | (-_ZERO_POINT * (total - high) & 0xFFFF)
+    return -_ZERO_POINT * total
+
+
+@inlined
+def _round(
+    values: Floats, least_peak: f32, limit: f32, zero_point: i32, octets: NDArray[np.int8]
+) -> f32:
+    """Scale the peak to `limit`. Returns the size of a step, which is finite if the values are."""
+    bits = f32(least_peak).view(i32)
     for i in range(len(values)):
         bits = greater(bits, i32(f32(values[i]).view(i32) & 0x7FFFFFFF))
     peak = i32(bits).view(f32)
@@ -120,7 +147,7 @@ def round_row(
     for i in range(len(centred)):
         centred[i] = (widened(row[i]) * inverse - frame.mean_row[i]) * frame.factors[i]
         shared += centred[i] * frame.mean_query[i]
-    out.scales[place] = _round(centred, f32(_LIMIT), i32(_ZERO_POINT), octets)
+    out.scales[place] = _round(centred, f32(0), f32(_LIMIT), i32(_ZERO_POINT), octets)
     out.offsets[place] = f32(LOG2_E) * shared
     strip, lane = np.uint64(place) // np.uint64(STRIP), np.uint64(place) % np.uint64(STRIP)
     for i in range(len(words)):

@@ -7,7 +7,9 @@ from collections.abc import Collection, Iterable
 import torch
 from torch import Tensor
 
-from fewmax._compat import assert_on_device, is_recording, is_transforming
+from fewmax._compat import assert_on_device, check_module_hooks, is_recording, is_transforming
+
+check_module_hooks()  # here, since every module that defines a layer imports this one
 
 PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 PADDING_HINT = (
@@ -24,6 +26,10 @@ def can_read(tensor: Tensor) -> bool:
 def is_gpu(tensor: Tensor) -> bool:
     """Tests without a GPU replace this and `can_read`, so that the CPU takes a GPU's route."""
     return tensor.is_cuda
+
+
+def is_row_sparse(grad: Tensor) -> bool:
+    return grad.is_sparse and grad.sparse_dim() == 1
 
 
 def is_plain_array(tensor: Tensor) -> bool:

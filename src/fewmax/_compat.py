@@ -7,7 +7,6 @@ Where a name is gone, a public equivalent takes its place if there is one. Other
 import functools
 import os
 import sys
-import traceback
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from importlib import import_module
@@ -45,8 +44,6 @@ _TORCH_FUNCTIONS = {
     "active_ddp": "nn.parallel.DistributedDataParallel._get_active_ddp_module",
     # −1 outside a backward pass. It tells one pass from another, and a recomputation.
     "backward_pass_id": "_C._current_graph_task_id",
-    # For a subclass's `__torch_function__`. The public default wraps every result in the subclass.
-    "without_torch_function": "_C.DisableTorchFunctionSubclass",
     # Runs a callback at the end of this backward pass, after DDP's own collectives.
     "after_backward": "autograd.Variable._execution_engine.queue_callback",
 }
@@ -171,11 +168,18 @@ def is_recording() -> bool:
     return bool(count_modes is None or count_modes() or (is_tracing and is_tracing()))
 
 
-def is_in_stock_clipping() -> bool:
-    """Whether a caller is in the module of `torch.nn.utils.get_total_norm`. It has no hook."""
-    home = import_module("torch").nn.utils.get_total_norm.__module__
-    frames = traceback.walk_stack(sys._getframe())
-    return any(frame.f_globals.get("__name__") == home for frame, _ in frames)
+def wrap_total_norm(wrapper: Callable[..., "Tensor"]) -> None:
+    """Make `get_total_norm`, which has no hook, call `wrapper(stock_function, *arguments)`.
+
+    The function inside its `no_grad` decorator is replaced, so names imported earlier follow too.
+    """
+    utils = import_module("torch").nn.utils
+    stock = getattr(utils.get_total_norm, "__wrapped__", None)
+    cells = [cell for cell in utils.get_total_norm.__closure__ or () if cell.cell_contents is stock]
+    clip = getattr(utils.clip_grad_norm_, "__wrapped__", utils.clip_grad_norm_)
+    if stock is None or not cells or stock.__name__ not in clip.__code__.co_names:
+        _refuse("nn.utils.clip_grad._get_total_norm")
+    cells[0].cell_contents = never_compiled(functools.partial(wrapper, stock))
 
 
 def row_sparse(rows: "Tensor", values: "Tensor", shape: Sequence[int], *, merged: bool) -> "Tensor":

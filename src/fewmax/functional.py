@@ -4,6 +4,7 @@ import dataclasses
 
 from torch import Tensor
 
+from fewmax import _torch_hooks
 from fewmax._checks import as_ids, check_bias, check_choice, check_device
 from fewmax._core.class_lists import NO_CLASS
 from fewmax._core.loss.own_candidates import single_loss
@@ -101,6 +102,8 @@ def _checked_table(weight: Tensor, bias: Tensor | None, sparse: bool) -> Table:
     if weight.dim() != 2 or 0 in weight.shape:
         raise ValueError(f"weight has shape {tuple(weight.shape)}; expected (V, d), both above 0")
     check_bias(bias, weight)
+    if sparse:
+        _torch_hooks.install()
     return Table(weight, bias, sparse)
 
 

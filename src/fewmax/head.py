@@ -8,7 +8,7 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
-from fewmax import functional
+from fewmax import _torch_hooks, functional
 from fewmax._core.exact.methods import ExactMethods
 from fewmax._core.exact_loss import exact_loss
 from fewmax._core.fully_sharded import FullySharded, on_whole_parameters
@@ -24,6 +24,8 @@ from fewmax._heads.resizing import Catalogue
 from fewmax._heads.tiny_loss import plain_loss
 from fewmax._kernels.cpu import memory
 from fewmax._kernels.reference.scores import PLAIN, widen
+from fewmax._peers import is_running
+from fewmax._torch_hooks.model_tables import HeadTables, head_tables
 from fewmax.candidates import Candidates
 from fewmax.losses import ExhaustiveLoss, FullLogistic, SampledLoss, Softmax
 from fewmax.samplers import Sampler
@@ -111,6 +113,16 @@ class Head(FullySharded, Catalogue, ExactMethods):
         self.register_parameter("bias", new_parameter(rows) if bias else None)
         self._create_log_z(self.weight)
         self.reset_parameters()
+        self._install_hooks()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._install_hooks()
+
+    def _install_hooks(self) -> None:
+        """A dense head needs them only so that DDP notices a resize."""
+        if self.sparse or is_running():
+            _torch_hooks.install()
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, **options: Any) -> Self:
@@ -247,6 +259,13 @@ class Head(FullySharded, Catalogue, ExactMethods):
             f"bias={self.bias is not None}, sparse={self.sparse}"
         )
         return ", ".join([always, *self._changed_options()])
+
+
+@head_tables.register
+def _tables_for_ddp(head: Head) -> HeadTables:
+    tables = [head.weight] if head.bias is None else [head.weight, head.bias]
+    is_sparse = head.sparse and isinstance(head.loss, SampledLoss)
+    return HeadTables(sparse=tables) if is_sparse else HeadTables(dense=tables)
 
 
 class EncodedHead(Head):

@@ -23,6 +23,7 @@ from fewmax._core.tables import ComputedTable, Table
 from fewmax._core.towers import as_queries, as_table, check_temperature
 from fewmax._heads.base import HeadBase
 from fewmax._peers import link, peers_of
+from fewmax._torch_hooks.model_tables import HeadTables, head_tables
 from fewmax.candidates import Candidates
 from fewmax.head import EncodedHead, Head, head_loss
 from fewmax.losses import ExhaustiveLoss, SampledLoss
@@ -238,3 +239,6 @@ def _continued(saved: Tensor, table: Tensor, retired: Tensor | None) -> Tensor:
     if table.requires_grad:
         return growth.with_rows(saved, len(table), growth.typical_rows(saved, None, retired), False)
     return torch.cat([saved.to(table), table[len(saved) :]])
+
+
+head_tables.register(TwoTowerHead, lambda _: HeadTables())

@@ -8,8 +8,9 @@ from rank_pool import DEVICE
 from split_model import DIM, assert_close, batch, new_head
 from torch import distributed as dist
 from torch import nn
+from torch.nn.utils import get_total_norm  # before any hook is installed
 
-from fewmax import Head, _peers, optim
+from fewmax import Head
 from fewmax.distributed import DataParallel, ShardedHead
 
 pytestmark = pytest.mark.on_ranks
@@ -26,8 +27,11 @@ def test_the_stock_norm_spans_the_shards(sparse, foreach):
                 inputs.pop("inputs")[:, None].div(torch.arange(DIM).to(DEVICE) + 9), **inputs
             ).backward()
         if dist.get_rank() == 0:  # a rank can still log its own norm alone
-            own = torch.linalg.vector_norm(split.weight.grad, 2)
+            with torch.no_grad():
+                own = torch.linalg.vector_norm(split.weight.grad, 2)
             assert_close(own, split.weight.grad.to_dense().norm())
+        grads = ([p.grad for p in head.parameters()] for head in (split, whole))
+        assert_close(*(get_total_norm(each, order) for each in grads))
         norms = [
             nn.utils.clip_grad_norm_(head.parameters(), 0.1, order, foreach=foreach)
             for head in (split, whole)
@@ -36,31 +40,11 @@ def test_the_stock_norm_spans_the_shards(sparse, foreach):
         assert_close(split.weight.grad.to_dense(), whole.weight.grad[split.class_ids()])
 
 
-@pytest.mark.parametrize("sparse", [True, False])
-def test_a_torch_that_would_take_each_ranks_own_norm_is_refused(sparse):
-    whole, split = new_head(Head, sparse=False), new_head(ShardedHead, sparse=sparse)
-    split.load_state_dict(whole.state_dict())
-    uncached = _peers._stock_norm_spans_ranks.__wrapped__
-    with (
-        mock.patch.object(_peers, "_stock_norm_spans_ranks", uncached),
-        mock.patch.object(_peers, "norms_of", None),  # as if torch called another function
-        mock.patch("fewmax._kernels.sparse_ops.norm_across_shards", lambda _, norm, order: norm),
-    ):
-        for head, inputs in zip((whole, split), batch(0, whole.sampler), strict=True):
-            head(inputs.pop("inputs")[:, None].expand(-1, DIM) / 9, **inputs).backward()
-    with pytest.raises(RuntimeError, match=r"use fewmax\.optim\.clip_grad_norm_"):
-        nn.utils.clip_grad_norm_(split.parameters(), 0.1)
-    assert_close(*(optim.clip_grad_norm_(head.parameters(), 0.1) for head in (split, whole)))
-    for head in (split, whole):
-        optim.RowAdagrad(head.parameters(), eps=0.1).step()
-    assert_close(split.weight, whole.weight[split.class_ids()])
-
-
 def test_a_ddp_that_cannot_be_told_to_leave_the_shards_alone_is_refused():
     model = nn.ModuleList([nn.Linear(1, 1), new_head(ShardedHead)]).to(DEVICE)
     with (
         mock.patch("fewmax.distributed.data_parallel.DDP_IGNORED", "another_name"),
-        mock.patch("fewmax.distributed.plain_ddp.take_over_tables"),
+        mock.patch("fewmax._torch_hooks.ddp.take_over_tables"),
         pytest.raises(RuntimeError, match="fewmax needs torch's"),
     ):
         DataParallel(model, init_sync=False)

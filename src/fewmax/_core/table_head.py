@@ -121,7 +121,7 @@ class TableHead(HeadBase):
     def _training_inputs(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Table]:
         """The loss skips padding by itself, but what reads `hidden` before it does not."""
         sampler = self.sampler
-        is_read = self.loss.log_z == "context" or (sampler is not None and sampler._reads_hidden)
+        is_read = self.loss.log_z == "context" or (sampler is not None and sampler.reads_hidden)
         if is_read or self._learned_scale is not None:
             hidden = without_padding(hidden, target, self.ignore_index)
         table = self._table()

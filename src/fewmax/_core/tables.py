@@ -81,7 +81,7 @@ class Table:
 
     def show_to(self, sampler: Sampler) -> None:
         """Before a draw, for a sampler that reads the table."""
-        if sampler._reads_table and sampler.training:
+        if sampler.reads_table and sampler.training:
             bias = None if self.bias is None else self.bias.detach()
             sampler.observe_table(self.weight.detach(), bias, self.shard_classes())
 

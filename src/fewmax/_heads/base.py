@@ -24,7 +24,7 @@ from fewmax.candidates import Candidates
 from fewmax.losses import ExhaustiveLoss, ImportanceSampling, SampledLoss, SampledSoftmax
 from fewmax.losses.base import fused_formula
 from fewmax.samplers import HardNegatives, Sampler, Uniform
-from fewmax.samplers.base import moved_flags
+from fewmax.samplers.base import device_of, moved_flags
 from fewmax.samplers.default import NUM_SAMPLES, DefaultSampler
 from fewmax.samplers.hard_negatives import BaseDraw
 
@@ -123,12 +123,12 @@ class HeadBase(nn.Module):
         self._retired = retired
         self._num_retired = 0 if retired is None else int(retired.count_nonzero())
         if self.sampler is not None:
-            self.sampler._num_retired = self._num_retired
+            self.sampler.num_retired = self._num_retired
 
     def _with_retired(self, table: Table, target: Tensor) -> Table:
         """The table for a loss, which leaves the retired classes out."""
         sampler = self.sampler
-        if sampler is not None and sampler._num_retired not in (0, self._num_retired):
+        if sampler is not None and sampler.num_retired not in (0, self._num_retired):
             raise ValueError(
                 "another head has retired classes from this head's sampler, which then never "
                 "draws them; give each head a sampler of its own"
@@ -166,7 +166,7 @@ class HeadBase(nn.Module):
             self._take_options(saved, prefix, state)
 
     def _take_options(self, saved: Options, prefix: str, state: dict[str, Any]) -> None:
-        if getattr(self.loss, "_fits_log_z", False) and saved.reading in (FIXED_LOG_Z, UNKNOWN):
+        if self.loss.fits_log_z and saved.reading in (FIXED_LOG_Z, UNKNOWN):
             self._set_fixed_log_z(saved.setting if saved.reading == FIXED_LOG_Z else 0.0)
         if saved.fits(self.loss):
             return
@@ -193,7 +193,7 @@ class HeadBase(nn.Module):
     ) -> None:
         super()._load_from_state_dict(state, prefix, metadata, *args)
         weight = own_parameters(self).get("weight")
-        is_on_meta = self.sampler is not None and self.sampler._device() == torch.device("meta")
+        is_on_meta = self.sampler is not None and device_of(self.sampler) == torch.device("meta")
         if self.sampler is not None and is_on_meta and weight is not None and not weight.is_meta:
             self.sampler.to_empty(device=weight.device)  # after assign=True; it keeps its values
 
@@ -221,7 +221,7 @@ class HeadBase(nn.Module):
         if self.log_z_bias is not None:
             self.log_z_bias.fill_(level)
         elif abs(level - self._fixed_log_z()) > MAX_FIRST_LOG_Z_ERROR:
-            if getattr(self.loss, "_fits_log_z", False):
+            if self.loss.fits_log_z:
                 return self._set_fixed_log_z(round(level, 1))
             _warn(
                 f"NCE takes log Z to be {self._fixed_log_z():g}, but these scores start with log Z "

@@ -14,7 +14,7 @@ from fewmax._core.tables import Table
 from fewmax._heads.loading import CatalogueState
 from fewmax._io.archive import Format
 from fewmax._kernels.reference.scores import widen
-from fewmax.losses.base import Loss
+from fewmax.losses.base import Loss, settings_of
 
 FILE = Format(name="fewmax-head", version=1, content="head", remedy="Write it with head.save(path)")
 LOSSES: dict[str, Any] = {
@@ -80,7 +80,7 @@ def _described(loss: Loss) -> dict[str, Any]:
             f"no built-in loss reads scores as {loss!r} does, and a head's file holds no code; "
             "save this head's state_dict instead"
         )
-    return {"name": type(loss).__name__} | {name: getattr(loss, name) for name in loss._SETTINGS}
+    return {"name": type(loss).__name__} | settings_of(loss)
 
 
 @torch.inference_mode(False)

@@ -38,13 +38,13 @@ class CatalogueState(TableHead):
     def _set_retired(self, retired: Tensor | None, is_observed: bool = False) -> None:
         super()._set_retired(retired, is_observed)
         if retired is not None:
-            watch(self)
+            watch(self, CatalogueState._retired_by_table)
             self._retired_by_table()  # now, so that no step has to synchronise
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if self._retired is not None:
-            watch(self)
+            watch(self, CatalogueState._retired_by_table)
 
     def _retired_by_table(self) -> dict[Tensor, RetiredRows]:
         """For the optimizers. The rows are found once for each set of flags."""

@@ -3,7 +3,6 @@
 from torch import Tensor
 
 from fewmax._checks import check_choice, is_gpu
-from fewmax._kernels import sparse_ops
 from fewmax._kernels.cpu.backend import NumbaBackend
 from fewmax._kernels.gpu.backend import TritonBackend
 from fewmax._kernels.reference.backend import Backend
@@ -19,6 +18,3 @@ def select(tensor: Tensor, name: str = "auto") -> Backend:
         return _TRITON if is_gpu(tensor) else _NUMBA
     check_choice("backend", name, NAMES)
     return _BY_NAME[name]
-
-
-sparse_ops.register(select)

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -103,7 +103,8 @@ class Problem(NamedTuple):
         if self.label_smoothing == 0:
             return self.loss(*inputs)
         shares = self.smoothing_shares(candidates.log_q).where(noise_scores != -math.inf, 0)
-        return self.loss._smoothed(*inputs, 1 - self.label_smoothing, shares)
+        loss: Any = self.loss  # `check_smoothing` has seen that it has the method
+        return loss.smoothed(*inputs, 1 - self.label_smoothing, shares)
 
 
 replace_by_constructor(OwnCandidates, Factors, Problem)

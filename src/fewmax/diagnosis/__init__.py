@@ -62,7 +62,7 @@ def diagnose(
         others = {as_size("num_samples", size) for size in num_samples} - {own.num_samples}
         generator = torch.Generator(hidden.device).manual_seed(seed)
         trials = {own.num_samples: batch.trial(copy.deepcopy(own), draws, generator)}
-        for sampler in filter(None, map(own._with_num_samples, sorted(others))):
+        for sampler in filter(None, map(own.with_num_samples, sorted(others))):
             trials.setdefault(sampler.num_samples, batch.trial(sampler, draws, generator))
         missed, hard = batch.missed(own), None
         falls_short = missed > MUCH_MISSED and trials[own.num_samples].error > ENOUGH

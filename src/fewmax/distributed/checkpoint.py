@@ -14,8 +14,8 @@ from torch.optim import Optimizer
 from fewmax._compat import uncompiled
 from fewmax._errors import InputError
 from fewmax._peers import is_dtensor, is_running
+from fewmax._ranks import Ranks
 from fewmax.distributed.placement import Placement
-from fewmax.distributed.ranks import Ranks
 from fewmax.distributed.sharded_head import ShardedHead, check_shared_by
 from fewmax.optim.state import IDLE_KEYS
 from fewmax.samplers.table import is_obsolete

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
+from fewmax import _torch_hooks
 from fewmax._compat import DDP_IGNORED, check_ddp_ignores, forward_hooks
 from fewmax._heads.base import HeadBase
+from fewmax._ranks import Ranks
+from fewmax._torch_hooks.model_tables import INSTEAD_OF_JOIN, ModelTables
 from fewmax.distributed.means import weigh_if_linked
-from fewmax.distributed.model_tables import INSTEAD_OF_JOIN, ModelTables
-from fewmax.distributed.ranks import Ranks
 from fewmax.distributed.sharded_head import ShardedHead, check_shared_by
 
 
@@ -52,6 +53,7 @@ class DataParallel(DistributedDataParallel):
         if not extra <= set(module.parameters()):
             raise ValueError("sparse_parameters must be parameters of the module")
         check_shared_by(module, ranks)
+        _torch_hooks.install()
         parts, tables = list(module.modules()), ModelTables(module, extra)
         has_late_collectives = (
             tables.shards or sum(isinstance(part, HeadBase) for part in parts) > 1

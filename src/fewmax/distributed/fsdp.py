@@ -16,7 +16,7 @@ from fewmax._compat import never_compiled, own_parameters
 from fewmax._core.fully_sharded import FullySharded
 from fewmax._core.tables import Table
 from fewmax._peers import link
-from fewmax.distributed.ranks import MappedGradient, Ranks
+from fewmax._ranks import MappedGradient, Ranks
 from fewmax.samplers import Sampler
 
 _ranks_of_heads = WeakIdKeyDictionary()

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewmax.distributed.ranks import Ranks
+from fewmax._ranks import Ranks
 
 GOLDEN = 0x9E3779B1  # 2³² / φ
 

@@ -6,18 +6,19 @@ from typing import Any, NoReturn
 
 from torch import Tensor, nn
 from torch import distributed as dist
-from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 
+from fewmax import _torch_hooks
 from fewmax._checks import as_ids, as_size, check_device, check_range
-from fewmax._compat import DDP_IGNORED, active_ddp
+from fewmax._compat import active_ddp
 from fewmax._core.growth import is_smaller
 from fewmax._core.tables import Table
 from fewmax._peers import is_dtensor, link
+from fewmax._ranks import Ranks
+from fewmax._torch_hooks.model_tables import HeadTables, head_tables
 from fewmax.candidates import Candidates
 from fewmax.distributed.means import weigh_if_linked
 from fewmax.distributed.placement import Placement
-from fewmax.distributed.ranks import Ranks
 from fewmax.distributed.sharded_table import ShardedTable
 from fewmax.head import Head
 
@@ -55,6 +56,7 @@ class ShardedHead(Head):
         **options: Any,
     ) -> None:
         self._ranks = Ranks(process_group)
+        _torch_hooks.install(has_shards=True)
         self._placement = Placement(as_size("num_classes", num_classes), self._ranks)
         super().__init__(in_features, num_classes, sparse=sparse, **options)
 
@@ -106,6 +108,10 @@ class ShardedHead(Head):
                 "shards for replicas; leave it out with ignored_params=set(head.parameters())"
             )
         super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        _torch_hooks.install(has_shards=True)
 
     @classmethod
     def _sharing(cls, *arguments: Any) -> NoReturn:
@@ -170,17 +176,9 @@ class ShardedHead(Head):
         return all(self._ranks.gather_numbers([int(condition)], self.weight.device)[0])
 
 
-def _hide_shards_from_lightning(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-    """Outside `fit` it builds no DDP, and would copy the first rank's shard over the others."""
-    if module is None or not hasattr(type(parent), "validation_step"):
-        return
-    for prefix, part in module.named_modules(prefix=name):
-        if isinstance(part, ShardedHead):
-            shards = {f"{prefix}.weight", f"{prefix}.bias"}
-            setattr(parent, DDP_IGNORED, shards.union(getattr(parent, DDP_IGNORED, ())))
-
-
-register_module_module_registration_hook(_hide_shards_from_lightning)
+@head_tables.register
+def _tables_for_ddp(head: ShardedHead) -> HeadTables:
+    return HeadTables(shards=[head.weight] if head.bias is None else [head.weight, head.bias])
 
 
 def check_shared_by(model: nn.Module, ranks: Ranks) -> None:

@@ -13,8 +13,8 @@ from fewmax._core.exact.filters import Filter
 from fewmax._core.tables import Table, classes_of, drawn_ids, on_rows
 from fewmax._kernels.problem import Problem
 from fewmax._kernels.reference.scores import gather_rows
+from fewmax._ranks import MappedGradient
 from fewmax.distributed.placement import Placement, Route
-from fewmax.distributed.ranks import MappedGradient
 
 
 class ShardedTable(Table):

@@ -23,7 +23,7 @@ from torch.distributed.checkpoint.api import CheckpointException
 from fewmax._errors import InputError
 from fewmax._io.archive import Format
 from fewmax._io.files import locked, staging
-from fewmax.distributed.ranks import Ranks
+from fewmax._ranks import Ranks
 
 FORMAT = Format(name="fewmax-checkpoint", version=1, content="checkpoint")
 INDEX = "checkpoint.json"

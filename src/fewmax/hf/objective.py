@@ -19,13 +19,14 @@ from fewmax._kernels.reference.scores import (
     paired_scores,
     without_autocast,
 )
+from fewmax._ranks import MappedGradient
 from fewmax.candidates import Candidates
-from fewmax.distributed.ranks import MappedGradient
 from fewmax.functional import sampled_loss
 from fewmax.hf import noise
 from fewmax.hf.logits import Logits
 from fewmax.losses import ImportanceSampling, SampledSoftmax
 from fewmax.samplers import Sampler
+from fewmax.samplers.base import device_of
 from fewmax.samplers.default import DefaultSampler
 from fewmax.samplers.hard_negatives import BaseDraw
 
@@ -163,7 +164,7 @@ class Objective:
         # The sampler is no submodule, so it has not followed the model's moves or a resize.
         if self.sampler.num_classes != logits.num_classes:
             self.sampler = _resized(self.sampler, logits.num_classes)
-        if self.sampler._device() not in (None, labels.device):
+        if device_of(self.sampler) not in (None, labels.device):
             self.sampler.to(labels.device)
         Table(logits.weights[0], logits.bias).show_to(self.sampler)
         return self.sampler(labels, hidden=logits.hidden[0])

@@ -10,9 +10,11 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
+from fewmax import _torch_hooks
 from fewmax._checks import as_size
 from fewmax._compat import REPLICATE, never_compiled
-from fewmax._peers import SPARSE_TABLES, is_dtensor
+from fewmax._peers import is_dtensor
+from fewmax._torch_hooks.model_tables import SPARSE_TABLES
 from fewmax.hf.deferred import Deferred, Recorder, replaced
 from fewmax.hf.objective import Objective
 from fewmax.hf.self_check import check
@@ -131,6 +133,8 @@ class SampledForward:
         vars(self).update(state)
         if self.watch is not None:
             self.watch.forward = self
+        if self.objective is not None and self.objective.sparse:
+            _torch_hooks.install()
 
     @property
     def __wrapped__(self) -> Callable[..., Any]:
@@ -143,6 +147,7 @@ class SampledForward:
         self.watch = Watch(self, _body(self.model))
         vars(self.model).update({PATCH: self, REPLICATE: _refuse_replicas})
         if objective.sparse:
+            _torch_hooks.install()
             vars(self.model)[SPARSE_TABLES] = self._sparse_tables
 
     def stop(self) -> None:

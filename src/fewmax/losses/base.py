@@ -1,6 +1,7 @@
 """The base classes of losses, and helpers that they share."""
 
 from abc import ABC, abstractmethod
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -27,7 +28,8 @@ class Loss:
     omits_log_q: bool = False
     multi_label: bool = False
     log_z: float | str | None = None
-    _SETTINGS: tuple[str, ...] = ()  # the attributes that `repr` shows
+    fits_log_z = False  # whether a head may choose the fixed `log_z`
+    _SETTINGS: tuple[str, ...] = ()  # the constructor's arguments
 
     def correction(self, log_q: Tensor) -> Tensor:
         """What is added to a class's score, where the loss `omits_log_q`."""
@@ -42,7 +44,7 @@ class Loss:
         return log_probs
 
     def __repr__(self) -> str:
-        settings = ", ".join(f"{name}={getattr(self, name)!r}" for name in self._SETTINGS)
+        settings = ", ".join(f"{name}={value!r}" for name, value in settings_of(self).items())
         return f"{type(self).__name__}({settings})"
 
 
@@ -62,18 +64,6 @@ class SampledLoss(Loss, ABC):
             candidates: the draw, with its per-target fields flattened to (N,).
         """
 
-    def _smoothed(
-        self,
-        scores: Tensor,
-        noise: Tensor,
-        target: Tensor,
-        drawn: Candidates,
-        own: float,
-        shares: Tensor,
-    ) -> Tensor:
-        """The loss with a weight of `own` on the target, and of `shares` on the candidates."""
-        raise NotImplementedError
-
 
 class ExhaustiveLoss(Loss, ABC):
     """A loss on the scores of every class. A subclass defines `__call__`."""
@@ -81,6 +71,11 @@ class ExhaustiveLoss(Loss, ABC):
     @abstractmethod
     def __call__(self, scores: Tensor, target: Tensor) -> Tensor:
         """The loss of each example, (N,), from `scores` (N, V) and `target` (N,)."""
+
+
+def settings_of(loss: Loss) -> dict[str, Any]:
+    """The arguments that a built-in loss was made with."""
+    return {name: getattr(loss, name) for name in getattr(loss, "_SETTINGS", ())}
 
 
 def fused_formula(loss: Loss) -> Formula | None:

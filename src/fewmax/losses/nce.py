@@ -28,7 +28,7 @@ class NCE(SampledLoss):
     _SETTINGS = ("log_z",)
 
     def __init__(self, log_z: float | str | None = None) -> None:
-        self._fits_log_z, log_z = log_z is None, 0.0 if log_z is None else log_z
+        self.fits_log_z, log_z = log_z is None, 0.0 if log_z is None else log_z
         if isinstance(log_z, Real) and math.isfinite(log_z):
             log_z = float(log_z)
         elif log_z not in ("learned", "context"):
@@ -42,7 +42,7 @@ class NCE(SampledLoss):
             target_scores - candidates.target_log_q, noise_scores - candidates.log_q
         )
 
-    def _smoothed(
+    def smoothed(
         self,
         scores: Tensor,
         noise: Tensor,

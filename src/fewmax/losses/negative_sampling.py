@@ -23,7 +23,7 @@ class NegativeSampling(SampledLoss):
     ) -> Tensor:
         return logistic_loss(target_scores, noise_scores)
 
-    def _smoothed(
+    def smoothed(
         self,
         scores: Tensor,
         noise: Tensor,

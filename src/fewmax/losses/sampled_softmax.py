@@ -66,7 +66,7 @@ class SampledSoftmax(CandidateSoftmax):
         inputs = (target_scores, noise_scores, target, candidates)
         return self._with_penalty(-self._log_probs(*inputs)[:, 0], *inputs)
 
-    def _smoothed(
+    def smoothed(
         self,
         scores: Tensor,
         noise: Tensor,

@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fewmax._checks import can_read, is_gpu
+from fewmax import _torch_hooks
+from fewmax._checks import can_read, is_gpu, is_row_sparse
 from fewmax._compat import hooked_when_needed, never_compiled, without_compiler_import
 from fewmax._kernels import backends
 from fewmax._kernels.reference.updates import Update, decay_mark, decay_rows
@@ -41,6 +42,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], fused: bool, stochastic_rounding: bool
     ) -> None:
+        _torch_hooks.install()
         super().__init__(params, defaults)
         self._fused, self._stochastic_rounding = fused, stochastic_rounding
         self._with_idle_rows: set[Tensor] = set()
@@ -244,6 +246,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
         }
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
+        _torch_hooks.install()
         self._fused = getattr(self, "_fused", False)
         super().__setstate__(pickled)
         for group in self.param_groups:
@@ -251,10 +254,6 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
                 if saved := self.state.get(parameter):
                     self.state[parameter] = self._restored_state(saved, parameter, group)
         self._find_idle_rows()
-
-
-def is_row_sparse(grad: Tensor) -> bool:
-    return grad.is_sparse and grad.sparse_dim() == 1
 
 
 def can_fuse(parameter: Tensor, grad: Tensor) -> bool:

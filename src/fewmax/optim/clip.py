@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn.utils import get_total_norm
 
-from fewmax._checks import can_read
+from fewmax._checks import can_read, is_row_sparse
 from fewmax._compat import never_compiled, norms_of, scale_each
 from fewmax._kernels import backends
 from fewmax._kernels.reference.backend import Backend
 from fewmax._peers import Peers, is_dtensor, peers_of
-from fewmax.optim.base import is_row_sparse
 
 
 @never_compiled
@@ -90,7 +89,7 @@ def _merged_values(parameters: list[Tensor]) -> list[Tensor]:
         elif grad.is_sparse:
             parameter.grad = grad.coalesce()
             values.append(parameter.grad.values())
-        else:  # a shard's own norm is wanted here
+        else:  # `get_total_norm` would span the ranks for a shard's own `grad` object
             values.append(grad.detach() if peers_of(parameter) else grad)
     for backend, grads in tables.items():
         merged, sums = backend.merge_rows(list(grads.values()))

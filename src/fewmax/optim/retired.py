@@ -6,8 +6,8 @@ other classes. A row that has a gradient, as an input of a tied embedding may, s
 
 import functools
 import weakref
-from collections.abc import Iterable
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,23 +28,21 @@ class RetiredRows(NamedTuple):
     numbers: Tensor
 
 
-class Owner(Protocol):
-    def _retired_by_table(self) -> dict[Tensor, RetiredRows]: ...
-
-
 Kept = list[tuple[Tensor, Tensor, Tensor]]  # a parameter, row numbers, and the values there
-_owners: weakref.WeakSet[Owner] = weakref.WeakSet()
+Find = Callable[[Any], dict[Tensor, RetiredRows]]
+_owners: weakref.WeakKeyDictionary[object, Find] = weakref.WeakKeyDictionary()
 _kept_in_step: weakref.WeakKeyDictionary[Optimizer, Kept] = weakref.WeakKeyDictionary()
 
 
-def watch(owner: Owner) -> None:
-    _owners.add(owner)
+def watch(owner: object, find: Find) -> None:
+    """While `owner` lives, every step asks `find(owner)` for the retired rows of its tables."""
+    _owners[owner] = find
     _hook_other_optimizers()
 
 
 def by_table() -> dict[Tensor, RetiredRows]:
-    owners = list(_owners) if _owners else []
-    return {table: rows for owner in owners for table, rows in owner._retired_by_table().items()}
+    owners = list(_owners.items()) if _owners else []
+    return {table: rows for owner, find in owners for table, rows in find(owner).items()}
 
 
 @torch.no_grad()

@@ -68,12 +68,13 @@ class Sampler(nn.Module, ABC):
     Attributes:
         reads_targets: the draw depends on the targets, so a head hands it padding as an id that
             is out of range, even where `ignore_index` is a class.
+        reads_hidden: the draw may use the values of `hidden`, so a head zeroes those of padding.
     """
 
     reads_targets = False
-    _reads_hidden = True  # its values, and not only its shape
+    reads_hidden = True
     _retired: Tensor | None = None  # for a subclass to keep what `observe_retired` gets
-    _num_retired = 0  # by the last head that changed its retired classes
+    num_retired = 0  # by the last head that changed its retired classes
 
     def __init__(self, num_classes: int, num_samples: int) -> None:
         super().__init__()
@@ -146,24 +147,22 @@ class Sampler(nn.Module, ABC):
     def log_prior(self) -> Tensor:
         """The log-frequency of each class as a target, (V,), where a head's bias starts."""
         size = self.num_classes
-        return torch.full((size,), -math.log(size), dtype=torch.float32, device=self._device())
+        return torch.full((size,), -math.log(size), dtype=torch.float32, device=device_of(self))
 
     def extra_repr(self) -> str:
         return f"{self.num_classes}, num_samples={self.num_samples}"
 
     @property
-    def _reads_table(self) -> bool:
+    def reads_table(self) -> bool:
+        """Whether a head must call `observe_table`."""
         return self._defines("observe_table")
 
     def _defines(self, method: str) -> bool:
         return getattr(type(self), method) is not getattr(Sampler, method)
 
-    def _with_num_samples(self, num_samples: int) -> "Sampler | None":
-        """A copy with another k, where that can be chosen."""
+    def with_num_samples(self, num_samples: int) -> "Sampler | None":
+        """A copy with another k, for `diagnose` to compare, or None where k cannot be chosen."""
         return None
-
-    def _device(self) -> torch.device | None:
-        return next((table.device for table in self.buffers()), None)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Move the buffers to the new device, and ignore any cast."""
@@ -182,6 +181,11 @@ class Sampler(nn.Module, ABC):
         if device.type == "meta":
             self._tables_before_meta[name] = table
         return table.to(device)
+
+
+def device_of(sampler: Sampler) -> torch.device | None:
+    """None for a sampler without buffers, which draws on any device."""
+    return next((buffer.device for buffer in sampler.buffers()), None)
 
 
 def checked_ids(ids: Tensor, num_classes: int) -> Tensor:

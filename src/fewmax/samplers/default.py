@@ -21,7 +21,7 @@ MIN_CLUSTERED, MIN_CLUSTERED_WIDE, WIDE = 1 << 18, 1 << 20, 256
 class _Flat(Sampler):
     """Independent uniform draws, from no tables."""
 
-    _reads_hidden = False
+    reads_hidden = False
 
     def forward(
         self,

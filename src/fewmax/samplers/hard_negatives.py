@@ -105,12 +105,12 @@ class HardNegatives(Sampler):
         return self.num_classes >= MIN_CLUSTERED
 
     @property
-    def _reads_hidden(self) -> bool:  # type: ignore[override]
-        return self.base._reads_hidden
+    def reads_hidden(self) -> bool:  # type: ignore[override]
+        return self.base.reads_hidden
 
     @property
-    def _reads_table(self) -> bool:
-        return self.base._reads_table
+    def reads_table(self) -> bool:
+        return self.base.reads_table
 
     def _without_draw(self, target: Tensor) -> Candidates:
         """What `forward` stands for where the pool is every class, at no cost."""
@@ -119,8 +119,8 @@ class HardNegatives(Sampler):
         unused = nothing.new_empty(()).expand(target.shape)
         return BaseDraw(target.new_empty(0), nothing, unused, sampler=self, generator=None)
 
-    def _with_num_samples(self, num_samples: int) -> Sampler | None:
-        base = self.base._with_num_samples(num_samples) if self._has_clusters else None
+    def with_num_samples(self, num_samples: int) -> Sampler | None:
+        base = self.base.with_num_samples(num_samples) if self._has_clusters else None
         if base is None:  # without clusters the base draw is not used
             return None
         resized = self._around(base)

@@ -71,7 +71,7 @@ class InBatch(CountingSampler):
         negatives = (self._is_class(target).sum() - 1).clamp(min=0)
         return self._log_q(ids, negatives, 0 if self.training else UNSEEN_COUNT)
 
-    def _with_num_samples(self, num_samples: int) -> None:
+    def with_num_samples(self, num_samples: int) -> None:
         return None  # the batch sets it
 
     def _log_q(self, ids: Tensor, negatives: Tensor, least: float) -> Tensor:

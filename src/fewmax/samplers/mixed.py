@@ -39,8 +39,8 @@ class Mixed(Sampler):
         self.reads_targets = any(part.reads_targets for part in parts)
 
     @property
-    def _reads_hidden(self) -> bool:  # type: ignore[override]
-        return any(part._reads_hidden for part in self.parts)
+    def reads_hidden(self) -> bool:  # type: ignore[override]
+        return any(part.reads_hidden for part in self.parts)
 
     def log_q(self, ids: Tensor) -> Tensor:
         return functools.reduce(torch.logaddexp, (part.log_q(ids) for part in self.parts))
@@ -74,12 +74,12 @@ class Mixed(Sampler):
         return str(self.num_classes)
 
     @property
-    def _reads_table(self) -> bool:
-        return type(self) is not Mixed or any(part._reads_table for part in self.parts)
+    def reads_table(self) -> bool:
+        return type(self) is not Mixed or any(part.reads_table for part in self.parts)
 
-    def _with_num_samples(self, num_samples: int) -> Sampler | None:
+    def with_num_samples(self, num_samples: int) -> Sampler | None:
         factor, old = num_samples / self.num_samples, self.parts
-        new = [part._with_num_samples(max(1, round(factor * part.num_samples))) for part in old]
+        new = [part.with_num_samples(max(1, round(factor * part.num_samples))) for part in old]
         parts = (resized or copy.deepcopy(part) for resized, part in zip(new, old, strict=True))
         return Mixed(*parts) if any(new) else None
 

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 
 from fewmax._checks import as_size
 from fewmax._compat import is_transforming, own_buffers, write_count
-from fewmax.samplers.base import LOCK, Sampler, moved_flags
+from fewmax.samplers.base import LOCK, Sampler, device_of, moved_flags
 
 MAX_CLASSES = 2**31 - 1  # the tables keep ids in int32
 HALF_ROUNDING = 2**-7  # twice the relative error of a cast to bfloat16
@@ -35,7 +35,7 @@ class StoredSampler(Sampler):
     tables if they are invalid. Either way Q is that of the draws.
     """
 
-    _reads_hidden = False
+    reads_hidden = False
     _TABLES: ClassVar[tuple[str, ...]]  # the names of the tables
     _STORED: ClassVar[tuple[str, ...]]  # and of the buffers
 
@@ -72,7 +72,7 @@ class StoredSampler(Sampler):
             return
         self._refresh()
         with LOCK:
-            device, self._retired = self._device(), retired
+            device, self._retired = device_of(self), retired
             try:
                 self._move_tables(torch.device("cpu"))
                 self._leave_out_retired()
@@ -83,13 +83,13 @@ class StoredSampler(Sampler):
         self._refresh()  # for compiled calls, which cannot
         return super().train(mode)
 
-    def _with_num_samples(self, num_samples: int) -> Sampler | None:
+    def with_num_samples(self, num_samples: int) -> Sampler | None:
         return self._copy_with(num_samples=num_samples)
 
     @torch.inference_mode(False)
     def _copy_with(self, **sizes: int) -> Self:
         resized = copy.deepcopy(self)
-        resized._resize(self._device(), **sizes)
+        resized._resize(device_of(self), **sizes)
         return resized
 
     def _resize(self, device: torch.device | None, **sizes: int) -> None:

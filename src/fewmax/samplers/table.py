@@ -109,7 +109,7 @@ class TableSampler(StoredSampler):
         except UnusableState:  # the strata of an averaged state cannot always be found again
             self._build_tables(self._frequencies())
 
-    def _with_num_samples(self, num_samples: int) -> Sampler | None:
+    def with_num_samples(self, num_samples: int) -> Sampler | None:
         return self._copy_with(num_samples=num_samples, _most_samples=num_samples)
 
     def _stored(self) -> tuple[Tensor, ...]:

@@ -134,6 +134,7 @@ def _first_loss_and_true_logits(
             f"sampled_values has {tuple(ids.shape)} candidates and {tuple(true_log_q.shape)} true "
             f"counts; expected ({num_sampled},) and {tuple(labels.shape)}"
         )
+    removes_hits = isinstance(loss, losses.SampledLogistic) or getattr(loss, "remove_hits", False)
     first = sampled_loss(
         inputs,
         weights,
@@ -141,7 +142,7 @@ def _first_loss_and_true_logits(
         Candidates(ids, log_q, true_log_q[:, 0]),
         loss=loss,
         bias=biases,
-        exclude=labels[:, 1:] if num_true > 1 and loss._formula().removes_hits else None,
+        exclude=labels[:, 1:] if num_true > 1 and removes_hits else None,
         sparse=sparse,
         reduction="none",
     )

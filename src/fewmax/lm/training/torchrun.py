@@ -20,8 +20,8 @@ from fewmax._app.devices import parse_device, resolve_device
 from fewmax._app.system import launched_rank
 from fewmax._errors import InputError, option
 from fewmax._peers import is_running
+from fewmax._ranks import Ranks
 from fewmax.distributed import DataParallel
-from fewmax.distributed.ranks import Ranks
 from fewmax.lm.job import Job, Result
 
 DEFAULT_TIMEOUT_SECONDS = 120

@@ -5,33 +5,52 @@ model's tables, and their rows are exchanged as under `DataParallel`.
 """
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fewmax._compat import ddp_ignored_names, is_joining, let_ddp_reduce_nothing, never_compiled
-from fewmax.distributed.data_parallel import DataParallel
-from fewmax.distributed.model_tables import INSTEAD_OF_JOIN, ModelTables
-from fewmax.distributed.ranks import Ranks
-from fewmax.head import Head
+from fewmax._compat import (
+    DDP_IGNORED,
+    ddp_ignored_names,
+    is_joining,
+    let_ddp_reduce_nothing,
+    never_compiled,
+)
+from fewmax._ranks import Ranks
+from fewmax._torch_hooks.model_tables import INSTEAD_OF_JOIN, ModelTables, head_tables
 
 _tables_of = WeakIdKeyDictionary()  # each DDP that needs them
 
 
+def notice_ddp(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    """Frameworks build DDP themselves, and a module is told nothing when it is wrapped."""
+    # Around a model without dense parameters, fewmax's `DataParallel` skips DDP's constructor.
+    is_ddp = isinstance(parent, DistributedDataParallel) and "process_group" in vars(parent)
+    if is_ddp and name == "module" and module is not None:
+        take_over_tables(cast(DistributedDataParallel, parent), module)
+
+
+def hide_shards_from_lightning(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    """Outside `fit` it builds no DDP, and would copy the first rank's shard over the others."""
+    if module is None or not hasattr(type(parent), "validation_step"):
+        return
+    for prefix, part in module.named_modules(prefix=name):
+        if (tables := head_tables(part)) and tables.shards:
+            shards = {f"{prefix}.weight", f"{prefix}.bias"}
+            setattr(parent, DDP_IGNORED, shards.union(getattr(parent, DDP_IGNORED, ())))
+
+
 def take_over_tables(ddp: DistributedDataParallel, module: nn.Module) -> None:
     """Called from DDP's constructor. A model that DDP can handle by itself is left to it."""
-    if isinstance(ddp, DataParallel) and not ddp._has_dense:  # it skips DDP's constructor
-        return
-    heads = [part for part in module.modules() if isinstance(part, Head)]
     tables = ModelTables(module)
-    if not (heads or tables.of_heads) or (ignored := ddp_ignored_names(ddp)) is None:
+    if not (tables.dense or tables.of_heads) or (ignored := ddp_ignored_names(ddp)) is None:
         return
     left_to_user = {p for name, p in module.named_parameters() if name in ignored}
     tables.sparse -= left_to_user
-    dense = {head.weight for head in heads} - tables.outside_ddp - left_to_user
+    dense = tables.dense - left_to_user
     if sizes := [(weight, len(weight)) for weight in dense if weight.requires_grad]:
         ddp.register_forward_pre_hook(functools.partial(_check_not_resized, sizes))
     needy = [p for p in tables.of_heads - left_to_user if p.requires_grad or p in tables.shards]
@@ -42,7 +61,7 @@ def take_over_tables(ddp: DistributedDataParallel, module: nn.Module) -> None:
         ddp.register_forward_pre_hook(_before_forward)
 
 
-def _check_not_resized(sizes: list[tuple[nn.Parameter, int]], *_: Any) -> None:
+def _check_not_resized(sizes: list[tuple[torch.Tensor, int]], *_: Any) -> None:
     """DDP would go on without averaging that table's gradient."""
     if any(weight.shape[0] != rows for weight, rows in sizes):
         raise RuntimeError("a head with dense gradients has been resized; wrap the model again")

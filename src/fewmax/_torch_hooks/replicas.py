@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from fewmax._checks import is_row_sparse
 from fewmax._compat import row_sparse
 from fewmax._kernels import backends
 from fewmax._kernels.reference.scores import widen
-from fewmax.distributed.ranks import Ranks
-from fewmax.optim.base import is_row_sparse
+from fewmax._ranks import Ranks
 
 # What a rank sends in place of a number of rows.
 NO_GRADIENT, DENSE = -1, -2

@@ -1,7 +1,9 @@
 """What DDP must leave alone in a model, and what keeps that in step instead."""
 
+import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import chain
 
 import torch
@@ -9,17 +11,31 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fewmax._compat import after_backward, backward_pass_id
-from fewmax._heads.base import HeadBase
-from fewmax._peers import SPARSE_TABLES, link
-from fewmax.distributed.ranks import Ranks
-from fewmax.distributed.replicas import average_gradients
-from fewmax.distributed.sharded_head import ShardedHead
-from fewmax.head import Head
-from fewmax.losses import SampledLoss
+from fewmax._peers import link
+from fewmax._ranks import Ranks
+from fewmax._torch_hooks.replicas import average_gradients
 from fewmax.samplers import Sampler
 
 INSTEAD_OF_JOIN = "give a rank that has run out of data a batch whose targets are all ignore_index"
+# An attribute of a patched Hugging Face model: a function that gives its sparse tables.
+SPARSE_TABLES = "_fewmax_sparse_tables"
 _hooks = WeakIdKeyDictionary()  # of parameters
+
+
+@dataclass(frozen=True, kw_only=True)
+class HeadTables:
+    """A head's weight and bias, by the kind of gradient that they get."""
+
+    dense: Sequence[Tensor] = ()
+    sparse: Sequence[Tensor] = ()
+    shards: Sequence[Tensor] = ()
+
+
+@functools.singledispatch
+def head_tables(module: nn.Module) -> HeadTables | None:
+    """None for a module that is no head. The heads lie above this package, so they register."""
+    find = vars(module).get(SPARSE_TABLES)
+    return None if find is None else HeadTables(sparse=find())
 
 
 class ModelTables:
@@ -31,12 +47,16 @@ class ModelTables:
 
     def __init__(self, module: nn.Module, more_sparse: Iterable[Tensor] = ()) -> None:
         self._module, parts = module, list(module.modules())
-        self.shards = {p for part in parts if isinstance(part, ShardedHead) for p in part._shards()}
-        self.sparse = set(more_sparse).union(*map(_sparse_tables, parts)) - self.shards
+        self._heads = {part: tables for part in parts if (tables := head_tables(part))}
+        heads = self._heads.values()
+        embeddings = (part for part in parts if isinstance(part, nn.Embedding | nn.EmbeddingBag))
+        self.shards = {shard for head in heads for shard in head.shards}
+        self.sparse = {*more_sparse, *(layer.weight for layer in embeddings if layer.sparse)}
+        self.sparse = self.sparse.union(*(head.sparse for head in heads)) - self.shards
         # The tables that a head trains. DDP could take those that are only embeddings, over gloo.
-        self.of_heads = {p for part in parts for p in _head_tables(part)} & (
-            self.sparse | self.shards
-        )
+        trained = {table for head in heads for table in (*head.dense, *head.sparse, *head.shards)}
+        self.of_heads = trained & (self.sparse | self.shards)
+        self.dense = trained - self.of_heads
         # DDP would send the samplers' buffers, which have V entries, at every step.
         buffers = (part.buffers() for part in parts if isinstance(part, Sampler))
         self.outside_ddp = self.sparse.union(self.shards, *buffers)
@@ -74,9 +94,10 @@ class ModelTables:
                 earlier.remove()
             _hooks[parameter] = parameter.register_post_accumulate_grad_hook(self._on_gradient)
             weakref.finalize(wrapper, _hooks[parameter].remove)
-        for part in module.modules():  # a head passes its link on to a new sampler
-            if isinstance(part, HeadBase | Sampler) and not isinstance(part, ShardedHead):
-                link(part, ranks)
+        # A head passes its link on to a new sampler. A sharded one has ranks of its own.
+        replicas = [head for head, tables in self._heads.items() if not tables.shards]
+        for part in [*replicas, *(part for part in module.modules() if isinstance(part, Sampler))]:
+            link(part, ranks)
 
     def _on_gradient(self, parameter: Tensor) -> None:
         """Called for dense parameters too, since a rank may touch no table."""
@@ -89,20 +110,6 @@ class ModelTables:
     def _average(self) -> None:
         changed, self._changed = self._changed, set()
         average_gradients(self._reduced, [each in changed for each in self._reduced], self._ranks)
-
-
-def _sparse_tables(part: nn.Module) -> list[Tensor]:
-    if isinstance(part, nn.Embedding | nn.EmbeddingBag) and part.sparse:
-        return [part.weight]
-    if isinstance(part, Head) and part.sparse and isinstance(part.loss, SampledLoss):
-        return _head_tables(part)
-    return list(vars(part).get(SPARSE_TABLES, tuple)())
-
-
-def _head_tables(part: nn.Module) -> list[Tensor]:
-    if isinstance(part, Head):
-        return [part.weight] if part.bias is None else [part.weight, part.bias]
-    return list(vars(part).get(SPARSE_TABLES, tuple)())
 
 
 def _check_same_sizes(tensors: dict[str, Tensor], ranks: Ranks) -> None:

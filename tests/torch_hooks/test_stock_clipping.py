@@ -9,9 +9,14 @@ from torch import nn
 
 import fewmax
 from fewmax import _compat
-from fewmax._kernels import backends, sparse_ops
+from fewmax._torch_hooks import install, sparse_ops
 
 ORDERS = [2, 1, 3.5, math.inf, 0, -1, -math.inf]
+
+
+@pytest.fixture(autouse=True)
+def hooks():
+    install()
 
 
 def sparse(ids, *shape, dtype=torch.float32):
@@ -128,25 +133,8 @@ def test_what_would_not_be_sparse_is_refused():
 
 @pytest.mark.filterwarnings("error")
 def test_the_kernels_can_be_registered_again_and_cover_every_device():
-    importlib.reload(sparse_ops).register(backends.select)
+    importlib.reload(sparse_ops).register()
     assert torch.linalg.vector_norm(torch.tensor([3.0, 0, -4]).to_sparse(), math.inf) == 4
     for name in ("linalg_vector_norm", "clamp_", "clamp_min_", "clamp_max_"):
         for key in ("SparseCUDA", "SparseMPS"):
             assert torch._C._dispatch_has_kernel_for_dispatch_key(f"aten::{name}", key)
-
-
-def test_torchs_total_norm_is_told_from_other_callers():
-    seen = []
-
-    class Watched(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, func, types, args=(), kwargs=None):
-            if func is torch.linalg.vector_norm:
-                seen.append(_compat.is_in_stock_clipping())
-            with _compat.without_torch_function():
-                return func(*args, **kwargs or {})
-
-    tensor = torch.ones(2).as_subclass(Watched)
-    assert type(torch.linalg.vector_norm(tensor)) is torch.Tensor
-    nn.utils.get_total_norm(tensor)
-    assert seen == [False, True]

@@ -1,0 +1,34 @@
+"""What fewmax changes in torch for the whole process. docs/hooks.md describes it for users."""
+
+import functools
+
+import torch
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from fewmax._compat import wrap_total_norm
+from fewmax._torch_hooks import ddp, shard_norms, sparse_ops
+
+
+def install(*, has_shards: bool = False) -> None:
+    """Let torch's clipping and DDP take sparse tables. Calling it again changes nothing.
+
+    Args:
+        has_shards: also make torch's clipping take the norm of a table that is split across ranks.
+    """
+    if torch.compiler.is_compiling():
+        return
+    _hook_sparse_tables()
+    if has_shards:
+        _hook_shards()
+
+
+@functools.cache
+def _hook_sparse_tables() -> None:
+    sparse_ops.register()
+    register_module_module_registration_hook(ddp.notice_ddp)
+
+
+@functools.cache
+def _hook_shards() -> None:
+    wrap_total_norm(shard_norms.total_norm)
+    register_module_module_registration_hook(ddp.hide_shards_from_lightning)

@@ -65,7 +65,10 @@ nav:
   - Reference:
       - api.md
       - commands.md
+      - edge-cases.md
+      - text.md
       - formats.md
+      - hooks.md
       - mathematics.md
       - benchmarks.md
   - Development:

@@ -20,7 +20,7 @@ def test_both_languages_have_the_same_code_figures_formulas_and_pictures():
         return (
             [ast.dump(ast.parse(block)) for block in code],
             [re.findall(r"\d+(?:\.\d+)?", block) for block in code],  # those of comments too
-            re.findall(r"^    \S.*", CODE.sub("", page), re.M),
+            re.findall(r"```math\n(.*?)```", page, re.S),
             re.findall(r"\(lesson/(.*?)\)", page),
         )
 

@@ -82,14 +82,15 @@ def commands() -> str:
     for name, command in surface.commands():
         if hasattr(command, "commands"):
             continue
-        rows = ["| argument | default | meaning |", "|---|---|---|"]
+        items = []
         for each in command.params:
             label = each.opts[0] if each.param_type_name == "option" else each.metavar
             label = label.strip("[]")
             is_unset = each.default is None or each.default is False or each.default == ""
-            default = "required" if each.required else "" if is_unset else f"`{each.default}`"
-            rows.append(f"| `{label}` | {default} | {escaped(each.help or '')} |")
-        parts += [f"## `{name}`", escaped(inspect.cleandoc(command.help)), "\n".join(rows)]
+            default = "" if is_unset else f" (default: `{each.default}`)"
+            note = " (required)" if each.required else default
+            items.append(f"- `{label}`{note}: {escaped(each.help or '')}")
+        parts += [f"## `{name}`", escaped(inspect.cleandoc(command.help)), "\n".join(items)]
     return "\n\n".join(parts) + "\n"
 
 

@@ -20,7 +20,8 @@ ROOT_PAGES = ("README.md", "README.zh-CN.md", "CHANGELOG.md", "CONTRIBUTING.md")
 
 
 def formula(source: str, *_: Any, **__: Any) -> str:
-    return f'<div class="formula">{convert(source, display="block")}</div>'
+    spaced = re.sub(r"\\(log|exp) ", r"\\\1\\, ", source)  # or "log Z" comes out as "logZ"
+    return f'<div class="formula">{convert(spaced, display="block")}</div>'
 
 
 def on_config(config: MkDocsConfig) -> None:

@@ -336,18 +336,6 @@ def constant_for_compiler(function: Callable[Arguments, Result]) -> Callable[Arg
     return function
 
 
-def replace_by_constructor(*named_tuples: Any) -> None:
-    """The compiler of torch 2.11 cannot carry what `_replace` makes across a graph break."""
-    if import_module("torch").__version__ >= "2.13":
-        return
-
-    def replace(self: Any, **changes: Any) -> Any:
-        return type(self)(**(dict(zip(self._fields, self, strict=True)) | changes))
-
-    for named_tuple in named_tuples:
-        named_tuple._replace = replace
-
-
 def hooked_when_needed(func: Callable[..., Any]) -> Any:
     """`Optimizer.profile_hook_step`, which costs a tenth of a small step, only where it matters."""
     import torch

@@ -100,7 +100,8 @@ class Head(FullySharded, Catalogue, ExactMethods):
         transform = checked_transform(first, softcap, cosine, margin, angular_margin) or PLAIN
         options = (ignore_index, reduction, backend, label_smoothing)
         super().__init__(in_features, num_classes, loss, sampler, *options)
-        self.scale, self.softcap, self.cosine, self.margin, self.angular_margin = transform[:5]
+        self.scale, self.softcap, self.cosine = transform.scale, transform.softcap, transform.cosine
+        self.margin, self.angular_margin = transform.margin, transform.angular_margin
         self.sparse, self._given_scale = sparse, None if first is None else transform.scale
         if isinstance(scale, nn.Parameter):
             self.scale = scale

@@ -81,11 +81,22 @@ def loss_step(
     target, ids = torch.empty(n).long(), torch.empty((n, k) if per_example else k).long()
     removed = torch.empty(n, k).bool() if n < 999 else None
     candidates = Candidates(ids, ids.float(), target.float(), target, removed)
-    tables = (weight, torch.empty(classes) if bias else None)
-    log_z, formula = target.float() if loss.log_z else None, fused_formula(loss)
-    settings = (loss, formula, False, -100, reduction)
-    problem = Problem(hidden, *tables, log_z, target, candidates, *settings, num_classes=classes)
-    posed = arguments.make_arguments(problem._replace(**options))
+    log_z = target.float() if loss.log_z else None
+    problem = Problem(
+        hidden=hidden,
+        weight=weight,
+        bias=torch.empty(classes) if bias else None,
+        log_z=log_z,
+        target=target,
+        candidates=candidates,
+        loss=loss,
+        formula=fused_formula(loss),
+        ignore_index=-100,
+        reduction=reduction,
+        num_classes=classes,
+        **options,
+    )
+    posed = arguments.make_arguments(problem)
     value, saved = autograd.forward(posed._replace(product_dtype=dtype))
     wanted = arguments.Wanted(True, True, bias, log_z is not None)
     return autograd.backward(value, posed.hidden, weight, saved, wanted, k, sparse=bias or n > 999)
@@ -113,8 +124,10 @@ def update_step(rule, shape, dtype=torch.float32, sparse=True, scaled=False, sto
         rows, values = torch.empty(1, 999).long(), parameter.new_empty(999, *shape[1:])
         grad = torch.sparse_coo_tensor(rows, values, shape, check_invariants=False)
     group = {"lr": number if scaled else 1, "betas": (0, 0.999), "eps": 1e-8, "weight_decay": 0}
-    scaling = [number if scaled else None] * 2
-    updates.update_rows([Update(rule, parameter, grad, state, group, *scaling)])
+    scaling = {"grad_scale": number, "found_inf": number} if scaled else {}
+    updates.update_rows(
+        [Update(rule=rule, parameter=parameter, grad=grad, state=state, group=group, **scaling)]
+    )
 
 
 def merge_step(dim):
@@ -136,8 +149,10 @@ def screening_step(n, d, classes, dtype, skipped=1, probes=0, retires=False, tra
     hidden, weight = torch.empty(n, d, dtype=dtype), torch.empty(classes, d)
     visits, gone, asked = (torch.empty(n, *tail).long() for tail in ([1], [skipped], [probes]))
     retired, seed = torch.empty(classes).bool() if retires else None, torch.empty(()).long()
-    factors = Factors(hidden, weight, torch.empty(classes), transform=transform)
-    strata, _ = scan.scan(factors, Pool(256, None, visits, gone, asked, retired=retired), seed)
+    factors = Factors(hidden=hidden, weight=weight, bias=torch.empty(classes), transform=transform)
+    strata, _ = scan.scan(
+        factors, Pool(width=256, visits=visits, skipped=gone, probes=asked, retired=retired), seed
+    )
     choice.choose(strata, 32, asked, seed)
 
 
@@ -177,7 +192,12 @@ def every_kernel():
     loss_step(losses.NCE(log_z=1), 3, 5000, 3 * 10**9, 1, brain, per_example=True)
     loss_step(losses.GBCE(), 3, 1, 9, 5, half, True, bias=False, reduction="sum")
     loss_step(losses.BlackOut(), 8192, 512, 10**7, 8192, brain, bias=False)
-    every = {"transform": ScoreTransform(30.0, 20.0, True, 0.1, 0.4), "label_smoothing": 0.1}
+    every = {
+        "transform": ScoreTransform(
+            scale=30.0, softcap=20.0, cosine=True, margin=0.1, angular_margin=0.4
+        ),
+        "label_smoothing": 0.1,
+    }
     loss_step(losses.SampledSoftmax(), 8192, 512, 10**7, 8192, brain, **every)
     for loss, per_example in itertools.product((losses.SampledSoftmax(), losses.NCE()), (0, 1)):
         for k, dtype in ((1024, brain), (2048, single), (3001, half)):
@@ -199,7 +219,7 @@ def every_kernel():
     draw_step(stratified=False)
     screening_step(1, 1, 1, half, skipped=0, probes=1)
     for dim in (128, 1100):
-        options = ScoreTransform(30.0, 20.0, True, inner_bias=True)
+        options = ScoreTransform(scale=30.0, softcap=20.0, cosine=True, inner_bias=True)
         screening_step(1024, dim, 4 * 10**6, single, 50, 3, retires=True, transform=options)
     partition_step()
     word2vec_step(112, is_cbow=False, has_offsets=False)

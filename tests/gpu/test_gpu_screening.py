@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pytest
 import torch
@@ -16,11 +16,16 @@ from fewmax._kernels import backends
 from fewmax._kernels.problem import Factors
 from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import ScoreTransform
-from fewmax._kernels.strata import NONE, Chosen, Pool, Strata
+from fewmax._kernels.strata import NONE, Pool, Strata
 
 WIDTH = 16
 ROUNDING = 0.04  # of a score near 1 in bfloat16. The interpreter truncates, where a card rounds
 NOTHING = torch.zeros(1, 0, dtype=torch.long)
+
+
+def moved(record, device):
+    tensors = {name: x.to(device) for name, x in vars(record).items() if torch.is_tensor(x)}
+    return replace(record, **tensors)
 
 
 @dataclass
@@ -38,20 +43,20 @@ class Screen:
         skipped = lists.pop("skipped", NOTHING).expand(count, -1)
         lists.setdefault("visits", torch.zeros(count, 1).long())
         lists.update(skipped=skipped, probes=probes.expand(count, -1))
-        pool = Pool(width, None, **{name: x.to(self.device) for name, x in lists.items()})
-        tensors = [None if x is None else x.to(self.device) for x in (hidden, weight, bias)]
-        factors, seed = Factors(*tensors, transform=transform), torch.tensor(seed).to(self.device)
+        pool = Pool(width=width, **{name: x.to(self.device) for name, x in lists.items()})
+        factors = Factors(hidden=hidden, weight=weight, bias=bias, transform=transform)
+        factors, seed = moved(factors, self.device), torch.tensor(seed).to(self.device)
         with self.refusing_syncs():
             strata, probed = self.backend.scan(factors, pool, seed)
         assert 0 <= strata.winners.min() <= strata.winners.max() < size
-        return Strata(*(field.cpu() for field in strata)), probed.cpu().double()
+        return moved(strata, "cpu"), probed.cpu().double()
 
     def choose(self, strata, count, asked=NOTHING):
-        asked = asked.expand(len(strata.masses), -1)
-        *fields, asked, seed = (x.to(self.device) for x in (*strata, asked, torch.tensor(5)))
+        asked = asked.expand(len(strata.masses), -1).to(self.device)
+        strata, seed = moved(strata, self.device), torch.tensor(5).to(self.device)
         with self.refusing_syncs():
-            chosen = self.backend.choose(Strata(*fields), count, asked, seed)
-        return Chosen(*(field.cpu() for field in chosen))
+            chosen = self.backend.choose(strata, count, asked, seed)
+        return moved(chosen, "cpu")
 
 
 @pytest.fixture(params=["triton", "torch"])
@@ -220,9 +225,12 @@ def test_chosen_classes_are_as_frequent_as_their_q(screen):
     levels, masses = torch.linspace(0, 2, size).roll(7).expand(count, -1), torch.ones(count, size)
     masses[:, 3], masses[:, 11], masses[:, 12] = 0, 1000, 30
     winners = torch.arange(size).expand(count, -1)
-    strata = Strata(levels, masses, winners.int(), torch.full_like(masses, 0.5))
-    ids, log_q, groups, log_scales = screen.choose(strata, kept, winners)
-    q = masses * (levels - log_scales).exp()
+    strata = Strata(
+        levels=levels, masses=masses, winners=winners.int(), chances=torch.full_like(masses, 0.5)
+    )
+    chosen = screen.choose(strata, kept, winners)
+    ids, log_q, groups = chosen.ids, chosen.log_q, chosen.groups
+    q = masses * (levels - chosen.log_scales).exp()
     assert q[0, [3, 11, 12]].tolist() == pytest.approx([0, 1, 1], abs=1e-5)
     torch.testing.assert_close(q.new_zeros(count, kept).scatter_add(1, groups, q), q[:, :kept] ** 0)
     assert (groups.gather(1, ids) == torch.arange(kept)).all()
@@ -232,9 +240,9 @@ def test_chosen_classes_are_as_frequent_as_their_q(screen):
 
 def test_more_places_than_strata_keep_every_winner(screen):
     strata, _ = screen.scan(*tables(count=2, size=11))
-    ids, log_q, *_ = screen.choose(strata, 150)
-    assert ids.sort().values[:, -12:].tolist() == [[NONE, *range(11)]] * 2
-    assert log_q.abs().max() < 1e-5
+    chosen = screen.choose(strata, 150)
+    assert chosen.ids.sort().values[:, -12:].tolist() == [[NONE, *range(11)]] * 2
+    assert chosen.log_q.abs().max() < 1e-5
 
 
 def test_a_small_batch_fills_a_card(device, monkeypatch):
@@ -245,9 +253,13 @@ def test_a_small_batch_fills_a_card(device, monkeypatch):
     for module in (rounding, kernels):
         monkeypatch.setattr(module, "launch", lambda kernel, grid, *_: grids.append(grid))
     with torch.device("meta"):
-        lists = (torch.empty(1024, *tail).long() for tail in ([1], [1, 2], [0]))
-        factors = Factors(torch.empty(1024, 64), torch.empty(50_000, 64))
-        kernels.scan(factors, Pool(256, None, *lists), torch.empty(()).long())
+        visits, skipped, probes = (torch.empty(1024, *tail).long() for tail in ([1], [1, 2], [0]))
+        factors = Factors(hidden=torch.empty(1024, 64), weight=torch.empty(50_000, 64))
+        kernels.scan(
+            factors,
+            Pool(width=256, visits=visits, skipped=skipped, probes=probes),
+            torch.empty(()).long(),
+        )
     assert max(math.prod(grid) for grid in grids if len(grid) == 2) >= 3 * 132
 
 
@@ -282,8 +294,12 @@ def test_offsets_past_two_to_the_31(device, huge_table, monkeypatch):
     monkeypatch.setattr(kernels, "EXAMPLES", 16)
     huge_table[:: size // 32], huge_table[-64:] = 0, torch.arange(64)[:, None] / 64
     visits = torch.zeros(1, 1, dtype=torch.long, device=device)
-    pool = Pool(64, None, visits, visits.new_zeros(1, 0, 2), visits + size - 1)
-    _, probed = kernels.scan(Factors(huge_table.new_ones(1, 64), huge_table), pool, visits[0, 0])
+    pool = Pool(
+        width=64, visits=visits, skipped=visits.new_zeros(1, 0, 2), probes=visits + size - 1
+    )
+    _, probed = kernels.scan(
+        Factors(hidden=huge_table.new_ones(1, 64), weight=huge_table), pool, visits[0, 0]
+    )
     assert probed.item() == 63
     assert [part[0].tolist() for part in walked] == [[*range(64)], [1] * 64, [2**19] * 64]
 

@@ -30,7 +30,9 @@ def whole_pool(count, width=32, skipped=None, probes=None, **others):
     nothing = torch.zeros(count, 0, dtype=torch.long)
     skipped = nothing if skipped is None else skipped
     probes = nothing if probes is None else probes
-    return Pool(width, None, torch.zeros(count, 1).long(), skipped, probes, **others)
+    return Pool(
+        width=width, visits=torch.zeros(count, 1).long(), skipped=skipped, probes=probes, **others
+    )
 
 
 def scan(backend, factors, pool, seed=7):
@@ -38,8 +40,8 @@ def scan(backend, factors, pool, seed=7):
 
 
 def exact_scores(factors):
-    hidden, weight, bias = (None if each is None else each.double() for each in factors[:3])
-    return all_scores(hidden, weight, bias, factors.transform)
+    bias = None if factors.bias is None else factors.bias.double()
+    return all_scores(factors.hidden.double(), factors.weight.double(), bias, factors.transform)
 
 
 def by_stratum(scores, width):
@@ -54,7 +56,9 @@ def assert_masses(strata, expected, tolerance=ROUGH):
 
 def random_factors(count, classes, dim, **options):
     weight = torch.randn(classes, dim) / math.sqrt(dim)
-    return Factors(torch.randn(count, dim), weight, torch.randn(classes), **options)
+    return Factors(
+        hidden=torch.randn(count, dim), weight=weight, bias=torch.randn(classes), **options
+    )
 
 
 @pytest.mark.parametrize(
@@ -84,8 +88,9 @@ def test_the_masses_are_those_of_the_strata(backend, count, classes, dim):
 )
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_score_options(backend, transform, dtype):
-    hidden, weight, bias = random_factors(9, 900, 24)[:3]
-    factors = Factors(hidden + 1, (weight + 0.1).to(dtype), bias.to(dtype), transform=transform)
+    factors = random_factors(9, 900, 24, transform=transform)
+    factors.hidden += 1
+    factors.weight, factors.bias = (factors.weight + 0.1).to(dtype), factors.bias.to(dtype)
     factors.weight[5] = 0
     assert_masses(scan(backend, factors, whole_pool(9))[0], by_stratum(exact_scores(factors), 32))
 
@@ -107,7 +112,11 @@ def test_each_example_scans_the_blocks_that_it_visits(backend):
     is_skipped = (skipped[..., None] == torch.arange(6 * 48)).any(1).view(20, 6, 48)
     expected = by_stratum(scores.masked_fill(is_skipped, -math.inf), 16)
     expected = torch.cat([expected, torch.full((20, 1, 16), -math.inf)], 1)
-    strata, _ = scan(backend, factors, Pool(16, members, visits, skipped, skipped[:, :0]))
+    strata, _ = scan(
+        backend,
+        factors,
+        Pool(width=16, members=members, visits=visits, skipped=skipped, probes=skipped[:, :0]),
+    )
     assert_masses(strata, expected[torch.arange(20)[:, None], visits].flatten(1))
 
 
@@ -135,16 +144,16 @@ def zeros(hidden, weight, bias):
 @pytest.mark.parametrize("change", [outlier_columns, one_huge_row, masked_biases, far_apart, zeros])
 def test_hard_scores_are_estimated_as_well_as_easy_ones(backend, change):
     factors = random_factors(40, 3000, 32)
-    change(*factors[:3])
+    change(factors.hidden, factors.weight, factors.bias)
     strata, _ = scan(backend, factors, whole_pool(40))
     assert_masses(strata, by_stratum(exact_scores(factors), 32))
 
 
-@pytest.mark.parametrize("part", range(3))
+@pytest.mark.parametrize("part", ["hidden", "weight", "bias"])
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_a_value_that_is_not_finite_spoils_q_and_no_id(backend, part, value):
     factors = random_factors(8, 3000, 12)
-    factors[part].view(-1)[14] = value
+    getattr(factors, part).view(-1)[14] = value
     strata, _ = scan(backend, factors, whole_pool(8))
     none = torch.zeros(8, 0, dtype=torch.long)
     chosen = backends.select(none, backend).choose(strata, 4, none, torch.tensor(1))
@@ -155,13 +164,15 @@ def test_a_value_that_is_not_finite_spoils_q_and_no_id(backend, part, value):
     )
     assert expected.any()
     assert is_spoilt[expected].all()
-    assert part > 0 or is_spoilt.tolist() == expected.tolist()
+    assert part != "hidden" or is_spoilt.tolist() == expected.tolist()
 
 
 def draws_for_one_example(backend, scores, count, repeats, width=16):
     """Its draws, and for every class the Q and the group that a target there would get."""
     classes, kernels = torch.arange(len(scores)), backends.select(scores, backend)
-    factors = Factors(torch.zeros(repeats, 1), torch.zeros(len(scores), 1), scores)
+    factors = Factors(
+        hidden=torch.zeros(repeats, 1), weight=torch.zeros(len(scores), 1), bias=scores
+    )
     asked = classes[torch.arange(repeats) % len(scores), None]
     strata, probed = scan(backend, factors, whole_pool(repeats, width, probes=asked))
     chosen = kernels.choose(strata, count, asked % width, torch.tensor(3))
@@ -200,7 +211,7 @@ def test_the_number_of_threads_changes_nothing():
     factors, found = random_factors(50, 9000, 20), []
     for threads in (2, 1):
         torch.set_num_threads(threads)
-        found.append([scan("numba", factors, whole_pool(50, width))[0] for width in (16, 64)])
+        found.append([vars(scan("numba", factors, whole_pool(50, width))[0]) for width in (16, 64)])
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from fewmax import Candidates, losses
 from fewmax._kernels import backends
-from fewmax._kernels.problem import Problem
+from fewmax._kernels.problem import Factors
 from fewmax._kernels.reference.scores import ScoreTransform
 from fewmax.functional import sampled_loss
 
@@ -128,9 +128,11 @@ def check_pairs(options, backend, device="cpu", sparse=True, dtype=torch.float32
     expected.backward(upstream.double())
 
     given = [each.to(device).requires_grad_() for each in leaves]
-    fields = {name: options[name] for name in ScoreTransform._fields if name in options}
+    fields = {name: options[name] for name in vars(ScoreTransform()) if name in options}
     transform = ScoreTransform(**fields) if fields else None
-    problem = Problem(*given, *[None] * 5, sparse, -100, "none", transform)
+    problem = Factors(
+        hidden=given[0], weight=given[1], bias=given[2], sparse=sparse, transform=transform
+    )
     kernels = backends.select(given[0], backend)
     found = kernels.paired_scores(problem, ids.to(device))
     found.backward(upstream.to(device))

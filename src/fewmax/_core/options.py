@@ -1,13 +1,14 @@
 """Check the options that reshape scores or targets."""
 
 import math
+from dataclasses import replace
 from numbers import Real
 
 from torch import Tensor
 
 from fewmax._checks import can_read, check_device, check_non_negative, is_checked_on_device
 from fewmax._compat import assert_on_device
-from fewmax._kernels.reference.scores import PLAIN, ScoreTransform
+from fewmax._kernels.reference.scores import ScoreTransform
 from fewmax.losses import NCE, ImportanceSampling, NegativeSampling, SampledSoftmax, Softmax
 from fewmax.losses.base import Loss
 
@@ -26,7 +27,13 @@ def checked_transform(
     """None where a score is h·w + b."""
     if scale is None:
         scale = COSINE_SCALE if cosine else 1.0
-    if type(scale) is float and (scale, softcap, cosine, margin, angular_margin) == PLAIN[:5]:
+    if type(scale) is float and (scale, softcap, cosine, margin, angular_margin) == (
+        1,
+        None,
+        False,
+        0,
+        0,
+    ):
         return None
     scale = _as_positive("scale", scale)
     softcap = None if softcap is None else _as_positive("softcap", softcap)
@@ -35,8 +42,15 @@ def checked_transform(
         raise ValueError(f"angular_margin is in radians, from 0 to π/2; got {angular_margin!r}")
     if angle > 0 and not cosine:
         raise ValueError("angular_margin adds to the angle of a cosine score; pass cosine=True")
-    transform = ScoreTransform(scale, softcap, bool(cosine), margin, angle, inner_bias)
-    return None if transform[:5] == PLAIN[:5] else transform
+    transform = ScoreTransform(
+        scale=scale,
+        softcap=softcap,
+        cosine=bool(cosine),
+        margin=margin,
+        angular_margin=angle,
+        inner_bias=inner_bias,
+    )
+    return None if transform == ScoreTransform(inner_bias=inner_bias) else transform
 
 
 def first_scale(scale: Tensor) -> float | None:
@@ -51,7 +65,7 @@ def with_learned_scale(transform: ScoreTransform | None, scale: Tensor) -> Score
     if transform is not None and (transform.has_margin or transform.inner_bias):
         cause = "a margin" if transform.has_margin else "a model that scales its bias"
         raise ValueError(f"{cause} needs a fixed scale; pass a number, and no nn.Parameter")
-    return transform and transform._replace(scaled_queries=True)
+    return transform and replace(transform, scaled_queries=True)
 
 
 def _check_one_number(scale: Tensor) -> None:

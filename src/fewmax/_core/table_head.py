@@ -50,7 +50,8 @@ class TableHead(HeadBase):
         return with_learned_scale(checked_transform(1.0, *options), learned)
 
     def _options(self) -> Options:
-        scale, softcap, cosine = (self._transform or PLAIN)[:3]
+        transform = self._transform or PLAIN
+        scale, softcap, cosine = transform.scale, transform.softcap, transform.cosine
         first = self._given_scale if self._learned_scale is None else None
         scores = (scale, first or scale, softcap or 0.0, cosine)
         return Options._make((*super()._options()[:2], *scores))
@@ -86,7 +87,9 @@ class TableHead(HeadBase):
         )
 
     def _changed_options(self) -> list[str]:
-        changed = _changed(self._transform or PLAIN, *ScoreTransform._fields[:5])
+        changed = _changed(
+            self._transform or PLAIN, "scale", "softcap", "cosine", "margin", "angular_margin"
+        )
         changed = ["scale=learned"] * (self._learned_scale is not None) + changed
         return changed + [f"label_smoothing={self.label_smoothing}"] * (self.label_smoothing > 0)
 

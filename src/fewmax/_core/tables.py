@@ -161,11 +161,12 @@ def on_rows(
         torch.zeros_like(mask, dtype=torch.long).masked_scatter(mask, part)
         for mask, part in zip(masks, parts, strict=True)
     )
-    return problem._replace(
+    return replace(
+        problem,
         weight=weight,
         bias=bias,
         target=target.where(masks[0], NO_CLASS),
-        own=problem.own and problem.own._replace(ids=own[0]),
+        own=problem.own and replace(problem.own, ids=own[0]),
         candidates=replace(problem.candidates, ids=drawn),
         sparse=False,
         ignore_index=NO_CLASS,

@@ -1,11 +1,12 @@
 """Set a batch's padding aside, and reduce the losses of the rest."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
 from fewmax._checks import can_read, check_range
-from fewmax._kernels.problem import Problem
-from fewmax.candidates import Candidates
+from fewmax._kernels.problem import OwnCandidates, Problem
 
 
 class Batch:
@@ -23,22 +24,39 @@ class Batch:
 
     def select_problem(self, problem: Problem) -> Problem:
         """The problem for these examples, with its candidates checked to be in range."""
-        drawn = problem.candidates
         if self._kept is not None:
-            per_example = self.select if drawn.ids.dim() > 1 else Tensor.contiguous
-            optional = (problem.log_z, drawn.replaces, drawn.removed)
-            log_z, *masks = (None if each is None else self.select(each) for each in optional)
-            ids, log_q = per_example(drawn.ids), per_example(drawn.log_q)
-            drawn = Candidates(ids, log_q, self.select(drawn.target_log_q), *masks)
-            hidden, own = self.select(problem.hidden), problem.own
-            own = None if own is None else type(own)(*map(self.select, own))
-            problem = problem._replace(
-                hidden=hidden, log_z=log_z, target=self.target, candidates=drawn, own=own
-            )
+            problem = self._without_padding(problem)
+        drawn = problem.candidates
         check_range("candidate", drawn.ids, self._num_classes)
         if drawn.replaces is not None:
             check_range("candidates.replaces position", drawn.replaces, drawn.ids.shape[-1])
         return problem
+
+    def _without_padding(self, problem: Problem) -> Problem:
+        select, drawn, own = self.select, problem.candidates, problem.own
+        if drawn.ids.dim() > 1:
+            drawn = replace(drawn, ids=select(drawn.ids), log_q=select(drawn.log_q))
+        drawn = replace(
+            drawn,
+            target_log_q=select(drawn.target_log_q),
+            replaces=None if drawn.replaces is None else select(drawn.replaces),
+            removed=None if drawn.removed is None else select(drawn.removed),
+        )
+        if own is not None:
+            own = OwnCandidates(
+                ids=select(own.ids),
+                log_q=select(own.log_q),
+                removed=select(own.removed),
+                replaces=select(own.replaces),
+            )
+        return replace(
+            problem,
+            hidden=select(problem.hidden),
+            log_z=None if problem.log_z is None else select(problem.log_z),
+            target=self.target,
+            candidates=drawn,
+            own=own,
+        )
 
     def select(self, per_example: Tensor) -> Tensor:
         """The rows of an (N, ...) tensor that belong to these examples."""

@@ -1,13 +1,12 @@
-"""The one description of a sampled loss that every back end takes."""
+"""The records that describe a sampled loss to every back end."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from fewmax._compat import replace_by_constructor
 from fewmax._kernels.formula import Formula
 from fewmax._kernels.reference.scores import ScoreTransform, widen
 from fewmax.candidates import Candidates
@@ -16,18 +15,19 @@ if TYPE_CHECKING:
     from fewmax.losses import SampledLoss
 
 
-class OwnCandidates(NamedTuple):
-    """A few candidates for each example, beside a draw."""
+@dataclass(kw_only=True, eq=False)
+class OwnCandidates:
+    """A few extra candidates for each example, beside the sampler's draw."""
 
     ids: Tensor  # (N, m)
-    log_q: Tensor
-    removed: Tensor
-    replaces: Tensor  # in the targets' shape: a place among these, or −1 for the draw's own
+    log_q: Tensor  # (N, m)
+    removed: Tensor  # (N, m) booleans
+    replaces: Tensor  # for each target, the column that it replaces, or −1 if it is in the draw
 
 
-@dataclass(eq=False)
+@dataclass(kw_only=True, eq=False)
 class KeptDraw:
-    """A draw that cannot be made again, kept for a checkpointed function's second run."""
+    """A draw that cannot be repeated, kept for the second run of a checkpointed function."""
 
     seed: Tensor
     target: Tensor
@@ -35,42 +35,41 @@ class KeptDraw:
     own: OwnCandidates | None
 
 
-class Factors(NamedTuple):
-    """The part of a `Problem` that scores depend on."""
-
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None = None
-    sparse: bool = False
-    transform: ScoreTransform | None = None
-
-
-class Problem(NamedTuple):
-    """A flat batch. Shapes and devices are checked, and each back end checks the range of ids."""
+@dataclass(kw_only=True, eq=False)
+class Factors:
+    """All that the scores depend on."""
 
     hidden: Tensor  # (N, d)
     weight: Tensor  # (rows, d)
-    bias: Tensor | None
-    log_z: Tensor | None  # (N,)
-    target: Tensor  # (N,). `_core.loss.target_lists` turns (N, T) into such problems
-    candidates: Candidates  # flat, with include and exclude already applied
+    bias: Tensor | None = None
+    sparse: bool = False  # whether `weight` and `bias` get row-sparse gradients
+    transform: ScoreTransform | None = None
+
+
+@dataclass(kw_only=True, eq=False)
+class Problem(Factors):
+    """A sampled loss on a flat batch.
+
+    Shapes and devices have been checked. Each back end checks the range of the ids itself.
+    """
+
+    target: Tensor  # (N,). `_core/loss/target_lists.py` turns (N, T) into such problems
+    candidates: Candidates  # flat, with `include` and `exclude` already applied
     loss: "SampledLoss"
     formula: Formula | None  # the same loss for the kernels, if it is built in
-    sparse: bool
     ignore_index: int
     reduction: str
-    transform: ScoreTransform | None = None
+    log_z: Tensor | None = None  # (N,), subtracted from an example's scores
     target_weights: Tensor | None = None  # (N, T), for a weighted mean over a list's targets
-    classes: Tensor | None = None  # each row's class, where `weight` holds only some
+    classes: Tensor | None = None  # each row's class, where `weight` holds only some classes
     label_smoothing: float = 0.0
     num_classes: int = 0  # V, which smoothing spreads its weight over
-    own: OwnCandidates | None = (
-        None  # `_core.loss.own_candidates` takes them before a back end sees it
-    )
+    # The rest is for `_core/loss/`, which has dealt with it before a back end sees the problem.
+    own: OwnCandidates | None = None
     is_screened: bool = False  # the candidates come from screening, and not from a plain draw
     num_uniform: int = 0  # the last targets of each list are uniform classes, for label smoothing
     kept: KeptDraw | None = None
-    damps_missed: bool = False  # see `_core.loss.own_candidates.damped`
+    damps_missed: bool = False  # see `damped` in `_core/loss/own_candidates.py`
 
     @property
     def has_margin(self) -> bool:
@@ -105,6 +104,3 @@ class Problem(NamedTuple):
         shares = self.smoothing_shares(candidates.log_q).where(noise_scores != -math.inf, 0)
         loss: Any = self.loss  # `check_smoothing` has seen that it has the method
         return loss.smoothed(*inputs, 1 - self.label_smoothing, shares)
-
-
-replace_by_constructor(OwnCandidates, Factors, Problem)

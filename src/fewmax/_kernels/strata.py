@@ -4,28 +4,30 @@
 each in proportion to û, the rough value of exp(score). `Backend.choose` keeps a few winners.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from torch import Tensor
 
 NONE = -1  # no row, block or position
 
 
-class Pool(NamedTuple):
+@dataclass(kw_only=True, eq=False)
+class Pool:
     """The classes that each example scores: a few blocks, each a list of S rows of the table.
 
     A class's position is block · S + slot. Its stratum is visit · width + slot % width.
     """
 
     width: int  # a power of two, and at least 16
-    members: Tensor | None  # (B, S) int32, padded with NONE. None is one block of every row
+    members: Tensor | None = None  # (B, S) int32, padded with NONE. None is one block of all rows
     visits: Tensor  # (N, P): each example's distinct blocks, followed by NONE
     skipped: Tensor  # (N, E): positions that an example leaves out, or NONE
     probes: Tensor  # (N, T): positions whose log û is wanted, or NONE
     retired: Tensor | None = None  # booleans for the table's rows
 
 
-class Strata(NamedTuple):
+@dataclass(kw_only=True, eq=False)
+class Strata:
     """Each is (N, L). A stratum's Σ û is mass · exp(level), and NaN if the input holds NaN."""
 
     levels: Tensor
@@ -34,7 +36,8 @@ class Strata(NamedTuple):
     chances: Tensor  # each winner's share of its stratum's mass
 
 
-class Chosen(NamedTuple):
+@dataclass(kw_only=True, eq=False)
+class Chosen:
     """A stratified draw for each example: the strata form m groups, and each gives one class."""
 
     ids: Tensor  # (N, m), with NONE for an empty group

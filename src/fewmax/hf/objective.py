@@ -46,7 +46,11 @@ class OutputTable(Table):
             weight = torch.cat([part.detach()[rows].to(weight) for part in logits.weights], 1)
         # The bias may be a sum or a view, whose backward passes take no sparse gradient.
         bias = None if bias is None else MappedGradient.apply(bias, Tensor.to_dense)
-        transform = None if cap is None else ScoreTransform(cap, cap, inner_bias=bias is not None)
+        transform = (
+            None
+            if cap is None
+            else ScoreTransform(scale=cap, softcap=cap, inner_bias=bias is not None)
+        )
         super().__init__(weight, bias, sparse, transform)
         self.num_classes = logits.num_classes
 

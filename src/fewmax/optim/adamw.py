@@ -75,7 +75,7 @@ class AdamW(RowOptimizer):
 
     def _call_torch(self, updates: list[Update], fused: bool) -> None:
         parameters, states = [each.parameter for each in updates], [each.state for each in updates]
-        group, grad_scale, found_inf = updates[0][-3:]
+        group, grad_scale, found_inf = updates[0].group, updates[0].grad_scale, updates[0].found_inf
         # PyTorch counts this step itself, in float32.
         steps = list(torch.stack([state["step"] for state in states]).sub(1).float())
         adamw(

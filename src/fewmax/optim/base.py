@@ -3,6 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
@@ -101,7 +102,8 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
             update_rows(alike)
         if kept:
             retired.put_back(kept)
-        for _, table, _, state, *_ in updates:
+        for update in updates:
+            table, state = update.parameter, update.state
             if "last_decay" in state and (table.dim() == 1 or table in spared):
                 self._sweep_idle_rows(table, state, spared.get(table))
 
@@ -125,7 +127,9 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
         if table.dim() == 1 and not is_captured:  # a graph would always replay the same block
             decay_rows(table, state, block)
 
-    def _prepare(self, group: Group, *scaling: Tensor | None) -> list[Update]:
+    def _prepare(
+        self, group: Group, grad_scale: Tensor | None = None, found_inf: Tensor | None = None
+    ) -> list[Update]:
         """The group's gradients, each row-sparse or dense, and with a state that fits it."""
         self._check_options(group)
         updates = []
@@ -150,7 +154,17 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
             elif not has_idle_rows:
                 self._with_idle_rows.add(parameter)
                 state["last_step"].copy_(state["step"])
-            updates.append(Update(self._rule, parameter, grad, state, group, *scaling))
+            updates.append(
+                Update(
+                    rule=self._rule,
+                    parameter=parameter,
+                    grad=grad,
+                    state=state,
+                    group=group,
+                    grad_scale=grad_scale,
+                    found_inf=found_inf,
+                )
+            )
         return updates
 
     def _check_options(self, group: Group) -> None:
@@ -170,7 +184,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
         parameter, grad = update.parameter, update.grad
         if self._leaves_to_torch(update):
             return is_gpu(parameter) and can_fuse(parameter, grad)
-        scaled = update._replace(grad_scale=parameter, found_inf=parameter)  # any tensor will do
+        scaled = replace(update, grad_scale=parameter, found_inf=parameter)  # any tensor will do
         return backends.select(parameter).unscales(scaled)
 
     @torch.inference_mode(False)

@@ -55,7 +55,7 @@ def decay_of_a_step(group: Group) -> int | Tensor:
 
 def count_step(updates: list[Update]) -> None:
     """Advance "step" and "decay" for one group's parameters, unless `GradScaler` skips the step."""
-    group, _, found_inf = updates[0][-3:]
+    group, found_inf = updates[0].group, updates[0].found_inf
     steps = [each.state["step"] for each in updates]
     decays = [each.state["decay"] for each in updates if "last_decay" in each.state]
     one: int | Tensor = 1 if found_inf is None else found_inf.eq(0).long().reshape(())

@@ -7,6 +7,7 @@ keep the same tree.
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -160,14 +161,14 @@ class ClusterTree:
         The result is padded with NONE, which is all that a query gets unless it is `wanted`.
         """
         queries, visits = unit_length(queries) * SHARPNESS, wanted[:, None].long() - 1
-        pool = Pool(TOP_WIDTH, None, visits, visits[:, :0], visits[:, :0])
+        pool = Pool(width=TOP_WIDTH, visits=visits, skipped=visits[:, :0], probes=visits[:, :0])
         for index in range(len(self.levels) - 1, level - 1, -1):
-            factors = Factors(queries, self.levels[index].centroids)
+            factors = Factors(hidden=queries, weight=self.levels[index].centroids)
             strata, _ = backend.scan(factors, pool, visits.new_zeros(()))
             places = backend.best_places(strata.levels, count if index == level else BEAM)
             nodes = strata.winners.gather(1, places).long()
             nodes = nodes.where(strata.masses.gather(1, places) > 0, NONE)
-            pool = pool._replace(width=WIDTH, members=self.levels[index].members, visits=nodes)
+            pool = replace(pool, width=WIDTH, members=self.levels[index].members, visits=nodes)
         return nodes
 
     def refresh(self, backend: Backend, rows: Vectors, count: int, urgent: Tensor) -> None:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import cast
 
@@ -231,7 +232,7 @@ class ExactMethods(TableHead):
         offsets = torch.zeros_like(ids, dtype=dtype) if bias is None else widen(bias)
         offsets = (offsets + self._missing_log_q(table, ids)).to(dtype)
         own = paired_scores(flat.to(precise), rows.to(precise), offsets, transform)
-        uncapped = None if transform is None else transform._replace(softcap=None)
+        uncapped = None if transform is None else replace(transform, softcap=None)
         sizes = paired_scores(flat.abs(), rows.abs(), None, uncapped).abs() + offsets.abs()
         roundings = 4 + math.sqrt(flat.shape[1]) + TANH_ROUNDINGS * (uncapped != transform)
         errors, lowest = sizes * roundings, torch.finfo(dtype).min

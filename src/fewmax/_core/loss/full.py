@@ -1,6 +1,7 @@
 """A loss over every class."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -61,7 +62,7 @@ def full_loss(
     if is_plain and whole and kernels.fuses_softmax(flat, whole.weight, whole.bias):
         problem = _every_class_drawn(flat, whole, batch.target, exclude)
         losses = kernels.sampled_loss(
-            problem._replace(label_smoothing=label_smoothing, num_classes=size)
+            replace(problem, label_smoothing=label_smoothing, num_classes=size)
         )
     else:
         scores = (whole or table).all_scores(flat, table.bias)
@@ -91,8 +92,18 @@ def _every_class_drawn(
     )
     if excluded is not None:
         drawn = with_removed(drawn, find_excluded(ids, excluded))
-    inputs = (hidden, table.weight, table.bias, None, target, drawn)
-    return Problem(*inputs, loss, fused_formula(loss), False, NO_CLASS, "none", table.transform)
+    return Problem(
+        hidden=hidden,
+        weight=table.weight,
+        bias=table.bias,
+        transform=table.transform,
+        target=target,
+        candidates=drawn,
+        loss=loss,
+        formula=fused_formula(loss),
+        ignore_index=NO_CLASS,
+        reduction="none",
+    )
 
 
 def _target_losses(

@@ -48,7 +48,7 @@ def with_lists(problem: Problem, table: Table, lists: ClassLists) -> Problem:
         drawn = with_removed(drawn, find_excluded(drawn.ids, excluded))
     if table.retired is not None:
         drawn = without_retired(drawn, table.retired, target, problem.ignore_index)
-    problem = problem._replace(candidates=drawn)
+    problem = replace(problem, candidates=drawn)
     return problem if lists.included is None else with_included(problem, lists.included)
 
 
@@ -64,12 +64,13 @@ def with_stratum(
     drawn = replace(drawn, target_log_q=torch.where(places < 0, drawn.target_log_q, target_log_q))
     # Padding borrows a candidate, or another row would get a spurious optimizer update.
     ids = ids.where(~is_spare, drawn.ids[..., :1] if drawn.ids.shape[-1] else 0)
-    own = OwnCandidates(ids, log_q.masked_fill(is_spare, 0), is_spare, places)
+    log_q = log_q.masked_fill(is_spare, 0)
     if earlier is not None:
         places = torch.where(places < 0, earlier.replaces, earlier.ids.shape[1] + places)
-        lists = (torch.cat(pair, 1) for pair in zip(earlier[:3], own[:3], strict=True))
-        own = OwnCandidates._make([*lists, places])
-    return problem._replace(candidates=drawn, own=own)
+        ids, log_q = torch.cat([earlier.ids, ids], 1), torch.cat([earlier.log_q, log_q], 1)
+        is_spare = torch.cat([earlier.removed, is_spare], 1)
+    own = OwnCandidates(ids=ids, log_q=log_q, removed=is_spare, replaces=places)
+    return replace(problem, candidates=drawn, own=own)
 
 
 def with_included(problem: Problem, included: Tensor) -> Problem:
@@ -79,7 +80,7 @@ def with_included(problem: Problem, included: Tensor) -> Problem:
     places = torch.searchsorted(included, targets.contiguous()).clamp(max=included.shape[1] - 1)
     places = places.where(included.gather(1, places) == targets, -1).view(target.shape)
     is_repeat = F.pad(included[:, 1:] == included[:, :-1], (1, 0))
-    problem = problem._replace(candidates=with_removed(drawn, find_excluded(drawn.ids, included)))
+    problem = replace(problem, candidates=with_removed(drawn, find_excluded(drawn.ids, included)))
     certain = (drawn.log_q.new_zeros(included.shape), places, drawn.target_log_q.new_zeros(()))
     return with_stratum(problem, included.masked_fill(is_repeat, NO_CLASS), *certain)
 
@@ -107,7 +108,7 @@ def joined(problem: Problem) -> Problem:
         ),
         torch.cat([drawn.removed, own.removed], 1),
     )
-    return problem._replace(candidates=both, own=None)
+    return replace(problem, candidates=both, own=None)
 
 
 def single_loss(backend: Backend, problem: Problem) -> Tensor:
@@ -115,7 +116,7 @@ def single_loss(backend: Backend, problem: Problem) -> Tensor:
     if problem.own is None and not problem.damps_missed:
         return backend.sampled_loss(problem)
     batch = Batch(problem.target, len(problem.weight), problem.ignore_index)
-    kept = batch.select_problem(problem)._replace(ignore_index=NO_CLASS, reduction="none")
+    kept = replace(batch.select_problem(problem), ignore_index=NO_CLASS, reduction="none")
     losses = backend.sampled_loss(kept) if kept.own is None else _losses(backend, kept)
     return batch.reduce(damped(losses, kept), problem.reduction)
 
@@ -149,7 +150,7 @@ def _losses(backend: Backend, problem: Problem) -> Tensor:
     own, drawn, formula, target = problem.own, problem.candidates, problem.formula, problem.target
     assert own is not None
     assert formula is not None
-    shared = problem._replace(own=None)
+    shared = replace(problem, own=None)
     scores = backend.paired_scores(problem, torch.cat([target[:, None], own.ids], 1))
     positive, noise = scores[:, :1], own_terms(scores[:, 1:], own)
     others = noise.masked_fill(own.ids == target[:, None], -torch.inf)
@@ -165,15 +166,15 @@ def _losses(backend: Backend, problem: Problem) -> Tensor:
         removed = drawn.removed.scatter(1, places, drawn.removed.gather(1, places) | is_outside)
         drawn = replace(drawn, replaces=None, removed=removed)
         noise = without_replaced(noise, own.replaces)
-    plain = shared._replace(candidates=drawn)
+    plain = replace(shared, candidates=drawn)
     if formula.z_penalty:
         loss = type(problem.loss)(remove_hits=problem.loss.remove_hits)  # type: ignore
-        plain = plain._replace(loss=loss, formula=fused_formula(loss))
+        plain = replace(plain, loss=loss, formula=fused_formula(loss))
     own_log_q = 0 if formula.exempts_target else drawn.target_log_q[:, None]
     losses = _with_terms(backend.sampled_loss(plain), noise - (positive - own_log_q))
     if not formula.z_penalty:
         return losses
-    partition = shared._replace(loss=PARTITION, formula=fused_formula(PARTITION))
+    partition = replace(shared, loss=PARTITION, formula=fused_formula(PARTITION))
     log_z = positive[:, 0] + _with_terms(backend.sampled_loss(partition), others - positive)
     return losses + formula.z_penalty * log_z.square()
 

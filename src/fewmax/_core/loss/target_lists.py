@@ -75,8 +75,8 @@ def list_loss(backend: Backend, problem: Problem) -> Tensor:
     lists = TargetLists(problem.target, len(problem.weight), problem.ignore_index, *weights)
     replaces = None if drawn.replaces is None else lists.fill(drawn.replaces)
     drawn = replace(drawn, target_log_q=lists.fill(drawn.target_log_q), replaces=replaces)
-    own = problem.own and problem.own._replace(replaces=lists.fill(problem.own.replaces))
-    problem = problem._replace(candidates=drawn, own=own, ignore_index=NO_CLASS, reduction="none")
+    own = problem.own and replace(problem.own, replaces=lists.fill(problem.own.replaces))
+    problem = replace(problem, candidates=drawn, own=own, ignore_index=NO_CLASS, reduction="none")
     problem = lists.select_problem(problem)
     return lists.reduce(_list_losses(backend, problem, lists), reduction)
 
@@ -92,8 +92,8 @@ def _list_losses(backend: Backend, problem: Problem, lists: TargetLists) -> Tens
     if formula.removes_hits or formula.z_penalty or formula.blackout:
         return _pair_by_pair(backend, problem, lists)
     if smoothing > 0:  # its term is the same for every target
-        own = _list_losses(backend, problem._replace(label_smoothing=0.0), lists)
-        uniform = _for_first_target(backend, problem._replace(label_smoothing=1.0), lists)
+        own = _list_losses(backend, replace(problem, label_smoothing=0.0), lists)
+        uniform = _for_first_target(backend, replace(problem, label_smoothing=1.0), lists)
         return (1 - smoothing) * own + smoothing * lists.mean(uniform[:, None])
     if formula.softmax:
         return _softmax(backend, problem, lists, formula.removes_replaced)
@@ -103,7 +103,7 @@ def _list_losses(backend: Backend, problem: Problem, lists: TargetLists) -> Tens
 def _for_first_target(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor:
     drawn = problem.candidates
     drawn = replace(drawn, target_log_q=drawn.target_log_q[:, 0], replaces=None)
-    return single_loss(backend, problem._replace(target=lists.ids[:, 0], candidates=drawn))
+    return single_loss(backend, replace(problem, target=lists.ids[:, 0], candidates=drawn))
 
 
 def _logistic(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor:
@@ -111,10 +111,10 @@ def _logistic(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor:
     drawn, ids, is_multi_label = problem.candidates, lists.ids, problem.loss.multi_label
     if is_multi_label:
         drawn = with_removed(drawn, find_excluded(drawn.ids, ids))
-        problem = problem._replace(candidates=drawn)
+        problem = replace(problem, candidates=drawn)
     if is_multi_label and (extra := problem.own) is not None:
         removed = extra.removed | find_excluded(extra.ids, ids)
-        problem = problem._replace(own=extra._replace(removed=removed))
+        problem = replace(problem, own=replace(extra, removed=removed))
     first = _for_first_target(backend, problem, lists)
 
     scores = backend.paired_scores(problem, ids)
@@ -139,8 +139,8 @@ def _softmax(backend: Backend, problem: Problem, lists: TargetLists, replacing: 
     common = replace(drawn, target_log_q=drawn.target_log_q.gather(1, lowest)[:, 0], replaces=None)
     if places is not None:
         common = with_removed(common, lists.present.new_zeros(shape).scatter(1, places, True))
-    for_lowest = problem._replace(target=lists.ids.gather(1, lowest)[:, 0], candidates=common)
-    loss = backend.sampled_loss(for_lowest._replace(own=None))
+    for_lowest = replace(problem, target=lists.ids.gather(1, lowest)[:, 0], candidates=common)
+    loss = backend.sampled_loss(replace(for_lowest, own=None))
     loss = loss.clamp(min=torch.finfo(loss.dtype).tiny)[:, None]
     negatives = positives.gather(1, lowest) + (loss + (-torch.expm1(-loss)).log())
 
@@ -171,15 +171,17 @@ def _estimates(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor
         drawn = joined(problem).candidates
     else:  # a shared draw keeps its matrix products, in a call for the first target
         base = with_removed(problem.candidates, find_excluded(problem.candidates.ids, ids))
-        plain = problem._replace(candidates=base, own=None, damps_missed=False)
+        plain = replace(problem, candidates=base, own=None, damps_missed=False)
         shared = _for_first_target(backend, plain, lists)
         drawn = Candidates(
             problem.own.ids, problem.own.log_q, base.target_log_q, None, problem.own.removed
         )
     every, count = torch.cat([ids, drawn.ids], 1), ids.shape[1]
     if problem.has_margin:
-        linear = transform._replace(softcap=None, inner_bias=False)
-        factors = Factors(problem.hidden, problem.weight, None, problem.sparse, linear)
+        linear = replace(transform, softcap=None, inner_bias=False)
+        factors = Factors(
+            hidden=problem.hidden, weight=problem.weight, sparse=problem.sparse, transform=linear
+        )
         products = backend.paired_scores(factors, every)
         bias = None if problem.bias is None else gather_bias(problem.bias, every, problem.sparse)
         scores, marked = (
@@ -215,10 +217,14 @@ def _pair_by_pair(backend: Backend, problem: Problem, lists: TargetLists) -> Ten
         return values[:, None].expand(-1, lists.ids.shape[1], *values.shape[1:]).flatten(0, 1)
 
     drawn, own = problem.candidates, problem.own
-    pairs = problem._replace(
+    pairs = replace(
+        problem,
         own=own
         and OwnCandidates(
-            repeat(own.ids), repeat(own.log_q), repeat(own.removed), own.replaces.flatten()
+            ids=repeat(own.ids),
+            log_q=repeat(own.log_q),
+            removed=repeat(own.removed),
+            replaces=own.replaces.flatten(),
         ),
         hidden=repeat(problem.hidden),
         log_z=None if problem.log_z is None else repeat(problem.log_z),

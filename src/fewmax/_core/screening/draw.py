@@ -52,7 +52,7 @@ def screened(
     route = choose_route(sampler, table, hidden, hidden.shape[0])
     if route is Route.EXACT:
         return with_lists(_every_class(problem, table), table, ClassLists(None, lists.excluded))
-    problem = problem._replace(is_screened=True)
+    problem = replace(problem, is_screened=True)
     if lists.excluded is not None and not _is_estimate(problem):
         lists = lists._replace(excluded=without_targets(lists.excluded, problem.target))
     if route is Route.CLUSTERS and _is_estimate(problem):
@@ -82,7 +82,7 @@ def _every_class(problem: Problem, table: Table) -> Problem:
     log_qs = zeros[:size], zeros[: target.numel()].view(target.shape)
     drawn = Candidates(torch.arange(size, device=target.device), *log_qs, target.clamp(0, size - 1))
     loss = SampledSoftmax() if _is_estimate(problem) else problem.loss
-    return problem._replace(candidates=drawn, loss=loss, formula=fused_formula(loss))
+    return replace(problem, candidates=drawn, loss=loss, formula=fused_formula(loss))
 
 
 def _with_chances_of_targets(problem: Problem) -> Problem:
@@ -90,7 +90,7 @@ def _with_chances_of_targets(problem: Problem) -> Problem:
     drawn = problem.candidates
     if drawn.replaces is None:  # independent draws, whose Q may be above 1
         drawn = replace(drawn, target_log_q=(-(-drawn.target_log_q.exp()).expm1()).log())
-    return problem._replace(candidates=drawn, damps_missed=True)
+    return replace(problem, candidates=drawn, damps_missed=True)
 
 
 def _with_uniform_targets(
@@ -122,7 +122,8 @@ def _with_uniform_targets(
             assert strata is not None
             places = torch.cat([_as_lists(drawn.replaces), strata], 1)
     log_q = torch.cat([_as_lists(drawn.target_log_q), log_q], 1)
-    return problem._replace(
+    return replace(
+        problem,
         target=target,
         target_weights=torch.cat([weights, share * is_kept.to(weights.dtype)], 1),
         candidates=replace(drawn, target_log_q=log_q, replaces=places),
@@ -183,8 +184,8 @@ def _with_candidates(problem: Problem, table: Table, drawn: Drawn, lists: ClassL
     else:
         target_log_q = drawn.target_log_q.view(target.shape)
         groups = drawn.groups.clamp(min=0).view(target.shape)
-    problem = problem._replace(
-        candidates=Candidates(ids, drawn.log_q, target_log_q, groups, is_empty)
+    problem = replace(
+        problem, candidates=Candidates(ids, drawn.log_q, target_log_q, groups, is_empty)
     )
     return problem if lists.included is None else with_included(problem, lists.included)
 
@@ -212,8 +213,10 @@ def _with_clusters(
             targets = peers.concatenate(targets) if peers else targets  # ranks keep one tree
             upkeep.take_step(tree, table, backend, targets)
     kept = earlier_draw(seed, problem.target) if is_repeat else None
-    kept = kept or KeptDraw(seed, problem.target, problem.candidates, problem.own)
-    return problem._replace(candidates=kept.candidates, own=kept.own, kept=kept)
+    kept = kept or KeptDraw(
+        seed=seed, target=problem.target, candidates=problem.candidates, own=problem.own
+    )
+    return replace(problem, candidates=kept.candidates, own=kept.own, kept=kept)
 
 
 def _beside_base(
@@ -226,8 +229,8 @@ def _beside_base(
         is_found = (nodes[..., None] == visits[:, None]).any(2).view_as(target)
         base = replace(base, target_log_q=base.target_log_q.masked_fill(is_found, 0))
     is_covered = find_excluded(clusters.node_of(base.ids.clamp(0, table.num_classes - 1)), visits)
-    problem = with_lists(problem._replace(candidates=with_replaced(base, target)), table, lists)
-    problem = problem._replace(candidates=with_removed(problem.candidates, is_covered))
+    problem = with_lists(replace(problem, candidates=with_replaced(base, target)), table, lists)
+    problem = replace(problem, candidates=with_removed(problem.candidates, is_covered))
     missing = (0, _as_lists(target).shape[1] - drawn.groups.shape[1])  # an estimate asks for none
     groups = F.pad(drawn.groups, missing, value=NO_CLASS).view(target.shape)
     if problem.own is not None:  # an included target has Q = 1, wherever it lies

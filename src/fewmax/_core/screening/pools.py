@@ -59,11 +59,17 @@ def _from_rows(
     options: list[float],
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    scale, softcap, cosine, *flags = options
-    transform = ScoreTransform(scale, softcap or None, bool(cosine), 0.0, 0.0, *map(bool, flags))
-    pool = Pool(TABLE_WIDTH, None, visits, skipped, targets, retired=retired)
+    scale, softcap, cosine, inner_bias, scaled_queries = options
+    transform = ScoreTransform(
+        scale=scale,
+        softcap=softcap or None,
+        cosine=bool(cosine),
+        inner_bias=bool(inner_bias),
+        scaled_queries=bool(scaled_queries),
+    )
+    pool = Pool(width=TABLE_WIDTH, visits=visits, skipped=skipped, probes=targets, retired=retired)
     strata = (targets % TABLE_WIDTH).where(targets != NONE, NONE) if targets.numel() else targets
-    factors = Factors(hidden, weight, bias, transform=transform)
+    factors = Factors(hidden=hidden, weight=weight, bias=bias, transform=transform)
     return tuple(_screen(factors, pool, strata, count, seed, backend))  # type: ignore[return-value]
 
 
@@ -89,11 +95,20 @@ def from_clusters(
         visited, members = visits.clamp(min=0).unique(), torch.empty_like(members)
         members[visited] = table.rows_of(clusters.members[visited].long()).int()
     probes = clusters.slots[targets].long().where(table.rows_of(targets) != NONE, NONE)
-    pool = Pool(WIDTH, members, visits, clusters.slots[skipped].long(), probes, retired)
+    pool = Pool(
+        width=WIDTH,
+        members=members,
+        visits=visits,
+        skipped=clusters.slots[skipped].long(),
+        probes=probes,
+        retired=retired,
+    )
     is_there = ((probes // clusters.capacity)[..., None] == visits[:, None]).byte()
     strata = is_there.argmax(2) * WIDTH + probes % WIDTH
     strata = strata.where(is_there.amax(2).bool() & (probes != NONE), NONE)
-    factors = Factors(hidden, table.weight, table.bias, transform=table.transform)
+    factors = Factors(
+        hidden=hidden, weight=table.weight, bias=table.bias, transform=table.transform
+    )
     return _with_classes(table, _screen(factors, pool, strata, count, seed, backend))
 
 
@@ -104,7 +119,8 @@ def _screen(
     backend = backends.select(factors.hidden, name)
     with without_autocast(seed.device):
         winners, probed = backend.scan(factors, pool, seed)
-        ids, log_q, groups, log_scales = backend.choose(winners, count, strata, seed)
+        chosen = backend.choose(winners, count, strata, seed)
+    ids, log_q, groups, log_scales = chosen.ids, chosen.log_q, chosen.groups, chosen.log_scales
     if not strata.numel():
         return Drawn(ids, log_q.float(), groups, log_scales.float())
     # A masked target has û = 0. Any finite Q then leaves its loss as large as its score is low.

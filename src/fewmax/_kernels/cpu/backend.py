@@ -1,5 +1,7 @@
 """The Numba back end, for float32 and bfloat16 tables on the CPU."""
 
+from dataclasses import replace
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -31,7 +33,7 @@ from fewmax.candidates import Candidates
 TABLE_TYPES = (torch.float32, torch.bfloat16)
 FEW_EXAMPLES = 2  # whose scores take as long as it takes to read the rows
 MIN_SOFTMAX_SCORES = 1 << 22  # fewer stay in the cache, where more sweeps cost little
-_fused_loss = never_compiled(direct_apply(SampledLoss))
+_apply_loss = never_compiled(direct_apply(SampledLoss))
 
 
 class NumbaBackend(Backend):
@@ -46,19 +48,18 @@ class NumbaBackend(Backend):
             return torch.compiler.disable(self.sampled_loss)(problem)
         ids, size, k = _ids(problem), problem.weight.shape[0], problem.candidates.ids.shape[-1]
         if not 0 <= problem.ignore_index < size and rows.all_within(*ids, size, k):
-            return _fused_loss(_queries(problem), *problem[1:4], problem, ids)
+            return _fused_loss(problem, ids)
         batch = Batch(problem.target, size, problem.ignore_index)  # padding, or a bad id to name
-        kept = batch.select_problem(problem)._replace(reduction="none")
-        losses = _fused_loss(_queries(kept), *kept[1:4], kept, _ids(kept))
-        return batch.reduce(losses, problem.reduction)
+        kept = replace(batch.select_problem(problem), reduction="none")
+        return batch.reduce(_fused_loss(kept, _ids(kept)), problem.reduction)
 
-    def paired_scores(self, problem: Problem | Factors, ids: Tensor) -> Tensor:
-        if _can_score(*problem[:3]):
+    def paired_scores(self, problem: Factors, ids: Tensor) -> Tensor:
+        if _can_score(problem):
             return scores_by_kernel(PairedScores.apply, problem, ids)
         return super().paired_scores(problem, ids)
 
     def scan(self, factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
-        if _can_score(*factors[:3]) and factors.weight.shape[1] <= MAX_WIDTH:
+        if _can_score(factors) and factors.weight.shape[1] <= MAX_WIDTH:
             return screening.scan(factors, pool, seed)
         return super().scan(factors, pool, seed)
 
@@ -86,7 +87,7 @@ class NumbaBackend(Backend):
             torch.is_grad_enabled()
             and hidden.requires_grad
             and is_plain_array(hidden)
-            and _can_score(hidden, weight, bias)
+            and _can_score(Factors(hidden=hidden, weight=weight, bias=bias))
             and count >= 2 * d
             and count * num_classes >= MIN_SOFTMAX_SCORES
         )
@@ -143,9 +144,10 @@ class NumbaBackend(Backend):
                 super().update_rows([update])
 
 
-def _queries(problem: Problem) -> Tensor:
+def _fused_loss(problem: Problem, ids: tuple[Ints, Ints, Ints]) -> Tensor:
     hidden, transform = problem.hidden.float(), problem.transform
-    return hidden if transform is None else transform.queries(hidden)
+    queries = hidden if transform is None else transform.queries(hidden)
+    return _apply_loss(queries, problem.weight, problem.bias, problem.log_z, problem, ids)
 
 
 def _ids(problem: Problem) -> tuple[Ints, Ints, Ints]:
@@ -161,7 +163,7 @@ def _obstacle(table: Tensor | None) -> str | None:
     return f"it needs float32 or bfloat16 tables on the CPU, not {table.dtype} on {table.device}"
 
 
-def _can_score(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    tables = (weight,) if bias is None else (weight, bias)
-    has_arrays = all(each.is_contiguous() and not _obstacle(each) for each in tables)
-    return has_arrays and can_read(hidden) and hidden.dtype != torch.float64
+def _can_score(factors: Factors) -> bool:
+    tables = [table for table in (factors.weight, factors.bias) if table is not None]
+    has_arrays = all(table.is_contiguous() and not _obstacle(table) for table in tables)
+    return has_arrays and can_read(factors.hidden) and factors.hidden.dtype != torch.float64

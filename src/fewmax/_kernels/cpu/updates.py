@@ -156,7 +156,7 @@ def supports(update: Update) -> bool:
 
 
 def update_rows(update: Update) -> None:
-    rule, parameter, grad, state, group, *_ = update
+    parameter, grad, state, group = update.parameter, update.grad, update.state, update.group
     rows, grads = distinct_rows(grad if grad.dtype == torch.float32 else grad.float())
     if not grads.size:
         return
@@ -167,11 +167,11 @@ def update_rows(update: Update) -> None:
     low_bits = state["low_bits"].numpy().reshape(shape) if "low_bits" in state else None
     tables = (array(parameter).reshape(shape), low_bits, rows, grads, last_step, last_decay)
     step = Step(*tables, int(state["step"]), decay, float(group["lr"]), float(group["eps"]))
-    if rule == "adamw":
+    if update.rule == "adamw":
         moments = [state[name].numpy().reshape(shape) for name in ("exp_avg", "exp_avg_sq")]
         memo = np.zeros((threads := thread_count(), MEMO_GAPS, 4), np.float32)
         _adamw(threads, step, moments[0], moments[1], Betas.of(group), memo)
-    elif rule == "rowadam":
+    elif update.rule == "rowadam":
         second = state["row_avg_sq"].numpy().reshape(-1, 1)
         _by_row(thread_count(), step, second, Betas.of(group).log_beta2)
     else:

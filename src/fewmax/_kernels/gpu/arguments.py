@@ -42,7 +42,8 @@ class Arguments(NamedTuple):
 
 
 def make_arguments(problem: Problem) -> Arguments:
-    hidden, weight, bias, log_z, target, candidates, _, formula = problem[:8]
+    hidden, weight, bias, log_z = problem.hidden, problem.weight, problem.bias, problem.log_z
+    target, candidates, formula = problem.target, problem.candidates, problem.formula
     assert formula is not None
     product_dtype, shares, cosine, curve = _product_dtype(hidden, weight), None, False, None
     if (transform := problem.transform) is not None:

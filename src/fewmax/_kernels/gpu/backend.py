@@ -1,6 +1,7 @@
 """The Triton back end. Kernels are imported at their first use: Triton is slow to, or missing."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -47,17 +48,21 @@ class TritonBackend(Backend):
 
     def for_several_reads(self, problem: Problem) -> Backend:
         is_traced = torch.compiler.is_compiling() or is_transforming()
-        if is_traced or not problem.sparse or _obstacle(*problem[:3]):
+        if (
+            is_traced
+            or not problem.sparse
+            or _obstacle(problem.hidden, problem.weight, problem.bias)
+        ):
             return self
         return _JoiningBackend(self.required, problem)
 
-    def paired_scores(self, problem: Problem | Factors, ids: Tensor) -> Tensor:
-        hidden, weight, bias = problem[:3]
+    def paired_scores(self, problem: Factors, ids: Tensor) -> Tensor:
+        hidden, weight, bias = problem.hidden, problem.weight, problem.bias
         is_traced = torch.compiler.is_compiling() or is_transforming()
         is_packed = weight.is_contiguous() and (bias is None or bias.is_contiguous())
         if is_traced or not is_packed or not ids.numel() or _obstacle(hidden, weight, bias):
             return super().paired_scores(problem, ids)
-        learns = [each is not None and each.requires_grad for each in problem[:3]]
+        learns = [each is not None and each.requires_grad for each in (hidden, weight, bias)]
         transform = problem.transform or PLAIN
         dtypes = (
             weight.dtype,
@@ -73,8 +78,8 @@ class TritonBackend(Backend):
         return scores_by_kernel(PairedScores.apply, problem, ids)
 
     def scan(self, factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
-        hidden, weight = factors[:2]
-        given = [tensor for tensor in factors[:3] if tensor is not None]
+        hidden, weight = factors.hidden, factors.weight
+        given = [tensor for tensor in (hidden, weight, factors.bias) if tensor is not None]
         is_plain = all(_runs_eagerly(tensor) and tensor.dtype in FLOATS for tensor in given)
         if pool.members is not None or not (is_plain and hidden.numel() and weight.numel()):
             return super().scan(factors, pool, seed)
@@ -146,17 +151,17 @@ class TritonBackend(Backend):
             update_rows(supported)
 
     def unscales(self, update: Update) -> bool:
-        rule, parameter, grad, state, group, grad_scale, found_inf = update
+        parameter, grad, state = update.parameter, update.grad, update.state
         if _obstacle(parameter):
             return False
-        lr, device = group["lr"], parameter.device
+        lr, device = update.group["lr"], parameter.device
         for part in (parameter, *state.values()):
             if not part.is_contiguous() or part.device != device:
                 return False
         grad_dtype = None if grad.is_sparse else grad.dtype
         rate_dtype = lr.dtype if isinstance(lr, Tensor) and lr.device == device else None
-        scaling = (grad_scale is not None, found_inf is not None)
-        build = (parameter.dtype, _row_size(parameter), rule, frozenset(state))
+        scaling = (update.grad_scale is not None, update.found_inf is not None)
+        build = (parameter.dtype, _row_size(parameter), update.rule, frozenset(state))
         return not self_check.fault("update", device, *build, grad_dtype, rate_dtype, scaling)
 
 
@@ -166,19 +171,19 @@ class _JoiningBackend(TritonBackend):
     def __init__(self, required: str, problem: Problem) -> None:
         super().__init__(required)
         self._weight = problem.weight
-        self._tables = zip(*map(joining.aliases, problem[1:3]), strict=True)
+        self._tables = zip(*map(joining.aliases, (problem.weight, problem.bias)), strict=True)
 
     def sampled_loss(self, problem: Problem) -> Tensor:
         return super().sampled_loss(self._on_aliases(problem))
 
-    def paired_scores(self, problem: Problem | Factors, ids: Tensor) -> Tensor:
+    def paired_scores(self, problem: Factors, ids: Tensor) -> Tensor:
         return super().paired_scores(self._on_aliases(problem), ids)
 
     def _on_aliases(self, problem: Any) -> Any:
         if problem.weight is not self._weight or not problem.sparse:
             return problem
         weight, bias = next(self._tables)
-        return problem._replace(weight=weight, bias=None if problem.bias is None else bias)
+        return replace(problem, weight=weight, bias=None if problem.bias is None else bias)
 
 
 def _obstacle(first: Tensor, *others: Tensor | None) -> str | None:

@@ -96,11 +96,22 @@ def _choose(
 def choose(strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
     """For at least one example, with at most TILE_SIZE strata."""
     (examples, size), new = strata.levels.shape, strata.levels.new_empty
-    shapes, kinds = ((examples, count), asked.shape), (torch.long, torch.float32)
-    chosen = Chosen(*(new(shape, dtype=kind) for shape in shapes for kind in kinds))
-    is_asked, block = asked.shape[1] > 0, next_power_of_two(size)
-    inputs = (*(field.contiguous() for field in strata), asked.contiguous() if is_asked else None)
-    outputs = (*chosen[:2], *(chosen[2:] if is_asked else (None, None)))
+    chosen = Chosen(
+        ids=new(examples, count, dtype=torch.long),
+        log_q=new(examples, count),
+        groups=new(asked.shape, dtype=torch.long),
+        log_scales=new(asked.shape),
+    )
+    fields, block = (
+        (strata.levels, strata.masses, strata.winners, strata.chances),
+        next_power_of_two(size),
+    )
+    inputs = (
+        *(field.contiguous() for field in fields),
+        asked.contiguous() if asked.numel() else None,
+    )
+    answers = (chosen.groups, chosen.log_scales) if asked.numel() else (None, None)
+    outputs = (chosen.ids, chosen.log_q, *answers)
     numbers, constants = (size, count, asked.shape[1]), (block, TILE_SIZE // block)
     launch(_choose, (examples,), (*inputs, seed, *outputs), numbers, constants)
     return chosen

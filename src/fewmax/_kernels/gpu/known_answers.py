@@ -5,6 +5,7 @@ look for a broken build, and the tests check the mathematics.
 """
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -66,9 +67,12 @@ def loss(
     softmax, blackout, removes_hits, has_penalty, shared, sparse = switches
     ids = new.ids(CLASSES, k) if shared else new.ids(CLASSES, EXAMPLES, k)
     has_shares, cosine, has_cap, has_margin = options
-    margins = (0.2 * has_margin, 0.5 * has_margin * cosine)
     transform = ScoreTransform(
-        2.0 if any(options[1:]) else 1.0, 3.0 if has_cap else None, cosine, *margins
+        scale=2.0 if any(options[1:]) else 1.0,
+        softcap=3.0 if has_cap else None,
+        cosine=cosine,
+        margin=0.2 * has_margin,
+        angular_margin=0.5 * has_margin * cosine,
     )
     problem = Arguments(
         transform.queries(new.floats(EXAMPLES, dim)).to(hidden_dtype),
@@ -219,7 +223,19 @@ def update(
     scale, skips = (floats.new_full((), each) for each in (1, 0))
     given = [each if is_set else None for each, is_set in zip((scale, skips), scaling, strict=True)]
     grad = grad if grad_dtype is None else dense.to(device, grad_dtype)
-    update_rows([Update(rule, parameter, grad, state, group, *given)])
+    update_rows(
+        [
+            Update(
+                rule=rule,
+                parameter=parameter,
+                grad=grad,
+                state=state,
+                group=group,
+                grad_scale=given[0],
+                found_inf=given[1],
+            )
+        ]
+    )
     squares = dense.square() if rule == "adamw" else dense.square().mean(1, keepdim=True)
     _compare(parameter, 0.75 - dense / (squares.sqrt() + 0.1))
     _compare(state.get("last_step", marks + 1), torch.ones(4))
@@ -252,7 +268,9 @@ def scan(
 ) -> None:
     """A table that is walked in two parts. Each example skips rows that it also probes."""
     new, size, (has_cap, cosine, inner_bias) = _Inputs(), (FEWEST_STEPS + 1) * width, options
-    transform = ScoreTransform(0.5, 3.0 if has_cap else None, cosine, inner_bias=inner_bias)
+    transform = ScoreTransform(
+        scale=0.5, softcap=3.0 if has_cap else None, cosine=cosine, inner_bias=inner_bias
+    )
     tables = (new.floats(EXAMPLES, dim), new.floats(size, dim, scale=dim**-0.5), new.floats(size))
     tensors = [table.to(dtype) for table, dtype in zip(tables, dtypes, strict=False)]
     hidden, weight = tensors[0].double(), tensors[1].double()
@@ -266,9 +284,15 @@ def scan(
     listed, visits = positions.to(device), positions.new_zeros(EXAMPLES, 1).to(device)
     skipped = listed[:, : skips * width]
     mask = retired.to(device) if retires else None
-    pool = Pool(width, None, visits, skipped, listed[:, : probes * width], retired=mask)
+    pool = Pool(
+        width=width,
+        visits=visits,
+        skipped=skipped,
+        probes=listed[:, : probes * width],
+        retired=mask,
+    )
     moved: list[Any] = [tensor.to(device) for tensor in tensors]
-    factors = Factors(*moved)._replace(transform=transform)
+    factors = Factors(hidden=moved[0], weight=moved[1], bias=[*moved, None][2], transform=transform)
     strata, probed = scan_table(factors, pool, visits.new_ones(()))
     masses = kept.unflatten(1, (-1, width)).sum(1)
     _compare(strata.masses * strata.levels.exp(), masses)
@@ -280,9 +304,12 @@ def choose(device: torch.device, size: int, is_asked: bool) -> None:
     """Each stratum is one class, so a chosen one's Q follows from its own mass and scale."""
     levels, seed = _Inputs().floats(EXAMPLES, size, scale=3), torch.ones((), dtype=torch.long)
     ones, everyone = torch.ones_like(levels), torch.arange(size).repeat(EXAMPLES, 1)
-    strata = Strata(levels, ones, everyone.int(), ones)
-    expected = screening.choose(strata._replace(levels=levels.double()), 8, everyone, seed)
-    moved, asked = Strata(*(field.to(device) for field in strata)), everyone[:, : 3 * is_asked]
+    strata = Strata(levels=levels, masses=ones, winners=everyone.int(), chances=ones)
+    expected = screening.choose(replace(strata, levels=levels.double()), 8, everyone, seed)
+    moved, asked = (
+        Strata(**{name: field.to(device) for name, field in vars(strata).items()}),
+        everyone[:, : 3 * is_asked],
+    )
     found = choose_winners(moved, 8, asked.to(device), seed.to(device))
     ids = found.ids.cpu()
     _compare(expected.groups.gather(1, ids), torch.arange(8))

@@ -7,6 +7,8 @@ its mass, and a winner, which the new row replaces with a chance of its share of
 A small batch has too few tiles to fill a card, so its walk is cut into parts and then merged.
 """
 
+from dataclasses import replace
+
 import torch
 import triton
 import triton.language as tl
@@ -216,7 +218,7 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
     (count, _), num_rows, width = factors.hidden.shape, len(factors.weight), pool.width
     cap, visits = (factors.transform or PLAIN).softcap, pool.visits.contiguous()
     softcap = None if cap is None else float(cap)
-    queries, rows = _rounded(factors, pool._replace(visits=visits), seed)
+    queries, rows = _rounded(factors, replace(pool, visits=visits), seed)
 
     dim, depth, strata = rows.vectors.shape[1], ceil_div(num_rows, width), min(STRATA, width)
     tiles = (ceil_div(count, EXAMPLES), width // strata)
@@ -240,7 +242,8 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
     if probed.numel():
         inputs = (pool.probes.contiguous(), *queries[:3], *rows[:3], probed)
         launch_rows(_score_probes, probed.numel(), dim, inputs, softcap, num_rows, probed.shape[1])
-    return Strata(*(result[0] for result in results)), probed
+    levels, masses, winners, chances = (result[0] for result in results)
+    return Strata(levels=levels, masses=masses, winners=winners, chances=chances), probed
 
 
 def _rounded(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Rounded, Rounded]:
@@ -249,7 +252,7 @@ def _rounded(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Rounded, Round
     bias, retired = (None if x is None else x.contiguous() for x in (factors.bias, pool.retired))
     queries = Side(factors.hidden.contiguous(), pool.visits, None, float(transform.scale))
     rows = Side(factors.weight.contiguous(), retired, bias, 1.0)
-    for_queries = transform._replace(cosine=transform.normalizes_queries)
+    for_queries = replace(transform, cosine=transform.normalizes_queries)
     centres = [find_centre(queries, for_queries.cosine), find_centre(rows, transform.cosine)]
     is_resident = dim <= RESIDENT_COLUMNS
     dim = max(FEWEST_COLUMNS, next_power_of_two(dim)) if is_resident else _multiple(dim, COLUMNS)

@@ -217,11 +217,13 @@ def _update(
 
 def update_rows(updates: list[Update]) -> None:
     """For one group. Gradients are divided by `grad_scale`, and nothing changes if `found_inf`."""
-    rule, _, _, _, group, *scaling = updates[0]
+    rule, group = updates[0].rule, updates[0].group
+    scaling = updates[0].grad_scale, updates[0].found_inf
     settings = (float(group["weight_decay"]), float(group["eps"]))
     betas = idle.Betas.of(group) if rule != "adagrad" else [None] * len(idle.Betas._fields)
     merged = iter(merge_rows([each.grad for each in updates if each.grad.is_sparse]))
-    for _, parameter, grad, state, *_ in updates:
+    for update in updates:
+        parameter, grad, state = update.parameter, update.grad, update.state
         distinct, grads = next(merged) if grad.is_sparse else (None, grad.contiguous())
         if not (size := grads.numel()):
             continue

@@ -47,9 +47,15 @@ class Backend:
         """The reduced loss, or (N,) losses with zeros for padding."""
         batch = Batch(problem.target, len(problem.weight), problem.ignore_index)
         problem = batch.select_problem(problem)
-        hidden, weight, bias, log_z, target, candidates = problem[:6]
+        log_z, target, candidates = problem.log_z, problem.target, problem.candidates
         positive, negatives = scores.candidate_scores(
-            hidden, weight, bias, target, candidates.ids, problem.sparse, problem.transform
+            problem.hidden,
+            problem.weight,
+            problem.bias,
+            target,
+            candidates.ids,
+            problem.sparse,
+            problem.transform,
         )
         if log_z is not None:
             positive, negatives = positive - log_z, negatives - log_z[:, None]
@@ -67,7 +73,7 @@ class Backend:
         """The back end for one loss that takes several calls on the tables of `problem`."""
         return self
 
-    def paired_scores(self, problem: Problem | Factors, ids: Tensor) -> Tensor:
+    def paired_scores(self, problem: Factors, ids: Tensor) -> Tensor:
         """Each example's scores for its own `ids`, (N, T), with no margin.
 
         The ids are in range. Under `no_grad` a negative one is padding, and scores −∞.
@@ -199,12 +205,10 @@ class Backend:
         return bool(obstacle)
 
 
-def scores_by_kernel(
-    kernel: Callable[..., Tensor], problem: Problem | Factors, ids: Tensor
-) -> Tensor:
+def scores_by_kernel(kernel: Callable[..., Tensor], problem: Factors, ids: Tensor) -> Tensor:
     """`paired_scores`, from `kernel(queries, weight, bias, ids, sparse, cosine)`."""
-    (hidden, weight, bias), transform = problem[:3], problem.transform or scores.PLAIN
-    queries, options = transform.queries(hidden), (ids, problem.sparse, transform.cosine)
+    weight, bias, transform = problem.weight, problem.bias, problem.transform or scores.PLAIN
+    queries, options = transform.queries(problem.hidden), (ids, problem.sparse, transform.cosine)
     if transform.only_adds_bias:
         return kernel(queries, weight, bias, *options)
     biases = None if bias is None else scores.gather_bias(bias, ids.clamp(min=0), problem.sparse)

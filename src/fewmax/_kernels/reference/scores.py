@@ -5,7 +5,8 @@ Scores come back in float32 at least. The products run in autocast's type where 
 
 import math
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from torch.nn import functional as F
 from fewmax._kernels.formula import MIN_SQUARED_SINE, Curve
 
 
-class ScoreTransform(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class ScoreTransform:
     """s = softcap·tanh(scale·h·w / softcap) + b, which is `finish(queries(h)·rows(w), b)`."""
 
     scale: float = 1.0
@@ -42,8 +44,13 @@ class ScoreTransform(NamedTuple):
         """For the kernels, unless a loss's scores are linear in the products."""
         if self.softcap is None and not self.has_margin:
             return None
-        angle = (math.cos(self.angular_margin), math.sin(self.angular_margin))
-        return Curve(self.softcap or 0.0, self.scale, self.margin, *angle)
+        return Curve(
+            softcap=self.softcap or 0.0,
+            scale=self.scale,
+            margin=self.margin,
+            cosine=math.cos(self.angular_margin),
+            sine=math.sin(self.angular_margin),
+        )
 
     def queries(self, hidden: Tensor) -> Tensor:
         hidden = unit_length(hidden) if self.normalizes_queries else widen(hidden)

@@ -1,6 +1,7 @@
 """Screening in stock PyTorch, on any device. Shapes are static, and nothing synchronises."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor
@@ -46,13 +47,13 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
     parts = []
     for start in range(0, max(1, len(pool.visits)), step):
         run = slice(start, start + step)
-        part = pool._replace(
-            visits=pool.visits[run], skipped=pool.skipped[run], probes=pool.probes[run]
+        part = replace(
+            pool, visits=pool.visits[run], skipped=pool.skipped[run], probes=pool.probes[run]
         )
-        examples = factors._replace(hidden=factors.hidden[run])
+        examples = replace(factors, hidden=factors.hidden[run])
         parts.append(_scan_examples(examples, part, depth, seed ^ start * 0x1E3779B97F4A))
-    *strata, probed = map(torch.cat, zip(*parts, strict=True))
-    return Strata(*strata), probed
+    levels, masses, winners, chances, probed = map(torch.cat, zip(*parts, strict=True))
+    return Strata(levels=levels, masses=masses, winners=winners, chances=chances), probed
 
 
 def _scan_examples(factors: Factors, pool: Pool, depth: int, seed: Tensor) -> tuple[Tensor, ...]:
@@ -117,8 +118,9 @@ def _exp_(x: Tensor) -> Tensor:
 
 def _scores(factors: Factors, pool: Pool, slots: slice) -> Tensor:
     """log û of some slots of the whole table, or of all slots of each visit: (N, P, slots)."""
-    hidden, weight, bias, _, transform = factors
-    transform = None if transform == PLAIN else transform  # the product then adds the bias
+    hidden, weight, bias = factors.hidden, factors.weight, factors.bias
+    # Without a transform, the matrix product adds the bias.
+    transform = None if factors.transform == PLAIN else factors.transform
     members = None if pool.members is None else pool.members[pool.visits.clamp(min=0)]
     rows = slots if members is None else members.clamp(min=0).flatten(1)
     inputs = (hidden, weight[rows], None if bias is None else bias[rows], transform)
@@ -162,8 +164,8 @@ def choose(strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
     groups = groups.gather(1, asked.clamp(min=0))
     widths = widths.gather(1, groups)
     return Chosen(
-        ids.masked_fill(is_broken, 0),
-        log_q.masked_fill(is_empty, 0).masked_fill(is_broken, torch.nan),
-        groups,
-        peak + threshold.log() + widths.where(widths > 0, 1).log(),
+        ids=ids.masked_fill(is_broken, 0),
+        log_q=log_q.masked_fill(is_empty, 0).masked_fill(is_broken, torch.nan),
+        groups=groups,
+        log_scales=peak + threshold.log() + widths.where(widths > 0, 1).log(),
     )

@@ -1,7 +1,8 @@
 """Optimizer steps on chosen rows. docs/mathematics.md derives them."""
 
 import math
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,7 +23,8 @@ Rows = Tensor | Any  # distinct row numbers, a slice, or `...` for all
 LOW_32_BITS = 2**32 - 1
 
 
-class Update(NamedTuple):
+@dataclass(kw_only=True, eq=False)
+class Update:
     """One step on one parameter, which "step" and "decay" in its state already count."""
 
     rule: str  # "adamw", "adagrad" or "rowadam"
@@ -35,7 +37,7 @@ class Update(NamedTuple):
 
 
 def update_rows(update: Update) -> None:
-    rule, parameter, grad, state, group, *_ = update
+    parameter, grad, state, group = update.parameter, update.grad, update.state, update.group
     rows: Rows = ...
     if grad.is_sparse:
         check_range("gradient row", sparse_parts(grad)[0], len(parameter))
@@ -45,7 +47,7 @@ def update_rows(update: Update) -> None:
     shrink = 1 - group["lr"] * group["weight_decay"]
     if "last_decay" in state:
         shrink = _take_decay(state, rows, grad)
-    step = {"adamw": _adamw, "adagrad": _adagrad, "rowadam": _row_adam}[rule]
+    step = {"adamw": _adamw, "adagrad": _adagrad, "rowadam": _row_adam}[update.rule]
     _write_weights(parameter, state, rows, step(update, rows, weights, grad, shrink))
     if "last_step" in state:
         state["last_step"][rows] = state["step"].to(state["last_step"].dtype)

@@ -52,7 +52,12 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
     out = Results(levels, masses, winners.view(np.int32), chances, probed)
     room = new_room(threads, weight.shape[1], int(np.diff(blocks.bounds).max(initial=0)))
     _scan(threads, (table, frame, round_queries(queries, frame), blocks, int(seed), out, room))
-    strata = Strata(*(torch.from_numpy(each).flatten(1) for each in out[:4]))
+    strata = Strata(
+        levels=torch.from_numpy(out.levels).flatten(1),
+        masses=torch.from_numpy(out.masses).flatten(1),
+        winners=torch.from_numpy(out.winners).flatten(1),
+        chances=torch.from_numpy(out.chances).flatten(1),
+    )
     return strata, torch.from_numpy(probed)
 
 
@@ -67,9 +72,23 @@ def _choose(
 
 def choose(strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
     threads, (examples, size) = thread_count(), strata.levels.shape
-    shapes = ((examples, count), asked.shape)
-    out = [np.empty(shape, kind) for shape in shapes for kind in (np.int64, np.float32)]
+    choice = Choice(
+        levels=array(strata.levels),
+        masses=array(strata.masses),
+        winners=array(strata.winners),
+        chances=array(strata.chances),
+        asked=array(asked),
+        ids=np.empty((examples, count), np.int64),
+        log_q=np.empty((examples, count), np.float32),
+        groups=np.empty(asked.shape, np.int64),
+        log_scales=np.empty(asked.shape, np.float32),
+    )
     room = aligned_empty(threads, 3, padded(size + 1))
     bounds = np.empty((threads, padded(count + 1)), np.int64)
-    _choose(threads, Choice(*map(array, (*strata, asked)), *out), int(seed), room, bounds)
-    return Chosen(*map(torch.from_numpy, out))
+    _choose(threads, choice, int(seed), room, bounds)
+    return Chosen(
+        ids=torch.from_numpy(choice.ids),
+        log_q=torch.from_numpy(choice.log_q),
+        groups=torch.from_numpy(choice.groups),
+        log_scales=torch.from_numpy(choice.log_scales),
+    )

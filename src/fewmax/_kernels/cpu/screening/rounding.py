@@ -107,7 +107,7 @@ def _round_queries(
 
 
 @inlined
-def _start_of_sum(octets: NDArray[np.int8]) -> int:
+def _start_of_sum(octets: NDArray[np.int8]) -> i32:
     """Two 16-bit sums wrap around on their way, but end in range."""
     total, high = i32(0), i32(0)
     for i in range(len(octets)):

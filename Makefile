@@ -64,7 +64,7 @@ format: $(VENV)/.dev
 
 # Search needs a server: python3 -m http.server --directory build/site
 docs: $(VENV)/.docs
-	$(BIN)/mkdocs build
+	$(BIN)/mkdocs build --strict
 
 names: $(VENV)/.dev
 	$(BIN)/python tools/manual.py

@@ -2,7 +2,6 @@ site_name: fewmax
 site_description: Sampled softmax, NCE and screening for PyTorch models with many classes
 site_dir: build/site
 use_directory_urls: false  # so that the pages also open from a folder
-strict: true
 hooks: [tools/website.py]
 exclude_docs: "*.py"
 extra_css: [site.css]

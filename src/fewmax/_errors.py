@@ -10,6 +10,10 @@ class InputError(ValueError):
     """A file or setting cannot be used. The message names the cause and the remedy."""
 
 
+class UnusableState(RuntimeError):
+    """A saved state describes no distribution that the sampler which loads it can draw from."""
+
+
 def option(name: str, value: object = None) -> str:
     """A setting as its caller types it: `min_count=2` in Python, or else as a flag.
 

@@ -282,17 +282,51 @@ def test_a_draw_ignores_the_default_type(dtype):
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", SAMPLERS)
+def test_a_distributed_checkpoint_loads_in_place(name, tmp_path):
+    from torch.distributed import checkpoint
+
+    source = train(new_head(name), 3).sampler
+    other = (
+        Unigram([1] * V, K, power=0.3, per_example=True) if name == "unigram" else SAMPLERS[name]()
+    )
+    checkpoint.save(source.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    checkpoint.load(other.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    torch.testing.assert_close(vars(draws(other, 9)), vars(draws(source, 9)), rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("name", ["unigram", "online", "mixed"])
 def test_an_old_state_loads_in_place_from_a_distributed_checkpoint(name, tmp_path):
     from torch.distributed import checkpoint
 
-    saved = torch.load(Path(__file__).parents[1] / "samples/torch-1.pt", weights_only=False)[name]
+    saved, head = old_sample(name), stored_heads.HEADS[name]()
     checkpoint.save(saved["head_state"], checkpoint_id=tmp_path, no_dist=True)
-    head = stored_heads.HEADS[name]()
-    if name == "unigram":
-        head.sampler = Unigram([1] * 23, 5)
-    checkpoint.load(head.state_dict(), checkpoint_id=tmp_path, no_dist=True)
+    planner = checkpoint.DefaultLoadPlanner(allow_partial_load=name != "online")
+    checkpoint.load(head.state_dict(), checkpoint_id=tmp_path, planner=planner, no_dist=True)
     assert_near(head.sampler.log_q(torch.arange(23)), saved["log_q"])
+
+
+@pytest.mark.parametrize(("name", "k"), [("unigram", 5), ("independent", 4), ("log-uniform", 6)])
+def test_an_old_states_q_outlives_other_counts_retiring_and_saving_again(name, k):
+    def build():
+        return Unigram([1] * 23, k, draw="independent" if name == "independent" else "stratified")
+
+    saved, classes = old_sample(name, 2), torch.arange(23)
+    state = {key[8:]: value for key, value in saved["head_state"].items() if "sampler." in key}
+    first, second = build(), build()
+    first.load_state_dict(state)
+    first.observe_retired(classes == 3)
+    second.load_state_dict(first.state_dict())
+    first.observe_retired(None)
+    for sampler in (first, second, pickle.loads(pickled := pickle.dumps(first))):
+        assert torch.equal(sampler.log_q(classes), saved["log_q"])
+    assert b"_legacy" not in pickled
+    second.load_state_dict(build().state_dict())
+    assert torch.equal(second.log_q(classes), build().log_q(classes))
+    assert list(second.state_dict()) == ["frequencies", "settings"]
+    with pytest.raises(RuntimeError, match=f"draws {k} candidates, and this one 9"):
+        Uniform(23, 9).load_state_dict(state)
 
 
 def test_threads_count_every_target():

@@ -27,6 +27,7 @@ from fewmax.samplers import HardNegatives, Sampler, Uniform
 from fewmax.samplers.base import device_of, moved_flags
 from fewmax.samplers.default import NUM_SAMPLES, DefaultSampler
 from fewmax.samplers.hard_negatives import BaseDraw
+from fewmax.samplers.table import saved_num_samples
 
 ESTIMATE = ImportanceSampling()
 PIECE = 1 << 20  # classes to start at a time, so that no temporary is as long as a large table
@@ -174,8 +175,8 @@ class HeadBase(nn.Module):
             refuse(prefix, "a loss of your own", repr(self.loss))
         loss, lacks_q = saved.loss(), isinstance(self.sampler, HardNegatives)
         if self._has_default_sampler:  # which can take only a saved draw of its own size
-            log_q, size = state.get(prefix + "sampler.class_log_q"), NUM_SAMPLES
-            lacks_q = log_q is None or abs(log_q.float().exp().sum() - min(size, len(log_q))) > 0.5
+            k = saved_num_samples(state, prefix + "sampler.")
+            lacks_q = k is None or abs(k - min(NUM_SAMPLES, self.num_classes)) > 0.5
         if self.loss is not self._default_loss or (loss.omits_log_q and lacks_q):
             refuse(prefix, repr(loss) + " and its sampler" * loss.omits_log_q, repr(self.loss))
         self.loss = loss

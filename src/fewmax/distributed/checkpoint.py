@@ -18,7 +18,6 @@ from fewmax._ranks import Ranks
 from fewmax.distributed.placement import Placement
 from fewmax.distributed.sharded_head import ShardedHead, check_shared_by
 from fewmax.optim.state import IDLE_KEYS
-from fewmax.samplers.table import is_obsolete
 
 if TYPE_CHECKING:  # this and `blocks` are slow to import, so they are imported on first use
     from fewmax.distributed.storage import Stored
@@ -119,7 +118,6 @@ def load(
             name.removeprefix(prefix): f"model.{first}"
             for name, first in stored.index["model"].items()
             if name.startswith(prefix)
-            if name.removeprefix(prefix) in state or not is_obsolete(name)
         }
         shapes = {name: tuple(stored.tensors[each].shape) for name, each in aliases.items()}
         fit_to_saved(model, state, {name: stored.tensors[each] for name, each in aliases.items()})

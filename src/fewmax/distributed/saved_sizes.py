@@ -9,10 +9,12 @@ from fewmax._core.growth import is_smaller
 from fewmax._heads import saved_options
 from fewmax._heads.base import HeadBase
 from fewmax._heads.loading import FIXED_BIAS, CatalogueState
+from fewmax._legacy.samplers import fit_keys
 from fewmax.distributed.blocks import empty_blocks
 from fewmax.distributed.placement import Placement
 from fewmax.distributed.sharded_head import ShardedHead
 from fewmax.samplers import HardNegatives
+from fewmax.samplers.table import TableSampler
 from fewmax.two_tower import TwoTowerHead
 
 
@@ -25,6 +27,8 @@ def fit_to_saved(model: nn.Module, state: dict[str, Tensor], saved: dict[str, Te
         prefix = f"{name}." if name else ""
         if isinstance(head, HeadBase):
             _fit_optional_keys(head, prefix, state, saved)
+        if isinstance(head, TableSampler):
+            fit_keys(state, saved, prefix)
         if isinstance(head, TwoTowerHead):
             _fit_towers(prefix, state, saved)
         has_table = prefix + "weight" in saved and prefix + "weight" in state

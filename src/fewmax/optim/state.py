@@ -25,6 +25,7 @@ from fewmax._compat import add_to_each
 from fewmax._kernels.cpu import memory
 from fewmax._kernels.idle import DECAY_UNIT, MAX_DECAY
 from fewmax._kernels.reference.updates import Update
+from fewmax._legacy.optimizers import add_decay_marks
 
 Group = dict[str, Any]
 State = dict[str, Tensor]
@@ -139,10 +140,7 @@ def restored(
             dtype = mark_type if name in PER_ROW else dtype
             state[name] = torch.as_tensor(saved[name]).to(device, dtype, copy=True)
     if has_idle_rows(state) and "decay" not in state and group["weight_decay"]:
-        # The rates that passed were not recorded, so the saved one stands for them.
-        decay = decay_of_a_step(group)
-        state["decay"] = torch.zeros_like(state["step"])
-        state["last_decay"] = (state["last_step"] - state["step"]) * decay
+        add_decay_marks(state, decay_of_a_step(group))
     return state
 
 

@@ -73,7 +73,6 @@ class Sampler(nn.Module, ABC):
 
     reads_targets = False
     reads_hidden = True
-    _retired: Tensor | None = None  # for a subclass to keep what `observe_retired` gets
     num_retired = 0  # by the last head that changed its retired classes
 
     def __init__(self, num_classes: int, num_samples: int) -> None:
@@ -168,7 +167,6 @@ class Sampler(nn.Module, ABC):
         """Move the buffers to the new device, and ignore any cast."""
         tables = dict(self.named_buffers(recurse=False))
         super()._apply(fn, recurse)
-        self._retired = moved_flags(self._retired, fn)
         for name, table in tables.items():
             applied = getattr(self, name)
             is_lost = table.is_meta and name not in self._tables_before_meta

@@ -1,6 +1,7 @@
 """Counts of the most recent targets, updated in O(batch) with no host–device synchronisation."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,9 +9,10 @@ from torch import distributed as dist
 
 from fewmax._checks import as_size, can_read
 from fewmax._compat import active_ddp, backward_pass_id, own_buffers
+from fewmax._errors import UnusableState
 from fewmax._peers import peers_of
 from fewmax.samplers.base import LOCK, NEVER_DRAWN, lookup
-from fewmax.samplers.stored import HALF_ROUNDING, StoredSampler, UnusableState, as_num_classes
+from fewmax.samplers.stored import HALF_ROUNDING, StoredSampler, as_num_classes
 
 MIN_MEMORY, MAX_MEMORY, MEMORY_PER_CLASS = 2**20, 2**31 - 1, 4
 
@@ -109,7 +111,7 @@ class CountingSampler(StoredSampler):
             self._set_ring(self.get_buffer("recent"), self.get_buffer("seen"))
         return LOCK
 
-    def _derive(self, *buffers: Tensor) -> None:
+    def _derive(self, *buffers: Tensor, is_exact: bool) -> None:
         size, (recent, saved, seen) = self.num_classes, (buffer.cpu() for buffer in buffers)
         saved, total = saved[:size].float(), int(seen.long())
         ring = recent[: min(max(total, 0), self.memory)].int()
@@ -121,6 +123,13 @@ class CountingSampler(StoredSampler):
         ring = torch.nn.functional.pad(ring, (0, self.memory + 1 - len(ring)))
         self._set_ring(ring.to(self._seen.device), self._seen.new_tensor(total))
         self._is_mirrored = False  # an average that is being taken in the buffers goes on
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_recent" not in state:  # a pickle of version 1 has only the buffers
+            vars(self).update(state)
+            self._rebuild()
+            state = vars(self)
+        super().__setstate__(state)
 
     def _ring_with(self, counts: Tensor) -> Tensor:
         """Targets in a fixed random order, with about these counts."""

@@ -12,5 +12,5 @@ class LogUniform(FormulaSampler):
     q(w) = log((w + 2) / (w + 1)) / log(V + 1). The options are those of `Unigram`.
     """
 
-    def _frequencies(self) -> Doubles:
+    def _counts(self) -> Doubles:
         return np.log1p(1 / np.arange(1, self.num_classes + 1))

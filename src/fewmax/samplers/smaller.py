@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fewmax._compat import own_buffers
+from fewmax._legacy.samplers import current_keys
 from fewmax.samplers.base import Sampler
 from fewmax.samplers.stored import StoredSampler
 from fewmax.samplers.unigram import Unigram
@@ -27,7 +28,7 @@ def load_grown(
     Counts that are all equal say nothing, and give way to the saved ones.
     """
     saved = {key.removeprefix(prefix): state[key] for key in state if key.startswith(prefix)}
-    if sampler is None or not saved.keys() >= sampler.state_dict().keys():
+    if sampler is None or not current_keys(saved) >= current_keys(sampler.state_dict()):
         return None
     smaller = as_saved(sampler, saved, size, device)
     if is_meta:
@@ -38,6 +39,9 @@ def load_grown(
             if isinstance(part, Unigram) and part.log_prior().diff().any():
                 grown.update(part.state_dict(prefix=f"{name}.".lstrip(".")))
         sampler.load_state_dict(grown)
+    for key in saved:
+        if current_keys([key]) != {key}:
+            del state[prefix + key]
     state.update(sampler.state_dict(prefix=prefix))
     return smaller
 
@@ -51,9 +55,8 @@ def as_saved(
     for name, part in smaller.named_modules():
         if not isinstance(part, Sampler) or part.num_classes != sampler.num_classes:
             continue
-        part._retired = None
         if isinstance(part, StoredSampler):
-            part._resize(device, num_classes=num_classes)
+            part.refit(device, num_classes=num_classes, _retired=None)
             continue
         part.num_classes = num_classes
         for key, buffer in part.named_buffers(recurse=False):

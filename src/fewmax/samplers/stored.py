@@ -2,7 +2,8 @@
 
 import copy
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar, Self, TypeGuard
 
 import torch
@@ -11,14 +12,11 @@ from torch.nn import functional as F
 
 from fewmax._checks import as_size
 from fewmax._compat import is_transforming, own_buffers, write_count
+from fewmax._errors import UnusableState
 from fewmax.samplers.base import LOCK, Sampler, device_of, moved_flags
 
 MAX_CLASSES = 2**31 - 1  # the tables keep ids in int32
 HALF_ROUNDING = 2**-7  # twice the relative error of a cast to bfloat16
-
-
-class UnusableState(RuntimeError):
-    """The buffers describe no distribution that this sampler can draw from."""
 
 
 def as_num_classes(num_classes: int) -> int:
@@ -28,7 +26,7 @@ def as_num_classes(num_classes: int) -> int:
 
 
 class StoredSampler(Sampler):
-    """Draws from private tables. Its buffers only describe the distribution.
+    """Draws from private tables. Its buffers are a copy of its counts and settings.
 
     Other tools average buffers, cast them, replace them and leave them uninitialised. After any
     change the tables are derived from the buffers again, or the buffers are restored from the
@@ -38,14 +36,18 @@ class StoredSampler(Sampler):
     reads_hidden = False
     _TABLES: ClassVar[tuple[str, ...]]  # the names of the tables
     _STORED: ClassVar[tuple[str, ...]]  # and of the buffers
+    _retired: Tensor | None = None
 
     @abstractmethod
     def _stored(self) -> tuple[Tensor, ...]:
         """What the buffers hold when they describe the tables exactly."""
 
     @abstractmethod
-    def _derive(self, *buffers: Tensor) -> None:
-        """Set the tables from buffers of any type and values, or raise `UnusableState`."""
+    def _derive(self, *buffers: Tensor, is_exact: bool) -> None:
+        """Set the tables from buffers of any type and values, or raise `UnusableState`.
+
+        `is_exact` says that they come from a `state_dict` that has not been cast.
+        """
 
     @abstractmethod
     def _rebuild(self) -> None:
@@ -63,7 +65,6 @@ class StoredSampler(Sampler):
             raise ValueError(f"num_classes is {num_classes}; expected {self.num_classes} or more")
         return self._copy_with(num_classes=num_classes)
 
-    @torch.inference_mode(False)
     def observe_retired(self, retired: Tensor | None) -> None:
         old = self._retired
         if old is retired or (
@@ -71,13 +72,9 @@ class StoredSampler(Sampler):
         ):
             return
         self._refresh()
-        with LOCK:
-            device, self._retired = device_of(self), retired
-            try:
-                self._move_tables(torch.device("cpu"))
-                self._leave_out_retired()
-            finally:
-                self._write_buffers(device)
+        with self._changing_tables():
+            self._retired = retired
+            self._leave_out_retired()
 
     def train(self, mode: bool = True) -> Self:
         self._refresh()  # for compiled calls, which cannot
@@ -86,19 +83,30 @@ class StoredSampler(Sampler):
     def with_num_samples(self, num_samples: int) -> Sampler | None:
         return self._copy_with(num_samples=num_samples)
 
+    def refit(self, device: torch.device | None, **attributes: Any) -> None:
+        """Set `attributes`, such as `num_classes`, and build the tables for them on `device`."""
+        with self._changing_tables(device):
+            vars(self).update(attributes)
+            if self._retired is not None:
+                self._retired = F.pad(self._retired, (0, self.num_classes - len(self._retired)))
+            self._rebuild()
+
     @torch.inference_mode(False)
-    def _copy_with(self, **sizes: int) -> Self:
+    def _copy_with(self, **attributes: Any) -> Self:
         resized = copy.deepcopy(self)
-        resized._resize(device_of(self), **sizes)
+        resized.refit(device_of(self), **attributes)
         return resized
 
-    def _resize(self, device: torch.device | None, **sizes: int) -> None:
-        vars(self).update(sizes)
-        self._move_tables(torch.device("cpu"))
-        if self._retired is not None:
-            self._retired = F.pad(self._retired, (0, self.num_classes - len(self._retired)))
-        self._rebuild()
-        self._write_buffers(device)
+    @contextmanager
+    def _changing_tables(self, device: torch.device | None = None) -> Iterator[None]:
+        """The tables are on the CPU inside the block. Afterwards the buffers describe them."""
+        with LOCK, torch.inference_mode(False):
+            device = device or device_of(self)
+            self._move_tables(torch.device("cpu"))
+            try:
+                yield
+            finally:
+                self._write_buffers(device)
 
     def _refresh(self) -> None:
         """Bring the tables up to date, if a buffer has changed."""
@@ -112,7 +120,7 @@ class StoredSampler(Sampler):
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _read_buffers(self) -> None:
+    def _read_buffers(self, is_exact: bool = False) -> None:
         if self._stamp == self._new_stamp():  # another thread was first
             return
         buffers = [getattr(self, name) for name in self._STORED]
@@ -121,7 +129,7 @@ class StoredSampler(Sampler):
         if any(buffer.is_meta or buffer.shape != own.shape for buffer, own in pairs):
             self._write_buffers()
         elif not all(_is_like(buffer, own) and buffer.equal(own) for buffer, own in pairs):
-            self._derive(*buffers)
+            self._derive(*buffers, is_exact=is_exact)
         self._mark_current()
 
     @torch.inference_mode(False)
@@ -138,12 +146,12 @@ class StoredSampler(Sampler):
     def _new_stamp(self) -> list[object]:
         """Changes when a buffer is replaced or written to, at a cost that ignores its size."""
         buffers = own_buffers(self).values()
-        return [(each.data_ptr(), write_count(each)) for each in buffers if type(each) is Tensor]
+        return [(held.data_ptr(), write_count(held)) for held in buffers if type(held) is Tensor]
 
     def _mark_current(self) -> None:
         self._stamp: list[object] | None = self._new_stamp()
         # While this memory is held, no new buffer can have its address.
-        self._stamped = [each.data for each in own_buffers(self).values() if each is not None]
+        self._stamped = [held.data for held in own_buffers(self).values() if held is not None]
 
     def _move_tables(self, device: torch.device) -> None:
         for name in self._TABLES:
@@ -152,18 +160,18 @@ class StoredSampler(Sampler):
         self._retired = moved_flags(self._retired, lambda flags: flags.to(device))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        super()._apply(fn, recurse)._refresh()
+        super()._apply(fn, recurse)
+        self._refresh()
         return self
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
-        for name in self._TABLES:  # older states have them
-            state.pop(prefix + name, None)
+        saved = [state.get(prefix + name) for name in self._STORED]
         with LOCK:
             super()._load_from_state_dict(state, prefix, *args)
             self._stamp = None  # inference tensors count no writes
             try:
-                if all(prefix + name in state for name in self._STORED):  # or the rest may follow
-                    self._read_buffers()
+                if all(tensor is not None for tensor in saved):  # or the rest may follow
+                    self._read_buffers(getattr(saved[0], "dtype", None) == torch.float32)
             except UnusableState as error:
                 own_buffers(self).update(dict.fromkeys(self._STORED))  # may be the caller's tensors
                 self._write_buffers()
@@ -177,15 +185,11 @@ class StoredSampler(Sampler):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state | {"_stamp": None})
-        if "_stamp" not in state:  # pickled when the tables were buffers
-            for name in self._TABLES:
-                own_buffers(self).pop(name, None)
-            self._rebuild()
-            self._read_buffers()
         self._refresh()
 
 
 def _is_like(buffer: Tensor | None, table: Tensor) -> TypeGuard[Tensor]:
     """Whether the buffer can take the table's values in place."""
-    kinds = {(each.shape, each.dtype, each.device) for each in (buffer, table) if each is not None}
-    return buffer is not None and len(kinds) == 1 and not buffer.is_inference()
+    if buffer is None or buffer.is_inference():
+        return False
+    return (buffer.shape, buffer.dtype, buffer.device) == (table.shape, table.dtype, table.device)

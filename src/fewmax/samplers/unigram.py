@@ -41,9 +41,9 @@ class Unigram(TableSampler):
         check_non_negative("power", power)
         frequencies = _with_pseudo_counts(counts)
         super().__init__(len(frequencies), num_samples, draw, per_example)
-        self._power = power
-        self._build_tables(frequencies)
-        del frequencies  # 8 bytes a class, which the buffers need
+        self._set_state(frequencies, power)
+        del frequencies  # 8 bytes a class, which the tables need
+        self._rebuild()
         self._write_buffers()
 
     def extra_repr(self) -> str:

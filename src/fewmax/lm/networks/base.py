@@ -77,6 +77,13 @@ class Network(nn.Module, ABC):
         """The `state_dict`, with a tied table once. On a CPU the arrays share its memory."""
         state = self.state_dict()
         state.pop("head._score_options", None)  # the settings name the loss
+        for name, part in self.named_modules():
+            if isinstance(part, samplers.Unigram):  # the file holds its log-probabilities
+                del state[f"{name}.frequencies"], state[f"{name}.settings"]
+                state[f"{name}.class_log_q"] = part.log_q(
+                    torch.arange(part.num_classes).to(self.device)
+                )
+                state[f"{name}.class_log_prior"] = part.log_prior()
         if self.head.weight is self.embedding.weight:
             del state["head.weight"]
         return {name: value.cpu().contiguous().numpy() for name, value in state.items()}

@@ -76,9 +76,12 @@ def test_a_head_and_its_optimizer_open_and_train_on(name, stored_as, version):
         assert_near(head.log_prob(hidden).exp(), saved["probabilities"])
         state, expected = head.state_dict(), saved["head_state"]
         state.pop("_score_options", None)  # version 3 has them in its metadata
-        if is_screened:  # uniform tables and old clusters say nothing of the model
-            gone = ("class_log_q", "class_log_prior", *OLD_STATE)
-            expected = {k: v for k, v in expected.items() if k.removeprefix("sampler.") not in gone}
+        # Fixed samplers now save counts, and old clusters say nothing of the model.
+        changed = {"class_log_q", "class_log_prior", "frequencies", "settings", *OLD_STATE}
+        state, expected = (
+            {key: each[key] for key in each if key.rpartition(".")[2] not in changed}
+            for each in (state, expected)
+        )
         torch.testing.assert_close(state, expected)
         torch.testing.assert_close(optimizer.state_dict(), saved["optimizer_state"])
     if "log_prob" in saved:

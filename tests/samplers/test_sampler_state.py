@@ -40,6 +40,11 @@ def train(head, steps=1):
     return head
 
 
+def old_sample(name, version=1):
+    path = Path(__file__).parents[1] / f"samples/torch-{version}.pt"
+    return torch.load(path, weights_only=False)[name]
+
+
 def q_of(sampler):
     return sampler.log_q(CLASSES).exp()
 
@@ -190,9 +195,7 @@ def test_independent_draws_do_not_pass_for_stratified_ones():
 
 
 def test_an_old_state_with_corrupt_alias_tables_is_repaired():
-    saved = torch.load(Path(__file__).parents[1] / "samples/torch-1.pt", weights_only=False)[
-        "unigram"
-    ]
+    saved = old_sample("unigram")
     state = {k: v if v.is_floating_point() else v // 2 for k, v in saved["head_state"].items()}
     head = Head(4, 23, loss=losses.NCE(), sampler=Unigram([1] * 23, 5))
     head.load_state_dict(state)

@@ -95,14 +95,13 @@ class TableSampler(StoredSampler):
         """Round both as a `state_dict` holds them, so that loading it gives the same tables."""
         exponent = LARGEST_EXPONENT - math.frexp(counts.max())[1]  # a power of 2 loses no bits
         frequencies = np.ldexp(counts, exponent, out=np.empty(len(counts), np.float32))
-        smallest = frequencies.min(where=frequencies > 0, initial=np.inf)  # a cast may leave zeros
-        frequencies[frequencies == 0] = max(smallest / 2, np.finfo(np.float32).tiny)
+        if not frequencies.all():  # a cast may leave zeros
+            smallest = frequencies[frequencies > 0].min()
+            frequencies[frequencies == 0] = max(smallest / 2, np.finfo(np.float32).tiny)
         self._frequencies = _compact(torch.from_numpy(frequencies))
         self._power, self._old_state = float(str(np.float32(power))), None
 
     def _rebuild(self) -> None:
-        if self.draw == "stratified":
-            self.num_samples = min(self._most_samples, self.num_classes)
         self._set_state(self._counts(), self._power)
         self._build_tables()
 
@@ -110,6 +109,8 @@ class TableSampler(StoredSampler):
         self._build_tables()
 
     def _build_tables(self) -> None:
+        if self.draw == "stratified":
+            self.num_samples = min(self._most_samples, self.num_classes)
         vars(self).update(dict.fromkeys([*AliasTables._fields, "class_log_prior"]))  # to free them
         if self._retired is None:
             vars(self).update(self._tables_of_all_classes()._asdict())

@@ -43,7 +43,7 @@ class Unigram(TableSampler):
         super().__init__(len(frequencies), num_samples, draw, per_example)
         self._set_state(frequencies, power)
         del frequencies  # 8 bytes a class, which the tables need
-        self._rebuild()
+        self._build_tables()
         self._write_buffers()
 
     def extra_repr(self) -> str:

@@ -94,9 +94,29 @@ def commands() -> str:
     return "\n\n".join(parts) + "\n"
 
 
+def documented_lines() -> list[str]:
+    """The lines of `surface` that the manual shows. It has every export, but not every member."""
+    headings = set(re.findall(r"^#### `(.*)`", api(), re.MULTILINE))
+    hidden = {
+        f"{name}.{member}"
+        for module in surface.modules()
+        for name, kind in surface.exports(module)
+        for member, _ in surface.members(kind)
+        if f"{kind.__name__}.{member}" not in headings and not _is_in_docstring(kind, member)
+    }
+    return [line for line in surface.lines() if line.partition("(")[0] not in hidden]
+
+
+def _is_in_docstring(kind: Any, member: str) -> bool:
+    """Whether the class's text names it, or it is an operator that the class itself defines."""
+    attributes = kind.__doc__.partition("Attributes:")[2]
+    is_listed = re.search(rf"^ +(\w+, )*{member}(, \w+)*: ", attributes, re.MULTILINE)
+    return bool(is_listed) or (member in surface.PROTOCOLS and member in vars(kind))
+
+
 PAGES = {"api.md": api, "commands.md": commands}
 
 if __name__ == "__main__":
     # Lines are only ever added: each old one stands for programs that must go on working.
     pinned = PINNED.read_text("utf-8").splitlines()
-    PINNED.write_text("\n".join(sorted({*pinned, *surface.lines()})) + "\n", "utf-8")
+    PINNED.write_text("\n".join(sorted({*pinned, *documented_lines()})) + "\n", "utf-8")

@@ -33,7 +33,8 @@ def measure(
     if objective is None:
         loss = F.cross_entropy(F.linear(hidden, weight).float(), labels, reduction="sum")
     else:
-        loss = objective.cross_entropy(Logits((hidden,), (weight,)), labels, reduction="sum")
+        logits = Logits(hidden=(hidden,), weights=(weight,))
+        loss = objective.cross_entropy(logits, labels, reduction="sum")
     loss.backward()
     return loss.item() / len(labels), hidden.grad.float(), time.process_time() - start
 

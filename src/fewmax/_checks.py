@@ -38,7 +38,7 @@ def is_plain_array(tensor: Tensor) -> bool:
 
 
 def refuse_second_derivatives(alternative: str) -> None:
-    """For a backward pass. `once_differentiable` would often let them be zero in silence."""
+    """Call it in a backward pass. `once_differentiable` would often give silent zeros instead."""
     if torch.is_grad_enabled():
         raise RuntimeError(
             f"this gives first derivatives only; for create_graph=True, {alternative}"
@@ -89,7 +89,7 @@ def check_range(name: str, ids: Tensor, limit: int) -> None:
 
 
 def check_same_shapes(tensors: Iterable[Tensor], shapes: Iterable[torch.Size]) -> None:
-    """For a backward pass. Autograd does not notice a change that is made through `.data`."""
+    """Call it in a backward pass. Autograd does not notice a change made through `.data`."""
     for tensor, shape in zip(tensors, shapes, strict=True):
         if tensor.shape != shape:
             raise RuntimeError(

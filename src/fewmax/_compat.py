@@ -109,7 +109,7 @@ def hold_across_forks(lock: Any) -> None:
 
 
 def cpu_features() -> str:
-    """Those that Numba compiles for, and keys its cache by. They set the width of SIMD code."""
+    """The CPU features that Numba compiles for. They set the width of SIMD code."""
     from numba import config
     from numba.core.codegen import get_host_cpu_features
 
@@ -235,7 +235,7 @@ def view_base(tensor: "Tensor") -> "Tensor":
 
 
 def write_count(tensor: "Tensor") -> int:
-    """It rises with each write in place, so a change shows without reading the values."""
+    """A count that rises with each write in place, so a change shows without reading the values."""
     return 0 if tensor.is_inference() else tensor._version
 
 
@@ -255,7 +255,7 @@ def own_buffers(module: "nn.Module") -> dict[str, Any]:
 
 
 def forward_hooks(module: "nn.Module") -> list[Any]:
-    """Nothing public lists them, and a copy of a module keeps its hooks but not their handles."""
+    """Nothing public lists a module's hooks, and a copy keeps them but not their handles."""
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 
@@ -275,7 +275,7 @@ def ddp_ignored_names(ddp: Any) -> set[str] | None:
 
 
 def check_ddp_ignores(ddp: Any, names: set[str]) -> None:
-    """For a DDP that was given `DDP_IGNORED`. It would otherwise mix up the ranks' shards."""
+    """Raise unless DDP has read `DDP_IGNORED`. It would otherwise mix up the ranks' shards."""
     if not names <= _ddp_ignored(ddp):
         _refuse(DDP_IGNORED)
 
@@ -287,7 +287,7 @@ def _ddp_ignored(ddp: Any) -> set[str]:
 
 
 def let_ddp_reduce_nothing(ddp: Any, spare: "Tensor") -> None:
-    """For a DDP under construction, whose reducer needs a parameter. `spare` gets no gradient."""
+    """Give a DDP under construction `spare` as a parameter, if its reducer would have none."""
 
     def parameters_for_reducer() -> tuple[list["Tensor"], list[bool]]:
         del ddp._build_params_for_reducer
@@ -361,5 +361,5 @@ def hooked_when_needed(func: Callable[..., Any]) -> Any:
 
 
 def without_compiler_import(method: Callable[..., Any]) -> Any:
-    """A method of `Optimizer`, whose own wrapper takes those seconds: half of a first step's."""
+    """Unwrap a method of `Optimizer`, so that it does not spend seconds importing the compiler."""
     return never_compiled(getattr(method, "__wrapped__", method))

@@ -234,7 +234,7 @@ def test_a_screened_log_z_with_an_adapter_and_masked_classes(softcap):
     shapes = [(4, 90, 16), (4, 90, 2), (LARGE, 16), (LARGE, 2), (LARGE,)]
     leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
     bias = leaves[4].masked_fill(torch.arange(LARGE) < 100, -1e9)
-    logits = Logits(tuple(leaves[:2]), tuple(leaves[2:4]), bias).mul(0.8)
+    logits = Logits(hidden=tuple(leaves[:2]), weights=tuple(leaves[2:4]), bias=bias).mul(0.8)
     logits = logits if softcap is None else logits.div(softcap).tanh().mul(softcap)
 
     def z_loss(log_z):
@@ -248,7 +248,7 @@ def test_a_screened_log_z_with_an_adapter_and_masked_classes(softcap):
 
 def test_screened_label_smoothing():
     torch.manual_seed(0)
-    logits = Logits((torch.randn(2000, 16),), (torch.randn(LARGE, 16) / 2,))
+    logits = Logits(hidden=(torch.randn(2000, 16),), weights=(torch.randn(LARGE, 16) / 2,))
     labels = logits.compute().argmax(1)
     exact = torch.nn.functional.cross_entropy(logits.compute(), labels, label_smoothing=0.1)
     found = Objective().cross_entropy(logits, labels, label_smoothing=0.1)
@@ -256,7 +256,7 @@ def test_screened_label_smoothing():
 
 
 def fixed_logits(log_p, count):
-    return Logits((torch.ones(count, 1),), (log_p[:, None],))
+    return Logits(hidden=(torch.ones(count, 1),), weights=(log_p[:, None],))
 
 
 def test_the_shared_draw_has_the_q_that_it_reports():

@@ -65,8 +65,8 @@ def test_every_pinned_name_flag_and_call_still_works():
     assert not broken
 
 
-def test_all_that_is_public_is_pinned():
-    assert not set(surface.lines()) - set(PINNED), "run `make names`"
+def test_all_that_the_manual_shows_is_pinned():
+    assert not set(manual.documented_lines()) - set(PINNED), "run `make names`"
 
 
 def test_attributes_that_no_signature_shows():

@@ -268,7 +268,7 @@ def test_a_draw_ignores_the_default_type(dtype):
     """Lightning's "16-true", "bf16-true" and "64-true" change it during each step."""
     size, target = 300_007, torch.arange(999)
     sampler = Mixed(Online(size, 64), InBatch(size), Uniform(size, 64)).eval()
-    logits = Logits((torch.randn(999, 2),), (torch.randn(size, 2),))
+    logits = Logits(hidden=(torch.randn(999, 2),), weights=(torch.randn(size, 2),))
 
     def draws():
         torch.manual_seed(0)

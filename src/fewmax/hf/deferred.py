@@ -34,7 +34,7 @@ _SIZES: dict[str, Callable[[torch.Size], Any]] = {
 
 
 class Recorder(TorchFunctionMode):
-    """Defers the output layer's products during one call of the model, and notes their fate."""
+    """Defers the output layer's products during one call of the model, and notes what uses them."""
 
     def __init__(self, objective: Objective) -> None:
         super().__init__()
@@ -81,7 +81,7 @@ class Recorder(TorchFunctionMode):
         if type(weight.data) is not Tensor or weight.dim() != 2:  # quantised or sharded
             return F.linear(input, weight, bias)
         empty = F.linear(input.new_empty(0, 1), weight.new_empty(0, 1))  # autocast picks the type
-        return Deferred.of(Logits((input,), (weight,), bias), empty, self)
+        return Deferred.of(Logits(hidden=(input,), weights=(weight,), bias=bias), empty, self)
 
 
 class Deferred(Tensor):
@@ -110,14 +110,15 @@ class Deferred(Tensor):
                 shape, dims = first.logits.shape, [*others, *kwargs.values()]
                 return shape[dims[0]] if dims else _SIZES[name](shape)
             is_same_mode = torch.is_grad_enabled() == first.recorder.has_grad
-            if is_same_mode and (result := first._apply(func, others, kwargs)) is not None:
+            if is_same_mode and (result := first.defer(func, others, kwargs)) is not None:
                 return result
         return func(*_real(args, name), **_real(kwargs, name))
 
-    def _apply(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    def defer(self, func: Any, args: list[Any], kwargs: dict[str, Any]) -> Tensor | None:
+        """The result of `func` on the formula, or None if it needs the real logits."""
         name, logits = _name(func), self.logits
         if name in _CASTS:
-            others = [each.empty if isinstance(each, Deferred) else each for each in args]
+            others = [arg.empty if isinstance(arg, Deferred) else arg for arg in args]
             empty = func(self.empty, *others, **kwargs)
             return self.of(logits, empty, self.recorder) if empty.is_floating_point() else None
         if name in ("cross_entropy", "nll_loss", "logsumexp"):
@@ -178,9 +179,9 @@ def _operand(value: object) -> object:
 def replaced(value: Any, function: Callable[[Deferred], Any]) -> Any:
     """`value`, with `function` applied to each `Deferred` in it."""
     if type(value) in (tuple, list):
-        return type(value)(replaced(each, function) for each in value)
+        return type(value)(replaced(item, function) for item in value)
     if type(value) is dict:
-        return {key: replaced(each, function) for key, each in value.items()}
+        return {key: replaced(item, function) for key, item in value.items()}
     return function(value) if isinstance(value, Deferred) else value
 
 

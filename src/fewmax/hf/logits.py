@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, kw_only=True)
 class Logits:
     """x = Σ hidden[i] @ weights[i].T + bias, or softcap · tanh(x). LoRA adds a second term."""
 
@@ -43,7 +43,7 @@ class Logits:
         return scores.movedim(-1, 1) if self.is_transposed else scores
 
     def takes(self, operation: str) -> bool:
-        """Whether the method of that name holds for these logits."""
+        """Whether the method of that name may be applied to these logits."""
         if self.is_transposed or self.is_normalized:
             return not self.is_transposed and operation in ("reshape", "flatten", "transpose")
         return True

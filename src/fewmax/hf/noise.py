@@ -25,7 +25,8 @@ def draw(logits: Logits, target: Tensor, num_samples: int) -> Candidates:
     size, device = logits.num_classes, target.device
     if num_samples >= size:
         zeros = torch.zeros(size, device=device)
-        return Candidates(torch.arange(size, device=device), zeros, zeros[target], target)
+        ids = torch.arange(size, device=device)
+        return Candidates(ids=ids, log_q=zeros, target_log_q=zeros[target], replaces=target)
     weights, order = _predicted(logits).sort(descending=True)
     # The classes lie end to end, each as long as its Q, and each stratum draws one point.
     lengths = (_inclusion(weights, num_samples) * STRATUM).long().clamp(min=1)
@@ -36,8 +37,11 @@ def draw(logits: Logits, target: Tensor, num_samples: int) -> Candidates:
     # A target replaces the candidate of the stratum that holds a random point of its own.
     places = torch.empty_like(order).scatter_(0, order, torch.arange(size, device=device))[target]
     strata = (ends[places] - 1 - random[num_samples:] % lengths[places]) // STRATUM
+    strata = strata.clamp(max=num_samples - 1)
     log_q = (lengths.float() / STRATUM).log()  # whatever the default type is
-    return Candidates(order[drawn], log_q[drawn], log_q[places], strata.clamp(max=num_samples - 1))
+    return Candidates(
+        ids=order[drawn], log_q=log_q[drawn], target_log_q=log_q[places], replaces=strata
+    )
 
 
 def _predicted(logits: Logits) -> Tensor:

@@ -1,4 +1,4 @@
-"""`patch` and `unpatch`, and the `forward` that stands between them."""
+"""`patch` and `unpatch`, and the `forward` that a patched model gets."""
 
 import inspect
 import warnings
@@ -95,7 +95,7 @@ def patch(
     forward = _wrapped_patch(inner)
     if forward is None:
         inner.forward = forward = SampledForward(inner)
-    forward.start(layer_name, Objective(num_samples, sampler), sparse)
+    forward.start(layer_name, Objective(num_samples=num_samples, sampler=sampler), sparse)
     return model
 
 
@@ -167,7 +167,7 @@ class SampledForward:
 
     @contextmanager
     def sparse_lookups(self) -> Iterator[None]:
-        """Only for one call: a table that stayed sparse would pass that on to a later adapter."""
+        """Make the input tables sparse for one call. A later adapter would copy the setting."""
         is_sparse = self.objective is not None and self.objective.sparse
         if is_sparse and any(map(is_dtensor, self.model.parameters())):
             raise ValueError("FSDP takes no sparse gradients; patch with sparse=False")
@@ -217,7 +217,7 @@ class SampledForward:
         return self.model.get_submodule(self.layer_name)
 
     def _sparse_tables(self) -> list[nn.Parameter]:
-        """For DDP, which sees no sparse layer between calls."""
+        """The weights that get sparse gradients. DDP cannot tell them from the layers."""
         layers = [self._layer(), *_plain_input_tables(self.model)]
         weights = {getattr(layer, "weight", None): None for layer in layers}
         return [weight for weight in weights if isinstance(weight, nn.Parameter)]
@@ -248,7 +248,7 @@ def _installed(model: nn.Module) -> SampledForward | None:
 
 
 def _wrapped_patch(model: nn.Module) -> SampledForward | None:
-    """The one that the model's `forward` is, or is known to call."""
+    """The patch that the model's `forward` is, or wraps."""
     found = inspect.unwrap(model.forward, stop=lambda each: isinstance(each, SampledForward))
     return found if isinstance(found, SampledForward) else None
 
@@ -272,7 +272,7 @@ def _outermost(module: nn.Module) -> set[nn.Module]:
 
 
 def _body(model: nn.Module) -> nn.Module:
-    """What makes the last hidden states. T5 is its own `base_model`."""
+    """The module that makes the last hidden states. T5 is its own `base_model`."""
     body: nn.Module = getattr(model, "base_model", model)
     return getattr(model, "decoder", model) if body is model else body
 
@@ -287,7 +287,7 @@ def _input_tables(model: Any) -> list[nn.Embedding]:
 
 
 def _plain_input_tables(model: Any) -> list[nn.Embedding]:
-    """The trained ones, unless an adapter is trained too: it would look its rows up as they do."""
+    """The trained input tables, or none if an adapter is trained too, which must stay dense."""
     tables = [table for table in _input_tables(model) if table.weight.requires_grad]
     parameters = model.get_input_embeddings().parameters() if tables else []
     trained = {parameter for parameter in parameters if parameter.requires_grad}

@@ -7,8 +7,8 @@ import warnings
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -28,7 +28,8 @@ TOLERANCE = 1e-4
 MAX_COMPARED_SIZE = 1 << 22
 
 
-class OutputLayer(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class OutputLayer:
     name: str
     num_classes: int
     epsilon: float  # of the type that it computes in
@@ -55,7 +56,7 @@ def check(
 def _find_layer(
     model: Any, forward: Callable[..., Any], example: Mapping[str, Any] | None
 ) -> tuple[OutputLayer, dict[str, Any]]:
-    """With the first inputs that the model runs on."""
+    """The output layer, and the first of the trial inputs that the model runs on."""
     errors = []
     advice = ". Pass a small batch that it trains on as example=" if example is None else ""
     for inputs in _trial_inputs(model) if example is None else [dict(example)]:
@@ -63,7 +64,7 @@ def _find_layer(
             return _trace(model, forward, inputs), inputs
         except _Refusal as refusal:
             raise _Refusal(f"{refusal}{advice}") from None
-        except Exception as error:  # models reject their inputs with every kind
+        except Exception as error:  # models reject their inputs with any kind of error
             errors.append(error)
     raise _Refusal(f"it fails on a small input with labels ({errors[0]!r:.300}){advice}") from (
         errors[0]
@@ -76,7 +77,7 @@ def _trial_inputs(model: Any) -> Iterator[dict[str, Any]]:
     # Special tokens may stand for padding, or ask for an image.
     special = {value for key, value in settings if "token" in key and isinstance(value, int)}
     size = min(getattr(configs[1], "vocab_size", None) or 32, 32)
-    plain = torch.tensor([each for each in range(size) if each not in special] or [0])
+    plain = torch.tensor([token for token in range(size) if token not in special] or [0])
     ids = plain[torch.arange(BATCH * LENGTH) * 7 % len(plain)].view(BATCH, -1).to(model.device)
     labels = ids.flip(0)
     labels[0, -1] = -100
@@ -95,7 +96,7 @@ def _trace(model: Any, forward: Callable[..., Any], inputs: dict[str, Any]) -> O
     calls: list[tuple[nn.Module, int, int, torch.dtype]] = []
 
     def note(module: nn.Module, args: tuple[Any, ...], output: object) -> None:
-        if args and all(_has_vectors(each) for each in (args[0], output)):
+        if args and all(map(_has_vectors, (args[0], output))):
             assert isinstance(output, Tensor)
             calls.append((module, args[0].shape[-1], output.shape[-1], output.dtype))
 
@@ -110,14 +111,15 @@ def _trace(model: Any, forward: Callable[..., Any], inputs: dict[str, Any]) -> O
     if not isinstance(logits, Tensor):
         raise _Refusal("it returns no logits")
     size, named = logits.shape[-1], model.get_output_embeddings()
-    found = [call for call in calls if call[0] is named and size <= call[2] < 2 * size]
-    found = found or [call for call in calls if call[1] != call[2] == size]
+    found = [(m, dtype) for m, _, width, dtype in calls if m is named and size <= width < 2 * size]
+    found = found or [(m, dtype) for m, before, width, dtype in calls if before != width == size]
     if not found:
         raise _Refusal("none of its modules turns hidden states into its logits")
-    layer, *_, dtype = found[-1]
+    layer, dtype = found[-1]
     name = next(name for name, module in model.named_modules() if module is layer)
     # A GPU may multiply in TensorFloat-32.
-    return OutputLayer(name, size, max(torch.finfo(dtype).eps, 0 if logits.is_cpu else 2**-10))
+    epsilon = max(torch.finfo(dtype).eps, 0 if logits.is_cpu else 2**-10)
+    return OutputLayer(name=name, num_classes=size, epsilon=epsilon)
 
 
 def _has_vectors(value: object) -> bool:
@@ -140,18 +142,18 @@ class _EveryClass(Objective):
 def _compare(model: nn.Module, run: Callable[[], Tensor], layer: OutputLayer) -> None:
     recorder = Recorder(_EveryClass(num_samples=sys.maxsize))
     try:
-        own_loss, own = _loss_and_gradients(model, run, layer, None)
+        exact_loss, exact = _loss_and_gradients(model, run, layer, None)
         loss, patched = _loss_and_gradients(model, run, layer, recorder)
     except _Refusal:
         raise
     except Exception as error:
         raise _Refusal(f"its loss cannot be checked ({error!r:.300})") from error
     prefix = "with every class as a candidate, "
-    if not abs(loss - own_loss) <= (TOLERANCE + 4 * layer.epsilon) * abs(own_loss):
-        raise _Refusal(f"{prefix}the loss is {loss:.6g}, and its own is {own_loss:.6g}")
+    if not abs(loss - exact_loss) <= (TOLERANCE + 4 * layer.epsilon) * abs(exact_loss):
+        raise _Refusal(f"{prefix}the loss is {loss:.6g}, and its own is {exact_loss:.6g}")
     # Rounding moves a logit in proportion to its size, and a probability by as much.
     tolerance = TOLERANCE + 16 * layer.epsilon * max(SPREADS)
-    for name, expected in own.items():
+    for name, expected in exact.items():
         errors = (patched.get(name, 0) - expected).abs().amax(-1)
         limits: Tensor | float = tolerance
         if name == "hidden":
@@ -170,7 +172,7 @@ def _loss_and_gradients(
     """The output layer gets random input, and autograd starts there: the rest is not patched."""
     layer, inputs = model.get_submodule(found.name), []
     rows = [p[:1024] for p in layer.parameters() if p.dim() == 2 and len(p) >= found.num_classes]
-    gain = max([0.01, *(float(widen(each.detach()).norm(dim=1).mean()) for each in rows)])
+    gain = max([0.01, *(float(widen(part.detach()).norm(dim=1).mean()) for part in rows)])
 
     def substitute(_: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
         torch.set_grad_enabled(True)

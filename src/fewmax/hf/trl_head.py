@@ -26,7 +26,7 @@ LIKELY = 0.2  # screening almost always draws a class of this probability
 
 
 class Call(NamedTuple):
-    """The function's arguments."""
+    """The arguments of TRL's function, in its order."""
 
     hidden: Tensor
     weight: Tensor
@@ -47,7 +47,7 @@ class Call(NamedTuple):
         return is_plain and set(self.outputs) == SFT_OUTPUTS and not hasattr(self.weight, "ds_id")
 
     def logits(self) -> Logits:
-        logits: Any = Logits((self.hidden,), (self.weight,), self.bias)
+        logits: Any = Logits(hidden=(self.hidden,), weights=(self.weight,), bias=self.bias)
         logits = logits.getitem((..., slice(self.vocab_size)))
         if cap := self.final_logit_softcapping:
             return logits.mul(self.logit_scale / cap).tanh().mul(cap)

@@ -28,7 +28,7 @@ class Watch:
     forward: "SampledForward | None" = None
     is_suspended = False  # while the patched `forward` runs the body itself
     lookups: ExitStack | None = None
-    # Of the `forward` that a trainer last got a sampled loss from. Trainers put their own on top.
+    # The id of the model's `forward` when it last gave a sampled loss. Each trainer wraps it anew.
     served_id: int | None = None
 
     def __init__(self, forward: "SampledForward", body: nn.Module) -> None:
@@ -93,7 +93,7 @@ class Watch:
         return trl_head.sampled_outputs(forward.objective, call)
 
     def _check(self, _: Tensor) -> None:
-        """A program that has had its sampled loss is free to train the model on others too."""
+        """Raise unless this trainer has used the sampled loss. It may add other losses to it."""
         forward = self.forward
         if forward is not None and self.served_id != id(vars(forward.model).get("forward")):
             raise ValueError(BYPASSED)

@@ -90,11 +90,11 @@ def weighted_nll(log_probs: Tensor, shares: Tensor) -> Tensor:
 
 
 def smoothed_logistic_loss(
-    positive: Tensor, negatives: Tensor, own: float, shares: Tensor
+    positive: Tensor, negatives: Tensor, target_share: float, shares: Tensor
 ) -> Tensor:
-    """`logistic_loss`, in which each candidate is also a positive, by its share."""
-    as_positives = weighted_nll(F.logsigmoid(negatives), shares) - own * F.logsigmoid(positive)
-    return as_positives - F.logsigmoid(-negatives).sum(1)
+    """`logistic_loss` under label smoothing: each candidate is also a positive, by its share."""
+    as_positives = weighted_nll(F.logsigmoid(negatives), shares)
+    return as_positives - target_share * F.logsigmoid(positive) - F.logsigmoid(-negatives).sum(1)
 
 
 def logistic_loss(positive: Tensor, negatives: Tensor) -> Tensor:

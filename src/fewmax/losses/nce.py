@@ -48,10 +48,12 @@ class NCE(SampledLoss):
         noise: Tensor,
         target: Tensor,
         drawn: Candidates,
-        own: float,
+        target_share: float,
         shares: Tensor,
     ) -> Tensor:
-        return smoothed_logistic_loss(scores - drawn.target_log_q, noise - drawn.log_q, own, shares)
+        return smoothed_logistic_loss(
+            scores - drawn.target_log_q, noise - drawn.log_q, target_share, shares
+        )
 
     def _formula(self) -> Formula:
         return Formula(softmax=False)

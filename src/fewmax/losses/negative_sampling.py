@@ -29,10 +29,10 @@ class NegativeSampling(SampledLoss):
         noise: Tensor,
         target: Tensor,
         drawn: Candidates,
-        own: float,
+        target_share: float,
         shares: Tensor,
     ) -> Tensor:
-        return smoothed_logistic_loss(scores, noise, own, shares)
+        return smoothed_logistic_loss(scores, noise, target_share, shares)
 
     def _formula(self) -> Formula:
         return Formula(softmax=False, subtracts_log_q=False)

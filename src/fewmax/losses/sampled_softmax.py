@@ -72,15 +72,17 @@ class SampledSoftmax(CandidateSoftmax):
         noise: Tensor,
         target: Tensor,
         drawn: Candidates,
-        own: float,
+        target_share: float,
         shares: Tensor,
     ) -> Tensor:
-        """As a target, a candidate has the rest of the draw for its negatives."""
+        # Under label smoothing a candidate is a target too, with the others as its negatives.
         inputs = (scores, noise, target, drawn)
         # The floor keeps the gradient finite where every candidate is removed.
         members = (noise - drawn.log_q).clamp(min=torch.finfo(noise.dtype).min)
         smoothing = weighted_nll(members.log_softmax(1), shares)
-        return self._with_penalty(smoothing - own * self._log_probs(*inputs)[:, 0], *inputs)
+        return self._with_penalty(
+            smoothing - target_share * self._log_probs(*inputs)[:, 0], *inputs
+        )
 
     def _with_penalty(self, losses: Tensor, target_scores: Tensor, *others: Any) -> Tensor:
         if not self.z_penalty:

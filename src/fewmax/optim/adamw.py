@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.optimizer import ParamsT
 
-from fewmax._checks import check_non_negative
+from fewmax._checks import is_gpu
 from fewmax._kernels.cpu import memory
 from fewmax._kernels.reference.updates import Update
-from fewmax.optim.base import RowOptimizer, can_fuse
+from fewmax.optim.base import RowOptimizer, Updater
 from fewmax.optim.state import HALF_TYPES, Group, State
 
 
@@ -35,7 +35,7 @@ class AdamW(RowOptimizer):
     """
 
     _rule = "adamw"
-    _own_keys = ("exp_avg", "exp_avg_sq")
+    _rule_keys = ("exp_avg", "exp_avg_sq")
 
     def __init__(
         self,
@@ -48,53 +48,64 @@ class AdamW(RowOptimizer):
         fused: bool = False,
         stochastic_rounding: bool = False,
     ) -> None:
-        settings = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
-        for name, value in settings.items():
-            check_non_negative(name, value)
         if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
             raise ValueError(f"betas must be two numbers from 0 to below 1; got {betas!r}")
-        super().__init__(params, {**settings, "betas": betas}, fused, stochastic_rounding)
+        settings = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "betas": betas}
+        super().__init__(params, settings, fused, stochastic_rounding)
 
     def _initial_state(self, parameter: Tensor, group: Group) -> State:
         if parameter.dtype in HALF_TYPES:
             return {
-                name: torch.zeros_like(parameter, dtype=torch.float32) for name in self._own_keys
+                name: torch.zeros_like(parameter, dtype=torch.float32) for name in self._rule_keys
             }
-        return {name: memory.empty_like(parameter).zero_() for name in self._own_keys}
+        return {name: memory.empty_like(parameter).zero_() for name in self._rule_keys}
 
-    def _leaves_to_torch(self, update: Update) -> bool:
-        return "last_step" not in update.state and update.parameter.dtype not in HALF_TYPES
+    def _updater(self, update: Update) -> Updater:
+        return _update_with_torch if _suits_torch(update) else super()._updater(update)
 
-    def _update_with_torch(self, updates: list[Update]) -> None:
-        alike = defaultdict(list)
-        for each in updates:
-            mesh = getattr(each.parameter, "device_mesh", None)  # DTensors must come by themselves
-            alike[each.parameter.device, mesh, can_fuse(each.parameter, each.grad)].append(each)
-        for (*_, fused), part in alike.items():
-            self._call_torch(part, fused)
+    def _unscales(self, update: Update) -> bool:
+        if _suits_torch(update):
+            return is_gpu(update.parameter) and _can_fuse(update)
+        return super()._unscales(update)
 
-    def _call_torch(self, updates: list[Update], fused: bool) -> None:
-        parameters, states = [each.parameter for each in updates], [each.state for each in updates]
-        group, grad_scale, found_inf = updates[0].group, updates[0].grad_scale, updates[0].found_inf
+
+def _suits_torch(update: Update) -> bool:
+    """PyTorch's own AdamW takes a parameter that has no idle rows and is not 16-bit."""
+    return "last_step" not in update.state and update.parameter.dtype not in HALF_TYPES
+
+
+def _can_fuse(update: Update) -> bool:
+    parameter, grad = update.parameter, update.grad
+    is_supported = (parameter.is_cpu or parameter.is_cuda) and parameter.is_floating_point()
+    return is_supported and parameter.is_contiguous() and grad.is_contiguous()
+
+
+def _update_with_torch(updates: list[Update]) -> None:
+    batches = defaultdict(list)
+    for update in updates:
+        mesh = getattr(update.parameter, "device_mesh", None)  # DTensors must come by themselves
+        batches[update.parameter.device, mesh, _can_fuse(update)].append(update)
+    for (*_, fused), batch in batches.items():
+        first, states = batch[0], [update.state for update in batch]
         # PyTorch counts this step itself, in float32.
         steps = list(torch.stack([state["step"] for state in states]).sub(1).float())
         adamw(
-            parameters,
-            [each.grad for each in updates],
+            [update.parameter for update in batch],
+            [update.grad for update in batch],
             [state["exp_avg"] for state in states],
             [state["exp_avg_sq"] for state in states],
             [],
             steps,
             fused=fused or None,
-            capturable=parameters[0].is_cuda,
-            grad_scale=grad_scale,
-            found_inf=found_inf,
-            has_complex=any(parameter.is_complex() for parameter in parameters),
+            capturable=first.parameter.is_cuda,
+            grad_scale=first.grad_scale,
+            found_inf=first.found_inf,
+            has_complex=any(update.parameter.is_complex() for update in batch),
             amsgrad=False,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            lr=group["lr"],
-            weight_decay=group["weight_decay"],
-            eps=group["eps"],
+            beta1=first.group["betas"][0],
+            beta2=first.group["betas"][1],
+            lr=first.group["lr"],
+            weight_decay=first.group["weight_decay"],
+            eps=first.group["eps"],
             maximize=False,
         )

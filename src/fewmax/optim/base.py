@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
 from fewmax import _torch_hooks
-from fewmax._checks import can_read, is_gpu, is_row_sparse
+from fewmax._checks import can_read, check_non_negative, is_row_sparse
 from fewmax._compat import hooked_when_needed, never_compiled, without_compiler_import
 from fewmax._kernels import backends
 from fewmax._kernels.reference.updates import Update, decay_mark, decay_rows
@@ -22,18 +22,20 @@ from fewmax.optim.state import Group, State
 
 DECAY_PERIOD, DECAY_BLOCK = 16, 1 << 16  # steps, and rows
 UNSUPPORTED_OPTIONS = ("maximize", "amsgrad", "lr_decay")
-KIND_MARKS = ("eps", "betas", "beta2")
-COUPLING_MARKS = ("lr_decay", "decoupled_weight_decay")
+KIND_SETTINGS = ("eps", "betas", "beta2")  # which of them a saved group has tells its optimizer
+COUPLING_SETTINGS = ("lr_decay", "decoupled_weight_decay")  # these tell how PyTorch's decays
+
+Updater = Callable[[list[Update]], None]
 
 
 class RowOptimizer(torch.optim.Optimizer, ABC):
     """Updates only the rows that a sparse gradient names."""
 
     _rule: ClassVar[str]
-    _own_keys: ClassVar[tuple[str, ...]]
+    _rule_keys: ClassVar[tuple[str, ...]]  # the state that only this rule has
     _mark_type: ClassVar[torch.dtype] = torch.long  # of "last_step" and "last_decay"
-    _stochastic_rounding = False
-    _spares_retired_rows = True
+    _fused = _stochastic_rounding = False  # an old pickle has neither
+    _spares_retired_rows = True  # so the hooks of `retired.py` skip this optimizer
     _calls = 0  # of `step`, for a device whose own count the host does not read
 
     add_param_group = without_compiler_import(torch.optim.Optimizer.add_param_group)
@@ -43,6 +45,8 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
     def __init__(
         self, params: ParamsT, defaults: dict[str, Any], fused: bool, stochastic_rounding: bool
     ) -> None:
+        for name in defaults.keys() - {"betas"}:
+            check_non_negative(name, defaults[name])
         _torch_hooks.install()
         super().__init__(params, defaults)
         self._fused, self._stochastic_rounding = fused, stochastic_rounding
@@ -51,12 +55,9 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
     @abstractmethod
     def _initial_state(self, parameter: Tensor, group: Group) -> State: ...
 
-    def _leaves_to_torch(self, update: Update) -> bool:
-        """Whether `_update_with_torch` takes this parameter, together with others."""
-        return False
-
-    def _update_with_torch(self, updates: list[Update]) -> None:
-        raise NotImplementedError
+    def _updater(self, update: Update) -> Updater:
+        """The function that updates this parameter, together with others that get the same."""
+        return backends.select(update.parameter).update_rows
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Take one step, and return the closure's loss if there is a closure."""
@@ -81,7 +82,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
         with torch.set_grad_enabled(False):
             # `GradScaler` sets these for one step.
             scaling = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-            # All is checked before anything changes.
+            # Check every group before changing any.
             work = [self._prepare(group, *scaling) for group in self.param_groups]
             self._calls += 1
             for updates in filter(None, work):
@@ -89,17 +90,15 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
                 self._apply(updates)
 
     def _apply(self, updates: list[Update]) -> None:
-        routes: dict[Callable[[list[Update]], None], list[Update]] = {}
-        for each in updates:
-            own = backends.select(each.parameter).update_rows
-            route = self._update_with_torch if self._leaves_to_torch(each) else own
-            routes.setdefault(route, []).append(each)
+        batches: dict[Updater, list[Update]] = {}
+        for update in updates:
+            batches.setdefault(self._updater(update), []).append(update)
         spared, kept = retired.by_table(), []
         if spared and updates[0].group["weight_decay"]:
-            dense = (each.parameter for each in updates if not each.grad.is_sparse)
+            dense = (update.parameter for update in updates if not update.grad.is_sparse)
             kept = retired.copy_rows(dense, spared)
-        for update_rows, alike in routes.items():
-            update_rows(alike)
+        for updater, batch in batches.items():
+            updater(batch)
         if kept:
             retired.put_back(kept)
         for update in updates:
@@ -110,9 +109,10 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
     def _sweep_idle_rows(
         self, table: Tensor, state: State, spared: retired.RetiredRows | None
     ) -> None:
-        """Now and then, for one block: drop the decay that retired rows owe, and apply a vector's.
+        """Every few steps, settle the weight decay that one block of idle rows has accumulated.
 
-        A bias lies near log p, so far from 0 that late decay would distort the other weights.
+        Retired rows are excused from it. A vector takes it now: a bias lies near log p, so far
+        from 0 that late decay would distort the other weights.
         """
         step = int(state["step"]) if can_read(state["step"]) else self._calls
         turn, rest = divmod(step, DECAY_PERIOD)
@@ -149,7 +149,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
             has_idle_rows = parameter in self._with_idle_rows
             if not is_row_sparse(grad):
                 grad = grad.to_dense()
-                if not has_idle_rows:  # the marks of idle rows only hold their place
+                if not has_idle_rows:  # the keys for idle rows are still placeholders
                     state = {name: state[name] for name in state if name not in states.IDLE_KEYS}
             elif not has_idle_rows:
                 self._with_idle_rows.add(parameter)
@@ -177,13 +177,12 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
         """Whether `GradScaler` may leave unscaling and skipping to `step`, and not synchronise."""
         if not self._fused:
             return False
-        work = [each for group in self.param_groups for each in self._prepare(group)]
-        return len({each.grad.device for each in work}) == 1 and all(map(self._unscales, work))
+        work = [update for group in self.param_groups for update in self._prepare(group)]
+        devices = {update.grad.device for update in work}
+        return len(devices) == 1 and all(map(self._unscales, work))
 
     def _unscales(self, update: Update) -> bool:
-        parameter, grad = update.parameter, update.grad
-        if self._leaves_to_torch(update):
-            return is_gpu(parameter) and can_fuse(parameter, grad)
+        parameter = update.parameter
         scaled = replace(update, grad_scale=parameter, found_inf=parameter)  # any tensor will do
         return backends.select(parameter).unscales(scaled)
 
@@ -191,7 +190,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Load this optimizer's state, or that of its counterpart in `torch.optim`.
 
-        That of a table with fewer rows is continued, as `Head.resize_` does it.
+        The state of a table with fewer rows is extended, as by `Head.resize_`.
 
         Raises:
             ValueError: the state is of another kind of optimizer. Nothing has changed.
@@ -199,11 +198,11 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
 
         def set_aside(_: object, given: dict[str, Any]) -> dict[str, Any]:
             # PyTorch would cast all state to its parameter's type, and round it.
-            groups = [self._restored_group(each) for each in given["param_groups"]]
-            for own, group in zip(self.param_groups, groups, strict=False):
-                for name in self.defaults.keys() & own.keys():
-                    group.setdefault(name, own[name])
-                for parameter, key in zip(own["params"], group["params"], strict=False):
+            groups = [self._restored_group(group) for group in given["param_groups"]]
+            for current, group in zip(self.param_groups, groups, strict=False):
+                for name in self.defaults.keys() & current.keys():
+                    group.setdefault(name, current[name])
+                for parameter, key in zip(current["params"], group["params"], strict=False):
                     if saved := given["state"].get(key):
                         restored[parameter] = self._restored_state(saved, parameter, group)
             return {"state": {}, "param_groups": groups}
@@ -221,7 +220,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
 
     def _restored_group(self, saved: Group) -> Group:
         self._check_options(saved)
-        is_alike = all((name in saved) == (name in self.defaults) for name in KIND_MARKS)
+        is_alike = all((name in saved) == (name in self.defaults) for name in KIND_SETTINGS)
         if not is_alike:
             raise ValueError(
                 f"{type(self).__name__} cannot load the state of another kind of optimizer, "
@@ -233,17 +232,17 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
                 f"the saved optimizer adds its weight decay to the gradient, and that of "
                 f"{type(self).__name__} is decoupled; set the saved 'weight_decay' to 0 to load it"
             )
-        # Without these marks of PyTorch's, a weight decay that is set later counts as decoupled.
-        return {name: saved[name] for name in saved if name not in COUPLING_MARKS}
+        # Without PyTorch's own settings, a weight decay that is set later counts as decoupled.
+        return {name: saved[name] for name in saved if name not in COUPLING_SETTINGS}
 
     def _restored_state(self, saved: dict[str, Any], parameter: Tensor, group: Group) -> State:
-        if missing := {"step", *self._own_keys} - saved.keys():
+        if missing := {"step", *self._rule_keys} - saved.keys():
             raise ValueError(
                 f"{type(self).__name__} cannot load the state of another kind of optimizer, which "
                 f"has {', '.join(sorted(saved))} and lacks {', '.join(sorted(missing))}"
             )
-        state = states.restored(saved, self._own_keys, parameter, group, self._mark_type)
-        if state[self._own_keys[0]].shape[:1] < parameter.shape[:1] and fits_fewer_rows(
+        state = states.restored(saved, self._rule_keys, parameter, group, self._mark_type)
+        if state[self._rule_keys[0]].shape[:1] < parameter.shape[:1] and fits_fewer_rows(
             state, parameter
         ):
             state |= resized_state(state, parameter, group)
@@ -251,7 +250,7 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
 
     def _find_idle_rows(self) -> None:
         self._with_idle_rows = {
-            each for each in self.state if states.has_idle_rows(self.state[each])
+            table for table, state in self.state.items() if states.has_idle_rows(state)
         }
 
     def __getstate__(self) -> dict[str, Any]:
@@ -261,21 +260,9 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
 
     def __setstate__(self, pickled: dict[str, Any]) -> None:
         _torch_hooks.install()
-        self._fused = getattr(self, "_fused", False)
         super().__setstate__(pickled)
         for group in self.param_groups:
             for parameter in group["params"]:
                 if saved := self.state.get(parameter):
                     self.state[parameter] = self._restored_state(saved, parameter, group)
         self._find_idle_rows()
-
-
-def can_fuse(parameter: Tensor, grad: Tensor) -> bool:
-    """Whether PyTorch's fused optimizers take these."""
-    return (
-        (parameter.is_cpu or parameter.is_cuda)
-        and parameter.is_floating_point()
-        and parameter.is_contiguous()
-        and not grad.is_sparse
-        and grad.is_contiguous()
-    )

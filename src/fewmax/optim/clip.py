@@ -40,20 +40,21 @@ def clip_grad_norm_(
     with torch.set_grad_enabled(False):
         local = _merged_values(owners.pop(None, []))
         shards: dict[Peers | None, list[Tensor]] = {  # a rank with no gradient takes part too
-            peers: [own[0].new_zeros(1), *_merged_values(own)]
-            for peers, own in owners.items()
+            peers: [tables[0].new_zeros(1), *_merged_values(tables)]
+            for peers, tables in owners.items()
             if peers
         }
         norms = [
             peers.gather(get_total_norm(shards[peers], norm_type)) for peers in owners if peers
         ]
-        kinds = {(each.device, each.dtype) if type(each) is Tensor else None for each in local}
+        # Plain tensors of one device and type take a quicker way than `get_total_norm`.
+        kinds = {(grad.device, grad.dtype) if type(grad) is Tensor else None for grad in local}
         is_uniform = len(kinds) == 1 and None not in kinds and not shards and foreach is None
         if None in kinds and (shards or not all(map(is_dtensor, local))):
-            spread = [each for each in local if is_dtensor(each)]
+            spread = [grad for grad in local if is_dtensor(grad)]
             norms += _norms_by_mesh(spread, norm_type)
-            local = [each for each in local if not is_dtensor(each)]
-            shards[None] = [each.to_local() for each in cast(list[Any], spread)]
+            local = [grad for grad in local if not is_dtensor(grad)]
+            shards[None] = [grad.to_local() for grad in cast(list[Any], spread)]
         if is_uniform and not error_if_nonfinite:
             norm = torch.linalg.vector_norm(torch.stack(norms_of(local, norm_type)), norm_type)
         else:
@@ -70,15 +71,15 @@ def clip_grad_norm_(
 
 
 def _norms_by_mesh(grads: list[Any], norm_type: float) -> list[Tensor]:
-    """Of `DTensor`s, as plain tensors: no operation takes the two kinds together."""
+    """The norms of `DTensor`s as plain tensors, since no operation takes both kinds."""
     meshes: dict[object, list[Tensor]] = {}
     for grad in grads:
         meshes.setdefault(grad.device_mesh, []).append(grad)
-    return [cast(Any, get_total_norm(own, norm_type)).full_tensor() for own in meshes.values()]
+    return [cast(Any, get_total_norm(same, norm_type)).full_tensor() for same in meshes.values()]
 
 
 def _merged_values(parameters: list[Tensor]) -> list[Tensor]:
-    """The numbers of their gradients, with repeated entries summed in place."""
+    """The values of their gradients, with repeated entries summed in place."""
     values: list[Tensor] = []
     tables: dict[Backend, dict[Tensor, Tensor]] = {}
     for parameter in parameters:
@@ -96,4 +97,4 @@ def _merged_values(parameters: list[Tensor]) -> list[Tensor]:
         for parameter, grad in zip(grads, merged, strict=True):
             parameter.grad = grad
         values += sums
-    return [each for each in values if each.numel()]
+    return [grad for grad in values if grad.numel()]

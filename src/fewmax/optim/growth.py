@@ -37,7 +37,7 @@ def fits_fewer_rows(state: dict[str, Any], table: Tensor) -> bool:
 
 
 def resized_state(state: dict[str, Any], table: Tensor, group: Group) -> dict[str, Tensor]:
-    """New tensors for the resized `table`, whose new rows start without momentum."""
+    """New state tensors for the resized `table`, whose new rows start without momentum."""
     starts: dict[str, Any] = {
         "sum": group.get("initial_accumulator_value", 0),
         "step_size": group.get("lr"),  # Rprop's
@@ -55,7 +55,7 @@ def resized_state(state: dict[str, Any], table: Tensor, group: Group) -> dict[st
 
 
 def _median_of_used_rows(moments: Tensor) -> Tensor:
-    """The rows of masked and retired classes have had no gradient, and may be most rows."""
+    """Unused rows are left out: those of masked and retired classes may be the majority."""
     used = moments.reshape(len(moments), -1).any(1).nonzero()[:, 0]
     sample = moments[used[:: len(used) // SAMPLE_ROWS + 1]] if len(used) else moments[:1]
     return sample.median(0).values
@@ -63,7 +63,7 @@ def _median_of_used_rows(moments: Tensor) -> Tensor:
 
 @torch.no_grad()
 def padded(old: Tensor, rows: int, start: Tensor | float = 0) -> Tensor:
-    """A dense or sparse tensor, cut to `rows` or continued with `start`."""
+    """A dense or sparse tensor, cut to `rows` or extended with `start`."""
     if len(old) == rows:
         return old
     if old.is_sparse:

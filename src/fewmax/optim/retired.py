@@ -22,10 +22,10 @@ from fewmax._peers import is_dtensor
 
 
 class RetiredRows(NamedTuple):
-    """Of the rows that this process holds."""
+    """Which of the rows that this process holds are retired."""
 
-    flags: Tensor
-    numbers: Tensor
+    flags: Tensor  # a boolean for each row
+    numbers: Tensor  # the row numbers of those that are true
 
 
 Kept = list[tuple[Tensor, Tensor, Tensor]]  # a parameter, row numbers, and the values there
@@ -47,7 +47,7 @@ def by_table() -> dict[Tensor, RetiredRows]:
 
 @torch.no_grad()
 def copy_rows(parameters: Iterable[Tensor], retired: dict[Tensor, RetiredRows]) -> Kept:
-    """Before a step on dense gradients, which reads every row in any case."""
+    """Save the retired rows before a step on dense gradients, which reads every row anyway."""
     tables = [(table, retired[table].numbers) for table in parameters if table in retired]
     return [(table, rows, _local(table).index_select(0, rows)) for table, rows in tables]
 

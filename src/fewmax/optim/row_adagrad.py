@@ -3,7 +3,6 @@
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fewmax._checks import check_non_negative
 from fewmax.optim.base import RowOptimizer
 from fewmax.optim.state import Group, State, float_type, per_row
 
@@ -20,7 +19,7 @@ class RowAdagrad(RowOptimizer):
     """
 
     _rule = "adagrad"
-    _own_keys = ("sum",)
+    _rule_keys = ("sum",)
 
     def __init__(
         self,
@@ -39,8 +38,6 @@ class RowAdagrad(RowOptimizer):
             "weight_decay": weight_decay,
             "initial_accumulator_value": initial_accumulator_value,
         }
-        for name, value in settings.items():
-            check_non_negative(name, value)
         super().__init__(params, settings, fused, stochastic_rounding)
 
     def _initial_state(self, parameter: Tensor, group: Group) -> State:

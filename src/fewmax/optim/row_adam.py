@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from fewmax._checks import check_non_negative
 from fewmax.optim.base import RowOptimizer
 from fewmax.optim.state import Group, State, float_type, per_row
 
@@ -22,7 +21,7 @@ class RowAdam(RowOptimizer):
     """
 
     _rule = "rowadam"
-    _own_keys = ("row_avg_sq",)
+    _rule_keys = ("row_avg_sq",)
     _mark_type = torch.int32
 
     def __init__(
@@ -36,12 +35,10 @@ class RowAdam(RowOptimizer):
         fused: bool = False,
         stochastic_rounding: bool = True,
     ) -> None:
-        settings = {"lr": lr, "eps": eps, "weight_decay": weight_decay}
-        for name, value in settings.items():
-            check_non_negative(name, value)
         if not 0 <= beta2 < 1:
             raise ValueError(f"beta2 must be from 0 to below 1; got {beta2!r}")
-        super().__init__(params, {**settings, "beta2": beta2}, fused, stochastic_rounding)
+        settings = {"lr": lr, "eps": eps, "weight_decay": weight_decay, "beta2": beta2}
+        super().__init__(params, settings, fused, stochastic_rounding)
 
     def _initial_state(self, parameter: Tensor, group: Group) -> State:
         return {"row_avg_sq": per_row(parameter, float_type(parameter)).zero_()}

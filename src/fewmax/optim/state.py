@@ -41,7 +41,7 @@ def float_type(parameter: Tensor) -> torch.dtype:
 
 
 def per_row(parameter: Tensor, dtype: torch.dtype) -> Tensor:
-    """Uninitialised."""
+    """An uninitialised tensor with an entry for each row."""
     return memory.new_empty(parameter, *parameter.shape[:1], dtype=dtype)
 
 
@@ -57,8 +57,8 @@ def decay_of_a_step(group: Group) -> int | Tensor:
 def count_step(updates: list[Update]) -> None:
     """Advance "step" and "decay" for one group's parameters, unless `GradScaler` skips the step."""
     group, found_inf = updates[0].group, updates[0].found_inf
-    steps = [each.state["step"] for each in updates]
-    decays = [each.state["decay"] for each in updates if "last_decay" in each.state]
+    steps = [update.state["step"] for update in updates]
+    decays = [update.state["decay"] for update in updates if "last_decay" in update.state]
     one: int | Tensor = 1 if found_inf is None else found_inf.eq(0).long().reshape(())
     decay = one * decay_of_a_step(group) if decays else 0
     totals, amounts = steps + decays, [one] * len(steps) + [decay] * len(decays)
@@ -120,17 +120,17 @@ def check_shapes(parameter: Tensor, grad: Tensor, state: State) -> None:
 
 def restored(
     saved: dict[str, Any],
-    own: tuple[str, ...],
+    rule_keys: tuple[str, ...],
     parameter: Tensor,
     group: Group,
     mark_type: torch.dtype,
 ) -> State:
-    """A copy of `saved` in the right types and places, with the rule's `own` keys."""
-    state = {name: saved[name].to(parameter.device, float_type(parameter)) for name in own}
+    """A copy of `saved` in the right types and places, with `rule_keys` and the common keys."""
+    state = {name: saved[name].to(parameter.device, float_type(parameter)) for name in rule_keys}
     if "sum" in state and state["sum"].dim() > 1:  # Adagrad keeps one for each weight
         state["sum"] = state["sum"].flatten(1).mean(1)
     for name, value in state.items():
-        # It may be mapped from a file that a save will overwrite, or be closed to writes.
+        # It may be mapped from a file that a save will overwrite, or be an inference tensor.
         if name in PER_ROW or value.is_inference():
             state[name] = value.clone()
     for name in ("step", *IDLE_KEYS, "low_bits"):

@@ -64,7 +64,9 @@ class InBatch(CountingSampler):
         count = count_examples(target, hidden)
         owners = torch.arange(len(flat), device=flat.device) * count // max(1, len(flat))
         removed = (owners == torch.arange(count, device=flat.device)[:, None]) | ~is_class
-        return Candidates(ids, log_q, log_q.view(target.shape), removed=removed)
+        return Candidates(
+            ids=ids, log_q=log_q, target_log_q=log_q.view(target.shape), removed=removed
+        )
 
     def log_q_in_draw(self, ids: Tensor, target: Tensor, hidden: Tensor | None) -> Tensor:
         # In training the batch has been counted, so a class with no count cannot be drawn here.

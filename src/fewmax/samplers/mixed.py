@@ -91,13 +91,13 @@ class Mixed(Sampler):
         if all(draw.ids.dim() == 1 for draw in draws):
             ids = torch.cat([draw.ids for draw in draws])
         else:
-            ids = torch.cat([_for_each(draw.ids, count) for draw in draws], 1)
+            ids = torch.cat([_per_example(draw.ids, count) for draw in draws], 1)
         removed = None
         if any(draw.removed is not None for draw in draws):
             removed = torch.zeros(count, sum(sizes), dtype=torch.bool, device=ids.device)
             for draw, mask in zip(draws, removed.split(sizes, 1), strict=True):
                 if draw.removed is not None:
-                    mask.copy_(_for_each(draw.removed, count))
+                    mask.copy_(_per_example(draw.removed, count))
 
         known = target.clamp(0, self.num_classes - 1).reshape(count, target.numel() // (count or 1))
         known = known if ids.dim() > 1 else known.flatten()
@@ -109,16 +109,16 @@ class Mixed(Sampler):
         chosen = (log_qs.softmax(1).cumsum(1)[:, :-1] < coins).sum(1, keepdim=True)
         places = [sum(sizes[:i]) + _replaced(draw, target, count) for i, draw in enumerate(draws)]
         return Candidates(
-            ids,
-            self.log_q_in_draw(ids, target, hidden),
-            log_qs.logsumexp(1).view(target.shape),
-            torch.stack(places, 1).gather(1, chosen).view(target.shape),
-            removed,
+            ids=ids,
+            log_q=self.log_q_in_draw(ids, target, hidden),
+            target_log_q=log_qs.logsumexp(1).view(target.shape),
+            replaces=torch.stack(places, 1).gather(1, chosen).view(target.shape),
+            removed=removed,
         )
 
 
-def _for_each(values: Tensor, count: int) -> Tensor:
-    """(count, k). Of a draw for each target in a list, the example keeps the first."""
+def _per_example(values: Tensor, count: int) -> Tensor:
+    """(count, k). Where each target of a list has a draw, the example keeps the first one."""
     k = values.shape[-1]
     if values.dim() == 1:
         return values.expand(count, k)
@@ -132,5 +132,5 @@ def _replaced(draw: Candidates, target: Tensor, count: int) -> Tensor:
         return draw.replaces.reshape(-1)
     if draw.removed is None or not target.numel():
         return draw.ids.new_zeros(target.numel())
-    places = _for_each(draw.removed, count).byte().argmin(1, keepdim=True)
+    places = _per_example(draw.removed, count).byte().argmin(1, keepdim=True)
     return places.expand(count, target.numel() // count).reshape(-1)

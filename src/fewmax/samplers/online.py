@@ -52,8 +52,11 @@ class Online(CountingSampler):
         uniform = uniform if self._live is None else lookup(self._live, uniform).long()
         ids = torch.where(is_uniform, uniform, recalled)
         known = target.clamp(0, self.num_classes - 1).reshape(-1)
-        log_q = self._log_q(torch.cat([ids.view(-1), known])).split([ids.numel(), len(known)])
-        return Candidates(ids, log_q[0].view(shape), log_q[1].view(target.shape))
+        both = self._log_q(torch.cat([ids.view(-1), known]))
+        log_q, target_log_q = both.split([ids.numel(), len(known)])
+        return Candidates(
+            ids=ids, log_q=log_q.view(shape), target_log_q=target_log_q.view(target.shape)
+        )
 
     def update_after_draw(self, target: Tensor, hidden: Tensor | None) -> None:
         if self.training:

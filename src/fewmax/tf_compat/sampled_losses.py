@@ -139,7 +139,7 @@ def _first_loss_and_true_logits(
         inputs,
         weights,
         labels[:, 0],
-        Candidates(ids, log_q, true_log_q[:, 0]),
+        Candidates(ids=ids, log_q=log_q, target_log_q=true_log_q[:, 0]),
         loss=loss,
         bias=biases,
         exclude=labels[:, 1:] if num_true > 1 and removes_hits else None,

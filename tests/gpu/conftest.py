@@ -46,7 +46,7 @@ def device(monkeypatch):
     """Without a GPU, the CPU plays one: it takes the same route, and no value is read."""
     import fewmax.head
     import fewmax.optim
-    import fewmax.vectors.training.gpu.trainer  # noqa: F401
+    import fewmax.vectors.training.gpu.device  # noqa: F401
 
     if not HAS_GPU:
         replace_everywhere(monkeypatch, "is_gpu", lambda tensor: True)

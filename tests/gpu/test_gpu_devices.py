@@ -11,7 +11,7 @@ from fewmax._app.devices import resolve_device
 from fewmax._kernels.gpu import self_check
 from fewmax.lm.training import torchrun
 from fewmax.vectors import Settings
-from fewmax.vectors.training.gpu.trainer import choose_gpu
+from fewmax.vectors.training.gpu.device import choose_gpu
 
 SPELLINGS = [
     *((name, 0) for name in ("cuda:0", 0, "0", torch.device("cuda", 0))),
@@ -51,7 +51,7 @@ def machine(monkeypatch):
     for name in ("zeros", "empty"):
         monkeypatch.setattr(torch, name, on_the_cpu(getattr(torch, name)))
     monkeypatch.setattr(
-        "fewmax.vectors.training.gpu.trainer.is_gpu", lambda tensor: bool(seen.opened)
+        "fewmax.vectors.training.gpu.device.is_gpu", lambda tensor: bool(seen.opened)
     )
     return seen
 

@@ -12,11 +12,11 @@ from scipy.special import expit
 from fewmax import InputError, vectors
 from fewmax._kernels.cpu.aligned import padded
 from fewmax.vectors import Epoch, Settings, Start
-from fewmax.vectors.corpus import load_corpus
-from fewmax.vectors.ngrams import Ngrams
-from fewmax.vectors.schedule import Schedule
-from fewmax.vectors.sharing import Sharing
-from fewmax.vectors.training.gpu import trainer as gpu
+from fewmax.vectors.subwords.ngrams import Ngrams
+from fewmax.vectors.subwords.sharing import Sharing
+from fewmax.vectors.training.corpus import load_corpus
+from fewmax.vectors.training.gpu.device import choose_gpu
+from fewmax.vectors.training.schedule import Schedule
 
 pytestmark = pytest.mark.commands
 
@@ -31,7 +31,9 @@ def name(device):
 
 
 def trainer_of(lines, device, settings, programs=None):
-    trainer = gpu.GpuTrainer(load_corpus([], lines, settings, "utf-8"), settings, device)
+    from fewmax.vectors.training.gpu.trainer import GpuTrainer
+
+    trainer = GpuTrainer(load_corpus([], lines, settings, "utf-8"), settings, device)
     trainer.programs = programs or trainer.programs
     return trainer
 
@@ -88,14 +90,14 @@ def test_a_pass_follows_the_float64_gradient(
 @pytest.mark.parametrize(("model", "samples"), [("skipgram", 7), ("cbow", 1)])
 def test_targets_and_negatives_come_as_often_as_they_should(device, model, samples, monkeypatch):
     """With equal inputs and no outputs, an output's gradient is half its draws less its uses."""
-    monkeypatch.setattr(gpu, "SEGMENT_IDS", 600)
+    monkeypatch.setattr("fewmax.vectors.training.gpu.trainer.SEGMENT_IDS", 600)
     counts = np.array([800, 300, 80, 20])
     lines = [[word, word] for word, count in enumerate(counts) for _ in range(count // 2)]
     settings = Settings(model=model, samples=samples, dim=1, subsample=0)
     trainer = trainer_of(lines, device, settings)
     trainer.tables()[0][:, 0] = 1
     trainer.prepare()
-    *_, tally = trainer.epoch(Schedule(7, 2.0**-40, 2.0**-40))
+    *_, tally = trainer.epoch(Schedule(key=7, first_rate=2.0**-40, last_rate=2.0**-40))
     assert (tally.done, tally.examples) == (1, 1200)
     draws = counts - 2.0**41 * trainer.tables()[1][:, 0]
     noise = counts**0.75 / (counts**0.75).sum()
@@ -106,7 +108,7 @@ def test_subsampling_and_windows_give_the_expected_examples(device):
     settings = Settings(dim=1, subsample=0.05, window=20, samples=1)
     trainer = trainer_of([["a"] * 4] * 1500, device, settings)
     trainer.prepare()
-    *_, tally = trainer.epoch(Schedule(1, 0, 0))
+    *_, tally = trainer.epoch(Schedule(key=1))
     both_kept = (0.05**0.5 + 0.05) ** 2
     assert tally.examples == pytest.approx(1500 * 12 * both_kept, rel=0.12)
 
@@ -133,7 +135,10 @@ def test_a_sweep_of_subwords_follows_its_formula(device):
     from fewmax.vectors.training.gpu import subwords
 
     words = ["a", "banana", "bandana", "play", "plays", "abcdefghijklmnopqrstuvwxyz", "defghijk"]
-    random, sharing = np.random.default_rng(0), Sharing.of(words, Ngrams(1, 6, 60))
+    random, sharing = (
+        np.random.default_rng(0),
+        Sharing.of(words, Ngrams(shortest=1, longest=6, buckets=60)),
+    )
     table, changes = (random.normal(size=(n, 304)).astype("f") for n in (len(sharing.members), 7))
     order, overlaps = random.permutation(7), random.random((7, 2), "f")
     changes[3], direction = 0, np.full(304, 304**-0.5, np.float32)
@@ -151,7 +156,7 @@ def test_a_sweep_of_subwords_follows_its_formula(device):
 
 @pytest.mark.parametrize("model", ["skipgram", "cbow"])
 def test_subwords_learn_and_miss_no_example(name, model, monkeypatch):
-    monkeypatch.setattr("fewmax.vectors.sweeps.MIN_SWEEPS", 4)
+    monkeypatch.setattr("fewmax.vectors.training.sweeps.MIN_SWEEPS", 4)
     settings, events = dataclasses.replace(SMALL, model=model, window=1, ngrams="3-4"), []
     lines = [[f"{stem}{n % 2}", f"{stem}{n % 3}"] for n in range(150) for stem in ("cat", "dog")]
     trained = vectors.train(lines, settings=settings, device=name, report=events.append)
@@ -163,7 +168,7 @@ def test_subwords_learn_and_miss_no_example(name, model, monkeypatch):
 
 def test_subwords_trained_on_end_as_on_a_cpu(name, monkeypatch):
     """At this rate only the shrinkage moves a row: a new one, and none of the old."""
-    monkeypatch.setattr("fewmax.vectors.sweeps.MIN_SWEEPS", 1)
+    monkeypatch.setattr("fewmax.vectors.training.sweeps.MIN_SWEEPS", 1)
     settings = dataclasses.replace(SMALL, dim=5, min_count=1, ngrams="3-4", buckets=999)
     old = vectors.train([["cat", "cats"], ["dog", "dogs"]] * 99, settings=settings)
     still = dataclasses.replace(settings, epochs=1, learning_rate=1e-9)
@@ -181,9 +186,9 @@ def test_a_kernel_with_wrong_answers_is_never_trained_with(name, monkeypatch):
         "fewmax.vectors.training.gpu.word2vec.train_tiles", lambda *_, **options: None
     )
     with pytest.raises(InputError, match=r"wrong answer.*`device='cpu'`"):
-        gpu.choose_gpu(name, SMALL)
+        choose_gpu(name, SMALL)
     with pytest.warns(RuntimeWarning, match="training on the CPU.*wrong answer"):
-        assert gpu.choose_gpu("auto", SMALL) is None
+        assert choose_gpu("auto", SMALL) is None
 
 
 @pytest.mark.slow

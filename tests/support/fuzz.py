@@ -36,9 +36,9 @@ from fewmax.lm.scoring.lines import TextScorer
 from fewmax.lm.storage import folder as model_files
 from fewmax.text import reader
 from fewmax.text.sources import read_text
-from fewmax.text.stream import stream_files
+from fewmax.text.stream import stream_text
 from fewmax.text.tokenizers import TOKENIZERS
-from fewmax.vectors import fasttext
+from fewmax.vectors.formats import fasttext
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 TEXT = "The cafe\u0301's <unk> ran.\r\n我们喜欢北京。\t한글 हिन्दी\u00a0[/red]\x1b[31m 😀\n\n3.5 x\n"
@@ -88,7 +88,9 @@ def mutate(content, chance):
 
 
 def zip_compress(content, chance):
-    method = chance.choice(reader._ZIP_METHODS)
+    method = chance.choice(
+        [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA]
+    )
     with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
         for name in chance.sample(
             ["a", "b/é.txt", "c.jsonl", "__MACOSX/._a"], chance.randint(1, 2)
@@ -121,7 +123,7 @@ def text_case(folder, chance):
     wanted = chance.choice(["auto", *TOKENIZERS])
     path = folder / "text"
     path.write_bytes(mutate_and_pack(text.encode(encoding, "ignore"), chance))
-    stream, tokenizer = stream_files([path], wanted, encoding, 1, field, marks)
+    stream, tokenizer = stream_text(read_text([path], encoding, field), wanted, 1, marks)
     lines = "".join(read_text([path], encoding, field)).split("\n")[:-1]
     expected = [token for line in lines for token in [*tokenizer.split(line), "\n"]]
     assert [stream.tokens[index] for index in stream.ids] == expected
@@ -164,7 +166,7 @@ def fasttext_case(folder, chance):
     assert np.isfinite(model.matrix).all()
     model.most_similar(model.words[0])
     assert np.isfinite(model.get_mean_vector(["", "unseen", "\ud800", "马"])).all()
-    (folder / "copy").write_bytes(b"".join(fasttext.encode(model)))
+    (folder / "copy").write_bytes(b"".join(fasttext.encode(model.store)))
     again = vectors.load(folder / "copy", encoding=options["encoding"] if model.ngrams else "utf-8")
     assert (again.matrix == model.matrix).all()
 

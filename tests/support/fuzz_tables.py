@@ -13,7 +13,7 @@ import torch
 
 from fewmax import InputError, tf_compat, vectors
 from fewmax.text.user_dict import Segmenter, read_user_dict
-from fewmax.vectors.tokenizer_file import Splitting
+from fewmax.vectors.store import Splitting
 
 MODEL = vectors.Vectors(["cat", "dog", "sky", "man", "king", "woman", "queen"], torch.eye(7) + 1)
 QUESTIONS = [table_layouts.pairs_as(*each) for each in table_layouts.PAIR_LAYOUTS.values()]
@@ -58,9 +58,10 @@ def dictionary_case(folder, chance):
     content = fuzz.mutate(chance.choice(DICTIONARIES).encode(), chance)
     (path := folder / "words").write_bytes(content)
     model = vectors.Vectors(["云计算"], [[1]])
-    model._splitting = Splitting("jieba", entries := read_user_dict(path))
+    entries = read_user_dict(path)
+    model.store.splitting = Splitting(tokenizer="jieba", user_dict=entries)
     vectors.save(model, folder / "out", overwrite=True)
-    assert vectors.load(folder / "out")._splitting.user_dict == entries
+    assert vectors.load(folder / "out").store.splitting.user_dict == entries
     if chance.random() < 0.02:  # a segmenter takes a while to make
         text = "哈利·波特和".join(word for word, _ in entries)
         assert "".join(Segmenter(entries).cut(text).split()) == text

@@ -1,8 +1,8 @@
 """The same questions and weights, as spreadsheets, R, pandas and well-known sets write them."""
 
-from fewmax.vectors.questions.reading import Pairs
+from fewmax.vectors.evaluation.questions import Pairs
 
-PAIRS = Pairs([["cat", "dog"], ["score", "mean"], ["cat", "sky"]], [9.25, 4.5, 1.0])
+PAIRS = Pairs(words=[["cat", "dog"], ["score", "mean"], ["cat", "sky"]], ratings=[9.25, 4.5, 1.0])
 ANALOGIES = [["man", "king", "woman", "queen"], ["oak", "oaks", "elm", "elms"]]
 
 # A line of titles, and the pattern of a row. `n` counts rows, and `c` has a decimal comma.
@@ -21,7 +21,7 @@ PAIR_LAYOUTS = {
     "write.table": ('"word1" "word2" "score"', '"{k}" "{a}" "{b}" {r}'),
     "write.table without names": ('"V1" "V2" "V3"', '"{n}" "{a}" "{b}" {r}'),
     "write.table with row names": ("word1\tword2\tscore", "p{n}\t{a}\t{b}\t{r}"),
-    "savetxt": ("# word1 word2 sd score", "{a} {b} 0.{k} {r}"),
+    "savetxt": ("# word1 word2 score", "{a} {b} {r}"),
     "quoted decimal commas": ("Wort 1,Wort 2,Wert", '{a},{b},"{c}"'),
     "spaces and decimal commas": ("word1 word2 sd mean", "{a} {b} 0,5 {c}"),
     "other titles": ("cue\tvalue\ttarget\tsd", "{a}\t{r}\t{b}\t0.{k}"),

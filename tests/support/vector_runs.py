@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from fewmax import vectors
-from fewmax.vectors import Epoch, Progress, Settings, Start, checkpoint
+from fewmax.vectors import Epoch, Progress, Settings, Start
+from fewmax.vectors.formats import checkpoint
 
 SMALL = Settings(dim=12, epochs=3, subsample=0)
 SAMPLES = Path(__file__).parents[1] / "samples"

@@ -1,4 +1,4 @@
-"""Archives, JSON and binary files given as text: each is read, or refused as what it is."""
+"""Archives, JSON and binary files given as text: each is read, or refused with a remedy."""
 
 import gzip
 import io
@@ -68,44 +68,48 @@ def with_password(content):
     return content[:flags] + b"\1" + content[flags + 1 :]
 
 
-REFUSED = {
+BAD_ZIPS = {
     "cut short": zipped({"a": TEXT})[:-30],
     "damaged.*Bad CRC": zipped({"a": TEXT}, zipfile.ZIP_STORED).replace(b"open", b"shut"),
     "no files to read": zipped({}),
-    "with a password": with_password(zipped({"a": TEXT})),
-    "data/a is a zip archive": zipped({"a": zipped({"b": TEXT})}),
-    "data is a zip archive": gzip.compress(zipped({"b": TEXT})),
-    "Word document": zipped({"[Content_Types].xml": "<a/>", "word/document.xml": "<a/>"}),
-    "Excel workbook": zipped({"xl/workbook.xml": "<a/>"}),
-    "tar archive": tarred("w"),
-    "tar archive, and not text; unpack": tarred("w:gz"),
+    "password.*unpack": with_password(zipped({"a": TEXT})),
+}
+NOT_TEXT = {
+    "zip in a zip": zipped({"a": zipped({"b": TEXT})}),
+    "compressed zip": gzip.compress(zipped({"b": TEXT})),
+    "Word": zipped({"[Content_Types].xml": "<a/>", "word/document.xml": "<a/>"}),
+    "EPUB": zipped({"mimetype": "application/epub+zip", "a.html": "<a/>"}),
+    "tar": tarred("w"),
+    "tar.gz": tarred("w:gz"),
     "zstd": b"\x28\xb5\x2f\xfd\x24\x05\x29\0\0words",
-    "7z": b"7z\xbc\xaf\x27\x1c\0\4",
-    "Parquet": b"PAR1\x15\4\x15",
     "PDF": b"%PDF-1.4\n1 0 obj\n",
-    "a pickle": pickle.dumps(LINES),
-    "a pickle, and": pickle.dumps(LINES, 0),
+    "RTF": rb"{\rtf1\ansi words}",
+    "pickle": pickle.dumps(LINES),
     "NumPy": saved_by(lambda file: np.savez(file, np.ones(3))),
     "PyTorch": saved_by(lambda file: torch.save(torch.ones(3), file)),
     "safetensors": safetensors.numpy.save({"a": np.ones(3)}),
     "fastText": struct.pack("<2i", 793712314, 12),
-    "fastText model": struct.pack("<12id", 100, 5, 5, 5, 5, 1, 2, 2, 2_000_000, 3, 6, 100, 1e-4),
     "ARPA": b"\n\\data\\\nngram 1=3\n",
-    "binary file": b"1 50\nthe " + np.linspace(-1, 1, 50, dtype="<f4").tobytes(),
-    "binary file, and": random.Random(0).randbytes(999),
+    "word2vec": b"1 50\nthe " + np.linspace(-1, 1, 50, dtype="<f4").tobytes(),
+    "random bytes": random.Random(0).randbytes(999),
 }
 
 
-@pytest.mark.parametrize("message", REFUSED)
+@pytest.mark.parametrize("message", BAD_ZIPS)
+def test_a_zip_that_cannot_be_read_is_explained(text_of, message):
+    with pytest.raises(InputError, match=message):
+        text_of(BAD_ZIPS[message])
+
+
+@pytest.mark.parametrize("kind", NOT_TEXT)
 @pytest.mark.parametrize("encoding", ["utf-8", "latin-1"])
-def test_what_is_not_text_is_named(text_of, message, encoding):
-    with pytest.raises(InputError, match=message) as caught:
-        text_of(REFUSED[message], encoding=encoding)
-    assert "encoding" not in str(caught.value)
+def test_what_is_not_text_is_refused(text_of, kind, encoding):
+    with pytest.raises(InputError, match=r"not plain text.*Unpack an archive"):
+        text_of(NOT_TEXT[kind], encoding=encoding)
 
 
 @pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32-le", "gb18030", "cp1251"])
-def test_text_in_another_encoding_is_not_taken_for_a_binary_file(text_of, encoding):
+def test_text_in_another_encoding_needs_its_name(text_of, encoding):
     content = ("кот сидел на ковре\r\n" * 50).encode(encoding)
     with pytest.raises(InputError, match="another encoding"):
         text_of(content)

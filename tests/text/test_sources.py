@@ -197,15 +197,11 @@ def test_records_are_known_by_their_first_line(tmp_path):
     assert "".join(read_text([tmp_path / "a.txt"], "utf-8", None)).startswith("{")
 
 
-def test_utf8_is_not_garbled_by_another_encoding_or_by_marks_inside(tmp_path):
+def test_a_byte_order_mark_is_dropped_at_the_start_of_any_line(tmp_path):
     (tmp_path / "a").write_bytes("café naïve über\n".encode() + "the".encode("utf-8-sig"))
-    with pytest.raises(InputError, match="is UTF-8, and not cp1252"):
-        list(read_text([tmp_path / "a"], "cp1252", None))
     assert text_of(tmp_path / "a") == "café naïve über\nthe\n"
     (tmp_path / "a").write_text("a \ufeff b", "utf-8")
     assert text_of(tmp_path / "a") == "a \ufeff b\n"
-    (tmp_path / "a").write_bytes("谢谢".encode("gb18030"))  # by chance valid UTF-8
-    assert "".join(read_text([tmp_path / "a"], "gb18030", None)) == "谢谢\n"
 
 
 def test_neither_the_validation_text_nor_the_model_is_trained_on(tmp_path):

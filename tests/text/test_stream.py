@@ -15,7 +15,8 @@ from hypothesis import strategies as st
 from fewmax import InputError
 from fewmax.text import stream as streams
 from fewmax.text.scanner import Scanner
-from fewmax.text.stream import LEFT_OUT, stream_files, stream_lines
+from fewmax.text.sources import read_text
+from fewmax.text.stream import LEFT_OUT, stream_lines, stream_text
 from fewmax.text.tokenizers import TOKENIZERS, make_tokenizer
 
 PIECES = [
@@ -76,7 +77,7 @@ def test_ids_lie_in_a_mapped_file_that_leaves_nothing_behind(tmp_path, monkeypat
     (text := tmp_path / "text").write_text("a b a\nc")
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     monkeypatch.setattr(streams, "BLOCK_IDS", 4)
-    stream, _ = stream_files([text, text], "auto", "utf-8")
+    stream, _ = stream_text(read_text([text, text], "utf-8", None), "auto")
     assert stream.ids.tolist() == [1, 2, 1, 0, 3, 0] * 2
     assert isinstance(stream.ids.base.base, mmap.mmap)
     assert stream.renumber(np.array([7, LEFT_OUT, 8, 9], np.int32)).tolist() == [8, 7, 9, 7] * 2

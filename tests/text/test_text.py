@@ -17,7 +17,8 @@ from fewmax.lm.corpus import read_corpus
 from fewmax.text import reader
 from fewmax.text.choice import choose_tokenizer
 from fewmax.text.reader import read_lines
-from fewmax.text.stream import stream_files
+from fewmax.text.sources import read_text
+from fewmax.text.stream import stream_text
 from fewmax.text.tokenizers import TOKENIZERS, make_tokenizer
 from fewmax.text.vocabulary import Vocabulary
 
@@ -56,7 +57,7 @@ def test_every_form_gives_the_clean_tokens(tmp_path, monkeypatch, form, tokenize
     split = make_tokenizer(tokenizer).split
     path, clean = write(tmp_path, FORMS[form]), list(map(split, CLEAN.splitlines()))
     assert list(map(split, read_lines(path))) == clean
-    stream, _ = stream_files([path], tokenizer, "utf-8")
+    stream, _ = stream_text(read_text([path], "utf-8", None), tokenizer)
     assert [stream.tokens[i] for i in stream.ids] == [t for line in clean for t in [*line, "\n"]]
 
 
@@ -79,7 +80,7 @@ def test_another_encoding_is_refused_with_its_place_or_read_on_request(tmp_path,
         (FORMS["gzip"][:-9], "cut short"),
         (FORMS["bzip2"][:-9], "cut short"),
         (FORMS["xz of UTF-16"][:40], "cut short"),
-        ("plain words".encode("utf-16-le"), "NUL byte"),
+        ("plain words".encode("utf-16-le"), "not plain text in utf-8"),
         (b"", "no words"),
         (b" \n\n", "no words"),
         (" ".join("abcdefghijklmnopqrstuvwxyz"), "no word occurs 2 times"),
@@ -145,7 +146,9 @@ def test_words_and_characters_are_found_whichever_text_comes_first(order, tmp_pa
     (tmp_path / "zh").write_text(
         "天下用PyTorch。\n" * 80_000 + "分久必合合久必分\n" * 80_000, "utf-8"
     )
-    stream, tokenizer = stream_files([tmp_path / "en", tmp_path / "zh"][::order], "auto", "utf-8")
+    stream, tokenizer = stream_text(
+        read_text([tmp_path / "en", tmp_path / "zh"][::order], "utf-8", None), "auto"
+    )
     assert set(stream.tokens) == {"It", "isn't", "far", "PyTorch", *"\n,.𠀀天下用。分久必合"}
     assert stream.counts[stream.tokens.index("合")] == 160_000
     assert tokenizer.join(tokenizer.split("It is 天下, ไทย.")) == "It is天下, ไทย."

@@ -6,7 +6,8 @@ import pickle
 import pytest
 
 from fewmax import InputError
-from fewmax.text.stream import stream_files
+from fewmax.text.sources import read_text
+from fewmax.text.stream import stream_text
 from fewmax.text.tokenizers import make_tokenizer
 from fewmax.text.user_dict import read_user_dict, user_dict_from_json
 
@@ -33,7 +34,9 @@ def test_frequencies_and_tags_are_optional(tmp_path, content):
 
 def test_the_words_stay_whole_and_other_tokenizers_are_untouched(tmp_path):
     (tmp_path / "text").write_text(LINE, "utf-8")
-    stream, tokenizer = stream_files([tmp_path / "text"], "auto", "utf-8", user_dict=ENTRIES)
+    stream, tokenizer = stream_text(
+        read_text([tmp_path / "text"], "utf-8", None), "auto", user_dict=ENTRIES
+    )
     assert stream.tokens[1:] == tokenizer.split(LINE) == WORDS
     assert pickle.loads(pickle.dumps(tokenizer)).split(LINE) == WORDS
     assert not {word for word, _ in ENTRIES} & set(make_tokenizer("jieba").split(LINE))

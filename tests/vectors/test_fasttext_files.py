@@ -15,7 +15,8 @@ import toy_topics
 
 from fewmax import InputError, vectors
 from fewmax.text import reader
-from fewmax.vectors import Settings, Vectors, ngrams, reading, search
+from fewmax.vectors import Settings, Vectors, search
+from fewmax.vectors.subwords import ngrams
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "fasttext"
 RECORDED = json.loads((SAMPLES / "recorded.json").read_text("utf-8"))
@@ -45,7 +46,6 @@ def load(tmp_path):
 @pytest.mark.parametrize("name", ["skipgram.bin", "cbow.bin", "fewmax.bin"])
 @pytest.mark.parametrize("way", ["read", "mapped", "compressed", "piped", "pickled"])
 def test_seen_and_unseen_words_get_fasttexts_vectors(load, monkeypatch, name, way):
-    monkeypatch.setattr(reading, "SAMPLE_BYTES", 100)
     monkeypatch.setattr(reader, "CHUNK_BYTES", 7)
     monkeypatch.setattr(ngrams, "BYTES_AT_ONCE", 20)
     content = (SAMPLES / name).read_bytes()
@@ -143,7 +143,7 @@ def test_the_name_chooses_the_format_of_subwords(tmp_path):
     [
         ((SAMPLES / "supervised.bin").read_bytes(), "is a supervised fastText model"),
         ((SAMPLES / "supervised.ftz").read_bytes(), "is a quantised fastText model"),
-        (MODEL[8:], "fastText itself gave up"),
+        (MODEL[8:], "fastText since 2017"),
         (patched(version=13), "version 13"),
         (patched(dim=0), "its dim is 0"),
         (patched(dim=5), "a table is 225 × 4, and its header says 225 × 5"),

@@ -6,7 +6,7 @@ import pytest
 from table_layouts import ANALOGIES, ANALOGY_LAYOUTS, PAIR_LAYOUTS, PAIRS, analogies_as, pairs_as
 
 from fewmax import InputError
-from fewmax.vectors.questions.reading import Analogies, Pairs, read_questions
+from fewmax.vectors.evaluation.questions import Analogies, Pairs, read_questions
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def test_pairs(read, layout):
 
 @pytest.mark.parametrize("layout", ANALOGY_LAYOUTS)
 def test_analogies(read, layout):
-    assert read(analogies_as(*ANALOGY_LAYOUTS[layout])) == Analogies(ANALOGIES, {})
+    assert read(analogies_as(*ANALOGY_LAYOUTS[layout])) == Analogies(words=ANALOGIES, sections={})
 
 
 @pytest.mark.parametrize(
@@ -33,6 +33,7 @@ def test_analogies(read, layout):
     [
         ("", "{a},{b},{n},{r}", [1, 2, 4]),
         ("", "N {b} {r} {a}", [4, 2, 3]),
+        ("# word1 word2 sd score", "{a} {b} 0.{k} {r}", [1, 2, 4]),
         ("w1,w2,similarity,relatedness", "{a},{b},{k},{r}", [1, 2, 4]),
     ],
 )
@@ -46,7 +47,7 @@ def test_the_user_chooses_the_columns_of_another_layout(read, titles, row, colum
 
 
 def test_sections_come_from_a_column_or_from_padded_lines(read):
-    expected = Analogies(ANALOGIES, {"s0": [0], "s1": [1]})
+    expected = Analogies(words=ANALOGIES, sections={"s0": [0], "s1": [1]})
     vecto = analogies_as(",type,word1,word2,word3,target", "{n},: s{n},{0},{1},{2},{3}")
     assert read(vecto + "\n2,,,,,") == expected
     assert read(analogies_as("", '": s{n}",,,\n{0},{1},{2},{3}')) == expected
@@ -54,7 +55,9 @@ def test_sections_come_from_a_column_or_from_padded_lines(read):
 
 @pytest.mark.parametrize("titles", ["", "item1,item2,score\n", "user,friend,rating\n"])
 def test_words_may_be_numbers(read, titles):
-    assert read(titles + "1,7,0.5\n2,9,3\n") == Pairs([["1", "7"], ["2", "9"]], [0.5, 3])
+    assert read(titles + "1,7,0.5\n2,9,3\n") == Pairs(
+        words=[["1", "7"], ["2", "9"]], ratings=[0.5, 3]
+    )
 
 
 @pytest.mark.parametrize("first", ["the cat 3", "word mean 3.5"])
@@ -83,14 +86,15 @@ def test_a_word_may_be_a_quote(read):
         (pairs_as("word1,word2,score", "{a},{b},{c}"), "line 2: .* decimal comma"),
         ("word1,word2,score,sd\na,b,1,2\nc,d,,3\ne,f,2,1\n", "line 3: expected two words and"),
         ("simple easy inf\na b 1\nc d 2\n", "line 1: expected two words and"),
+        ("simple easy 5.9*\na b 1\nc d 2\n", "line 1: expected two words and"),
         ("simple easy NA\na b 1\nc d 2\n", "line 1: expected two words and"),
         ('a,b,1\n"c,d,2\ne,f,3\n', "line 2: .* quotes are closed"),
         ("a;b;987\nc;d;1,234\n", "line 2: .* between thousands"),
-        ("a b c d\ne f g h i\nj k l m\n", "line 2: expected the four words"),
+        ("a b c d\ne f g h i\nj k l m\n", "line 2: .* no titles"),
         (pairs_as("", "N;{a};{r};{b}"), "no titles.*`columns`"),
         (pairs_as("", "{a};{r};{b};{k}"), "no titles.*`columns`"),
         ("word1 word2 age score sd\na b 5 1 2\nc d  3 4\ne f 6 2 1\n", "line 3: expected 5 fields"),
-        ("id,word1,word2,score\n", "titles, and no questions"),
+        ("id,word1,word2,score\n", "has no questions"),
         ("type,word2,word3,target\nsex,king,woman,queen\n", "the columns of the words"),
         ("a b 1\nworld war 2 5\nc d 2\n", "no titles.*`columns`"),
     ],

@@ -11,17 +11,25 @@ from reference_vectors import bucket_list, swept
 from vector_runs import events_of, interrupt
 
 from fewmax import InputError, vectors
-from fewmax.vectors import Settings, sweeps
-from fewmax.vectors.corpus import load_corpus
-from fewmax.vectors.ngrams import Ngrams
-from fewmax.vectors.sharing import Sharing
+from fewmax.vectors import Settings
+from fewmax.vectors.subwords.ngrams import Ngrams
+from fewmax.vectors.subwords.sharing import Sharing
+from fewmax.vectors.training import sweeps
+from fewmax.vectors.training.corpus import load_corpus
 from fewmax.vectors.training.cpu.sweeper import CpuSweeper
 
 WORDS = ["a", "banana", "bandana", "play", "plays", "playing", "saying", "aaaaaaa", "北京", "né"]
 SMALL = Settings(dim=12, epochs=3, subsample=0, ngrams="3-6", buckets=50_000)
 
 
-@pytest.mark.parametrize("ngrams", [Ngrams(3, 6, 2_000_000), Ngrams(1, 2, 7), Ngrams(9, 9, 5)])
+@pytest.mark.parametrize(
+    "ngrams",
+    [
+        Ngrams(shortest=3, longest=6, buckets=2_000_000),
+        Ngrams(shortest=1, longest=2, buckets=7),
+        Ngrams(shortest=9, longest=9, buckets=5),
+    ],
+)
 def test_merged_rows_give_fasttexts_means(ngrams):
     sharing = Sharing.of(WORDS, ngrams)
     table = np.random.default_rng(0).normal(size=(len(sharing.members), 3)).astype(np.float32)
@@ -41,7 +49,10 @@ def test_merged_rows_give_fasttexts_means(ngrams):
 
 
 def test_rows_shrink_by_how_rarely_the_text_used_them():
-    sharing, counts = Sharing.of(["plays", "played"], Ngrams(3, 6, 99_999)), np.array([1000, 3000])
+    sharing, counts = (
+        Sharing.of(["plays", "played"], Ngrams(shortest=3, longest=6, buckets=99_999)),
+        np.array([1000, 3000]),
+    )
     table, start = np.full((2, 3, 1), [[[10]], [[5]]], np.float32)  # own, own, shared
     assert sharing.shrunk(table, counts, None)[:, 0] == pytest.approx([8, 9, 9.2])
     assert sharing.shrunk(table, counts, start)[:, 0] == pytest.approx([9, 9.5, 9.6])
@@ -60,7 +71,10 @@ def test_a_result_that_had_to_wait_in_its_checkpoint_is_the_same(topic_text, tmp
 
 
 def test_a_sweep_follows_its_formula():
-    chance, sharing = np.random.default_rng(0), Sharing.of(WORDS, Ngrams(2, 4, 40))
+    chance, sharing = (
+        np.random.default_rng(0),
+        Sharing.of(WORDS, Ngrams(shortest=2, longest=4, buckets=40)),
+    )
     trained = np.zeros((len(WORDS), 32), np.float32)
     sweeper, order = CpuSweeper(sharing, trained), chance.permutation(len(WORDS))
     sweeper.table[:] = chance.normal(size=sweeper.table.shape)
@@ -78,7 +92,9 @@ def test_a_sweep_follows_its_formula():
 
 def test_overlaps_follow_the_outputs_two_largest_eigenvalues():
     corpus = load_corpus([], [["a", "b"] * 1400, list("cdefgh") * 5], SMALL, "utf-8")
-    plan = sweeps.Sweeps(Sharing.of(corpus.words, Ngrams(3, 6, 99_999)), corpus, SMALL)
+    plan = sweeps.Sweeps(
+        Sharing.of(corpus.words, Ngrams(shortest=3, longest=6, buckets=99_999)), corpus, SMALL
+    )
     outputs = np.diag([1, 6, 0.5, 3]).astype(np.float32)
     overlaps, direction = plan.overlaps(outputs, 0.001)
     uses = 1400 / plan.count

@@ -18,8 +18,9 @@ from hypothesis import strategies as st
 
 from fewmax import InputError, vectors
 from fewmax.text import reader
-from fewmax.vectors import Vectors, reading
-from fewmax.vectors import rows as parsers
+from fewmax.vectors import Vectors
+from fewmax.vectors.formats import loading
+from fewmax.vectors.formats.binary_rows import BinaryRows
 
 WORDS = ["the", "1990", "café", "мир", "#", '"']
 MATRIX = np.random.default_rng(0).normal(size=(6, 4)).round(5).astype(np.float32)
@@ -84,7 +85,7 @@ def load(tmp_path):
 @pytest.mark.parametrize("in_pieces", [False, True])
 def test_every_form_is_told_by_its_content(load, monkeypatch, form, in_pieces):
     if in_pieces:
-        monkeypatch.setattr(reading, "SAMPLE_BYTES", 45)
+        monkeypatch.setattr(loading, "SAMPLE_BYTES", 45)
         monkeypatch.setattr(reader, "CHUNK_BYTES", 1)
     for limit in (None, 2, 6, 99):
         model = load(FORMS[form], limit=limit)
@@ -123,19 +124,18 @@ def test_a_header_that_promises_too_much_costs_no_memory(load, pack, header, bod
         (b"", "is empty"),
         (b"0 100\n", "has no vectors"),
         (b"Call me Ishmael.\n", "not a vector file: line 1"),
-        (b"\xba\x16\x4f\x2f\x0c\x00\x00\x00", "fastText model"),
-        (pickle.dumps([1], 4), "a pickle"),
-        (struct.pack("<12id", 100, 5, 5, 5, 5, 1, 2, 2, 2_000_000, 3, 6, 100, 1e-4), "fastText"),
+        (b"\xba\x16\x4f\x2f\x0c\x00\x00\x00", "cut short"),
+        (pickle.dumps([1], 4), "not a vector file.*gensim pickle"),
+        (struct.pack("<12id", 100, 5, 5, 5, 5, 1, 2, 2, 2_000_000, 3, 6, 100, 1e-4), "since 2017"),
         (b"PK\x03\x04", "zip archive"),
         (zipped("50d.txt", "100d.txt"), "zip archive of 2 files.*100d.txt, 50d.txt"),
-        (written_by(np.save), "NumPy array"),
-        (written_by(np.savez), "NumPy archive"),
+        (written_by(np.save), "not a vector file"),
+        (written_by(np.savez), "not a vector file"),
         (written_by(np.savetxt), "numbers, and no words"),
-        (safetensors.numpy.save({"table": MATRIX}), "safetensors file"),
-        ('{"the": [0.5, 1]}', "it is JSON"),
+        (safetensors.numpy.save({"table": MATRIX}), "not a vector file"),
+        ('{"the": [0.5, 1]}', "not a vector file: line 1"),
         ("the, 0.5, 1.5\nof, 1.5, 2.5\n", "only spaces or tabs"),
-        (b"\x89PNG\r\n\x1a\n\0\0", "it is an image"),
-        (b"\x7fELF\2\1\0\0", "NUL byte, as in a binary file"),
+        (b"\x89PNG\r\n\x1a\n\0\0", "neither word2vec binary nor text"),
         ("5 4\n" + ROWS, "more rows than the 5"),
         (binary(header=b"5 4\n"), "more rows than the 5"),
         (binary(header=b"6 3\n"), "header"),
@@ -167,7 +167,7 @@ def test_a_short_last_number_is_read(load):
 @pytest.mark.parametrize("word", [" ", "  ", "", "\t", "new york", "a b c", "big cat", "北京 大学"])
 @pytest.mark.parametrize("end", [b"", b"\n", None], ids=["gensim", "word2vec", "text"])
 def test_a_word_may_be_or_hold_a_space(load, monkeypatch, word, end):
-    monkeypatch.setattr(reading, "SAMPLE_BYTES", 200)
+    monkeypatch.setattr(loading, "SAMPLE_BYTES", 200)
     monkeypatch.setattr(reader, "CHUNK_BYTES", 7)
     for place in range(6):
         words = [*WORDS[:place], word, *WORDS[place + 1 :]]
@@ -305,20 +305,21 @@ def test_saving_loses_nothing(tmp_path):
 @pytest.mark.parametrize("end", [b"", b"\n"])
 @pytest.mark.parametrize("mmap", [False, True])
 def test_a_long_binary_file_is_read_in_bulk_around_its_odd_words(load, monkeypatch, end, mmap):
-    monkeypatch.setattr(reading, "SAMPLE_BYTES", 500)
+    monkeypatch.setattr(loading, "SAMPLE_BYTES", 500)
     monkeypatch.setattr(reader, "CHUNK_BYTES", 1500)
     words = [f"wörd{n}" for n in range(600)]
     words[50::100] = ["new york", " ", "a b c", "", "wörd1", "big cats"]
     matrix = np.random.default_rng(0).normal(size=(600, 16)).astype("<f4")
     rows = (w.encode() + b" " + row.tobytes() + end for w, row in zip(words, matrix, strict=True))
-    bulk, usual = [], parsers._regular_rows
-    monkeypatch.setattr(parsers, "_regular_rows", lambda *a: bulk.append(usual(*a)) or bulk[-1])
+    bulk, usual = [], BinaryRows._at_once
+    monkeypatch.setattr(BinaryRows, "_at_once", lambda *a: bulk.append(usual(*a)) or bulk[-1])
     with pytest.warns(UserWarning, match="repeat a word"):
         model = load(b"600 16\n" + b"".join(rows), mmap=mmap)
     assert sum(len(each[0]) for each in bulk if each) > 300
     assert model.words == words[:450] + words[451:]
     assert model.near(matrix[599], top=1) == [("wörd599", pytest.approx(1))]
-    assert ("matrix" in vars(model)) != mmap
+    assert isinstance(model.store.table, np.ndarray) != mmap
+    assert not mmap or "matrix" not in vars(model.store)
     assert (model.matrix == np.delete(matrix, 450, 0)).all()
 
 

@@ -87,7 +87,9 @@ def test_a_fasttext_model_is_trained_on_in_place(tmp_path, name):
     new = vectors.load(path)
     assert (new.words, new.ngrams) == ([*old.words, "kitten"], old.ngrams)
     assert new[["мир", "caf\\xe9"]] == pytest.approx(old[["мир", "caf\\xe9"]], abs=1e-5)
-    assert new._history.counts[new.index("the")] == old._history.counts[old.index("the")] + 1
+    assert (
+        new.store.history.counts[new.index("the")] == old.store.history.counts[old.index("the")] + 1
+    )
 
 
 @pytest.mark.parametrize("junk", [np.nan, 3e38])
@@ -95,11 +97,11 @@ def test_junk_in_unused_buckets_does_not_spoil_training_on(tmp_path, junk):
     """With under ten threads, fastText initialises only a part of its table."""
     old = vectors.train(FIRST, path := tmp_path / "old.bin", settings=changed(**SUBWORDS))
     clean = vectors.train(SECOND, settings=SMALL, init=path, threads=1)
-    assert len(clean._subwords.shared) < 3000
+    assert len(clean.store.subwords.shared) < 3000
     content = bytearray(path.read_bytes())
     end = len(content) - 17 - old.matrix.nbytes
     buckets = np.frombuffer(content, "<f4", 20_000 * 12, end - 20_000 * 48).reshape(-1, 12)
-    buckets[old._subwords.places < 0] = junk
+    buckets[old.store.subwords.places < 0] = junk
     path.write_bytes(content)
     model = vectors.train(SECOND, tmp_path / "new.bin", settings=SMALL, init=path, threads=1)
     assert (model[[*NAMES, "unseen"]] == clean[[*NAMES, "unseen"]]).all()

@@ -9,10 +9,10 @@ from scipy import stats
 from fewmax._kernels.cpu import lanes
 from fewmax._kernels.cpu.aligned import padded
 from fewmax.vectors import Settings
-from fewmax.vectors.corpus import load_corpus
-from fewmax.vectors.schedule import Schedule, even_stride
+from fewmax.vectors.training.corpus import load_corpus
 from fewmax.vectors.training.cpu import windows, word2vec
 from fewmax.vectors.training.cpu.trainer import CpuTrainer
+from fewmax.vectors.training.schedule import Schedule, even_stride
 
 SIZE, NOISE_WORD = 12, 3
 
@@ -144,7 +144,7 @@ def test_the_defaults_are_gensims():
 
 
 def test_a_wide_window_is_sized_by_the_lines_that_most_words_are_in(monkeypatch):
-    monkeypatch.setattr("fewmax.vectors.corpus.BLOCK_IDS", 7)
+    monkeypatch.setattr("fewmax.vectors.training.corpus.BLOCK_IDS", 7)
     corpus, _ = corpus_of([["a"] * 90, *[[]] * 50, *[["b"]] * 10])
     assert [corpus.context_size(window) for window in (5, 20, 1000)] == [6, 21, (90**2 + 10) / 100]
 

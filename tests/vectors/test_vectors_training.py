@@ -14,7 +14,8 @@ import toy_topics
 from vector_runs import SAMPLES, SMALL, changed, events_of, interrupt
 
 from fewmax import InputError, vectors
-from fewmax.vectors import Epoch, Settings, checkpoint
+from fewmax.vectors import Epoch, Settings
+from fewmax.vectors.formats import checkpoint
 
 
 @pytest.mark.parametrize(

@@ -28,8 +28,8 @@ def concatenate_on_disk(blocks: Iterable[NDArray[Any]], dtype: type) -> NDArray[
                     unwritten = unwritten[file.write(unwritten) :]
             except OSError as error:
                 raise InputError(
-                    f"cannot write the text's ids in {tempfile.gettempdir()}: {error.strerror}. "
-                    "They take 4 bytes a token; set TMPDIR to a folder with room for them"
+                    f"cannot keep a copy of the text in {tempfile.gettempdir()}: {error.strerror}. "
+                    "Set TMPDIR to a folder with room for it, and for 4 bytes a token"
                 ) from None
         if not file.tell():
             return np.empty(0, dtype)

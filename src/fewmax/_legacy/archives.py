@@ -15,7 +15,7 @@ def upgrade_metadata(metadata: dict[str, str]) -> dict[str, str]:
     if "format" in metadata or VECTORS_CHECKPOINT not in metadata:
         return metadata
     fields = json.loads(metadata[VECTORS_CHECKPOINT])
-    defaults = {"marks": False, "replaces": None, "init_digest": ""}
+    defaults = {"marks": False, "replaces": "", "init_digest": ""}
     version, settings = str(fields["format_version"]), json.dumps(defaults | fields)
     return {"format": VECTORS_CHECKPOINT, "version": version, "settings": settings}
 

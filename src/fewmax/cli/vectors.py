@@ -83,5 +83,6 @@ def train(
     print(f"{'found' if display.had_finished else 'saved'} {what} in {printable(str(out))}")
 
 
-for name, command in vectors_queries.COMMANDS.items():
-    app.command(name)(command)
+for query in ("near", "analogy", "similarity", "odd_one_out", "lookup", "embed"):
+    app.command()(getattr(vectors_queries, query))
+app.command("eval")(vectors_queries.evaluate)

@@ -52,7 +52,7 @@ def print_answers(
     """A line without an answer gets an empty one, so that the rest stay aligned."""
     if words:
         return print(answer(words))
-    for block in _parsed(lambda line: answer(known(fields(line), model)), encoding):
+    for block in _parsed(lambda line: answer(all_known(fields(line), model)), encoding):
         print(*(text or "" for _, _, text in block), sep="\n")
 
 
@@ -78,14 +78,14 @@ def fields(line: str) -> list[str]:
     return re.findall("[^ \t]+", line)  # any other space may be a part of a word
 
 
-def counted(words: list[str], count: int) -> list[str]:
+def exactly(words: list[str], count: int) -> list[str]:
     if len(words) != count:
         raise InputError(f"expected {count} words; got {len(words)}")
     return words
 
 
-def known(words: list[str], model: "vectors.Vectors") -> list[str]:
-    """The model's own error seeks close spellings, which takes too long for many lines."""
+def all_known(words: list[str], model: "vectors.Vectors") -> list[str]:
+    """Raise for an unknown word. The model's own error seeks close spellings, which is slow."""
     for word in () if model.ngrams else words:
         if word not in model:
             raise InputError(f"{word!r:.80} is not among the {len(model):,} words")

@@ -4,7 +4,6 @@ import dataclasses
 import json
 import re
 import sys
-from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -16,9 +15,9 @@ from fewmax.cli.options import Json, UserDict
 from fewmax.cli.output import note, printable
 from fewmax.cli.vectors_lines import (
     Query,
-    counted,
+    all_known,
+    exactly,
     fields,
-    known,
     line_blocks,
     print_answers,
     print_neighbours,
@@ -27,7 +26,7 @@ from fewmax.cli.vectors_lines import (
 from fewmax.text.reader import STANDARD_INPUT
 
 if TYPE_CHECKING:
-    from fewmax.vectors.ngrams import Floats
+    from fewmax.vectors.search import Floats
 
 File = Annotated[
     str, Argument(metavar="FILE", help="Vectors: word2vec text or binary, GloVe, or fastText.")
@@ -66,18 +65,20 @@ def near(
     """Print the words closest to some words, or to a vector, with their cosines."""
     if words and by_vector:
         raise InputError("--by-vector reads standard input, and takes no WORD")
-    model, taken = _load(file, words, limit, encoding, mmap), negative or []
+    model, subtracted = _load(file, words, limit, encoding, mmap), negative or []
     if words:
-        return print_words(model.most_similar(words, taken, top, restrict_vocab=restrict_vocab))
-    model[taken]  # an unknown one would fail every line
+        return print_words(
+            model.most_similar(words, subtracted, top, restrict_vocab=restrict_vocab)
+        )
+    model[subtracted]  # an unknown word is reported once, and not for every line
 
     def parse(line: str) -> Query:
         if by_vector:
-            return [_vector(line, model)], taken
+            return [_vector(line, model)], subtracted
         terms = fields(line)
         signed = {term for term in terms if term[0] == "-" and term[1:] and term not in model}
         plus, minus = [t for t in terms if t not in signed], [t[1:] for t in terms if t in signed]
-        return known(plus, model), known(minus, model) + taken
+        return all_known(plus, model), all_known(minus, model) + subtracted
 
     print_neighbours(model, parse, encoding, top, restrict_vocab, is_numbered=by_vector)
 
@@ -104,7 +105,7 @@ def analogy(
         return print_words(model.most_similar(terms, [a], top, restrict_vocab=restrict_vocab))
 
     def parse(line: str) -> Query:
-        first, *others = known(counted(fields(line), 3), model)
+        first, *others = all_known(exactly(fields(line), 3), model)
         return others, [first]
 
     print_neighbours(model, parse, encoding, top, restrict_vocab)
@@ -121,7 +122,7 @@ def similarity(
 ) -> None:
     """Print the cosine of two words."""
     model = _load(file, words, limit, encoding, mmap)
-    print_answers(model, words, encoding, lambda two: f"{model.similarity(*counted(two, 2)):.4f}")
+    print_answers(model, words, encoding, lambda two: f"{model.similarity(*exactly(two, 2)):.4f}")
 
 
 def odd_one_out(
@@ -173,16 +174,15 @@ def embed(
     """Print a sentence's vector: the mean of its words' unit vectors."""
     from fewmax.text.tokenizers import TOKENIZERS, make_tokenizer
     from fewmax.text.user_dict import read_user_dict
-    from fewmax.vectors.tokenizer_file import Splitting
+    from fewmax.vectors.store import Splitting
 
     if tokenizer not in (None, *TOKENIZERS):
         raise InputError(f"--tokenizer must be one of {', '.join(TOKENIZERS)}; got {tokenizer!r}")
     model = _load(file, words, limit, encoding, mmap)
-    entries, stored = read_user_dict(user_dict, encoding) if user_dict else (), model._splitting
-    if entries or tokenizer not in (None, stored and stored.tokenizer):
-        model._splitting = Splitting.of(
-            make_tokenizer(tokenizer or "auto", user_dict=entries).name, entries
-        )
+    entries = read_user_dict(user_dict, encoding) if user_dict else ()
+    if entries or tokenizer not in (None, model.store.splitting.tokenizer):
+        name = make_tokenizer(tokenizer or "auto", user_dict=entries).name
+        model.store.splitting = Splitting(tokenizer=name, user_dict=entries)
     unmatched = 0
     for block in [[" ".join(words)]] if words else line_blocks(encoding):
         for line in block:
@@ -242,17 +242,6 @@ def evaluate(
         if sections and isinstance(score, vectors.AnalogyEvaluation):
             for section, part in score.sections.items():
                 print(f"{_describe(part)}    {printable(section)}")
-
-
-COMMANDS: dict[str, Callable[..., None]] = {
-    "near": near,
-    "analogy": analogy,
-    "similarity": similarity,
-    "odd-one-out": odd_one_out,
-    "lookup": lookup,
-    "embed": embed,
-    "eval": evaluate,
-}
 
 
 def _load(

@@ -205,7 +205,7 @@ def _hold_out(
     """The validation text, and what is not trained on: that text and its copies."""
 
     def with_copies(spans: Spans) -> Spans:
-        valid = Stream(stream.tokens, stream.counts, _take(stream, spans))
+        valid = Stream(tokens=stream.tokens, counts=stream.counts, ids=_take(stream, spans))
         return copies.merged(np.concatenate([spans, copies.copied_passages(stream, valid)]))
 
     if (total := len(stream.ids)) < MIN_TOKENS_TO_HOLD_OUT:

@@ -21,8 +21,9 @@ class TextSize:
         self.words = self.bytes = 0
 
     def count(self, blocks: Iterable[str]) -> Iterator[str]:
-        """Passes the text on."""
-        before, prepare = "\n", Tokenizer().prepare  # what the last block ended with
+        """Yield the same text, and count it on the way."""
+        prepare = Tokenizer().prepare
+        before = "\n"  # stands for the end of the last block: a line end, a word, or a space
         for block in cut_between_tokens(blocks, re.compile(NOTHING)):
             yield block
             text = before + prepare(block)

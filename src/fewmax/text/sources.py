@@ -43,7 +43,7 @@ def names_of(sources: Sequence[Source]) -> str:
 def list_files(sources: Iterable[Source], without: Iterable[Source] = ()) -> list[Source]:
     """`sources`, with each folder's files at any depth in its place, sorted by their paths.
 
-    A folder's hidden entries are left out. So is all in `without`, unless that leaves nothing.
+    A folder's hidden entries are left out, and so is `without`, unless that leaves nothing.
     """
     files: list[Source] = []
     unwanted = {Path(path).resolve() for path in without}
@@ -56,7 +56,7 @@ def list_files(sources: Iterable[Source], without: Iterable[Source] = ()) -> lis
             files += found
         else:
             raise InputError(f"there are no files to read in the folder {source}")
-    return [each for each in files if Path(each).resolve() not in unwanted] or files
+    return [file for file in files if Path(file).resolve() not in unwanted] or files
 
 
 def _walk(folder: Path, unwanted: set[Path]) -> Iterator[Path]:
@@ -108,7 +108,7 @@ def _as_lines(texts: list[str]) -> str:
 def _find_records(
     blocks: Iterator[str], name: str, field: str | None, verbatim: bool, waits: bool = True
 ) -> tuple[Iterator[str], Iterator[list[str]] | None]:
-    """The blocks again, and their records' texts if the name, `field` or the opening says JSON."""
+    """The blocks again, and the texts of their records if they are JSON, or else None."""
     is_named_plain = bool(_PLAIN_NAME.search(name))
     if field is None and (is_named_plain or verbatim):
         return blocks, None

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from numbers import Integral
@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from fewmax._app.arrays import concatenate_on_disk
 from fewmax._errors import InputError
-from fewmax.text.choice import choose_tokenizer, sampled
-from fewmax.text.reader import Source, split_lines
+from fewmax.text.choice import choose_tokenizer
+from fewmax.text.reader import split_lines
 from fewmax.text.scanner import Scanner
-from fewmax.text.sources import read_text
+from fewmax.text.spool import Spool
 from fewmax.text.subwords import Subwords
 from fewmax.text.tokenizers import Tokenizer, make_tokenizer
 from fewmax.text.user_dict import UserDict
@@ -27,7 +27,7 @@ BLOCK_IDS = 1 << 18
 _TOKEN_KINDS = "a token must be a string or a whole number"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stream:
     """Distinct tokens in the order of their first use, their counts, and the text as their ids.
 
@@ -42,7 +42,7 @@ class Stream:
         return dict(zip(self.tokens, self.counts.tolist(), strict=True))
 
     def renumber(self, new_ids: Ids) -> Ids:
-        """`new_ids[ids]` without any that are LEFT_OUT, written over `ids`."""
+        """Overwrite `ids` with `new_ids[ids]`, dropping any LEFT_OUT, and return the result."""
         size = 0
         for start in range(0, len(self.ids), BLOCK_IDS):
             block = new_ids.take(self.ids[start : start + BLOCK_IDS])
@@ -52,18 +52,6 @@ class Stream:
         return self.ids[:size]
 
 
-def stream_files(
-    sources: Sequence[Source],
-    tokenizer: Tokenizer | str,
-    encoding: str,
-    threads: int = 2,
-    field: str | None = None,
-    marks: bool = True,
-    user_dict: UserDict = (),
-) -> tuple[Stream, Tokenizer]:
-    return stream_text(read_text(sources, encoding, field), tokenizer, threads, marks, user_dict)
-
-
 def stream_text(
     blocks: Iterator[str],
     tokenizer: Tokenizer | str,
@@ -71,18 +59,18 @@ def stream_text(
     marks: bool = True,
     user_dict: UserDict = (),
 ) -> tuple[Stream, Tokenizer]:
-    """A text, and the tokenizer. One given by name is made with `marks` and `user_dict`."""
+    """The numbered text, and its tokenizer. A named one is made with `marks` and `user_dict`."""
     if isinstance(tokenizer, Subwords):
         return _stream_subwords(blocks, tokenizer), tokenizer
     if tokenizer == "auto" and not user_dict:
-        with sampled(blocks) as (sample, again):
-            name = choose_tokenizer(Tokenizer(marks, marks).prepare(sample))
-            return stream_text(again, name, threads, marks)
+        spool = Spool(blocks)  # to sample all of the text, so that its order decides nothing
+        blocks = spool.blocks()
+        tokenizer = choose_tokenizer(Tokenizer(drops_sentence_marks=marks).prepare(spool.sample()))
     if isinstance(tokenizer, str):
         tokenizer = make_tokenizer(tokenizer, marks, marks, user_dict)
     scanner = Scanner(tokenizer)
     ids = concatenate_on_disk(scanner.encode(blocks, threads), np.int32)
-    return Stream(scanner.tokens(), scanner.counts(), ids), tokenizer
+    return Stream(tokens=scanner.tokens(), counts=scanner.counts(), ids=ids), tokenizer
 
 
 def _stream_subwords(blocks: Iterator[str], tokenizer: Subwords) -> Stream:
@@ -95,7 +83,7 @@ def _stream_subwords(blocks: Iterator[str], tokenizer: Subwords) -> Stream:
     )
     ids, counts = concatenate_on_disk(encoded, np.int32), np.zeros(len(tokens), np.int64)
     np.add.at(counts, ids, 1)
-    return Stream(tokens, counts, ids)
+    return Stream(tokens=tokens, counts=counts, ids=ids)
 
 
 def stream_lines(lines: Iterable[Iterable[str | int]]) -> Stream:
@@ -123,10 +111,11 @@ def stream_lines(lines: Iterable[Iterable[str | int]]) -> Stream:
     # The number 7 and the string "7" are one token.
     spelled: defaultdict[str, int] = defaultdict(count(END_ID + 1).__next__)
     new_ids = [END_ID if token is end else spelled[_spell(token)] for token in numbers]
-    stream = Stream([END_OF_LINE, *spelled], np.zeros(len(spelled) + 1, np.int64), ids)
+    counts = np.zeros(len(spelled) + 1, np.int64)
+    stream = Stream(tokens=[END_OF_LINE, *spelled], counts=counts, ids=ids)
     if len(stream.tokens) < len(numbers):
         stream.renumber(np.array(new_ids, np.int32))
-    np.add.at(stream.counts, ids, 1)
+    np.add.at(counts, ids, 1)
     return stream
 
 

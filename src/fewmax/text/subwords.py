@@ -4,7 +4,7 @@ import functools
 import importlib
 import json
 import re
-import tempfile
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
@@ -13,8 +13,8 @@ from typing import Any, ClassVar
 
 from fewmax._app.activity import doing
 from fewmax._errors import InputError, option
-from fewmax._io.files import saving
 from fewmax.text.reader import Source, open_bytes, split_lines
+from fewmax.text.spool import Spool
 from fewmax.text.tokenizers import UNKNOWN, Tokenizer
 
 MAX_FILE_BYTES = 1 << 28
@@ -25,14 +25,11 @@ _NEVER_IN_A_LINE = ("\n", "</s>")
 
 
 @dataclass(frozen=True)
-class Subwords(Tokenizer):
+class Subwords(Tokenizer, ABC):
     """`content` is the library's own file. A token is one of its pieces, as the file spells it."""
 
     file_name: ClassVar[str]
     content: bytes = field(default=b"", repr=False)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: each for name, each in vars(self).items() if name not in ("_model", "pieces")}
 
     @functools.cached_property
     def pieces(self) -> list[str]:
@@ -59,12 +56,12 @@ class Subwords(Tokenizer):
     def split_all(self, lines: Sequence[str]) -> list[list[str]]:
         return [list(map(self.pieces.__getitem__, ids)) for ids in self.encode(lines)]
 
+    @abstractmethod
     def _list_pieces(self) -> list[str | None]:
-        """None for the unknown piece, and for an id without a piece."""
-        raise NotImplementedError
+        """The piece of each id. It is None for the unknown piece, and for an unused id."""
 
-    def _encode(self, parts: list[str]) -> list[list[int]]:
-        raise NotImplementedError
+    @abstractmethod
+    def _encode(self, parts: list[str]) -> list[list[int]]: ...
 
 
 class HuggingFace(Subwords):
@@ -84,14 +81,14 @@ class HuggingFace(Subwords):
         return self._model.decode(ids).strip(" ")
 
     def with_unknown_piece(self) -> "HuggingFace":
-        """Without one, the library's BPE skips a character that it lacks, at no cost."""
+        """Add an unknown piece. Without one, BPE drops unknown characters, which score as free."""
         library, model = _library("tokenizers"), self._model.model
         if not isinstance(model, library.models.BPE) or model.unk_token:
             return self
         # A piece for every byte that UTF-8 uses, which is all but 13, spells any character.
-        kinds = [library.pre_tokenizers.ByteLevel.alphabet()]
-        kinds += [[f"<0x{byte:02X}>" for byte in range(256)]] * model.byte_fallback
-        if any(len(set(each).difference(self.pieces)) <= 13 for each in kinds):
+        alphabets = [library.pre_tokenizers.ByteLevel.alphabet()]
+        alphabets += [[f"<0x{byte:02X}>" for byte in range(256)]] * model.byte_fallback
+        if any(len(set(alphabet).difference(self.pieces)) <= 13 for alphabet in alphabets):
             return self
         described = json.loads(self._model.to_str())
         pieces = described["model"]["vocab"]
@@ -101,13 +98,12 @@ class HuggingFace(Subwords):
 
     def _list_pieces(self) -> list[str | None]:
         pieces = {index: piece for piece, index in self._model.get_vocab().items()}
-        if max(pieces) > len(self.content):
+        if (size := max(pieces) + 1) > len(self.content):
             raise ValueError("its ids are too large")
         described = json.loads(self._model.to_str())["model"]
         pieces.pop(described.get("unk_id"), None)
         unknown = described.get("unk_token")
-        pieces = {index: piece for index, piece in pieces.items() if piece != unknown}
-        return [pieces.get(index) for index in range(max(self._model.get_vocab().values()) + 1)]
+        return [None if piece == unknown else piece for piece in map(pieces.get, range(size))]
 
     def _encode(self, parts: list[str]) -> list[list[int]]:
         model = self._model  # a missing library is no fault of the text
@@ -115,7 +111,7 @@ class HuggingFace(Subwords):
             encodings = model.encode_batch_fast(parts, add_special_tokens=False)
         except Exception as error:  # the library has no class of its own
             raise InputError(f"the tokenizer cannot split this text: {error!s:.200}") from None
-        return [each.ids for each in encodings]
+        return [encoding.ids for encoding in encodings]
 
 
 class Bpe(HuggingFace):
@@ -143,7 +139,7 @@ class SentencePiece(Subwords):
         return self._model.encode(parts) if parts else []
 
 
-SUBWORDS = {each.name: each for each in (Bpe, HuggingFace, SentencePiece)}
+SUBWORDS = {kind.name: kind for kind in (Bpe, HuggingFace, SentencePiece)}
 
 
 def _library(name: str) -> ModuleType:
@@ -186,20 +182,8 @@ def read_subwords(source: Source) -> Subwords:
 
 
 def learn_bpe(blocks: Iterable[str], size: int) -> tuple[Bpe, Iterator[str]]:
-    """At most `size` pieces, and the text again: a pipe can be read only once."""
-    library, plain = _library("tokenizers"), Bpe()
-    with saving(f"a copy of the text in {tempfile.gettempdir()}"):
-        copy = tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace", newline="\n")  # noqa: SIM115
-        copy.writelines(blocks)
-
-    def read_copy() -> Iterator[str]:
-        copy.seek(0)
-        return iter(functools.partial(copy.read, 1 << 20), "")
-
-    def read_and_close() -> Iterator[str]:
-        with copy:
-            yield from read_copy()
-
+    """A tokenizer of at most `size` pieces, and the text again: a pipe can be read only once."""
+    library, spool = _library("tokenizers"), Spool(blocks)
     model, byte_level = library.Tokenizer(library.models.BPE()), library.pre_tokenizers.ByteLevel
     model.pre_tokenizer = byte_level(add_prefix_space=True)
     model.decoder = library.decoders.ByteLevel()
@@ -209,7 +193,7 @@ def learn_bpe(blocks: Iterable[str], size: int) -> tuple[Bpe, Iterator[str]]:
         initial_alphabet=byte_level.alphabet(),
         show_progress=False,
     )
-    lines = chain.from_iterable(split_lines(read_copy(), "the text"))
+    lines = chain.from_iterable(split_lines(spool.blocks(), "the text"))
     with doing("learning subwords"):
-        model.train_from_iterator(map(plain.parts, lines), trainer)
-    return Bpe(content=model.to_str().encode()), read_and_close()
+        model.train_from_iterator(map(Bpe().parts, lines), trainer)
+    return Bpe(content=model.to_str().encode()), spool.blocks()

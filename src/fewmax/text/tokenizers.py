@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 from fewmax._errors import InputError, option
 from fewmax.text.user_dict import Segmenter, UserDict
@@ -55,7 +55,8 @@ def _mark_pattern(letter: str) -> str:
     return "|".join(re.escape(opener) + name + re.escape(closer) for opener, closer in BRACKETS)
 
 
-class ScanRules(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class ScanRules:
     """How the compiled scanner splits the result of `Tokenizer.prepare`.
 
     The patterns match one character. Any other character, but a space, is a token by itself.
@@ -84,7 +85,7 @@ class Tokenizer:
     drops_sentence_marks: bool = True
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "name" in state:  # the first release had this one class, and no marks
+        if "name" in state:  # a pickle of the first release, which had one class and no marks
             object.__setattr__(self, "__class__", _CLASSES[state["name"]])
             state = {"whole_marks": False, "drops_sentence_marks": False}
         vars(self).update(state)
@@ -121,8 +122,12 @@ class Words(Tokenizer):
         return _word_pattern(self._letter(), self.whole_marks).findall(self.prepare(line))
 
     def scan_rules(self) -> ScanRules:
-        letter, mark_name = self._letter(), MAX_MARK_NAME if self.whole_marks else 0
-        return ScanRules(letter, APOSTROPHES, mark_name, inside_token=f"{letter}|{APOSTROPHES}")
+        return ScanRules(
+            letter=self._letter(),
+            apostrophe=APOSTROPHES,
+            max_mark_name=MAX_MARK_NAME if self.whole_marks else 0,
+            inside_token=f"{self._letter()}|{APOSTROPHES}",
+        )
 
     def _letter(self) -> str:
         return letter_pattern()
@@ -175,7 +180,7 @@ class Jieba(Tokenizer):
             ) from None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: each for name, each in vars(self).items() if name != "_segmenter"}
+        return {name: value for name, value in vars(self).items() if name != "_segmenter"}
 
     @functools.cached_property
     def _segmenter(self) -> Segmenter:

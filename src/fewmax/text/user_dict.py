@@ -80,7 +80,7 @@ def _is_entry(pair: object) -> bool:
 
 
 class Segmenter:
-    """rjieba's, with a dictionary of its own."""
+    """Cuts Chinese into words with rjieba, to which it adds a user's dictionary."""
 
     def __init__(self, user_dict: UserDict) -> None:
         import rjieba
@@ -92,7 +92,8 @@ class Segmenter:
             self._jieba = rjieba.Jieba()
         for word, frequency in user_dict:
             self._jieba.add_word(word, frequency, None)
-        # jieba cuts at `·`, `/` or a Greek letter before it consults its dictionary.
+        # jieba cuts at `·`, `/` or a Greek letter before it consults its dictionary, so words that
+        # hold such characters are found first, with a trie.
         self._trie: dict[str, Any] = {}
         for word, frequency in dict(user_dict).items():
             if frequency != 0 and not _JOINED_BY_JIEBA.fullmatch(word):

@@ -25,7 +25,7 @@ def too_few_words(source: str, min_count: int) -> InputError:
 
 
 def refuse_long_tokens(tokens: Iterable[str], place: str) -> None:
-    """The scanner's limit, for tokens that do not pass through it."""
+    """Apply the scanner's limit to tokens that do not pass through it."""
     for token in tokens:
         may_pass = 4 * len(token) > MAX_TOKEN_BYTES
         if may_pass and len(token.encode("utf-8", "surrogatepass")) > MAX_TOKEN_BYTES:
@@ -88,7 +88,7 @@ class Vocabulary:
             return make_tokenizer(name, user_dict=self.user_dict)
 
         def count(*tokens: str) -> int:
-            return min(self.counts[self._ids[each]] if each in self._ids else 0 for each in tokens)
+            return min(self.counts[self._ids[t]] if t in self._ids else 0 for t in tokens)
 
         marked_lines = max(*map(count, ("<s>", "</s>", "<S>", "</S>")), count("<", "/", ">"))
         return make_tokenizer(

@@ -27,12 +27,11 @@ def read_word_list(source: Source, encoding: str = "utf-8") -> list[str]:
                 if not _DISAMBIGUATION.fullmatch(word):
                     words[word] = None
             case _ if row and (words or not _TITLES.fullmatch(" ".join(row))):
-                advice = "For SentencePiece's pieces, give its .model file as "
+                advice = f". For SentencePiece, give its .model file as {option('tokenizer')}"
                 raise InputError(
                     f"{name}, line {number:,}: {option('vocab')} takes a word on each line, and "
                     f"perhaps a whole number after it; got {line!r:.60}"
-                    + f". {advice}{option('tokenizer')}"
-                    * name.endswith(".vocab")
+                    + (advice if name.endswith(".vocab") else "")
                 )
     refuse_long_tokens(words, name)
     if not (listed := [word for word in words if not _NO_WORD.fullmatch(word)]):

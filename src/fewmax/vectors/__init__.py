@@ -24,17 +24,17 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from fewmax.vectors.formats.loading import load
+    from fewmax.vectors.formats.saving import save
     from fewmax.vectors.model import Vectors
-    from fewmax.vectors.reading import load
     from fewmax.vectors.training.run import train
-    from fewmax.vectors.writing import save
 else:
     __getattr__, __dir__ = lazy_exports(
         globals(),
         {
             "Vectors": "model",
-            "load": "reading",
-            "save": "writing",
+            "load": "formats.loading",
+            "save": "formats.saving",
             "train": "training.run",
         },
     )

@@ -1,31 +1,23 @@
 """Words and their vectors: look-up, neighbours and analogies."""
 
-import functools
-import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from numbers import Integral
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fewmax._app.activity import tracked
-from fewmax._app.arrays import all_finite
 from fewmax._app.settings import check_count
 from fewmax._errors import InputError
 from fewmax.text.reader import Source
-from fewmax.text.tokenizers import Tokenizer, make_tokenizer
-from fewmax.text.vocabulary import refuse_long_tokens
-from fewmax.vectors import search, spellings
-from fewmax.vectors.evaluation import evaluate
-from fewmax.vectors.history import History
-from fewmax.vectors.ngrams import Floats, Subwords
-from fewmax.vectors.questions.reading import read_questions
+from fewmax.vectors.evaluation.questions import Pairs, read_questions
+from fewmax.vectors.evaluation.scores import score_analogies, score_pairs
 from fewmax.vectors.results import AnalogyEvaluation, PairEvaluation
+from fewmax.vectors.search import Floats, unit
+from fewmax.vectors.spellings import unknown_word
+from fewmax.vectors.store import Store
 from fewmax.vectors.terms import Terms, Word, as_vector, weighted
-from fewmax.vectors.tokenizer_file import Splitting
 
 
 class Vectors:
@@ -36,58 +28,40 @@ class Vectors:
     that suggests close spellings, and is both an `InputError` and a `KeyError`.
     """
 
-    _table: search.Table | None = None  # makes the rows of a mapped or subword model
-    _history: History | None = None
-    _splitting: Splitting | None = None
-    _searched: tuple[search.Table, Floats] | None = None
-
     def __init__(self, words: Iterable[str], matrix: ArrayLike) -> None:
-        self.words = [str(word) for word in words]
-        self.matrix = np.asarray(matrix, np.float32).view()
-        self.matrix.flags.writeable = False  # the rows' lengths are cached
-        if self.matrix.ndim != 2 or len(self.matrix) != len(self.words) or not self.matrix.size:
+        spelt, table = [str(word) for word in words], np.asarray(matrix, np.float32)
+        if table.ndim != 2 or len(table) != len(spelt) or not table.size:
             raise InputError(
-                f"the matrix needs a row for each of {len(self.words)} words, and cannot be "
-                f"empty; its shape is {self.matrix.shape}"
+                f"the matrix needs a row for each of {len(spelt)} words, and cannot be "
+                f"empty; its shape is {table.shape}"
             )
-        self._ids = ids_of(self.words)
-        if len(self._ids) < len(self.words):
-            raise InputError(f"the word {Counter(self.words).most_common(1)[0][0]!r} is repeated")
+        self.store = Store(words=spelt, table=table)  # for fewmax's own modules, and not public
+        if len(self.store.ids) < len(spelt):
+            raise InputError(f"the word {Counter(spelt).most_common(1)[0][0]!r} is repeated")
 
-    @classmethod
-    def _of(
-        cls,
-        words: list[str],
-        table: search.Table,
-        history: History | None = None,
-        ids: dict[str, int] | None = None,
-    ) -> Self:
-        """Without the checks: the words are distinct, and the table has a row for each."""
-        model = cls.__new__(cls)
-        model.words, model._ids, model._history = words, ids or ids_of(words), history
-        if isinstance(table, np.ndarray):
-            model.matrix = table.view()
-            model.matrix.flags.writeable = False
-        else:
-            model._table = table
-        return model
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A pickle of the first release has no store."""
+        self.store = state.get("store") or Store(words=state["words"], table=state["matrix"])
 
-    @functools.cached_property
+    @property
+    def words(self) -> list[str]:
+        """The words, in the order of their rows."""
+        return self.store.words
+
+    @property
     def matrix(self) -> Floats:
         """All vectors, read-only. A mapped or subword model makes them when first asked."""
-        matrix = self._first_rows(len(self))
-        matrix.flags.writeable = False
-        return matrix
+        return self.store.matrix
 
     @property
     def dim(self) -> int:
         """The size of a vector."""
-        return (self._table or self.matrix).shape[1]
+        return self.store.dim
 
     @property
     def ngrams(self) -> tuple[int, int] | None:
         """The least and the most characters of a subword, or None without subwords."""
-        subwords = self._subwords
+        subwords = self.store.subwords
         return (subwords.ngrams.shortest, subwords.ngrams.longest) if subwords else None
 
     def __len__(self) -> int:
@@ -97,13 +71,13 @@ class Vectors:
         return iter(self.words)
 
     def __contains__(self, word: object) -> bool:
-        return self._find(word) is not None
+        return self.store.find(word) is not None
 
     def __getitem__(self, words: Word | Iterable[Word]) -> Floats:
         """A word's vector, or a row for each of several words."""
         if isinstance(words, Iterable) and not isinstance(words, str):
-            return self._look_up(list(words))
-        return self._look_up([words])[0]
+            return self.store.look_up(list(words))
+        return self.store.look_up([words])[0]
 
     def __repr__(self) -> str:
         ngrams = ", ngrams {}-{}".format(*self.ngrams) if self.ngrams else ""
@@ -111,13 +85,13 @@ class Vectors:
 
     def index(self, word: Word) -> int:
         """The row of `word` in `matrix`."""
-        if (index := self._find(word)) is None:
-            raise spellings.unknown_word(word, self.words)
+        if (index := self.store.find(word)) is None:
+            raise unknown_word(word, self.words)
         return index
 
     def similarity(self, first: Word, second: Word) -> float:
         """The cosine similarity of two words."""
-        one, other = search.unit(self._look_up([first, second]))
+        one, other = unit(self.store.look_up([first, second]))
         return float(one @ other)
 
     def near(self, word: Word | ArrayLike, *, top: int = 10) -> list[tuple[str, float]]:
@@ -147,8 +121,9 @@ class Vectors:
             topn: how many words.
             restrict_vocab: answer from this many first words, which are the most frequent.
         """
-        options: dict[str, Any] = {"topn": topn, "restrict_vocab": restrict_vocab}
-        return self.most_similar_batch([positive], [negative], **options)[0]
+        return self.most_similar_batch(
+            [positive], [negative], topn=topn, restrict_vocab=restrict_vocab
+        )[0]
 
     def most_similar_batch(
         self,
@@ -166,12 +141,14 @@ class Vectors:
         if isinstance(positive, str) or isinstance(negative, str):
             raise InputError("give a list with an item for each query, and not one word")
         added = list(positive)
-        taken = [None] * len(added) if negative is None else list(negative)
-        if len(added) != len(taken):
-            raise InputError(f"`positive` has {len(added)} queries, and `negative` {len(taken)}")
+        subtracted = [None] * len(added) if negative is None else list(negative)
+        if len(added) != len(subtracted):
+            raise InputError(
+                f"`positive` has {len(added)} queries, and `negative` {len(subtracted)}"
+            )
         queries = np.empty((len(added), self.dim), np.float32)
-        left_out = list(map(self._sum_terms, added, taken, queries))
-        found = self._nearest(queries, left_out, int(topn), restrict_vocab)
+        left_out = list(map(self._sum_terms, added, subtracted, queries))
+        found = self.store.nearest(queries, left_out, int(topn), self._count(restrict_vocab))
         return [[(self.words[index], cosine) for index, cosine in best] for best in found]
 
     def similar_by_vector(
@@ -185,7 +162,7 @@ class Vectors:
         """The odd one out: the word that is furthest from the mean of their unit vectors."""
         if isinstance(words, str) or len(given := list(words)) < 2:
             raise InputError("give a list of two or more words")
-        units = search.unit(self._look_up(given))
+        units = unit(self.store.look_up(given))
         return str(given[int((units @ units.mean(0)).argmin())])
 
     def get_mean_vector(
@@ -206,16 +183,17 @@ class Vectors:
             post_normalize: scale the mean to length 1.
             ignore_missing: leave out unknown words, which otherwise raise an error.
         """
-        words: list[Word] = [*(self._split(keys) if isinstance(keys, str) else keys)]
+        words: list[Word] = [*(self.store.split(keys) if isinstance(keys, str) else keys)]
         factors = np.ones(len(words)) if weights is None else np.asarray(weights, float)
         if factors.shape != (len(words),) or not np.isfinite(factors).all():
             raise InputError(f"`weights` needs a finite number for each of {len(words)} words")
-        kept = [i for i, word in enumerate(words) if self._serves(word) or not ignore_missing]
-        rows, factors = self._look_up([words[i] for i in kept]), factors[kept]
+        has_vector = self.store.has_vector
+        kept = [i for i, word in enumerate(words) if has_vector(word) or not ignore_missing]
+        rows, factors = self.store.look_up([words[i] for i in kept]), factors[kept]
         if pre_normalize:
-            rows, factors = search.unit(rows), factors * rows.any(axis=1)
+            rows, factors = unit(rows), factors * rows.any(axis=1)
         mean = (factors @ rows / (abs(factors).sum() or 1)).astype(np.float32)
-        return search.unit(mean[None])[0] if post_normalize else mean
+        return unit(mean[None])[0] if post_normalize else mean
 
     def evaluate(
         self,
@@ -234,74 +212,18 @@ class Vectors:
         the four words, from 1. A file with titles or a common layout needs none.
         """
         questions = read_questions(file, encoding, columns)
-        return evaluate(self, questions, self._count(restrict_vocab), subwords)
-
-    @property
-    def _subwords(self) -> Subwords | None:
-        return self._table if isinstance(self._table, Subwords) else None
-
-    @functools.cached_property
-    def _tokenizer(self) -> Tokenizer:
-        name, user_dict = self._splitting or Splitting("whitespace")
-        return make_tokenizer(name, user_dict=user_dict)
-
-    def _split(self, text: str) -> list[str]:
-        if self._splitting or text.isascii():
-            return [word for word in self._tokenizer.split(text) if word != " "]
-        # A word of another tool's file may hold a space that is not ASCII, such as a no-break one.
-        words: list[str] = []
-        for field in re.findall(r"\S+", text, re.ASCII):
-            words += (
-                [field] if not field.isascii() and field in self else self._tokenizer.split(field)
-            )
-        return words
-
-    def _serves(self, word: object) -> bool:
-        return word in self or bool(self._subwords and isinstance(word, str | Integral))
-
-    def _find(self, word: object) -> int | None:
-        if not isinstance(word, str | Integral):
-            return None
-        if (index := self._ids.get(str(word))) is not None:
-            return index
-        composed = unicodedata.normalize("NFC", str(word))
-        return self._ids.get(composed, self._decomposed_ids.get(composed))
-
-    @functools.cached_property
-    def _decomposed_ids(self) -> dict[str, int]:
-        return spellings.decomposed_ids(self._ids)
-
-    def _rows(self, ids: Any) -> Floats:
-        if self._table is None or "matrix" in vars(self):
-            return self.matrix[ids]
-        return _finite(self._table[ids])
-
-    def _first_rows(self, count: int) -> Floats:
-        rows = np.empty((count, self.dim), np.float32)
-        for block in tracked("making the vectors", search.blocks(count)):
-            rows[block] = self._rows(block)
-        return rows
-
-    def _look_up(self, words: Sequence[Word]) -> Floats:
-        found = [self._find(word) if self._serves(word) else self.index(word) for word in words]
-        ids = np.array([index for index in found if index is not None], np.intp)
-        if not self._subwords or len(ids) == len(words):
-            return self._rows(ids)
-        is_known = np.array([index is not None for index in found])
-        rows = np.empty((len(words), self.dim), np.float32)
-        rows[is_known] = self._rows(ids)
-        unseen = [str(word) for word, known in zip(words, is_known, strict=True) if not known]
-        refuse_long_tokens(unseen, "the query")
-        rows[~is_known] = _finite(self._subwords.unseen(unseen))
-        return rows
+        count = self._count(restrict_vocab)
+        if isinstance(questions, Pairs):
+            return score_pairs(self.store, questions, count, subwords)
+        return score_analogies(self.store, questions, count)
 
     def _sum_terms(self, positive: Terms | None, negative: Terms | None, out: Floats) -> list[int]:
         """Write a query's vector to `out`. Returns the rows of its words."""
         total, given = np.zeros(self.dim), []
         for key, weight in weighted(positive, negative):
             if isinstance(key, str | Integral):
-                given.append(self._find(key))
-                key = search.unit(self._look_up([str(key)]))[0]
+                given.append(self.store.find(key))
+                key = unit(self.store.look_up([str(key)]))[0]
             total += as_vector(key, self.dim) * np.float64(weight)
         out[:] = as_vector(total, self.dim)
         return [index for index in given if index is not None]
@@ -311,25 +233,8 @@ class Vectors:
             check_count("restrict_vocab", restrict_vocab)
         return min(len(self), int(restrict_vocab or len(self)))
 
-    def _nearest(
-        self, queries: Floats, left_out: list[list[int]], top: int, restrict_vocab: int | None
-    ) -> list[list[tuple[int, float]]]:
-        count, searched = self._count(restrict_vocab), self._searched
-        if searched is None or len(searched[1]) < count:
-            table = self._table or self.matrix
-            if self._subwords:  # making the vectors anew for each search would take too long
-                table = self.matrix if count == len(self) else self._first_rows(count)
-            blocks = (_finite(table[b]) if self._table else table[b] for b in search.blocks(count))
-            scales = list(map(search.inverse_lengths, blocks))
-            searched = self._searched = table, np.concatenate(scales)
-        return search.nearest(searched[0], searched[1][:count], queries, left_out, top)
 
-
-def ids_of(words: list[str]) -> dict[str, int]:
-    return dict(zip(words, range(len(words)), strict=True))
-
-
-def _finite(rows: Floats) -> Floats:
-    if not all_finite(rows):
-        raise InputError("the vectors hold NaN or infinity, so their file is damaged")
-    return rows
+def wrap(store: Store) -> Vectors:
+    model = Vectors.__new__(Vectors)
+    model.store = store
+    return model

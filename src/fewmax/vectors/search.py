@@ -7,13 +7,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewmax._app.activity import tracked
-from fewmax.vectors.ngrams import Floats
+
+Floats = NDArray[np.float32]
 
 QUERIES_AT_ONCE, ROWS_AT_ONCE = 512, 1 << 13
 
 
 class Table(Protocol):
-    """An array of vectors, or what makes its rows as they are asked for."""
+    """An array of vectors, or an object that makes its rows as they are asked for."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -45,16 +46,18 @@ def nearest(
         part = slice(start, start + QUERIES_AT_ONCE)
         enough = min(top + max(map(len, left_out[part])), len(scales))
         ids, cosines = _best(table, scales, unit(queries[part]), enough)
-        for own, *best in zip(left_out[part], ids.tolist(), cosines.tolist(), strict=True):
-            found.append([pair for pair in zip(*best, strict=True) if pair[0] not in own][:top])
+        for excluded, *best in zip(left_out[part], ids.tolist(), cosines.tolist(), strict=True):
+            found.append(
+                [pair for pair in zip(*best, strict=True) if pair[0] not in excluded][:top]
+            )
     return found
 
 
 def _best(
     table: Table, scales: Floats, queries: Floats, top: int
 ) -> tuple[NDArray[np.intp], Floats]:
-    """Both are (queries, top). Of equal cosines, the earlier row comes first."""
-    every = np.arange(len(queries))
+    """The best rows and their cosines, each (queries, top). Ties go to the earlier row."""
+    numbers = np.arange(len(queries))
     ids, best = np.empty((len(queries), 0), np.intp), np.empty((len(queries), 0), np.float32)
     for block in blocks(len(scales)):
         cosines = queries @ table[block].T
@@ -65,10 +68,11 @@ def _best(
             place = -min(top, cosines.shape[1])
             floors = np.partition(cosines, place)[:, place, None]
             is_candidate = ~(cosines < floors)  # true of NaN, which an overflow can give
-        askers, columns = np.divmod(np.flatnonzero(is_candidate), cosines.shape[1])
-        values = np.append(best, cosines[askers, columns])
-        askers = np.append(every.repeat(best.shape[1]), askers)
-        order = np.lexsort((-values, askers))
-        kept = order[askers[order].searchsorted(every)[:, None] + np.arange(min(top, block.stop))]
+        # Merge the candidates with the best so far: sort by query, then by falling cosine.
+        owners, columns = np.divmod(np.flatnonzero(is_candidate), cosines.shape[1])
+        values = np.append(best, cosines[owners, columns])
+        owners = np.append(numbers.repeat(best.shape[1]), owners)
+        order = np.lexsort((-values, owners))
+        kept = order[owners[order].searchsorted(numbers)[:, None] + np.arange(min(top, block.stop))]
         ids, best = np.append(ids, columns + block.start)[kept], values[kept]
     return ids, best

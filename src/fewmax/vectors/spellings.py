@@ -17,19 +17,10 @@ def fold(word: str) -> str:
     return unicodedata.normalize("NFC", word).casefold()
 
 
-def decomposed_ids(ids: dict[str, int]) -> dict[str, int]:
-    """The rows of the words that are not in NFC, by their NFC."""
-    return {
-        unicodedata.normalize("NFC", word): index
-        for word, index in reversed(ids.items())
-        if not unicodedata.is_normalized("NFC", word)
-    }
-
-
 def unknown_word(word: object, words: list[str]) -> UnknownWordError:
     folded = fold(str(word))
-    other_cases = [each for each in words if fold(each) == folded]
-    candidates = [each for each in words[:MAX_WORDS_TO_COMPARE] if len(each) < 100]
+    other_cases = [known for known in words if fold(known) == folded]
+    candidates = [known for known in words[:MAX_WORDS_TO_COMPARE] if len(known) < 100]
     close = difflib.get_close_matches(folded[:100], candidates, SUGGESTIONS, cutoff=0.65)
     shown = ", ".join(map(repr, list(dict.fromkeys(other_cases + close))[:SUGGESTIONS]))
     return UnknownWordError(

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from fewmax._app.arrays import all_finite
 from fewmax._errors import InputError
-from fewmax.vectors.ngrams import Floats
+from fewmax.vectors.search import Floats
 
 Word = str | int
 Terms = Word | ArrayLike | Iterable[Word | ArrayLike]

@@ -1,11 +1,10 @@
 """`train`: check what was asked for, read the text, run the epochs, and save."""
 
-import dataclasses
 import os
-import warnings
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from fewmax._app.activity import doing
 from fewmax._app.settings import check_count
@@ -17,23 +16,21 @@ from fewmax._kernels.cpu.aligned import padded
 from fewmax.text.reader import Source
 from fewmax.text.sources import list_files
 from fewmax.text.user_dict import UserDict, read_user_dict
-from fewmax.vectors import fasttext, reading, tokenizer_file, writing
-from fewmax.vectors.checkpoint import Checkpoint
-from fewmax.vectors.corpus import Corpus, Text, files_or_lines, load_corpus
-from fewmax.vectors.epochs import Report, Run
-from fewmax.vectors.further import Further, adopt_settings
-from fewmax.vectors.model import Vectors
-from fewmax.vectors.output import Output, check_finished
+from fewmax.vectors.formats import fasttext, loading, saving, tokenizer_file
+from fewmax.vectors.formats.checkpoint import Checkpoint
+from fewmax.vectors.model import Vectors, wrap
 from fewmax.vectors.results import Start
 from fewmax.vectors.settings import Settings
-from fewmax.vectors.sharing import Sharing, ngrams_of
-from fewmax.vectors.tokenizer_file import Splitting
+from fewmax.vectors.store import Splitting, Store
+from fewmax.vectors.subwords.sharing import Sharing, ngrams_of
+from fewmax.vectors.training.corpus import Corpus, Text, files_or_lines, load_corpus
 from fewmax.vectors.training.cpu.trainer import CpuTrainer
+from fewmax.vectors.training.epochs import EpochLoop, Report, Trainer
+from fewmax.vectors.training.output import Output
+from fewmax.vectors.training.warm_start import WarmStart, adopt_settings
 
 if TYPE_CHECKING:
     import torch
-
-    from fewmax.vectors.training.gpu.trainer import GpuTrainer
 
 
 def train(
@@ -85,115 +82,120 @@ def train(
     report = report or (lambda event: None)
     with nullcontext() if out is None else locked_file(Path(out)):
         output = None if out is None else Output(Path(out), overwrite)
-        not_text = [Path(each) for each in (init, user_dict) if isinstance(each, str | os.PathLike)]
-        not_text += filter(tokenizer_file.is_ours, list(map(tokenizer_file.beside, not_text)))
+        not_text = _not_text(init, user_dict, out)
         files = output.inputs_among(files, not_text) if output else list_files(files, not_text)
-        finished = output.finished_vectors() if output and resume else None
-        saved = output.open_checkpoint(resume) if output and not finished else None
-        old = init if init is None or isinstance(init, Vectors) else reading.read_mapped(init)
+        saved = output.earlier_run(resume) if output else None
+        old = None
+        if init is not None:
+            old = init.store if isinstance(init, Vectors) else loading.read(init)
         settings = adopt_settings(settings, old) if old else settings
-        settings, entries = _splitting(user_dict, encoding, settings, files, old)
-        settings = _as_chosen_before(settings, saved.settings) if saved else settings
-        if out is not None:
-            if writing.loses_subwords(format, Path(out), bool(settings.ngrams)):
-                if not (saved or finished):
-                    raise InputError(writing.subwords_advice(Path(out)))
-                warnings.warn(writing.subwords_advice(Path(out)), stacklevel=2)
-            format = writing.choose_format(format, Path(out), bool(settings.ngrams))
-            refuse_inputs([Path(out)], [user_dict] if user_dict else [])
+        settings, entries = _choose_splitting(user_dict, encoding, settings, files, old)
+        if isinstance(saved, Checkpoint):
+            settings = _keep_earlier_choices(settings, saved.settings)
+        if output:
+            format = saving.choose_format(format, output.path, bool(settings.ngrams), not saved)
+            refuse_inputs([output.path], [user_dict] if user_dict else [])
         gpu = None
-        if device != "cpu" and not finished:
-            from fewmax.vectors.training.gpu.trainer import choose_gpu  # imports torch
+        if device != "cpu" and not isinstance(saved, Store):
+            from fewmax.vectors.training.gpu.device import choose_gpu  # imports torch
 
             gpu = choose_gpu(device, settings)
-        marks = saved.marks if saved else True
+
         corpus = load_corpus(
             files,
             lines,
             settings,
             encoding,
-            threads,
-            field,
-            marks=marks,
+            threads=threads,
+            field=field,
+            marks=saved.marks if isinstance(saved, Checkpoint) else True,
             user_dict=entries,
-            old_words=old or (),
+            old=old,
         )
-        settings = dataclasses.replace(settings, tokenizer=corpus.tokenizer)
-        if finished:
-            check_finished(finished, corpus, settings, old, entries, out)
+        settings = replace(settings, tokenizer=corpus.tokenizer)
+        if isinstance(saved, Store):
+            cast(Output, output).check_finished(saved, corpus.words, settings, old, entries)
             report(_start(corpus, settings, settings.epochs, device, 0, None))
-            return finished
-        if out is not None:
-            _check_writable(Path(out), corpus, old, settings, format)
-        settings = dataclasses.replace(settings, subsample=corpus.choose_subsample(settings))
+            return wrap(saved)
+        if output:
+            _check_writable(output.path, corpus, old, settings, format)
+        settings = replace(settings, subsample=corpus.choose_subsample(settings))
 
-        ngrams = old._subwords.ngrams if old and old._subwords else ngrams_of(settings)
+        ngrams = old.subwords.ngrams if old and old.subwords else ngrams_of(settings)
         with doing("setting up the tables"):
             sharing = Sharing.of(corpus.words, ngrams) if ngrams else None
-            further = Further(old, corpus, settings, sharing) if old else None
+            warm_start = WarmStart(old, corpus, settings, sharing) if old else None
         trainer = _new_trainer(corpus, settings, sharing, threads, gpu)
+        inputs, outputs = trainer.tables()
         state = Checkpoint(
-            settings,
-            corpus.digest if output else "",
-            0,
-            corpus.words,
-            *trainer.tables(),
-            marks=corpus.marks,
+            settings=settings,
+            text_digest=corpus.digest if output else "",
+            epoch=saved.epoch if saved else 0,
+            words=corpus.words,
+            inputs=inputs,
+            outputs=outputs,
             counts=corpus.counts,
+            marks=corpus.marks,
             user_dict=entries,
-            init_digest=further.digest if further else "",
+            init_digest=warm_start.digest if warm_start else "",
         )
         if output and saved:
-            saved.check_continues(state, output.checkpoint)
-        epoch = saved.epoch if saved else 0
-        report(_start(corpus, settings, epoch, trainer.device, trainer.threads, further))
-        run = Run(trainer, state, corpus.tokens, output, report)
+            output.check_unfinished(saved, state)
+        report(_start(corpus, settings, state.epoch, trainer.device, trainer.threads, warm_start))
+        loop = EpochLoop(trainer, state, corpus.tokens, output, report)
         if saved:
-            run.resume(saved)
+            loop.restore(saved)
         else:
-            run.begin(further)
-        del saved
-        state = run.finish()
-        del run, trainer
-        model = _result(state, corpus, sharing, further)
+            loop.initialise(warm_start)
+        del saved  # here and below, to keep the peak of memory low
+        state = loop.run()
+        del loop, trainer
+        store = _result(state, sharing, warm_start)
         if output and format:
-            output.save(model, format, threads, state)
-    return model
+            output.save(store, format, threads, state)
+    return wrap(store)
 
 
-def _splitting(
-    file: Source | None, encoding: str, settings: Settings, files: list[Source], old: Vectors | None
+def _not_text(init: object, user_dict: Source | None, out: Source | None) -> list[Path]:
+    """The run's other files, which may lie in the text's folder."""
+    paths = [Path(file) for file in (init, user_dict) if isinstance(file, str | os.PathLike)]
+    beside = [tokenizer_file.beside(file) for file in (*paths, out) if file]
+    return [*paths, *filter(tokenizer_file.FORMAT.recognises, beside)]
+
+
+def _choose_splitting(
+    file: Source | None, encoding: str, settings: Settings, files: list[Source], old: Store | None
 ) -> tuple[Settings, UserDict]:
-    """The settings with any tokenizer of `old`, and the user dictionary."""
+    """The settings, and the user dictionary in `file`. By default, text is split as for `old`."""
+    if file is not None and not files:
+        raise InputError(f"{option('user_dict')} is for files; lists of tokens are split already")
     if file is not None:
-        if not files:
-            raise InputError(
-                f"{option('user_dict')} is for files; lists of tokens are split already"
-            )
         return settings, read_user_dict(file, encoding)
-    stored = old._splitting if old and files else None
-    if stored and settings.tokenizer in ("auto", stored.tokenizer):
-        return dataclasses.replace(settings, tokenizer=stored.tokenizer), stored.user_dict
+    stored = old.splitting if old and files else Splitting()
+    if not stored.is_default and settings.tokenizer in ("auto", stored.tokenizer):
+        return replace(settings, tokenizer=stored.tokenizer), stored.user_dict
     return settings, ()
 
 
-def _as_chosen_before(settings: Settings, saved: Settings) -> Settings:
-    """A resumed run keeps what was chosen for it."""
+def _keep_earlier_choices(settings: Settings, saved: Settings) -> Settings:
+    """A resumed run keeps the settings that were chosen automatically when it began."""
     if settings.subsample is None:
-        settings = dataclasses.replace(settings, subsample=saved.subsample)
+        settings = replace(settings, subsample=saved.subsample)
     if settings.tokenizer == "auto":
-        settings = dataclasses.replace(settings, tokenizer=saved.tokenizer)
+        settings = replace(settings, tokenizer=saved.tokenizer)
     return settings
 
 
 def _check_writable(
-    out: Path, corpus: Corpus, old: Vectors | None, settings: Settings, format: str | None
+    out: Path, corpus: Corpus, old: Store | None, settings: Settings, format: str | None
 ) -> None:
-    writing.check_words(corpus.words)
-    if Splitting.of(settings.tokenizer, ()) or (old and old._splitting):
-        writing.check_tokenizer_file(out)
+    """Refuse before training what could not be saved after it."""
+    saving.check_words(corpus.words)
+    splitting = Splitting(tokenizer=settings.tokenizer)
+    if not splitting.is_default or (old and not old.splitting.is_default):
+        tokenizer_file.check_replaceable(out)
     if format == "fasttext":
-        count = len(corpus.words) + len(old or ())
+        count = len(corpus.words) + (len(old.words) if old else 0)
         fasttext.check_writable(count, settings.dim, settings.buckets * bool(settings.ngrams))
 
 
@@ -203,7 +205,7 @@ def _new_trainer(
     sharing: Sharing | None,
     threads: int,
     gpu: "torch.device | None",
-) -> "CpuTrainer | GpuTrainer":
+) -> Trainer:
     rows = 2 * len(corpus.words) + (len(corpus.words) + len(sharing.members) if sharing else 0)
     check_memory(4 * rows * padded(settings.dim), f"lower {either('dim', 'max_vocab')}")
     if not gpu:
@@ -213,17 +215,15 @@ def _new_trainer(
     return GpuTrainer(corpus, settings, gpu, sharing)
 
 
-def _result(
-    state: Checkpoint, corpus: Corpus, sharing: Sharing | None, further: Further | None
-) -> Vectors:
-    """`state` stays as it is, since it may yet become a checkpoint."""
+def _result(state: Checkpoint, sharing: Sharing | None, warm_start: WarmStart | None) -> Store:
+    """The tables of `state` stay as they are, since it may yet become a checkpoint."""
     if sharing:
-        start = further.first_rows(state.inputs.shape) if further else None
-        inputs = sharing.shrunk(state.inputs[:, : state.settings.dim], corpus.counts, start)
-        state = dataclasses.replace(state, inputs=inputs)
+        start = warm_start.first_rows(state.inputs.shape) if warm_start else None
+        inputs = sharing.shrunk(state.inputs[:, : state.settings.dim], state.counts, start)
+        state = replace(state, inputs=inputs)
         del start
-    model = state.vectors(sharing=sharing)
-    return further.merge(model) if further else model
+    store = state.to_store(sharing=sharing)
+    return warm_start.merge(store) if warm_start else store
 
 
 def _start(
@@ -232,9 +232,9 @@ def _start(
     epoch: int,
     device: str,
     threads: int,
-    further: Further | None,
+    warm_start: WarmStart | None,
 ) -> Start:
-    old_words, new_words = further.sizes if further else (0, 0)
+    old_words, new_words = warm_start.sizes if warm_start else (0, 0)
     return Start(
         settings=settings,
         vocabulary_size=len(corpus.words),

@@ -7,8 +7,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewmax._kernels.cpu.aligned import aligned_zeros
-from fewmax.vectors.ngrams import Floats
-from fewmax.vectors.sharing import Sharing
+from fewmax.vectors.search import Floats
+from fewmax.vectors.subwords.sharing import Sharing
 from fewmax.vectors.training.cpu import subwords
 
 WORDS_AT_ONCE = 1 << 12
@@ -19,8 +19,9 @@ class CpuSweeper:
 
     def __init__(self, sharing: Sharing, vectors: Floats) -> None:
         self.table = aligned_zeros(len(sharing.members), vectors.shape[1])
-        entries = sharing.starts, sharing.rows, sharing.shares, sharing.steps
-        self._model = subwords.Model(self.table, vectors, aligned_zeros(*vectors.shape), *entries)
+        self._model = subwords.Model(
+            table=self.table, vectors=vectors, before=aligned_zeros(*vectors.shape), **sharing.csr()
+        )
         self._parts = list(pairwise([*range(0, len(vectors), WORDS_AT_ONCE), len(vectors)]))
 
     def compose(self, pool: Executor) -> None:
@@ -34,7 +35,7 @@ class CpuSweeper:
         direction: Floats,
         threads: int,
     ) -> None:
-        """It spoils the vectors, until they are composed again."""
+        """Add the words' changes to their rows. The vectors are invalid until `compose`."""
         is_changed = np.empty(len(order), bool)
 
         def find(part: tuple[int, int]) -> None:

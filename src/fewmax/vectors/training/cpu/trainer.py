@@ -9,15 +9,15 @@ import numpy as np
 
 from fewmax._kernels.cpu.aligned import aligned_zeros, padded
 from fewmax._kernels.cpu.lanes import ROW_LANES
-from fewmax.vectors.corpus import Corpus
-from fewmax.vectors.ngrams import Floats
-from fewmax.vectors.schedule import Schedule, Totals, even_stride
+from fewmax.vectors.search import Floats
 from fewmax.vectors.settings import Settings
-from fewmax.vectors.sharing import Sharing
-from fewmax.vectors.sweeps import Sweeps
+from fewmax.vectors.subwords.sharing import Sharing
+from fewmax.vectors.training.corpus import Corpus
 from fewmax.vectors.training.cpu import word2vec
 from fewmax.vectors.training.cpu.sweeper import CpuSweeper
 from fewmax.vectors.training.cpu.windows import Text
+from fewmax.vectors.training.schedule import Schedule, Totals, even_stride
+from fewmax.vectors.training.sweeps import Sweeps
 
 # A job is short enough to end within a second or so of Ctrl-C. Work is counted in multiplications.
 JOB_IDS, JOB_WORK = 1 << 16, 1 << 32
@@ -27,7 +27,7 @@ MIN_CHUNK_IDS, CHUNKS_WANTED = 256, 1 << 16
 # copies during a job. Each copy may already have converged, and a step of over twice that diverges,
 # so the merge adds MERGE_WEIGHT times the mean change. That slows a row's learning, so only words
 # with many occurrences get copies.
-MAX_OWN_ROWS, MIN_USES_PER_THREAD, MERGE_WEIGHT = 256, 1000, 1.5
+MAX_PRIVATE_ROWS, MIN_USES_PER_THREAD, MERGE_WEIGHT = 256, 1000, 1.5
 SECONDS_BETWEEN_REPORTS = 0.1
 
 
@@ -41,22 +41,21 @@ class CpuTrainer:
         self._chunk = min(max(MIN_CHUNK_IDS, len(corpus.ids) // CHUNKS_WANTED), job_ids)
         self._chunks = -(-len(corpus.ids) // self._chunk)
         self._job_chunks = job_ids // self._chunk
-        self._keep = (np.append(corpus.keep_probabilities(settings), 1) * (2**32 - 1)).astype(
-            np.uint32
-        )
+        keep = np.append(corpus.keep_probabilities(settings), 1)
+        self._keep = (keep * (2**32 - 1)).astype(np.uint32)
         threads = min(threads, -(-self._chunks // self._job_chunks))
         self.device, self.threads = "cpu", threads
 
-        uses = corpus.kept_counts(settings)[: MAX_OWN_ROWS if threads > 1 else 0]
-        own = int((uses >= MIN_USES_PER_THREAD * threads).sum())
-        shape = (self._size + threads * own, padded(settings.dim))
+        uses = corpus.kept_counts(settings)[: MAX_PRIVATE_ROWS if threads > 1 else 0]
+        private = int((uses >= MIN_USES_PER_THREAD * threads).sum())
+        shape = (self._size + threads * private, padded(settings.dim))
         offsets = corpus.offsets(settings)
         self._model = word2vec.Model(
             inputs=aligned_zeros(*shape),
             outputs=aligned_zeros(*shape),
             offsets=np.empty(0, np.float32)
             if offsets is None
-            else np.concatenate([offsets, *[offsets[:own]] * threads]),
+            else np.concatenate([offsets, *[offsets[:private]] * threads]),
             noise=corpus.alias_table(settings),
             signs=word2vec.signs_for(settings.samples),
             width=settings.dim + -settings.dim % ROW_LANES,
@@ -64,29 +63,30 @@ class CpuTrainer:
         )
         reach = min(settings.window, len(corpus.ids))
         self._workers = [
-            word2vec.new_worker(self._model, self._chunk, reach, own, self._size + thread * own)
+            word2vec.new_worker(
+                self._model, self._chunk, reach, private, self._size + thread * private
+            )
             for thread in range(threads)
         ]
         self._sweeps = sharing and Sweeps(sharing, corpus, settings)
         self._sweeper = sharing and CpuSweeper(sharing, self._model.inputs[: self._size])
         self._lock = threading.Lock()
-        self._totals = Totals(0, 0, 0)
+        self._totals = Totals()
 
     def tables(self) -> tuple[Floats, Floats]:
-        """The input and output tables, with padded rows. Fill them before `prepare`."""
         inputs = self._sweeper.table if self._sweeper else self._model.inputs[: self._size]
         return inputs, self._model.outputs[: self._size]
 
     def prepare(self) -> None:
         """Compile the kernel, or load it, so that no epoch's time includes that."""
-        self._run(range(0), Schedule(0, 0, 0), self._workers[0])
+        self._run(range(0), Schedule(), self._workers[0])
         if self._sweeper:
             with ThreadPoolExecutor(self.threads) as pool:
                 self._sweeper.compose(pool)
-                self._sweep(pool, Schedule(0, 0, 0), 0)
+                self._sweep(pool, Schedule(), 0)
 
     def epoch(self, schedule: Schedule) -> Generator[Totals, None, None]:
-        stop, self._totals = threading.Event(), Totals(0, 0, 0)
+        stop, self._totals = threading.Event(), Totals()
         with ThreadPoolExecutor(self.threads) as pool:
             try:
                 for number, jobs in enumerate(self._periods()):
@@ -128,27 +128,30 @@ class CpuTrainer:
     ) -> None:
         tables = self._model.inputs, self._model.outputs
         shared = [table[: worker.private_rows] for table in tables]
-        own = [table[worker.private_start :][: worker.private_rows] for table in tables]
+        private = [table[worker.private_start :][: worker.private_rows] for table in tables]
         while not stop.is_set():
             with self._lock:
                 if (turns := next(jobs, None)) is None:
                     return
                 before = np.stack(shared)
-            own[0][:], own[1][:] = before
+            private[0][:], private[1][:] = before
             loss, examples = self._run(turns, schedule, worker)
             with np.errstate(all="ignore"), self._lock:  # divergence is reported from the loss
-                for rows, new, old in zip(shared, own, before, strict=True):
+                for rows, new, old in zip(shared, private, before, strict=True):
                     rows += (new - old) * (MERGE_WEIGHT / len(self._workers))
-                done = self._totals.done + len(turns) / self._chunks
                 self._totals = Totals(
-                    done, self._totals.loss + loss, self._totals.examples + examples
+                    done=self._totals.done + len(turns) / self._chunks,
+                    loss=self._totals.loss + loss,
+                    examples=self._totals.examples + examples,
                 )
 
     def _run(self, turns: range, schedule: Schedule, worker: word2vec.Worker) -> tuple[float, int]:
         numbers = np.arange(turns.start, turns.stop, dtype=np.int64)
         places = (schedule.key % self._chunks + numbers * even_stride(self._chunks)) % self._chunks
         rates = schedule.rate((numbers + 0.5) / self._chunks).astype(np.float32)
-        text = Text(self._ids, self._keep, self._window, np.uint64(schedule.key))
+        text = Text(
+            ids=self._ids, keep=self._keep, window=self._window, key=np.uint64(schedule.key)
+        )
         first_draw = schedule.key + turns.start * self._chunk
         return word2vec.train_chunks(
             text, places * self._chunk, self._chunk, rates, first_draw, self._model, worker

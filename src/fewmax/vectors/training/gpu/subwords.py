@@ -102,7 +102,8 @@ def _sizes(model: Model) -> tuple[int, int, int]:
 
 
 def compose(model: Model) -> None:
-    launch(_compose, (len(model.vectors),), model[:-1], (), _sizes(model), REGISTERS, WARPS)
+    tensors = (model.table, model.vectors, model.before, model.starts, model.rows, model.shares)
+    launch(_compose, (len(model.vectors),), tensors, (), _sizes(model), REGISTERS, WARPS)
 
 
 def spread(model: Model, words: Tensor, overlaps: Tensor, direction: Tensor, programs: int) -> None:

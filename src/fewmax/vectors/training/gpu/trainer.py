@@ -1,31 +1,24 @@
 """Train on a GPU: subsample a segment of the text there, and give it to the Triton kernel."""
 
-import functools
 import math
-import warnings
 from collections.abc import Generator
 
 import numpy as np
 import torch
 
 from fewmax._app.devices import (
-    DeviceName,
     explaining_out_of_memory,
-    parse_device,
-    resolve_device,
-    unusable,
 )
-from fewmax._checks import is_gpu
-from fewmax._errors import InputError
 from fewmax._kernels.cpu.aligned import padded
-from fewmax._kernels.gpu import self_check
-from fewmax.vectors.corpus import Corpus
-from fewmax.vectors.ngrams import Floats
-from fewmax.vectors.schedule import Schedule, Totals, even_stride
+from fewmax.vectors.search import Floats
 from fewmax.vectors.settings import Settings
-from fewmax.vectors.sharing import Sharing
-from fewmax.vectors.sweeps import Sweeps
+from fewmax.vectors.subwords.sharing import Sharing
+from fewmax.vectors.training.corpus import Corpus
 from fewmax.vectors.training.cpu.windows import LINE_END
+from fewmax.vectors.training.gpu import subwords, word2vec
+from fewmax.vectors.training.gpu.device import MEMORY_SETTINGS
+from fewmax.vectors.training.schedule import Schedule, Totals, even_stride
+from fewmax.vectors.training.sweeps import Sweeps
 
 SEGMENT_IDS = 1 << 24
 # A small text gets fewer programs, since it needs many sequential updates.
@@ -34,42 +27,6 @@ MIN_SEQUENTIAL_TILES = 256
 MAX_CONCURRENT_STEP = 2.0
 # The most negatives, by weight, that one set of noise words stands for at each centre.
 MAX_NOISE_WEIGHT = 32
-MEMORY_SETTINGS = ("dim", "max_vocab")
-
-
-def choose_gpu(name: DeviceName, settings: Settings) -> torch.device | None:
-    """None for the CPU. Raises if a GPU is asked for by name, and the kernel cannot run there."""
-    if parse_device(name).type == "cpu" and not is_gpu(torch.empty(0)):
-        return None
-    try:
-        return _working_gpu(name, settings)
-    except InputError as error:
-        if name != "auto":
-            raise
-        warnings.warn(f"training on the CPU: {error}", RuntimeWarning, stacklevel=1)
-        return None
-
-
-def _working_gpu(name: DeviceName, settings: Settings) -> torch.device:
-    device = resolve_device(name)
-    if not is_gpu(torch.empty(0, device=device)):
-        raise unusable(device, "word vectors train on a CPU or a CUDA GPU")
-    if device.type == "cuda" and (found := torch.cuda.get_device_capability(device)) < (8, 0):
-        # The kernel needs more shared memory than these have, which only a long build would show.
-        needs = "word vectors need compute capability 8.0 or later"
-        raise unusable(device, f"{needs}, and it has {found[0]}.{found[1]}")
-    dim, is_cbow, has_offsets = (
-        padded(settings.dim),
-        settings.model == "cbow",
-        settings.loss == "nce",
-    )
-    find_fault = functools.partial(self_check.find_fault, package=__package__)
-    with explaining_out_of_memory(*MEMORY_SETTINGS):
-        if fault := find_fault("word2vec", device, dim, is_cbow, has_offsets):
-            raise unusable(device, fault)
-        if settings.ngrams and (fault := find_fault("subwords", device, dim)):
-            raise unusable(device, fault)
-    return device
 
 
 class GpuTrainer:
@@ -80,8 +37,6 @@ class GpuTrainer:
         device: torch.device,
         sharing: Sharing | None = None,
     ) -> None:
-        from fewmax.vectors.training.gpu import word2vec
-
         self.device, self.threads = str(device), 1
         self._device, self._corpus, self._settings = device, corpus, settings
         shape = (len(corpus.words), padded(settings.dim))
@@ -102,8 +57,6 @@ class GpuTrainer:
         return self._tables
 
     def prepare(self) -> None:
-        from fewmax.vectors.training.gpu import word2vec
-
         corpus, settings = self._corpus, self._settings
         kept = corpus.kept_counts(settings)
         shares, noise = kept / kept.sum(), corpus.noise_probabilities(settings)
@@ -128,14 +81,14 @@ class GpuTrainer:
                 self._prepare_subwords(self._sharing)
 
     def _prepare_subwords(self, sharing: Sharing) -> None:
-        from fewmax.vectors.training.gpu import subwords
-
-        entries = sharing.starts, sharing.rows, sharing.shares, sharing.steps
         self._subwords = subwords.Model(
-            self._upload(self._tables[0]),
-            self._model.inputs,
-            torch.empty_like(self._model.inputs),
-            *(torch.tensor(each, device=self._device) for each in entries),
+            table=self._upload(self._tables[0]),
+            vectors=self._model.inputs,
+            before=torch.empty_like(self._model.inputs),
+            **{
+                name: torch.tensor(part, device=self._device)
+                for name, part in sharing.csr().items()
+            },
         )
         self._trained = self._subwords.table, self._model.outputs
         subwords.compose(self._subwords)
@@ -145,11 +98,12 @@ class GpuTrainer:
         with explaining_out_of_memory(*MEMORY_SETTINGS):
             running_totals = torch.zeros(2, dtype=torch.float64, device=self._device)
             for turn in range(segments):
-                rates = schedule.rate(turn / segments), schedule.rate((turn + 1) / segments)
+                first, last = schedule.rate(turn / segments), schedule.rate((turn + 1) / segments)
+                part = Schedule(key=schedule.key + turn, first_rate=first, last_rate=last)
                 ids = self._segment((schedule.key + turn * even_stride(segments)) % segments)
-                self._train(ids, Schedule(schedule.key + turn, *rates), running_totals)
+                self._train(ids, part, running_totals)
                 loss, examples = running_totals.tolist()
-                yield Totals((turn + 1) / segments, loss, round(examples))
+                yield Totals(done=(turn + 1) / segments, loss=loss, examples=round(examples))
         for copy, table in zip(self._tables, self._trained, strict=True):
             torch.from_numpy(copy).copy_(table)
 
@@ -165,8 +119,6 @@ class GpuTrainer:
         return ids
 
     def _train(self, ids: torch.Tensor, schedule: Schedule, running_totals: torch.Tensor) -> None:
-        from fewmax.vectors.training.gpu import word2vec
-
         settings, device, tile = self._settings, self._device, word2vec.TILE
         random = torch.Generator(device).manual_seed(schedule.key)
         uniforms = torch.rand(len(ids), generator=random, device=device, dtype=torch.float32)
@@ -193,7 +145,7 @@ class GpuTrainer:
             last_rate=float(schedule.last_rate),
         )
         self._draws += plan.tiles * plan.rounds
-        text = word2vec.Text(ids[kept], lines, reaches)
+        text = word2vec.Text(words=ids[kept], lines=lines, reaches=reaches)
         is_cbow = settings.model == "cbow"
         parts = math.ceil(self._sweeps.count / (len(self._bounds) - 1)) if self._sweeps else 1
         for part in range(parts):
@@ -204,8 +156,6 @@ class GpuTrainer:
                 self._sweep(self._sweeps, schedule.rate((part + 0.5) / parts), schedule.key, part)
 
     def _sweep(self, sweeps: Sweeps, rate: float, key: int, number: int) -> None:
-        from fewmax.vectors.training.gpu import subwords
-
         outputs = self._model.outputs[torch.tensor(sweeps.sample, device=self._device)]
         overlaps, direction = map(self._upload, sweeps.overlaps(outputs.cpu().numpy(), rate))
         order = torch.tensor(sweeps.order(key, number), device=self._device)

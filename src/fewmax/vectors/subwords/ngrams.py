@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-Floats = NDArray[np.float32]
+from fewmax.vectors.search import Floats
+
 Ids = NDArray[np.int32]
 Starts = NDArray[np.int64]
 
@@ -16,7 +17,7 @@ END_OF_SENTENCE = "</s>"  # fastText gives it no n-grams
 BYTES_AT_ONCE = 1 << 17
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Ngrams:
     """The lengths of n-grams, in characters, and the number of buckets that they hash into.
 
@@ -29,11 +30,14 @@ class Ngrams:
     encoding: str = "utf-8"
     misspelt: dict[str, bytes] = dataclasses.field(default_factory=dict)
 
+    def as_settings(self) -> dict[str, object]:
+        return {"ngrams": f"{self.shortest}-{self.longest}", "buckets": self.buckets}
+
     def spell(self, word: str) -> bytes:
         return self.misspelt.get(word) or word.encode(self.encoding, "backslashreplace")
 
     def hash(self, words: Sequence[str]) -> Iterator[tuple[slice, Starts, Ids]]:
-        """For each part of `words`: its word i has the buckets `found[starts[i]:starts[i + 1]]`."""
+        """Yield `part, starts, found`: word i of a part has `found[starts[i]:starts[i + 1]]`."""
         from fewmax.vectors.subwords.kernels import hash_ngrams
 
         spelt = [b"" if word == END_OF_SENTENCE else b"<%b>" % self.spell(word) for word in words]
@@ -49,26 +53,27 @@ class Ngrams:
             first = last
 
 
-@dataclass(frozen=True)
-class Subwords:
-    """The vectors of `words`, which it gives as an array would, and of any other word.
+@dataclass(frozen=True, kw_only=True)
+class SubwordTable:
+    """Indexing gives the vectors of `words`, as an array would. `unseen` gives any other word's.
 
-    Bucket b has the row `shared[places[b]]`, or zeros at place −1. Without `places` it is row b.
+    Word i has the row `word_rows[i]`. Bucket b has the row `shared[places[b]]`, or zeros at
+    place −1. Without `places`, it has the row `shared[b]`.
     """
 
     ngrams: Ngrams
     words: list[str]
-    own: Floats
+    word_rows: Floats
     shared: Floats
     places: Ids | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.own.shape
+        return self.word_rows.shape
 
     def __getitem__(self, ids: slice | NDArray[np.intp]) -> Floats:
         words = self.words[ids] if isinstance(ids, slice) else [self.words[i] for i in ids]
-        vectors = np.array(self.own[ids], order="C")
+        vectors = np.array(self.word_rows[ids], order="C")
         vectors /= self.add_ngrams(words, vectors) + 1
         return vectors
 

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,19 +11,20 @@ from fewmax.vectors.settings import Settings
 LAST_RATE = 1e-4
 
 
-class Totals(NamedTuple):
+@dataclass(frozen=True, kw_only=True)
+class Totals:
     """An epoch so far: the fraction that is done, the summed loss, and the examples."""
 
-    done: float
-    loss: float
-    examples: int
+    done: float = 0
+    loss: float = 0
+    examples: int = 0
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Schedule:
-    key: int
-    first_rate: float
-    last_rate: float
+    key: int = 0
+    first_rate: float = 0
+    last_rate: float = 0
 
     @classmethod
     def of_epoch(cls, epoch: int, settings: Settings) -> Self:
@@ -31,7 +32,8 @@ class Schedule:
         key = np.random.SeedSequence([settings.seed, epoch]).generate_state(1, np.uint64)[0]
         rate = min(settings.learning_rate, 1e30)  # float32 holds it, and it diverges all the same
         fall = (rate - min(LAST_RATE, rate / 10)) / settings.epochs
-        return cls(int(key) >> 2, rate - fall * max(0, epoch - 1), rate - fall * epoch)
+        first_rate, last_rate = rate - fall * max(0, epoch - 1), rate - fall * epoch
+        return cls(key=int(key) >> 2, first_rate=first_rate, last_rate=last_rate)
 
     def rate(self, done: Any) -> Any:
         return self.first_rate + (self.last_rate - self.first_rate) * done

@@ -6,16 +6,17 @@ and a bucket that no word has takes no memory.
 """
 
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fewmax.vectors.ngrams import Floats, Ids, Ngrams, Starts, Subwords
+from fewmax.vectors.search import Floats
 from fewmax.vectors.settings import Settings
+from fewmax.vectors.subwords.ngrams import Ids, Ngrams, Starts, SubwordTable
 
-# A row with few uses is mostly noise, so training ends by taking this much off what it has learned,
-# and half as much at this many uses. That favours the endings and stems that many words share.
+# A row with few uses is mostly noise, so in the end it loses up to SHRINKAGE of what it learned,
+# and half as much at HALFWAY_USES. That favours the endings and stems that many words share.
 SHRINKAGE, HALFWAY_USES = 0.4, 1000
 
 
@@ -23,15 +24,17 @@ def ngrams_of(settings: Settings) -> Ngrams | None:
     if settings.ngrams is None:
         return None
     shortest, longest = map(int, str(settings.ngrams).split("-"))
-    return Ngrams(shortest, longest, settings.buckets)
+    return Ngrams(shortest=shortest, longest=longest, buckets=settings.buckets)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sharing:
-    """Word w has the entries from `starts[w]` to `starts[w + 1]`: Σ share·row is its vector.
+    """A sparse matrix in CSR form, from the trained rows to the words' vectors.
 
-    Adding step·x to each of its rows adds x to that. Row w is its own. `buckets` are those in use,
-    `bucket_rows` their rows, and `members` the number of fastText's rows in each row.
+    Word w has the entries from `starts[w]` to `starts[w + 1]`, and Σ share·row is its vector.
+    Adding step·x to each of its rows adds x to that vector. Row w belongs to word w alone.
+    `buckets` are those in use, and `bucket_rows` are their rows. `members` counts the rows of
+    fastText's table that each row stands for.
     """
 
     ngrams: Ngrams
@@ -47,21 +50,24 @@ class Sharing:
     def of(cls, words: list[str], ngrams: Ngrams) -> Self:
         parts = [(np.diff(starts), found.copy()) for _, starts, found in ngrams.hash(words)]
         counts, found = map(np.concatenate, zip(*parts, strict=True))
-        own = np.arange(len(words))
-        owners = np.repeat(own, counts)
+        word_ids = np.arange(len(words))
+        owners = np.repeat(word_ids, counts)
         buckets, uses = np.unique(found, return_inverse=True)
-        # The sum of its words' random numbers tells a bucket's words, but for a chance of 2⁻⁶⁴.
-        marks = np.random.default_rng(0).integers(2**64, size=len(words), dtype=np.uint64)
+        # Hash each bucket's set of words, as the sum of a random number for each word.
+        keys = np.random.default_rng(0).integers(2**64, size=len(words), dtype=np.uint64)
         sums = np.zeros(len(buckets), np.uint64)
-        np.add.at(sums, uses, marks[owners])
-        _, firsts, kinds = np.unique(np.append(marks, sums), return_index=True, return_inverse=True)
+        np.add.at(sums, uses, keys[owners])
+        _, firsts, kinds = np.unique(np.append(keys, sums), return_index=True, return_inverse=True)
         row_of = firsts.argsort().argsort()[kinds]  # by first member, whatever the random numbers
         bucket_rows, members = row_of[len(words) :], np.bincount(row_of)
         # One member stands for each row. It is there as often as the word repeats the n-gram.
         is_first = np.zeros(len(row_of), bool)
         is_first[firsts] = True
         kept = is_first[len(words) :][uses]
-        owners, rows = np.append(own, owners[kept]), np.append(own, bucket_rows[uses[kept]])
+        owners, rows = (
+            np.append(word_ids, owners[kept]),
+            np.append(word_ids, bucket_rows[uses[kept]]),
+        )
         entries, repeats = np.unique(owners * len(members) + rows, return_counts=True)
         owners, rows = np.divmod(entries, len(members))
         shares = repeats * members[rows] / (counts + 1)[owners]
@@ -77,8 +83,12 @@ class Sharing:
             members=members,
         )
 
+    def csr(self) -> dict[str, Any]:
+        """The arrays that the sweeps' kernels take."""
+        return {name: getattr(self, name) for name in ("starts", "rows", "shares", "steps")}
+
     def largest_overlap(self) -> float:
-        """The most that a word's vector gets of a random word's change, on average."""
+        """The mean fraction of a random word's change that reaches a word, at its largest."""
         steps = np.bincount(self.rows, self.steps) / (len(self.starts) - 1)
         return float(np.add.reduceat(self.shares * steps[self.rows], self.starts[:-1]).max())
 
@@ -91,8 +101,14 @@ class Sharing:
             rows += start * losses
         return rows
 
-    def subwords(self, words: list[str], table: Floats) -> Subwords:
+    def subwords(self, words: list[str], table: Floats) -> SubwordTable:
         """The model in which every member of a row equals it."""
         places = np.full(self.ngrams.buckets, -1, np.int32)
         places[self.buckets] = self.bucket_rows
-        return Subwords(self.ngrams, words, table[: len(words)], table, places)
+        return SubwordTable(
+            ngrams=self.ngrams,
+            words=words,
+            word_rows=table[: len(words)],
+            shared=table,
+            places=places,
+        )

@@ -6,7 +6,7 @@ vector for each word, and a few times an epoch a sweep brings the rows up to dat
 1. In random order, each word that has changed adds its change to its rows, as fastText would have.
 2. Every word's vector is made anew from its rows, which gives it the other words' changes.
 
-Left at that, it diverges: a thousand words in "-ing" each make up for the same error, and their
+That alone would diverge: a thousand words in "-ing" each make up for the same error, and their
 row gets all thousand corrections. Had a word seen the shift e that others gave it, its own
 gradients would have undone a part of that. So it adds its change less
 
@@ -23,10 +23,10 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from fewmax.vectors.corpus import Corpus
-from fewmax.vectors.ngrams import Floats
+from fewmax.vectors.search import Floats
 from fewmax.vectors.settings import Settings
-from fewmax.vectors.sharing import Sharing
+from fewmax.vectors.subwords.sharing import Sharing
+from fewmax.vectors.training.corpus import Corpus
 
 # A sweep costs about as much as training on six tokens for each word of the vocabulary.
 TOKENS_PER_WORD, MIN_TOKENS, MIN_SWEEPS = 16, 1 << 19, 40
@@ -37,7 +37,7 @@ SAMPLED_OUTPUTS, POWER_ITERATIONS = 512, 12
 
 
 class Sweeps:
-    """There are `count` in an epoch. `sample` are the words whose outputs `overlaps` needs."""
+    """The plan of an epoch's `count` sweeps. `overlaps` needs the outputs of the words `sample`."""
 
     def __init__(self, sharing: Sharing, corpus: Corpus, settings: Settings) -> None:
         kept = corpus.kept_counts(settings)
@@ -47,7 +47,7 @@ class Sweeps:
         # Words that are nearly all alike, such as ids, have less room for overshooting.
         self._curvature = CURVATURE * corpus.context_size(settings.window) * max(1, 5 * overlap)
         self._uses = kept / self.count
-        self._uses /= -np.expm1(-self._uses)  # given that there is one
+        self._uses /= -np.expm1(-self._uses)  # the mean among periods that use the word at all
         chances = (kept / kept.sum() + 2 * corpus.noise_probabilities(settings)) / 3
         self.sample = chances.cumsum().searchsorted(
             (np.arange(SAMPLED_OUTPUTS) + 0.5) / SAMPLED_OUTPUTS
@@ -69,7 +69,7 @@ class Sweeps:
 
 
 def _top_eigenpair(rows: Floats) -> tuple[float, Floats]:
-    """Of the rows' second moment. BLAS is avoided, since its threads would spin beside ours."""
+    """Power iteration on the rows' second moment. BLAS's threads would spin beside ours."""
     vector: Floats = np.random.default_rng(0).standard_normal(len(rows[0]), dtype=np.float32)
     for _ in range(POWER_ITERATIONS):
         vector = np.einsum("i,ij->j", np.einsum("ij,j->i", rows, vector), rows) / len(rows)

@@ -3,23 +3,20 @@
 import dataclasses
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Generator
 from contextlib import closing
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 
 from fewmax._app.arrays import all_finite
 from fewmax._errors import InputError, option
-from fewmax.vectors.checkpoint import Checkpoint
-from fewmax.vectors.further import Further
-from fewmax.vectors.output import Output
+from fewmax.vectors.formats.checkpoint import Checkpoint
 from fewmax.vectors.results import Epoch, Progress, Start
-from fewmax.vectors.schedule import Schedule, Totals
-from fewmax.vectors.training.cpu.trainer import CpuTrainer
-
-if TYPE_CHECKING:
-    from fewmax.vectors.training.gpu.trainer import GpuTrainer
+from fewmax.vectors.search import Floats
+from fewmax.vectors.training.output import Output
+from fewmax.vectors.training.schedule import Schedule, Totals
+from fewmax.vectors.training.warm_start import WarmStart
 
 Report = Callable[[Start | Progress | Epoch], object]
 
@@ -30,52 +27,60 @@ INITIAL_ROWS_AT_ONCE = 1024
 DIVERGED_LOSS_RATIO = 10
 
 
-class Run:
-    """`state` describes the run, and its tables are the trainer's own."""
+class Trainer(Protocol):
+    """What the loop needs of a device."""
+
+    device: str
+    threads: int
+
+    def tables(self) -> tuple[Floats, Floats]:
+        """The input and output tables on the host, with padded rows. An epoch updates them."""
+
+    def prepare(self) -> None:
+        """Take up the values that the caller has put in the tables."""
+
+    def epoch(self, schedule: Schedule) -> Generator[Totals, None, None]:
+        """Train for an epoch, and yield the running totals often."""
+
+
+class EpochLoop:
+    """`state` describes the run as it starts, and its tables are those of the trainer."""
 
     def __init__(
-        self,
-        trainer: "CpuTrainer | GpuTrainer",
-        state: Checkpoint,
-        tokens: int,
-        out: Output | None,
-        report: Report,
+        self, trainer: Trainer, state: Checkpoint, tokens: int, out: Output | None, report: Report
     ) -> None:
         self._trainer, self._state, self._settings, self._out = trainer, state, state.settings, out
-        self._tokens, self._report = tokens, report
-        self._first_epoch, self._saved_epoch = 1, 0
+        self._tokens, self._report, self._saved_epoch = tokens, report, state.epoch
         self._ended: tuple[Epoch, Callable[[], None] | None] | None = None
 
-    def resume(self, saved: Checkpoint) -> None:
+    def restore(self, saved: Checkpoint) -> None:
         (inputs, outputs), dim = self._trainer.tables(), self._settings.dim
         inputs[:, :dim], outputs[:, :dim] = saved.inputs, saved.outputs
-        self._first_epoch, self._saved_epoch = saved.epoch + 1, saved.epoch
         self._trainer.prepare()
 
-    def begin(self, further: Further | None) -> None:
+    def initialise(self, warm_start: WarmStart | None) -> None:
         (inputs, outputs), settings = self._trainer.tables(), self._settings
         random = np.random.default_rng(settings.seed)
         norm = INITIAL_SUBWORD_NORM if settings.ngrams else INITIAL_NORM
+        width = norm * math.sqrt(12 / settings.dim)
         for start in range(0, len(inputs), INITIAL_ROWS_AT_ONCE):
             rows = inputs[start : start + INITIAL_ROWS_AT_ONCE, : settings.dim]
-            rows[:] = (random.random(rows.shape, np.float32) - 0.5) * (
-                norm * math.sqrt(12 / settings.dim)
-            )
-        if further:
-            further.fill(inputs, outputs)
+            rows[:] = (random.random(rows.shape, np.float32) - 0.5) * width
+        if warm_start:
+            warm_start.fill(inputs, outputs)
         self._trainer.prepare()
-        if further and further.lacks_outputs:
+        if warm_start and warm_start.lacks_outputs:
             # Untrained outputs would pull the old vectors apart. So a first pass learns them, and
             # then the old vectors are put back.
             self._epoch(0, time.perf_counter())
-            further.fill(inputs, outputs)
+            warm_start.fill(inputs, outputs)
             self._trainer.prepare()
 
-    def finish(self) -> Checkpoint:
+    def run(self) -> Checkpoint:
         """Run the remaining epochs."""
         settings, began, examples = self._settings, time.perf_counter(), 0
         try:
-            for epoch in range(self._first_epoch, settings.epochs + 1):
+            for epoch in range(self._state.epoch + 1, settings.epochs + 1):
                 totals, speed = self._epoch(epoch, began)
                 examples += totals.examples
                 if not all(map(all_finite, self._trainer.tables())):
@@ -90,7 +95,7 @@ class Run:
                 self._ended = event, commit
         finally:
             self._close_last_epoch()
-        if not examples and self._first_epoch == 1:
+        if not examples and not self._state.epoch:
             raise InputError(
                 "subsampling left no two words of a line, so nothing was learned; "
                 f"give more text, or pass {option('subsample', 0)}"
@@ -107,26 +112,19 @@ class Run:
             for totals in running_totals:
                 self._close_last_epoch()
                 if not totals.loss <= limit * totals.examples:
-                    raise self._diverged(
-                        epoch, f"the loss is {totals.loss / max(1, totals.examples):.3g}"
-                    )
+                    loss = totals.loss / max(1, totals.examples)
+                    raise self._diverged(epoch, f"the loss is {loss:.3g}")
                 now, done = time.perf_counter(), epoch - 1 + min(1, totals.done)
                 speed = totals.done * self._tokens / (now - began)
-                if totals.done and not epoch:
-                    left = (now - began) * ((settings.epochs + 1) / totals.done - 1)
-                    self._report(
-                        Progress(epoch=0, done=0, tokens_per_second=speed, seconds_left=left)
+                if totals.done:
+                    pace = (now - run_began) / (done - min(epoch - 1, self._state.epoch))
+                    progress = Progress(
+                        epoch=epoch,
+                        done=max(0, done) / settings.epochs,
+                        tokens_per_second=speed,
+                        seconds_left=pace * (settings.epochs - done),
                     )
-                elif totals.done:
-                    pace = (now - run_began) / (done + 1 - self._first_epoch)
-                    self._report(
-                        Progress(
-                            epoch=epoch,
-                            done=done / settings.epochs,
-                            tokens_per_second=speed,
-                            seconds_left=pace * (settings.epochs - done),
-                        )
-                    )
+                    self._report(progress)
         return totals, speed
 
     def _close_last_epoch(self) -> None:

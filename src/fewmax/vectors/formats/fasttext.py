@@ -1,12 +1,9 @@
 """fastText's model file, versions 11 and 12. All numbers are little-endian.
 
-    header    `_Header`
-    entries   for each word and label: its bytes, a NUL, an int64 count and a byte for its type
-    inputs    a byte for "quantised", int64 rows and columns, and float32s: words, then buckets
-    outputs   the same, with a row for each word
-
-Nothing is allocated from the header's counts until the file's size bears them out. A pipe or a
-compressed file has no size, so there memory grows as the rows arrive.
+header    `_Header`
+entries   for each word and label: its bytes, a NUL, an int64 count and a byte for its type
+inputs    a byte for "quantised", int64 rows and columns, and float32s: words, then buckets
+outputs   the same, with a row for each word
 """
 
 import struct
@@ -23,16 +20,17 @@ from fewmax._app.system import usable_memory
 from fewmax._errors import InputError, option
 from fewmax.text.tokenizers import MAX_TOKEN_BYTES
 from fewmax.vectors import search
-from fewmax.vectors.cursor import Cursor
-from fewmax.vectors.history import History
-from fewmax.vectors.model import Vectors, ids_of
-from fewmax.vectors.ngrams import Floats, Ngrams, Subwords
+from fewmax.vectors.formats.binary_file import BinaryFile, ScatteredRows, storable
+from fewmax.vectors.search import Floats
 from fewmax.vectors.settings import MAX_NGRAM
+from fewmax.vectors.store import History, Store
+from fewmax.vectors.subwords.ngrams import Ngrams, SubwordTable
 
 MAGIC, VERSIONS = b"\xba\x16\x4f\x2f", (11, 12)
 MAX_DIM, MAX_INT = 1 << 16, 2**31 - 1
 _MODELS = {1: "cbow", 2: "skipgram", 3: "supervised"}
 _LOSSES = {1: "hs", 2: "ns", 3: "softmax", 4: "ova"}
+_COPIED = ("tokens", "window", "epochs", "min_count", "samples", "subsample")  # in `History` too
 _HEADER, _ENTRY, _TABLE = map(struct.Struct, ("<4s13id3i2q", "<qb", "<?2q"))
 
 
@@ -59,12 +57,11 @@ class _Header(NamedTuple):
     pruned: int  # the size of a quantised model's index of buckets, or −1
 
 
-def read(file: Cursor, limit: int | None, encoding: str) -> Vectors:
+def read(file: BinaryFile, limit: int | None, encoding: str) -> Store:
     header = _Header._make(file.unpack(_HEADER))
-    _check_kind(header, file.name)
-    _check_counts(header, file.name)
+    _check_header(header, file.name)
     kept, row_bytes = min(header.words, limit or header.words), 4 * header.dim
-    # Before the entries, which may be many. A quantised model is smaller, but they come first.
+    # The entries may be many, so check the size first. A quantised model's tables are smaller.
     file.require(header.entries * (1 + _ENTRY.size) + 2 * _TABLE.size)
     spellings, counts = _read_entries(file, header, kept)
     _check_table(file, header.words + header.buckets, header.dim)
@@ -76,20 +73,17 @@ def read(file: Cursor, limit: int | None, encoding: str) -> Vectors:
             f"{file.name} needs {needed >> 30:,} GiB by its header, and the machine has "
             f"{usable_memory() >> 30:,}; pass {option('mmap', True)}, with an uncompressed file"
         )
-    own = _read_rows(file, header.words, kept, header.dim)
-    shared = _read_rows(file, header.buckets, header.buckets * has_ngrams, header.dim)
+    word_rows = file.table(header.words, kept, header.dim)
+    shared = file.table(header.buckets, header.buckets * has_ngrams, header.dim)
     _check_table(file, header.words, header.dim, may_be_flagged=True)
-    outputs = _read_rows(file, header.words, kept, header.dim)
-    if not file.is_at_end():
+    outputs = file.table(header.words, kept, header.dim)
+    if file.stream.peek(1):
         raise _damaged(file.name, "it goes on after its last table")
     # Buckets are checked as they are used: fastText can leave junk in one that no word has.
-    if not file.is_mapped and not (all_finite(own) and all_finite(outputs)):
+    if not file.is_mapped and not (all_finite(word_rows) and all_finite(outputs)):
         raise _damaged(file.name, "it holds NaN or infinity")
 
     words, misspelt = _decode(spellings, file.name, encoding)
-    if len(ids := ids_of(words)) < len(words):
-        repeat = next(word for index, word in enumerate(words) if ids[word] != index)
-        raise _damaged(file.name, f"it has the word {repeat!r:.60} twice")
     history = History(
         counts=counts,
         outputs=outputs,
@@ -97,24 +91,24 @@ def read(file: Cursor, limit: int | None, encoding: str) -> Vectors:
         loss=_LOSSES[header.loss],
         **{name: getattr(header, name) for name in _COPIED},
     )
-    table: search.Table = _Mapped(own) if file.is_mapped else own
+    table: search.Table = word_rows
     if has_ngrams:
-        ngrams = Ngrams(max(1, header.shortest), header.longest, header.buckets, encoding, misspelt)
-        table = Subwords(ngrams, words, own, shared)
-    return Vectors._of(words, table, history, ids)
-
-
-_COPIED = ("tokens", "window", "epochs", "min_count", "samples", "subsample")
-
-
-class _Mapped:
-    """Rows that may lie at any offset, where BLAS would not take them, and are not yet checked."""
-
-    def __init__(self, rows: Floats) -> None:
-        self._rows, self.shape = rows, rows.shape
-
-    def __getitem__(self, ids: slice | NDArray[np.intp]) -> Floats:
-        return np.array(self._rows[ids])
+        ngrams = Ngrams(
+            shortest=max(1, header.shortest),
+            longest=header.longest,
+            buckets=header.buckets,
+            encoding=encoding,
+            misspelt=misspelt,
+        )
+        table = SubwordTable(ngrams=ngrams, words=words, word_rows=word_rows, shared=shared)
+    elif file.is_mapped:  # the rows may lie at an offset where BLAS would not take them
+        offsets = np.arange(kept) * row_bytes
+        table = ScatteredRows(word_rows.view(np.uint8).ravel(), offsets, header.dim)
+    store = Store(words=words, table=table, history=history)
+    if len(store.ids) < kept:
+        repeat = next(word for row, word in enumerate(words) if store.ids[word] != row)
+        raise _damaged(file.name, f"it has the word {repeat!r:.60} twice")
+    return store
 
 
 def _damaged(name: str, cause: str) -> InputError:
@@ -128,7 +122,7 @@ def _quantised(name: str) -> InputError:
     )
 
 
-def _check_kind(header: _Header, name: str) -> None:
+def _check_header(header: _Header, name: str) -> None:
     if header.version not in VERSIONS:
         raise InputError(
             f"{name} is a fastText model of version {header.version}, and fewmax reads 11 and 12; "
@@ -136,9 +130,6 @@ def _check_kind(header: _Header, name: str) -> None:
         )
     if header.pruned >= 0:
         raise _quantised(name)
-
-
-def _check_counts(header: _Header, name: str) -> None:
     for what, value, least, most in [
         ("kind of model", header.model, 1, len(_MODELS)),
         ("kind of loss", header.loss, 1, len(_LOSSES)),
@@ -157,12 +148,12 @@ def _check_counts(header: _Header, name: str) -> None:
 
 
 def _read_entries(
-    file: Cursor, header: _Header, kept: int
+    file: BinaryFile, header: _Header, kept: int
 ) -> tuple[list[bytes], NDArray[np.int64]]:
     """Labels come last. An unsupervised model has them if its text had `__label__` in it."""
     spellings, counts = [], []
     for index in range(header.entries):
-        if (spelling := file.until_nul(MAX_TOKEN_BYTES)) is None:
+        if len(spelling := file.until_nul(MAX_TOKEN_BYTES)) > MAX_TOKEN_BYTES:
             cause = f"word {index + 1:,} is longer than {MAX_TOKEN_BYTES:,} bytes"
             raise _damaged(file.name, cause)
         count, kind = file.unpack(_ENTRY)
@@ -171,7 +162,7 @@ def _read_entries(
         if index < kept:
             spellings.append(spelling)
             counts.append(count)
-    if file.peek() == b"\1":
+    if file.stream.peek(1)[:1] == b"\1":
         raise _quantised(file.name)
     if _MODELS[header.model] == "supervised":
         raise InputError(
@@ -181,18 +172,12 @@ def _read_entries(
     return spellings, np.array(counts, np.int64)
 
 
-def _check_table(file: Cursor, rows: int, dim: int, may_be_flagged: bool = False) -> None:
+def _check_table(file: BinaryFile, rows: int, dim: int, may_be_flagged: bool = False) -> None:
     """fastText sets the outputs' flag after `-qout`, even where it has quantised nothing."""
     is_quantised, *shape = file.unpack(_TABLE)
     if shape != [rows, dim] or is_quantised > may_be_flagged:
         found = f"{shape[0]:,} × {shape[1]:,}"
         raise _damaged(file.name, f"a table is {found}, and its header says {rows:,} × {dim:,}")
-
-
-def _read_rows(file: Cursor, rows: int, kept: int, dim: int) -> Floats:
-    table = file.array(kept * dim * 4).view("<f4").reshape(kept, dim)
-    file.skip((rows - kept) * dim * 4)
-    return table
 
 
 def _decode(spellings: list[bytes], name: str, encoding: str) -> tuple[list[str], dict[str, bytes]]:
@@ -209,7 +194,7 @@ def _decode(spellings: list[bytes], name: str, encoding: str) -> tuple[list[str]
             f"{name} has {len(misspelt):,} words that are not valid {encoding}, such as "
             f"{next(iter(misspelt)):.60}, which are read with escapes. If its words are in "
             f"another encoding, pass {option('encoding')}",
-            stacklevel=4,
+            stacklevel=5,
         )
     return words, misspelt
 
@@ -222,15 +207,15 @@ def check_writable(words: int, dim: int, buckets: int) -> None:
         )
 
 
-def encode(model: Vectors) -> Iterator[bytes | memoryview]:
+def encode(store: Store) -> Iterator[bytes | memoryview]:
     """Plain vectors get counts that fall with their rank, and outputs of zero."""
-    subwords, size, dim = model._subwords, len(model), model.dim
-    history = model._history or History(
+    subwords, size, dim = store.subwords, len(store.words), store.dim
+    history = store.history or History(
         counts=np.arange(size, 0, -1),
         outputs=np.broadcast_to(np.float32(0), (size, dim)),
         tokens=size * (size + 1) // 2,
     )
-    ngrams = subwords.ngrams if subwords else Ngrams(0, 0, 0)
+    ngrams = subwords.ngrams if subwords else Ngrams(shortest=0, longest=0, buckets=0)
     check_writable(size, dim, ngrams.buckets)
     header = _Header(
         magic=MAGIC,
@@ -250,11 +235,11 @@ def encode(model: Vectors) -> Iterator[bytes | memoryview]:
         **{name: getattr(history, name) for name in _COPIED},
     )
     yield _HEADER.pack(*header)
-    for word, count in zip(model.words, history.counts.tolist(), strict=True):
+    for word, count in zip(store.words, history.counts.tolist(), strict=True):
         yield ngrams.spell(word) + b"\0" + _ENTRY.pack(count, 0)
     yield _TABLE.pack(False, size + ngrams.buckets, dim)
     for block in search.blocks(size):
-        yield _row_bytes(subwords.own[block] if subwords else model._rows(block))
+        yield _row_bytes(subwords.word_rows[block] if subwords else store.rows(block))
     if subwords:
         for block in tracked("writing the buckets", search.blocks(ngrams.buckets)):
             yield _row_bytes(subwords.bucket_rows(block))
@@ -262,12 +247,5 @@ def encode(model: Vectors) -> Iterator[bytes | memoryview]:
     yield from (_row_bytes(history.outputs[block]) for block in search.blocks(size))
 
 
-def checked_rows(rows: Floats) -> Floats:
-    """A copy as files hold it."""
-    if not all_finite(rows):
-        raise InputError("the vectors hold NaN or infinity, so they are not saved")
-    return np.array(rows, "<f4", order="C")
-
-
 def _row_bytes(rows: Floats) -> memoryview:
-    return checked_rows(rows).data.cast("B")
+    return storable(rows).data.cast("B")

@@ -4,7 +4,7 @@ import functools
 import hashlib
 import os
 import warnings
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 from fewmax._errors import InputError, option
 from fewmax._kernels.cpu.alias import RANDOM_RANGE, build_alias_tables
 from fewmax.text.reader import Source
-from fewmax.text.sources import names_of
-from fewmax.text.stream import BLOCK_IDS, END_ID, LEFT_OUT, stream_files, stream_lines
+from fewmax.text.sources import names_of, read_text
+from fewmax.text.stream import BLOCK_IDS, END_ID, LEFT_OUT, stream_lines, stream_text
 from fewmax.text.user_dict import UserDict
 from fewmax.text.vocabulary import Ids, too_few_words
-from fewmax.vectors.ngrams import Floats
+from fewmax.vectors.search import Floats
 from fewmax.vectors.settings import Settings
+from fewmax.vectors.store import Store
 from fewmax.vectors.terms import Word
 from fewmax.vectors.training.cpu.windows import LINE_END
 
@@ -29,10 +30,10 @@ Probabilities = NDArray[np.float64]
 
 SHORT_WINDOW = 16
 USUAL_SUBSAMPLE = 1e-3
-KEEPS_WHOLE = 0.41  # a threshold of this times a word's frequency, even rounded, keeps every use
+KEEPING_RATIO = 0.41  # subsampling keeps every use of a word if t/f is this, even after rounding
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Corpus:
     """`ids` has LINE_END after each line, and lacks the rare words, which `tokens` counts too."""
 
@@ -61,11 +62,11 @@ class Corpus:
         return self.counts * self.keep_probabilities(settings)
 
     def choose_subsample(self, settings: Settings) -> float:
-        """Without a setting: gensim's, or more where that would thin out a word of typical use."""
+        """The default is gensim's, or more if that would drop uses of a word of typical count."""
         if settings.subsample is None:
             shares = self.counts / self.counts.sum()
             typical_share = np.exp(shares @ np.log(shares))
-            return max(USUAL_SUBSAMPLE, float(f"{KEEPS_WHOLE * typical_share:.2g}"))
+            return max(USUAL_SUBSAMPLE, float(f"{KEEPING_RATIO * typical_share:.2g}"))
         if (kept := self.kept_counts(settings).sum() / self.counts.sum()) < 0.5:
             warnings.warn(
                 f"{option('subsample', settings.subsample)} drops {min(1 - kept, 0.99):.0%} of the "
@@ -134,17 +135,17 @@ def load_corpus(
     lines: Iterable[Iterable[Word]],
     settings: Settings,
     encoding: str,
+    *,
     threads: int = 1,
     field: str | None = None,
     marks: bool = True,
     user_dict: UserDict = (),
-    old_words: Collection[str] = (),
+    old: Store | None = None,
 ) -> Corpus:
-    """Any of the `old_words` is kept, however rare, and all of them count towards `max_vocab`."""
+    """Any word of `old` is kept, however rare, and all of them count towards `max_vocab`."""
     if files:
-        stream, tokenizer = stream_files(
-            files, settings.tokenizer, encoding, threads, field, marks, user_dict=user_dict
-        )
+        blocks = read_text(files, encoding, field)
+        stream, tokenizer = stream_text(blocks, settings.tokenizer, threads, marks, user_dict)
         names, tokenizer_name = names_of(files), tokenizer.name
     else:
         stream, names, tokenizer_name = stream_lines(lines), "the text", settings.tokenizer
@@ -155,8 +156,8 @@ def load_corpus(
     if not counts.any():
         raise InputError(f"there are no words in {names}")
     is_old = np.zeros(len(counts), bool)
-    if old_words:
-        is_old = np.array([token in old_words for token in stream.tokens]) & (counts > 0)
+    if old:
+        is_old = np.array([old.find(token) is not None for token in stream.tokens]) & (counts > 0)
     if counts.max() < settings.min_count and not is_old.any():
         raise too_few_words(names, settings.min_count)
     # By falling count and then by spelling, so that ids never depend on the order of reading.
@@ -164,7 +165,7 @@ def load_corpus(
     kept = np.array(sorted(frequent, key=stream.tokens.__getitem__))
     kept = kept[np.argsort(-counts[kept], kind="stable")]
     if settings.max_vocab is not None:
-        room = settings.max_vocab - len(old_words)
+        room = settings.max_vocab - (len(old.words) if old else 0)
         kept = kept[is_old[kept] | ((~is_old[kept]).cumsum() <= room)]
     new_ids = np.full(len(counts), LEFT_OUT, np.int32)
     new_ids[kept], new_ids[END_ID] = np.arange(len(kept)), LINE_END
@@ -175,8 +176,15 @@ def load_corpus(
             f"there is nothing to learn; check {option('tokenizer')}, "
             f"or lower {option('min_count')}"
         )
-    words, rare_words = [stream.tokens[i] for i in kept], int(np.count_nonzero(counts)) - len(kept)
-    return Corpus(words, counts[kept], ids, int(counts.sum()), rare_words, tokenizer_name, marks)
+    return Corpus(
+        words=[stream.tokens[i] for i in kept],
+        counts=counts[kept],
+        ids=ids,
+        tokens=int(counts.sum()),
+        rare_words=int(np.count_nonzero(counts)) - len(kept),
+        tokenizer=tokenizer_name,
+        marks=marks,
+    )
 
 
 def _has_neighbours(ids: Ids) -> bool:

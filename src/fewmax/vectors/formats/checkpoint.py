@@ -15,18 +15,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fewmax._app.arrays import all_finite
-from fewmax._errors import InputError, option
+from fewmax._errors import InputError
 from fewmax._io.archive import Format
-from fewmax._io.files import clear, saving, staging
-from fewmax._io.policy import changed_settings, other_run
+from fewmax._io.files import saving, staging
 from fewmax._legacy.archives import upgrade_notice
+from fewmax._legacy.vectors import upgrade_checkpoint
 from fewmax.text.user_dict import UserDict, user_dict_from_json
-from fewmax.vectors.history import KEEP_ALL, History
-from fewmax.vectors.model import Vectors
-from fewmax.vectors.ngrams import Floats
+from fewmax.vectors.search import Floats, Table
 from fewmax.vectors.settings import Settings
-from fewmax.vectors.sharing import Sharing, ngrams_of
-from fewmax.vectors.tokenizer_file import Splitting
+from fewmax.vectors.store import KEEP_ALL, History, Splitting, Store
+from fewmax.vectors.subwords.sharing import Sharing, ngrams_of
 
 FORMAT = Format(
     name="fewmax-vectors-checkpoint",
@@ -36,12 +34,12 @@ FORMAT = Format(
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     """The state after `epoch`. Columns past `settings.dim` are padding.
 
     With subwords, `inputs` has the rows of `Sharing`.
-    `replaces` is the `stamp` of the output when the run began. Early checkpoints have None.
+    `replaces` is the size and modification time of the output file when the run began.
     """
 
     settings: Settings
@@ -50,32 +48,23 @@ class Checkpoint:
     words: list[str]
     inputs: Floats
     outputs: Floats
-    replaces: str | None = None
-    marks: bool = True  # as in `Vocabulary`
-    counts: NDArray[np.int64] | None = None
-    user_dict: UserDict = ()
-    init_digest: str = ""
+    counts: NDArray[np.int64]
+    marks: bool  # as in `Vocabulary`
+    user_dict: UserDict
+    init_digest: str
+    replaces: str = ""
 
-    def check_continues(self, now: "Checkpoint", path: Path) -> None:
-        changes = list(changed_settings(self.settings, now.settings).values())
-        if self.init_digest != now.init_digest:
-            changes.append(f"{'another' if self.init_digest else 'no'} {option('init')}")
-        if self.user_dict != now.user_dict:
-            changes.append(f"{'another' if self.user_dict else 'no'} {option('user_dict')}")
-        if not changes and now.text_digest != self.text_digest:
-            changes = ["another text"]
-        if changes:
-            raise other_run(path, changes)
-
-    def vectors(self, limit: int | None = None, sharing: Sharing | None = None) -> Vectors:
-        """The first `limit` words. The model's outputs are a view of these."""
+    def to_store(self, limit: int | None = None, sharing: Sharing | None = None) -> Store:
+        """The first `limit` words. The result's output vectors are a view of these."""
         settings, words = self.settings, self.words[:limit]
         inputs = np.ascontiguousarray(self.inputs[:, : settings.dim])
-        counts = np.ones(len(words), np.int64) if self.counts is None else self.counts
+        table: Table = inputs[:limit]
+        if ngrams := ngrams_of(settings):
+            table = (sharing or Sharing.of(self.words, ngrams)).subwords(words, inputs)
         history = History(
-            counts=counts[:limit],
+            counts=self.counts[:limit],
             outputs=self.outputs[:limit, : settings.dim],
-            tokens=int(counts.sum()),
+            tokens=int(self.counts.sum()),
             model=settings.model,
             window=settings.window,
             epochs=min(settings.epochs, 2**31 - 1),
@@ -83,23 +72,12 @@ class Checkpoint:
             samples=settings.samples,
             subsample=settings.subsample or KEEP_ALL,
         )
-        if ngrams := ngrams_of(settings):
-            sharing = sharing or Sharing.of(self.words, ngrams)
-            model = Vectors._of(words, sharing.subwords(words, inputs), history)
-        else:
-            model = Vectors._of(words, inputs[:limit], history)
-        model._splitting = Splitting.of(settings.tokenizer, self.user_dict)
-        return model
+        splitting = Splitting(tokenizer=settings.tokenizer, user_dict=self.user_dict)
+        return Store(words=words, table=table, history=history, splitting=splitting)
 
 
 def beside(out: Path) -> Path:
     return out.with_name(out.name + ".checkpoint")
-
-
-def stamp(out: Path) -> str:
-    """The size and modification time of `out`, or "" if it is missing or empty."""
-    status = out.stat() if out.exists() else None
-    return f"{status.st_size} {status.st_mtime_ns}" if status and status.st_size else ""
 
 
 def is_checkpoint(start: bytes) -> bool:
@@ -134,12 +112,6 @@ def write(checkpoint: Checkpoint, path: Path) -> Callable[[], None]:
         return stack.pop_all().close
 
 
-def remove(path: Path) -> None:
-    """Remove a checkpoint, and any leftovers of an interrupted save."""
-    path.unlink(missing_ok=True)
-    clear(path.parent, path.name)
-
-
 def read(path: Path) -> Checkpoint:
     fields, arrays = FORMAT.read(path)
     with FORMAT.reading(path):
@@ -147,7 +119,7 @@ def read(path: Path) -> Checkpoint:
             settings = Settings(**fields["settings"])
         except InputError as error:
             raise FORMAT.damaged(path, error) from None
-        user_dict = json.loads(arrays["user_dict"].tobytes()) if "user_dict" in arrays else []
+        arrays = upgrade_checkpoint(arrays)
         saved = Checkpoint(
             settings=settings,
             text_digest=fields["text_digest"],
@@ -157,8 +129,8 @@ def read(path: Path) -> Checkpoint:
             outputs=arrays["outputs"][:, : settings.dim],
             replaces=fields["replaces"],
             marks=fields["marks"] is True,
-            counts=arrays.get("counts"),
-            user_dict=user_dict_from_json(user_dict),
+            counts=arrays["counts"],
+            user_dict=user_dict_from_json(json.loads(arrays["user_dict"].tobytes())),
             init_digest=fields["init_digest"],
         )
         _check(saved)
@@ -171,10 +143,6 @@ def _check(saved: Checkpoint) -> None:
         raise ValueError(f"its epoch is {saved.epoch!r:.40}")
     if len(set(words)) < len(words):
         raise ValueError("it repeats a word")
-    if counts is not None and not (
-        counts.shape == (len(words),) and counts.dtype == np.int64 and counts.min() > 0
-    ):
-        raise ValueError("its counts do not match its words")
     ngrams = ngrams_of(settings)
     input_rows = len(Sharing.of(words, ngrams).members) if ngrams else len(words)
     for table, rows in ((saved.inputs, input_rows), (saved.outputs, len(words))):
@@ -182,3 +150,5 @@ def _check(saved: Checkpoint) -> None:
             raise ValueError("its tables do not match its words and settings")
         if not all_finite(table):
             raise ValueError("it holds NaN or infinity")
+    if counts.shape != (len(words),) or counts.dtype != np.int64 or counts.min() < 1:
+        raise ValueError("its counts do not match its words")

@@ -1,30 +1,26 @@
-"""Write word2vec's text and binary formats, or a fastText model."""
+"""`save`: choose the format, check that it can hold the words, and replace the file."""
 
 import bz2
 import gzip
 import lzma
 import re
 import warnings
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from fewmax._app.activity import tracked
 from fewmax._errors import InputError, option
 from fewmax._io.files import committing, locked_file, real_path, saving
-from fewmax._io.policy import check_replaceable, refuse_foreign_files
+from fewmax._io.policy import check_replaceable
 from fewmax.text.reader import Source
 from fewmax.text.vocabulary import refuse_long_tokens
-from fewmax.vectors import fasttext, tokenizer_file
+from fewmax.vectors.formats import fasttext, tokenizer_file, word2vec
 from fewmax.vectors.model import Vectors
-from fewmax.vectors.ngrams import Floats
 from fewmax.vectors.settings import FORMATS
+from fewmax.vectors.store import Store
 
-NUMBERS_AT_ONCE = 1 << 16
 _UNWRITABLE = {
     "word2vec": re.compile("[ \t\r\n\0\ud800-\udfff]"),
     "fasttext": re.compile("[\0\ud800-\udfff]"),
@@ -51,36 +47,30 @@ def save(
     with locked_file(path := Path(file), "file"):
         check_replaceable(path, overwrite, "file")
         check_words(model.words)
-        if loses_subwords(format, path, bool(model.ngrams)):
-            warnings.warn(subwords_advice(path), stacklevel=2)
-        write(model, path, choose_format(format, path, bool(model.ngrams)), threads=1)
+        write(model.store, path, choose_format(format, path, bool(model.ngrams)), threads=1)
 
 
-def choose_format(wanted: str | None, path: Path, has_subwords: bool) -> str:
+def choose_format(wanted: str | None, path: Path, has_subwords: bool, strict: bool = False) -> str:
+    """A file name that would lose the subwords gets a warning, or with `strict` an error."""
     if wanted not in (None, *FORMATS):
         raise InputError(f"{option('format')} must be one of {', '.join(FORMATS)}; got {wanted!r}")
-    return wanted or ("fasttext" if has_subwords and _is_named_binary(path) else "word2vec")
-
-
-def loses_subwords(wanted: str | None, path: Path, has_subwords: bool) -> bool:
-    return wanted is None and has_subwords and not _is_named_binary(path)
-
-
-def subwords_advice(path: Path) -> str:
-    return (
+    if wanted or not has_subwords:
+        return wanted or "word2vec"
+    if _is_named_binary(path):
+        return "fasttext"
+    advice = (
         f"by its name, {path} is word2vec text, which has no vectors for unseen words. To keep the "
         f"subwords, end its name in .bin. To drop them, pass {option('format', 'word2vec')}"
     )
+    if strict:
+        raise InputError(advice)
+    warnings.warn(advice, stacklevel=3)
+    return "word2vec"
 
 
 def _is_named_binary(path: Path) -> bool:
     name = path.stem if path.suffix.lower() in _COMPRESSORS else path.name
     return name.lower().endswith(".bin")
-
-
-def check_tokenizer_file(path: Path, argument: str = "out") -> None:
-    if not tokenizer_file.is_ours(beside := tokenizer_file.beside(path)):
-        refuse_foreign_files([beside], argument)
 
 
 def check_words(words: list[str]) -> None:
@@ -108,54 +98,23 @@ def escaped(words: list[str], format: str) -> list[str]:
     return spelt
 
 
-def write(model: Vectors, path: Path, format: str, threads: int) -> None:
-    """Under `locked_file`. The vectors and their tokenizer's file are replaced together."""
+def write(store: Store, path: Path, format: str, threads: int) -> None:
+    """Call it under `locked_file`. The vectors and their tokenizer's file are replaced together."""
     compress = _COMPRESSORS.get(path.suffix.lower())
     home, beside = real_path(path), tokenizer_file.beside(path)
-    if model._splitting:
-        check_tokenizer_file(path, "file")
-    is_stale = not model._splitting and tokenizer_file.is_ours(beside)
+    is_stale = store.splitting.is_default and tokenizer_file.FORMAT.recognises(beside)
     with saving(f"the vectors in {path}"), ExitStack() as files:
         folder = files.enter_context(committing(home.parent, home.name))
-        if model._splitting:
-            tokenizer_file.write(model._splitting, folder / beside.name)
-        elif is_stale:  # an empty one says nothing, should a kill come before it is removed
+        if not store.splitting.is_default:
+            tokenizer_file.check_replaceable(path, "file")
+            tokenizer_file.FORMAT.write_json(folder / beside.name, asdict(store.splitting))
+        elif is_stale:  # an empty file is ignored, should a kill come before it is removed
             (folder / beside.name).touch()
         file = files.enter_context((folder / home.name).open("wb"))
         file = files.enter_context(compress(file)) if compress else file
         if format == "fasttext":
-            file.writelines(fasttext.encode(model))
+            file.writelines(fasttext.encode(store))
         else:
-            file.write(f"{len(model)} {model.dim}\n".encode())
-            file.writelines(_blocks(model, _binary if _is_named_binary(path) else _text, threads))
+            file.writelines(word2vec.encode(store, _is_named_binary(path), threads))
     if is_stale:
         beside.unlink()
-
-
-def _blocks(
-    model: Vectors, encode: Callable[[list[str], Floats], bytes], threads: int
-) -> Iterator[bytes]:
-    rows = max(1, NUMBERS_AT_ONCE // model.dim)
-    starts, turn = range(0, len(model), rows), 8 * threads
-
-    def block(start: int) -> bytes:
-        part = slice(start, start + rows)
-        return encode(model.words[part], fasttext.checked_rows(model._rows(part)))
-
-    with ThreadPoolExecutor(threads) as pool:
-        # In batches, to bound the memory in use.
-        for first in tracked("writing the rows", range(0, len(starts), turn)):
-            yield from pool.map(block, starts[first : first + turn])
-
-
-def _binary(words: list[str], matrix: Floats) -> bytes:
-    rows = zip(words, matrix, strict=True)
-    return b"".join([b"%b %b\n" % (word.encode(), row.data) for word, row in rows])
-
-
-def _text(words: list[str], matrix: Floats) -> bytes:
-    from fewmax.vectors.formats.decimals import MAX_NUMBER_BYTES, write_lines
-
-    spellings = np.frombuffer("".join(word + "\n" for word in words).encode(), np.uint8)
-    text = np.empty(len(spellings) + matrix.size * MAX_NUMBER_BYTES, np.uint8)
-    return text[: write_lines(spellings, matrix, text)].tobytes()

@@ -1,0 +1,1 @@
+"""Score vectors on sets of rated pairs and analogies, and read the files of those sets."""

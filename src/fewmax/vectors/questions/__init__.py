@@ -1,1 +1,0 @@
-"""The files that `evaluate` reads: rated pairs and analogies."""

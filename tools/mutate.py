@@ -156,7 +156,10 @@ FAULTS = {
         "_kernels/cpu/partition.py", "total += _exp(log_sums[n] - shift)", "pass", "head"
     ),
     "numba: the LSTM's cell gradient skips the forget gate": Fault(
-        "_kernels/cpu/lstm.py", "(f32(1) - gate), grad * gate", "(f32(1) - gate), grad", "lm_models"
+        "lm/networks/lstm_kernels.py",
+        "(f32(1) - gate), grad * gate",
+        "(f32(1) - gate), grad",
+        "lm_models",
     ),
     "numba: word2vec's NCE subtracts its offsets": Fault(
         "vectors/training/cpu/group.py", "home) + offset)", "home) - offset)", "vectors_kernel"

@@ -28,7 +28,7 @@ from fewmax.lm.rescoring.references import References
 from fewmax.lm.rescoring.rescorer import Rescorer
 from fewmax.lm.rescoring.word_error import gain_interval, word_errors
 from fewmax.lm.scoring.lines import MAX_LOG_SHARE, UnknownWords
-from fewmax.lm.scoring.numpy_scorer import NumpyScorer
+from fewmax.lm.scoring.numpy_scorer import open_scorer
 from fewmax.lm.storage.folder import read_description
 
 ROUNDS, COPIES = 3, (1, 2, 6)
@@ -51,7 +51,7 @@ class Lists:
     def with_scores(self, scores: np.ndarray) -> Hypotheses:
         first = np.concatenate([each.scores for each in self.utterances])
         words = np.array([len(text.split()) for text in self.texts], float)
-        return Hypotheses(first, scores, words, self.starts)
+        return Hypotheses(first_pass=first, model=scores, words=words, starts=self.starts)
 
     def rate(self, errors: np.ndarray) -> str:
         return f"{100 * errors.sum() / self.lengths.sum():.2f}"
@@ -81,7 +81,7 @@ def rescore(folder: Path, lists: Lists, *flags: str) -> tuple[float, np.ndarray]
 def tuned_flags(folder: Path, lists: Lists) -> tuple[str, ...]:
     description = read_description(folder)
     tokenizer = description.vocabulary.tokenizer(description.settings.tokenizer)
-    score_ids = NumpyScorer(folder, description, self_normalized=True).score_prefixes
+    score_ids = open_scorer(folder, description, self_normalized=True).score_prefixes
     rescorer = Rescorer(lists.utterances, description.vocabulary, tokenizer, score_ids)
     weight, penalty = tune(rescorer.score(lists.utterances), lists.errors, None, None)
     return "--weight", str(weight), "--word-penalty", str(penalty)

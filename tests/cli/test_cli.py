@@ -166,7 +166,10 @@ def test_the_demo_beats_the_unigram_model(fewmax, tmp_path, monkeypatch):
         r"perplexity +([\d.]+) \(the unigram model: ([\d.]+)", output
     ).groups()
     assert float(model) < 0.8 * float(unigram)
-    assert all(label in output for label in ("log Z", "× the full softmax", "def __init__ ("))
+    assert all(label in output for label in ("log Z", "def __init__ ("))
+    full, screened, nce = map(float, re.findall(r"× +([\d.]+)$", output, re.M))
+    assert screened == pytest.approx(full, abs=0.05)
+    assert nce > full
     assert max(map(len, output.splitlines())) <= 80
     suggested = [shlex.split(line) for line in re.findall(r"^  fewmax (.*)", output, re.M)]
     assert [words[1] for words in suggested] == ["predict", "generate", "train", "compare"]

@@ -110,7 +110,7 @@ def test_word_vectors_refuse_an_old_gpu_before_any_build(machine):
 def test_a_rank_opens_only_its_own_gpu(machine, monkeypatch, name, rank):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     monkeypatch.setenv("LOCAL_RANK", str(rank))
-    assert torchrun._own_device(name) == torch.device("cuda", rank)
+    assert torchrun._rank_device(name) == torch.device("cuda", rank)
     assert machine.opened == {rank}
 
 
@@ -121,5 +121,5 @@ def test_a_rank_opens_only_its_own_gpu(machine, monkeypatch, name, rank):
 def test_ranks_that_would_share_a_gpu_are_refused(machine, monkeypatch, name, ranks, message):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(ranks))
     with pytest.raises(InputError, match=message):
-        torchrun._own_device(name)
+        torchrun._rank_device(name)
     assert not machine.opened

@@ -16,7 +16,7 @@ from torch import nn
 from fewmax import InputError, lm
 from fewmax.lm.corpus import read_corpus
 from fewmax.lm.job import Job
-from fewmax.lm.scoring import inference
+from fewmax.lm.scoring import network_scorer, streams
 from fewmax.lm.settings import LOSSES
 from fewmax.lm.training.monitor import read_losses
 from fewmax.lm.training.trainer import Trainer
@@ -62,7 +62,7 @@ def test_the_defaults_suit_a_tiny_text_with_fewer_words_than_samples(tmp_path, t
 
 
 def test_evaluation_reads_one_stream(model, toy_model, tmp_path, monkeypatch):
-    monkeypatch.setattr(inference, "TOKENS_AT_ONCE", 7)
+    monkeypatch.setattr(streams, "TOKENS_AT_ONCE", 7)
     (tmp_path / "text").write_text("\n".join(LINES))
     log_probs, log_z = plain_pytorch(
         toy_model, [t for line in LINES for t in [*line.split(), "\n"]]
@@ -83,8 +83,8 @@ def test_evaluation_reads_one_stream(model, toy_model, tmp_path, monkeypatch):
 def test_each_line_is_scored_on_its_own(
     model, toy_model, toy_text, monkeypatch, options, tokens, lines
 ):
-    monkeypatch.setattr(inference, "TOKENS_AT_ONCE", tokens)
-    monkeypatch.setattr(inference, "LINES_AT_ONCE", lines)
+    monkeypatch.setattr(network_scorer, "TOKENS_AT_ONCE", tokens)
+    monkeypatch.setattr(network_scorer, "LINES_AT_ONCE", lines)
     mean_log_z = model.evaluate(toy_text / "valid.txt").log_z_mean
     for line, result in zip(LINES, model.score(iter(LINES), **options), strict=True):
         log_probs, log_z = plain_pytorch(toy_model, [*line.split(), "\n"])

@@ -9,7 +9,7 @@ import pytest
 
 from fewmax import InputError, lm
 from fewmax.cli.recommendation import recommend
-from fewmax.lm.training import comparison, plots
+from fewmax.lm.training import monitor, plots
 
 SMALL = lm.Settings(dim=16, epochs=1, learning_rate=0.02, dropout=0.0)
 
@@ -17,16 +17,14 @@ SMALL = lm.Settings(dim=16, epochs=1, learning_rate=0.02, dropout=0.0)
 @pytest.fixture
 def ticking(monkeypatch):
     """Each step takes a second."""
-    monkeypatch.setattr(
-        comparison, "time", SimpleNamespace(perf_counter=itertools.count().__next__)
-    )
+    monkeypatch.setattr(monitor, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
 
 
 def test_each_run_is_that_of_train_and_only_some_scores_are_probabilities(toy_text):
     files = {"text": toy_text / "train.txt", "valid": toy_text / "valid.txt"}
     full, nce, corrected, raw, sampled = lm.compare(**files, settings=SMALL, samples=[8])
     alone = lm.train(**files, settings=dataclasses.replace(SMALL, samples=8))
-    assert nce.validation == alone.evaluate(files["valid"])
+    assert vars(nce.validation).items() <= vars(alone.evaluate(files["valid"])).items()
     assert nce.curve[-1][1] == pytest.approx(nce.validation.perplexity)
     assert (full.samples, sampled.samples, full.seconds_to_softmax <= full.seconds) == (
         None,
@@ -111,32 +109,42 @@ FULL = outcome("softmax", None, 100, match=60)
 CASES = {
     "better in the same time": (
         [FULL, outcome("nce", 64, 90, match=20), outcome("nce", 256, 80, match=20)],
-        ["--loss nce --samples 256 ", "80.0 against 100.0", "matches 3.0 times as fast"],
+        [
+            "with --loss nce --samples 256 ",
+            "80.0 against 100.0 for --loss softmax, which takes 3.0 t",
+        ],
     ),
     "nearly as good, and sooner": (
         [FULL, outcome("nce", 64, 130, 2), outcome("nce", 256, 102, 4)],
-        ["--loss nce --samples 256 ", "102.0 against 100.0", "gets there 15 times as fast"],
+        ["with --loss nce --samples 256 ", "102.0 against 100.0", "takes 15.0 times as long"],
     ),
     "no better": (
         [FULL, outcome("nce", 64, 99, match=54)],
-        ["--loss softmax Sampling does not pay", "99.0 against 100.0"],
+        ["with --loss softmax ", "100.0 against 99.0", "about as long. Sampling does not pay"],
     ),
-    "worse in the same time": ([FULL, outcome("nce", 64, 120)], ["--loss softmax Sampling does"]),
+    "worse in the same time": (
+        [FULL, outcome("nce", 64, 120)],
+        ["with --loss softmax ", "not pay"],
+    ),
     "worse, but sooner": (
         [FULL, outcome("nce", 64, 120, 6)],
-        ["--loss softmax The best", "120.0 against 100.0, though it is 10 times as fast"],
+        ["with --loss softmax ", "100.0 against 120.0", "0.10 times as long. If time matters"],
     ),
     "overfitted": (
         [FULL, outcome("nce", 64, 300, match=6, best=90)],
         ["overfitting", "--loss nce --samples 64 ", "90.0 against 100.0"],
     ),
     "an early match with a poor full softmax does not outweigh perplexity": (
-        [FULL, outcome("nce", 64, 51, match=2), outcome("negative-sampling", 64, 50, match=4)],
-        ["--loss negative-sampling --samples 64 ", "50.0 against 100.0"],
+        [FULL, outcome("nce", 64, 51, match=2), outcome("sampled-softmax", 64, 50, match=4)],
+        ["--loss sampled-softmax --samples 64 ", "50.0 against 100.0"],
     ),
     "a choice that is not the best says why": (
         [FULL, outcome("nce", 64, 101, 3), outcome("nce", 999, 99, 6, match=6)],
-        ["--samples 64 ", "20 times as fast", "best sampled run, 101.0 against 99.0, and 2.0"],
+        [
+            "with --loss nce --samples 64 ",
+            "20.0 times as long",
+            "99.0 for --loss nce --samples 999, which takes 2.0",
+        ],
     ),
     "no full softmax": (
         [outcome("nce", 64, 120), outcome("sampled-softmax", 64, 110)],
@@ -144,7 +152,7 @@ CASES = {
     ),
     "a smaller k will do": (
         [outcome("nce", 64, 101, 10), outcome("nce", 999, 100, 20)],
-        ["--samples 64 ", "best sampled run, 101.0 against 100.0", "2.0 times as fast"],
+        ["with --loss nce --samples 64 ", "101.0 against 100.0", "2.0 times as long"],
     ),
     "negative sampling is NCE again, or no model of the text": (
         [
@@ -152,11 +160,11 @@ CASES = {
             outcome("negative-sampling", 8, 50, corrected=False),
             outcome("nce", 64, 100),
         ],
-        ["--loss nce --samples 64 ", "the only run"],
+        ["--loss nce --samples 64 ", "64 Add softmax"],
     ),
     "the full softmax diverged": (
         [outcome("softmax", None, None), outcome("nce", 64, 100)],
-        ["--loss nce", "The full softmax diverged"],
+        ["--loss nce", "Lower --learning-rate"],
     ),
     "only the full softmax": ([FULL, outcome("nce", 8, None)], ["--loss softmax No sampled run"]),
 }

@@ -12,7 +12,7 @@ import torch
 from tiny_networks import SETTINGS, WORDS, each_network, random_network
 
 from fewmax import lm
-from fewmax.lm.scoring import decoding, numpy_scorer
+from fewmax.lm.scoring import numpy_scorer
 from fewmax.lm.scoring.network_scorer import NetworkScorer
 from fewmax.lm.storage.folder import read_description
 
@@ -78,13 +78,13 @@ def alike_lines():
 @each_network
 def test_the_tree_gives_the_scores_of_whole_lines(settings, tmp_path, monkeypatch):
     model, (_, ids) = random_model(settings), alike_lines()
-    monkeypatch.setattr(decoding.NetworkStepper, "lines_at_once", 25)
+    monkeypatch.setattr(NetworkScorer, "lines_at_once", 25)
     monkeypatch.setattr(numpy_scorer, "LINES_AT_ONCE", 4)
     lm.save(model, tmp_path)
     for exact in (True, False):
         scorers = [model._id_scorer(exact, self_normalized=not exact)]
-        if numpy_scorer.supports(settings, "cpu"):
-            scorers += [numpy_scorer.NumpyScorer(tmp_path, read_description(tmp_path), not exact)]
+        if settings.model != "transformer":
+            scorers += [numpy_scorer.open_scorer(tmp_path, read_description(tmp_path), not exact)]
         for scorer in scorers:
             assert scorer.score_prefixes(ids) == pytest.approx(
                 scorers[0].score_lines(ids), abs=1e-5
@@ -94,7 +94,7 @@ def test_the_tree_gives_the_scores_of_whole_lines(settings, tmp_path, monkeypatc
 def test_each_distinct_prefix_is_run_once():
     network, (lines, ids), sizes = random_network(SETTINGS[0]), alike_lines(), []
     network.register_forward_hook(lambda _, inputs, __: sizes.append(inputs[0].numel()))
-    NetworkScorer(network, None).score_prefixes(ids)
+    NetworkScorer(network, "nce", exact=False, self_normalized=True).score_prefixes(ids)
     prefixes = {tuple(line[:length]) for line in lines for length in range(len(line) + 1)}
     assert sum(sizes) == len(prefixes) < len(ids) / 2
 

@@ -115,9 +115,10 @@ def espnet_1(folder):
 )
 def test_each_tools_list_gives_the_same(toy_model, tmp_path, fewmax, form):
     source = form(tmp_path)
-    for name, texts, scores in read_nbest(source, "utf-8", None):
-        assert [" ".join(text.split()) for text in texts] == [text for _, text in LISTS[name]]
-        assert scores == pytest.approx([score for score, _ in LISTS[name]])
+    for utterance in read_nbest(source, "utf-8", None):
+        scores, texts = zip(*LISTS[utterance.name], strict=True)
+        assert [" ".join(text.split()) for text in utterance.texts] == list(texts)
+        assert utterance.scores == pytest.approx(scores)
     assert fewmax("lm", "rescore", toy_model, source, *WEIGHTS) == (BEST, "")
 
 
@@ -178,6 +179,9 @@ def test_a_beam_gives_up_what_only_a_later_word_would_save(toy_model, tmp_path, 
     assert "--beam must be" in fewmax(*command, "--beam", "nan", status=1).err
 
 
+START = np.zeros((1, 2), int)
+
+
 class TableStepper:
     """A state is the last two tokens, and a table has the scores that follow them."""
 
@@ -185,9 +189,6 @@ class TableStepper:
 
     def __init__(self, table):
         self.table, self.steps = table, 0
-
-    def start(self, ids):
-        return np.zeros((1, 2), int)
 
     def score(self, states, rows, tokens):
         return self.table[(*states[rows].T, tokens)]
@@ -207,7 +208,7 @@ def test_a_beam_of_0_is_exact_for_a_bigram_and_always_leaves_a_line(is_bigram):
     whole, pruned = (TableStepper(np.broadcast_to(table, (4, 4, 4))) for _ in range(2))
     beam = Beam(ids, bounds, utterances, leads, 0.0)
     expected, found = (
-        leads + np.add.reduceat(score_prefixes(stepper, 0, ids, each), bounds[:-1])
+        leads + np.add.reduceat(score_prefixes(stepper, START, 0, ids, each), bounds[:-1])
         for stepper, each in ((whole, None), (pruned, beam))
     )
     assert pruned.steps < whole.steps
@@ -236,7 +237,7 @@ def test_a_beam_never_leaves_the_choice_to_a_hopeless_line():
     ids, leads = np.concatenate([[0], *lines]), np.tile([0.0, 0.0, -1000.0], 300)
     bounds, stepper = np.flatnonzero(ids == 0), TableStepper(-chance.exponential(5, (5, 5, 5)))
     beam = Beam(ids, bounds, np.arange(300).repeat(3), leads, 1.0)
-    totals = leads + np.add.reduceat(score_prefixes(stepper, 0, ids, beam), bounds[:-1])
+    totals = leads + np.add.reduceat(score_prefixes(stepper, START, 0, ids, beam), bounds[:-1])
     totals[beam.is_dropped] = -np.inf
     assert set(totals.reshape(-1, 3).argmax(1)) == {0, 1}
 
@@ -273,7 +274,9 @@ def test_tuning_finds_a_planted_weight_at_any_scale():
     generator = np.random.default_rng(0)
     first, model, words = generator.normal(size=(3, 5000))
     for scale in (0.1, 1, 20):
-        hypotheses = Hypotheses(scale * first, model, words, np.arange(0, 5000, 10))
+        hypotheses = Hypotheses(
+            first_pass=scale * first, model=model, words=words, starts=np.arange(0, 5000, 10)
+        )
         errors = np.ones(5000)
         errors[hypotheses.best(0.5 * scale, -scale)] = 0
         planted = pytest.approx((0.5 * scale, -scale), rel=0.05)
@@ -290,12 +293,22 @@ def test_the_default_weight_follows_the_scale_and_is_0_for_a_useless_model():
     truth, first, more_noise = truth[order], first[order], more_noise[order]
     weights = []
     for scale in (1, 100):
-        hypotheses = Hypotheses(scale * first, truth + 4 * more_noise, 0 * first, starts)
+        hypotheses = Hypotheses(
+            first_pass=scale * first, model=truth + 4 * more_noise, words=0 * first, starts=starts
+        )
         weights.append(weight := cautious_weight(hypotheses))
         assert truth[hypotheses.best(weight, 0)].mean() > truth[starts].mean()
     assert weights[1] == pytest.approx(100 * weights[0], rel=0.01)
-    assert cautious_weight(Hypotheses(first, more_noise, 0 * first, starts)) < weights[0] / 5
-    assert cautious_weight(Hypotheses(first, -first, 0 * first, starts)) == 0
+    assert (
+        cautious_weight(
+            Hypotheses(first_pass=first, model=more_noise, words=0 * first, starts=starts)
+        )
+        < weights[0] / 5
+    )
+    assert (
+        cautious_weight(Hypotheses(first_pass=first, model=-first, words=0 * first, starts=starts))
+        == 0
+    )
 
 
 @given(*[st.lists(st.sampled_from("abc"), max_size=80)] * 2)
@@ -402,7 +415,7 @@ def test_a_list_in_another_case_is_scored_in_the_models(tmp_path, tokenizer, has
     model, lines = lm.train(tmp_path / "text", settings=settings), text.splitlines()[:9]
     score_ids = model._id_scorer(exact=True, self_normalized=False).score_prefixes
     for spell, fold_case in [(str.upper, False), (str.lower, False), (str.title, True)]:
-        batch = [Utterance("u", list(map(spell, lines)), [0.0] * 9)]
+        batch = [Utterance(name="u", texts=list(map(spell, lines)), scores=[0.0] * 9)]
         chooser = rescorer.Rescorer(
             batch, model._vocabulary, model._tokenizer, score_ids, fold_case
         )

@@ -16,7 +16,7 @@ from lm_runs import ctrl_c_at, saved
 
 from fewmax import InputError, lm
 from fewmax._io import archive
-from fewmax.lm.scoring import inference
+from fewmax.lm.scoring import streams
 from fewmax.lm.storage.folder import CHECKPOINT, FILES
 from fewmax.lm.training import run
 
@@ -135,12 +135,12 @@ def test_ctrl_c_does_not_wait_for_a_long_validation(train, tmp_path, monkeypatch
     parts = itertools.count()
 
     def interrupted(*arguments):
-        for part in inference.score_stream(*arguments):
+        for part in streams.score_stream(*arguments):
             next(parts)
             signal.raise_signal(signal.SIGINT)
             yield part
 
-    monkeypatch.setattr(inference, "TOKENS_AT_ONCE", 5)
+    monkeypatch.setattr(streams, "TOKENS_AT_ONCE", 5)
     with monkeypatch.context() as patch:
         patch.setattr(run, "score_stream", interrupted)
         with pytest.raises(KeyboardInterrupt):

@@ -207,11 +207,12 @@ def model_case(folder, chance):
     else:
         mutate_tensors(path, chance)
     lines = ["the café is hot", "", "<s> [noise] <unk> xq \ud800 </s>"]
-    if numpy_scorer.supports((description := model_files.read_description(folder)).settings, "cpu"):
+    description = model_files.read_description(folder)
+    if id_scorer := numpy_scorer.open_scorer(folder, description):
         scorer = TextScorer(
             description.vocabulary.tokenizer(description.settings.tokenizer), description.vocabulary
         )
-        scorer.score(lines, numpy_scorer.NumpyScorer(folder, description).score_lines)
+        scorer.score(lines, id_scorer.score_lines)
     model = lm.load(folder, device="cpu")
     model.score(lines)
     model.predict("the")

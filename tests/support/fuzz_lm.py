@@ -17,7 +17,7 @@ from fewmax.lm.lexicon import Lexicon
 from fewmax.lm.reading import Reading
 from fewmax.lm.rescoring.lists import read_nbest
 from fewmax.lm.rescoring.rescorer import Rescorer
-from fewmax.lm.scoring.numpy_scorer import NumpyScorer
+from fewmax.lm.scoring.numpy_scorer import open_scorer
 from fewmax.lm.storage.folder import read_description
 
 MODEL = fuzz.SAMPLES / "lm-format-2/lstm"
@@ -67,7 +67,7 @@ def damaged(text, chance):
 def open_model():
     description = read_description(MODEL)
     tokenizer = description.vocabulary.tokenizer(description.settings.tokenizer)
-    return description.vocabulary, tokenizer, NumpyScorer(MODEL, description, True).score_prefixes
+    return description.vocabulary, tokenizer, open_scorer(MODEL, description, True).score_prefixes
 
 
 def nbest_case(folder, chance):

@@ -12,9 +12,9 @@ Item = TypeVar("Item")
 
 @dataclass(eq=False)
 class Activity:
-    """Another thread reads it, and calls `fraction` for the share that is done.
+    """A piece of long work. The status thread calls `fraction` for the share that is done.
 
-    One that `may_wait` reads from a person or a pipe, so an idle process is no news.
+    Work that `may_wait` reads from a terminal or a pipe, so no status is shown while it is idle.
     """
 
     what: str
@@ -28,7 +28,7 @@ _open: list[Activity] = []
 
 
 def current() -> list[Activity]:
-    """The oldest first."""
+    """The open activities, oldest first."""
     return _open.copy()
 
 
@@ -52,7 +52,7 @@ def tracked(what: str, items: Sequence[Item]) -> Iterator[Item]:
 
 
 def reading(name: str, file: IO[Any]) -> AbstractContextManager[Activity]:
-    """By the descriptor's position, which costs the reader nothing, and suits compressed files."""
+    """Track a read by the descriptor's position, which is free, and suits compressed files."""
 
     def fraction() -> float | None:
         try:

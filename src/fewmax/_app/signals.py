@@ -34,7 +34,7 @@ class DeferredSignals:
             self.__exit__(None)
             self.__enter__()
 
-    def _hold(self, number: int, frame: object) -> None:
+    def _hold(self, number: int, _frame: object) -> None:
         is_second, self.pending = self.pending is not None, number
         if is_second:
             self.deliver()

@@ -59,7 +59,7 @@ def _skip_last_collection() -> None:
         gc.freeze()
 
 
-def _show_warning(message: Warning | str, *place: object) -> None:
+def _show_warning(message: Warning | str, *_place: object) -> None:
     note(f"fewmax: warning: {printable(' '.join(str(message).splitlines()))}")
 
 
@@ -70,7 +70,7 @@ def main() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     gc.set_threshold(100_000)  # frequent collections take a third of the time of imports
     atexit.register(_skip_last_collection)
-    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))  # to clean up
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # to clean up
     try:
         with naming_flags(), warnings.catch_warnings():
             warnings.showwarning = _show_warning  # type: ignore[assignment]

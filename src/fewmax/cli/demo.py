@@ -11,7 +11,7 @@ from typer import Option
 
 from fewmax._app.activity import doing
 from fewmax.cli.options import Device, Overwrite
-from fewmax.cli.output import describe_log_z, note, printable
+from fewmax.cli.output import describe_log_z, note, print_table, printable
 
 
 def demo(
@@ -25,21 +25,21 @@ def demo(
     from fewmax._app.devices import resolve_device
     from fewmax.cli.progress import LanguageModelDisplay
     from fewmax.lm.storage.folder import check_replaceable
-    from fewmax.lm.training.demo import PROMPTS, SETTINGS, training_speeds, write_standard_library
+    from fewmax.lm.training.demo import PROMPTS, SETTINGS, try_heads, write_standard_library
     from fewmax.lm.training.start import train
 
     if out:  # `train` would suggest --resume, which this command lacks
         check_replaceable(out, overwrite)
     with tempfile.TemporaryDirectory() as scratch:
-        text = Path(scratch, "standard-library.txt")
+        text, folder = Path(scratch, "standard-library.txt"), out or Path(scratch, "model")
         write_standard_library(text, characters)
         with LanguageModelDisplay(SETTINGS.tokenizer) as display:
             model = train(
-                text, out, settings=SETTINGS, device=device, overwrite=overwrite, report=display
+                text, folder, settings=SETTINGS, device=device, overwrite=overwrite, report=display
             )
-        note("Timing a few steps of the same model under the full softmax.")
+        note("Timing a few steps of the same model with other heads.")
         with doing("timing"):
-            sampled, full = training_speeds(text, model.settings, resolve_device(device))
+            trials = list(try_heads(text, folder, resolve_device(device)))
 
     # Before any result is printed, since the first prediction may announce a compilation.
     predictions = {prompt: model.predict(prompt, top=3) for prompt in PROMPTS}
@@ -49,8 +49,17 @@ def demo(
         f"  exact perplexity  {validation.perplexity:,.1f} "
         f"(the unigram model: {start.unigram_perplexity:,.1f}; {start.vocabulary_size:,} words)\n"
         f"  log Z             {describe_log_z(validation)} (0 for a model that normalises itself)\n"
-        f"  speed-up          {sampled / full:.1f}× the full softmax "
-        f"({sampled:,.0f} against {full:,.0f} tokens/s)\n"
+    )
+    full_speed = trials[0].tokens_per_second
+    rows = []
+    for trial in trials:
+        speed = trial.tokens_per_second
+        figures = f"{speed:,.0f}", f"{speed / full_speed:.1f}×", f"{trial.loss:.2f}"
+        rows.append([f"  {trial.name}", *figures])
+    print_table(["The same steps with", "tokens/s", "speed-up", "training loss"], rows)
+    print(
+        "  Head(d, V) is a one-line change: it needs no counts, and its loss is the\n"
+        "  cross-entropy. NCE draws by word counts, and its loss is another quantity.\n"
         "\nWhat it expects after"
     )
     for prompt, likeliest in predictions.items():
@@ -62,17 +71,20 @@ def demo(
 
 
 def _next_commands(out: Path | None) -> list[tuple[str, str]]:
-    own = [
+    general = [
         ("lm train corpus.txt --out model", "train on your own text, a sentence to a line"),
         ("lm compare corpus.txt --out comparison", "see which loss suits that text"),
     ]
     if out is None:
-        return [("demo --out demo-model", "run this again, and keep the model to play with"), *own]
+        return [
+            ("demo --out demo-model", "run this again, and keep the model to play with"),
+            *general,
+        ]
     folder = shlex.quote(str(out))
     return [
         (f'lm predict {folder} "with open ("', "ask this model for the next word"),
         (f'lm generate {folder} "def" --lines 5', "let it write"),
-        *own,
+        *general,
     ]
 
 

@@ -90,7 +90,7 @@ def score(
     from fewmax.lm.scoring.lines import TextScorer
     from fewmax.lm.spelling import refuse_unknown_text
 
-    reading = Reading(encoding, field, ids, verbatim)
+    reading = Reading(encoding=encoding, field=field, ids=ids, verbatim=verbatim)
     if not verbatim and is_nbest_folder(Path(file)):
         raise InputError(f"{file} holds an n-best list, which `fewmax lm rescore` reads")
     description = describe(folder)

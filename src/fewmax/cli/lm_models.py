@@ -30,9 +30,16 @@ def open_scorer(
 ) -> "NumpyScorer | NetworkScorer":
     from fewmax.lm.scoring import numpy_scorer
 
-    if not exact and numpy_scorer.supports(description.settings, device):
-        return numpy_scorer.NumpyScorer(folder, description, self_normalized)
-    return lm.load(folder, device=device)._id_scorer(exact, self_normalized)
+    uses_numpy = not exact and device in ("auto", "cpu")
+    if uses_numpy and (scorer := numpy_scorer.open_scorer(folder, description, self_normalized)):
+        return scorer
+    from fewmax._app.devices import resolve_device
+    from fewmax.lm.model import load_network
+    from fewmax.lm.scoring.network_scorer import NetworkScorer
+
+    network = load_network(folder, description).to(resolve_device(device))
+    loss = description.settings.loss
+    return NetworkScorer(network, loss, exact=exact, self_normalized=self_normalized)
 
 
 def describe(folder: Path) -> "Description":

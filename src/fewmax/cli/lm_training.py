@@ -1,6 +1,6 @@
 """`fewmax lm train` and `fewmax lm compare`."""
 
-from functools import partial
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated
 
@@ -15,6 +15,7 @@ from fewmax.cli.options import Device, Encoding, Field, Overwrite, Resume, setti
 from fewmax.cli.output import describe_log_z, figure, note, paragraph, print_table, printable
 from fewmax.cli.progress import ComparisonDisplay, LanguageModelDisplay
 from fewmax.cli.recommendation import recommend
+from fewmax.lm.results import label
 from fewmax.lm.settings import COMPARED_LOSSES, COMPARED_SAMPLES, LOSSES, MODELS
 from fewmax.lm.training import plots
 from fewmax.text.tokenizers import TOKENIZERS
@@ -53,7 +54,8 @@ MODEL_HELP = {
     lm.Settings,
     loss=f"One of {', '.join(LOSSES)}.",
     samples="Noise words in a step, k.",
-    hard_negatives="Also draw, for each token, rare words that the model finds likely there.",
+    hard_negatives="Screen: draw each token's noise words from the model's own probabilities. "
+    "Steps are slower, so it pays only where text is scarcer than time.",
     bfloat16="Multiply in bfloat16 inside the network: faster where the hardware has it.",
     epochs=f"Passes over the text. {BY_SIZE}",
     patience="Stop early after this many epochs without a better model; 0 never does. "
@@ -91,32 +93,32 @@ def train(
         from fewmax.lm.training.adaptation import INHERITED, inherit_settings
 
         sources = {name: invocation.get_parameter_source(name) for name in INHERITED}
-        typed = [name for name, each in sources.items() if each and each.name != "DEFAULT"]
+        typed = [name for name, source in sources.items() if source and source.name != "DEFAULT"]
         settings = inherit_settings(init, settings, typed)
-    run = partial(
-        lm.train,
-        files,
-        out,
-        valid=valid,
-        settings=settings,
-        init=init,
-        vocab=vocab,
-        user_dict=user_dict,
-        encoding=encoding,
-        field=field,
-        ids=ids,
-        verbatim=verbatim,
-        device=device,
-        resume=resume,
-        overwrite=overwrite,
-        checkpoint_minutes=checkpoint_minutes,
-        distributed=launched_rank() is not None,
-    )
-    if launched_rank():
-        run()
+    is_shown = not launched_rank()  # only the first rank prints
+    display = LanguageModelDisplay(settings.tokenizer, resume, out)
+    with display if is_shown else nullcontext():
+        lm.train(
+            files,
+            out,
+            valid=valid,
+            settings=settings,
+            init=init,
+            vocab=vocab,
+            user_dict=user_dict,
+            encoding=encoding,
+            field=field,
+            ids=ids,
+            verbatim=verbatim,
+            device=device,
+            resume=resume,
+            overwrite=overwrite,
+            checkpoint_minutes=checkpoint_minutes,
+            report=display,
+            distributed=launched_rank() is not None,
+        )
+    if not is_shown:
         return
-    with LanguageModelDisplay(settings.tokenizer, resume, out) as display:
-        run(report=display)
     best = display.best
     print(
         f"saved epoch {best.epoch} in {printable(str(out))}: validation perplexity "
@@ -210,7 +212,7 @@ def _row(outcome: lm.Outcome) -> list[str]:
     if validation and len(log_z := describe_log_z(validation)) > 16:
         log_z = f"{validation.log_z_mean:+.1e} ± {validation.log_z_std:.0e}"
     return [
-        outcome._label.replace("negative sampling", "NS"),
+        label(outcome).replace("negative sampling", "NS"),
         figure(outcome.samples, 0, 9),
         figure(validation.perplexity, 1, 10) if validation else "diverged",
         figure(outcome.seconds, 1, 7),

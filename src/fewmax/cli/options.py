@@ -47,10 +47,10 @@ def settings_as_flags(kind: Any, **helps: str) -> Callable[[Command], Command]:
             command(settings=kind(**{name: values.pop(name) for name in helps}), **values)
 
         parameters = list(signature(command).parameters.values())
-        place = [each.name for each in parameters].index("settings")
+        place = [parameter.name for parameter in parameters].index("settings")
         parameters[place : place + 1] = flags
         vars(run)["__signature__"] = Signature(parameters)
-        run.__annotations__ = {each.name: each.annotation for each in parameters}
+        run.__annotations__ = {flag.name: flag.annotation for flag in parameters}
         return run
 
     return decorate

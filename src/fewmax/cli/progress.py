@@ -28,7 +28,7 @@ def announcing_compilation() -> Iterator[None]:
 
     log = logging.getLogger("fewmax")
 
-    def announce(record: object) -> bool:
+    def announce(_record: object) -> bool:
         log.setLevel(logging.NOTSET)
         note("compiling the kernels, which later runs find on disk")
         return False
@@ -42,14 +42,16 @@ def announcing_compilation() -> Iterator[None]:
         log.removeFilter(announce)
 
 
-def _fitted(message: str) -> None:
+def _wrap_on_a_terminal(message: str) -> None:
     """A terminal would break a long line inside a word. A log keeps it whole."""
     for line in message.splitlines():
         (paragraph if status.is_on_a_terminal() else note)(line)
 
 
 class _Display:
-    _note = staticmethod(_fitted)
+    """What the displays of training share. Use one as a context manager, around the run."""
+
+    _note = staticmethod(_wrap_on_a_terminal)
 
     def __init__(self, tokenizer: str, resume: bool = False) -> None:
         self._is_automatic, self._resume = tokenizer == "auto", resume

@@ -1,126 +1,95 @@
 """What a comparison's figures say to do, in a few plain sentences."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from fewmax import lm
 from fewmax.cli.output import figure
+from fewmax.lm.results import lowest_perplexity
 
 CLOSE = 1.03  # perplexities within this ratio count as equal
-FASTER = 1.25  # and times do, within this one
+FASTER = 1.25  # times within this ratio count as equal
 OVERFITTED = (
     "Some runs were better earlier, so the table shows overfitting more than the losses. Lower "
     "--seconds or --epochs, or raise --dropout. What follows goes by each run's best point."
 )
 
 
-class _Run(NamedTuple):
-    outcome: lm.Outcome
+@dataclass(frozen=True, kw_only=True)
+class _Run:
+    """`cost` is the time to the full softmax's perplexity, or else the run's own `seconds`."""
+
+    flags: str
+    is_sampled: bool
     perplexity: float
     seconds: float
-
-    @property
-    def flags(self) -> str:
-        k = self.outcome.samples
-        return f"--loss {self.outcome.loss}" + ("" if k is None else f" --samples {k}")
-
-    @property
-    def cost(self) -> float:
-        """The time to the full softmax's perplexity, or else to its own."""
-        return self.outcome.seconds_to_softmax or self.seconds
+    cost: float
 
 
 def recommend(outcomes: Sequence[lm.Outcome]) -> list[str]:
     """Paragraphs. The choice is the quickest of the runs that are close to the best perplexity."""
-    usable = [each for each in outcomes if each.corrected and each.validation]
+    usable = [outcome for outcome in outcomes if outcome.corrected and outcome.validation]
     if not usable:
         return ["Recommendation: lower --learning-rate, since every run diverged."]
-    usable = [each for each in usable if not any(_repeats(each, other) for other in usable)]
-    overfits = all(each.curve for each in usable) and any(
-        each.curve[-1][1] > CLOSE * each._lowest for each in usable
+    # With log Q added back, negative sampling is NCE, but for rounding.
+    nce_sizes = {outcome.samples for outcome in usable if outcome.loss == "nce"}
+    usable = [x for x in usable if not (x.loss == "negative-sampling" and x.samples in nce_sizes)]
+    overfits = all(outcome.curve for outcome in usable) and any(
+        outcome.curve[-1][1] > CLOSE * lowest_perplexity(outcome) for outcome in usable
     )
-    runs = sorted((_measure(each, overfits) for each in usable), key=lambda run: run.perplexity)
-    full = next((run for run in runs if run.outcome.samples is None), None)
-    sampled = [run for run in runs if run is not full]
+    runs = sorted((_measure(outcome, overfits) for outcome in usable), key=lambda x: x.perplexity)
+    full = next((run for run in runs if not run.is_sampled), None)
     choice = _choose(runs, full)
-
-    if full is None:
-        has_diverged = any(each.samples is None for each in outcomes)
-        reason = _among_sampled(choice, runs) + (
-            " The full softmax diverged, so lower --learning-rate to see whether sampling pays."
-            if has_diverged
-            else " Add softmax to --loss to see whether sampling pays."
+    best_other = next((run for run in runs if run.is_sampled and run is not choice), None)
+    others = [_compare(choice, run) for run in (full, best_other) if run and run is not choice]
+    opening = f"Its perplexity is {figure(choice.perplexity, 1, 10)} against "
+    reasons = [opening + ", and ".join(others) + "."] if others else []
+    if choice is full and best_other:
+        is_slower = choice.cost > FASTER * best_other.cost
+        reasons.append(
+            "If time matters, try a larger --samples, or more --epochs for the sampled loss."
+            if is_slower
+            else "Sampling does not pay here."
         )
-    elif choice is not full:
-        reason = _for_sampling(choice, full)
-        reason += "" if choice is sampled[0] else f" {_among_sampled(choice, sampled)}"
-    elif sampled:
-        reason = _for_the_full_softmax(full, sampled[0])
-    else:
-        reason = "No sampled run finished, so there is nothing to compare it with."
+    elif full is None:
+        has_diverged = any(outcome.samples is None for outcome in outcomes)
+        step = "Lower --learning-rate" if has_diverged else "Add softmax to --loss"
+        reasons.append(f"{step} to see whether sampling beats the full softmax.")
+    reason = " ".join(reasons) or "No sampled run finished, so there is nothing to compare it with."
     return [OVERFITTED] * overfits + [f"Recommendation: train with {choice.flags}", reason]
 
 
-def _repeats(outcome: lm.Outcome, nce: lm.Outcome) -> bool:
-    """On the same steps, negative sampling with log Q added back is NCE, but for rounding."""
+def _measure(outcome: lm.Outcome, at_its_best: bool) -> _Run:
+    """Training keeps the best epoch, so a run that overfits is judged by its best point."""
     assert outcome.validation
-    assert nce.validation
-    is_pair = (outcome.loss, nce.loss, outcome.samples) == ("negative-sampling", "nce", nce.samples)
-    return is_pair and 1.001 * outcome.validation.perplexity > nce.validation.perplexity
+    seconds, perplexity = outcome.seconds, outcome.validation.perplexity
+    if at_its_best:
+        seconds, perplexity = min(outcome.curve, key=lambda point: point[1])
+    k = outcome.samples
+    return _Run(
+        flags=f"--loss {outcome.loss}" + (f" --samples {k}" if k else ""),
+        is_sampled=outcome.loss != "softmax",
+        perplexity=perplexity,
+        seconds=seconds,
+        cost=outcome.seconds_to_softmax or seconds,
+    )
 
 
 def _choose(runs: list[_Run], full: _Run | None) -> _Run:
     """`runs` has the lowest perplexity first. A tie goes to the full softmax, which is exact."""
     close = [run for run in runs if run.perplexity <= CLOSE * runs[0].perplexity]
-    if not (sampled := [run for run in close if run is not full]):
+    if not (sampled := [run for run in close if run.is_sampled]):
         return runs[0]
     least = min(run.seconds for run in sampled)
     best = next(run for run in sampled if run.seconds <= FASTER * least)
     return full if full and full in close and full.cost <= FASTER * best.cost else best
 
 
-def _measure(outcome: lm.Outcome, at_its_best: bool) -> _Run:
-    """Training keeps the best epoch, so the end of a run that overfits is beside the point."""
-    if at_its_best:
-        seconds, perplexity = min(outcome.curve, key=lambda point: point[1])
-        return _Run(outcome, perplexity, seconds)
-    assert outcome.validation
-    return _Run(outcome, outcome.validation.perplexity, outcome.seconds)
-
-
-def _beside(run: _Run, other: _Run) -> str:
-    return f"{figure(run.perplexity, 1, 10)} against {figure(other.perplexity, 1, 10)}"
-
-
-def _times(ratio: float) -> str:
-    return f"{figure(ratio, 1, 3 if ratio < 1000 else 7)} times"
-
-
-def _among_sampled(choice: _Run, runs: list[_Run]) -> str:
-    if len(runs) == 1:
-        return "It is the only run to choose from."
-    if choice is runs[0]:
-        return f"It has the lowest perplexity, {_beside(choice, runs[1])} for the next best."
+def _compare(choice: _Run, other: _Run) -> str:
+    is_among_sampled = choice.is_sampled and other.is_sampled
+    ratio = other.seconds / choice.seconds if is_among_sampled else other.cost / choice.cost
+    time = f"{figure(ratio, 1 if ratio > 1 else 2, 7)} times as long"
     return (
-        f"It is close to the best sampled run, {_beside(choice, runs[0])}, "
-        f"and {_times(runs[0].seconds / choice.seconds)} as fast."
-    )
-
-
-def _for_sampling(choice: _Run, full: _Run) -> str:
-    reason = f"Its perplexity is {_beside(choice, full)} for the full softmax"
-    if (ratio := full.cost / choice.cost) < FASTER:
-        return f"{reason}."
-    if choice.outcome.seconds_to_softmax:
-        return f"{reason}, whose best it matches {_times(ratio)} as fast."
-    return f"{reason}, and it gets there {_times(ratio)} as fast."
-
-
-def _for_the_full_softmax(full: _Run, rival: _Run) -> str:
-    figures = f"The best sampled run has a perplexity of {_beside(rival, full)}"
-    if (ratio := full.cost / rival.cost) <= FASTER:
-        return f"Sampling does not pay here. {figures}, and saves little or no time."
-    return (
-        f"{figures}, though it is {_times(ratio)} as fast. If time matters, try a larger "
-        "--samples, or more --epochs for the sampled loss."
+        f"{figure(other.perplexity, 1, 10)} for {other.flags}, "
+        f"which takes {'about as long' if 1 / FASTER <= ratio <= FASTER else time}"
     )

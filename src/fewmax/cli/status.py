@@ -16,12 +16,12 @@ if TYPE_CHECKING:
 
 TICK, QUIET_ON_A_TERMINAL, QUIET_IN_A_LOG = 0.5, 1.0, 15.0  # seconds
 BRIEF = 1.0  # seconds; a shorter part of a longer activity would only flicker
-IDLE = 0.1  # of a core
+IDLE = 0.1  # a process that uses less of a core than this is waiting for input
 BAR_COLUMNS = 10
 
 
 class _Status:
-    """It speaks once the command has been quiet for a while, so a quick one shows nothing."""
+    """The status line. It appears after a time without output, so a quick command shows none."""
 
     def __init__(self, stream: TextIO) -> None:
         self.stream, self.is_terminal = stream, stream.isatty()
@@ -36,7 +36,7 @@ class _Status:
             is_idle = used - before < IDLE * TICK
             quiet = QUIET_ON_A_TERMINAL if self.is_terminal else QUIET_IN_A_LOG
             with self.lock:
-                if is_idle and any(each.may_wait for each in activity.current()):
+                if is_idle and any(work.may_wait for work in activity.current()):
                     self.clear()
                 elif time.monotonic() - self._last_output > quiet:
                     self.show()
@@ -60,13 +60,13 @@ class _Status:
 
     def _describe(self) -> tuple[str, float | None]:
         """The text, and how far the outermost activity that knows it has come."""
-        now, named = time.monotonic(), [each for each in activity.current() if each.what]
-        shown = named[:1] + [each for each in named[1:] if now - each.began > BRIEF]
+        now, named = time.monotonic(), [work for work in activity.current() if work.what]
+        shown = named[:1] + [work for work in named[1:] if now - work.began > BRIEF]
         parts, fractions = [], []
-        for each in shown:
-            done = each.fraction()
+        for work in shown:
+            done = work.fraction()
             fractions += [] if done is None else [done]
-            parts.append(printable(each.what) + ("" if done is None else f"  {done:.0%}"))
+            parts.append(printable(work.what) + ("" if done is None else f"  {done:.0%}"))
         elapsed = f"({timedelta(seconds=round(now - self._began))})"
         detail = (shown and shown[-1].detail) or elapsed
         return f"{', '.join(parts) or 'working'}  {detail}", next(iter(fractions), None)
@@ -129,7 +129,7 @@ def showing() -> Iterator[None]:
         yield
         return
     _active.append(status := _Status(sys.stderr))
-    # What goes into a pipe may reach the terminal too, as with `| head`.
+    # What goes into a pipe may rwork the terminal too, as with `| head`.
     is_shared = status.is_terminal and (sys.stdout.isatty() or not sys.stdout.seekable())
     names = ("stderr", "stdout") if is_shared else ("stderr",)
     for name in names:

@@ -29,14 +29,14 @@ __all__ = [
 
 if TYPE_CHECKING:
     from fewmax.lm.model import LanguageModel, load, save
-    from fewmax.lm.scoring.decoding import DecoderState
+    from fewmax.lm.scoring.network_scorer import DecoderState
     from fewmax.lm.training.comparison import compare
     from fewmax.lm.training.start import train
 else:
     __getattr__, __dir__ = lazy_exports(
         globals(),
         {
-            "DecoderState": "scoring.decoding",
+            "DecoderState": "scoring.network_scorer",
             "LanguageModel": "model",
             "compare": "training.comparison",
             "load": "model",

@@ -62,7 +62,7 @@ def merged(spans: Spans) -> Spans:
 
 
 def is_leak(copied: int, validation_size: int) -> bool:
-    """Any two texts have a few stock phrases in common."""
+    """Whether more tokens are copied than the stock phrases that any two texts share."""
     return copied > max(MIN_SHARE * validation_size, min(FEW_TOKENS, validation_size // 2))
 
 
@@ -101,7 +101,7 @@ class _Block:
         return self._hashes(starts, starts + length)
 
     def lines(self) -> tuple[Hashes, Spans]:
-        """Those that start in this block, and are not blank."""
+        """The hashes and spans of the lines that start in this block, and are not blank."""
         bounds = np.append(0, np.flatnonzero(self._ids == END_ID) + 1)[not self._starts_a_line :]
         spans = np.stack([bounds[:-1], bounds[1:]], 1)
         spans = spans[(spans[:, 0] < BLOCK_TOKENS) & (np.diff(bounds) > 1)]

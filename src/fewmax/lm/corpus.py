@@ -34,7 +34,7 @@ _TRAINING_NAME = re.compile("(?i)(?<![a-z])train(ing)?(?![a-z])")
 _HELD_OUT_NAME = re.compile("(?i)(?<![a-z])(test|dev|val|valid|validation|eval)(?![a-z])")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Corpus:
     tokenizer: Tokenizer
     vocabulary: Vocabulary
@@ -87,7 +87,7 @@ def read_corpus(
         lexicon.check_list(stream, tokenizer, names)
 
     def keeps_copies(tokens: int) -> bool:
-        """A run that began with them goes on with them."""
+        """Whether to train on copies of the validation text, as a resumed run may have done."""
         return reading.verbatim or any(x.startswith(f"{tokens:,} tokens") for x in resumed)
 
     def vocabulary_without(spans: Spans) -> tuple[Vocabulary, int]:
@@ -112,7 +112,14 @@ def read_corpus(
     for start, end in left_out.tolist():
         stream.ids[start:end] = len(stream.tokens)
     train = stream.renumber(np.append(vocabulary.encode(stream.tokens), np.int32(LEFT_OUT)))
-    return Corpus(tokenizer, vocabulary, min_count, train, valid_ids, lexicon.earlier is not None)
+    return Corpus(
+        tokenizer=tokenizer,
+        vocabulary=vocabulary,
+        min_count=min_count,
+        train=train,
+        valid=valid_ids,
+        adapts=lexicon.earlier is not None,
+    )
 
 
 def refuse_unknown(source: Source, stream: Stream, vocabulary: Vocabulary) -> None:
@@ -146,7 +153,7 @@ def _training_files(
 
 
 def _identity(source: Source) -> object:
-    """The same for every name of a file."""
+    """A key that is the same for every name of a file."""
     with suppress(OSError, ValueError):  # the reader will say what is wrong
         if source != STANDARD_INPUT and (status := Path(source).stat()).st_ino:
             return status.st_dev, status.st_ino
@@ -216,7 +223,7 @@ def _hold_out(
     size = min(int(total * HELD_OUT_SHARE), MAX_HELD_OUT_TOKENS)
     held_out = _passages(stream.ids, size)
     left_out = held_out if keeps_copies(total - size_of(held_out)) else with_copies(held_out)
-    if 10 * size_of(left_out) > 9 * total:  # one passage over and over has nothing else to measure
+    if 10 * size_of(left_out) > 9 * total:  # the text only repeats one passage
         return held_out, held_out
     if (excess := size_of(left_out) / (2 * HELD_OUT_SHARE * total)) > 1.5:
         held_out = _passages(stream.ids, int(size / excess))  # the copies would cost too much text
@@ -226,7 +233,7 @@ def _hold_out(
 
 
 def _passages(ids: Ids, size: int) -> Spans:
-    """They are spread over the text, since its end alone may not be like the rest."""
+    """Passages of `size` tokens in all, spread over the text, whose end may be untypical."""
     passages = min(max(1, size // 100), MAX_HELD_OUT_PASSAGES)
     length = max(1, size // passages)
 

@@ -1,4 +1,4 @@
-"""The collective operations of training; the single-process default."""
+"""What training asks of its processes. `Job` is one process, and `TorchrunJob` several."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

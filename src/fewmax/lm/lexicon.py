@@ -12,7 +12,7 @@ from fewmax.lm.spelling import Spelling, refuse_unknown_text
 from fewmax.text.reader import Source
 from fewmax.text.stream import Stream, stream_text
 from fewmax.text.subwords import SUBWORDS, Bpe, Subwords, learn_bpe, read_subwords
-from fewmax.text.tokenizers import UNKNOWN, Tokenizer
+from fewmax.text.tokenizers import TOKENIZERS, UNKNOWN, Tokenizer
 from fewmax.text.user_dict import UserDict, read_user_dict
 from fewmax.text.vocabulary import END_OF_LINE, Vocabulary, too_few_words
 from fewmax.text.word_list import read_word_list
@@ -28,9 +28,9 @@ class Lexicon:
 
     Attributes:
         marks: a resumed run passes its vocabulary's, to get the same ids again.
-        tokenizer: stands in for the one that the settings name.
+        tokenizer: a stored one, which replaces the one that the settings name.
         words: a fixed list.
-        earlier: the vocabulary of a model that is trained on.
+        earlier: the vocabulary of the model that `init` names.
     """
 
     marks: bool = True
@@ -47,35 +47,35 @@ class Lexicon:
         )
 
     def spelling(self) -> Spelling | None:
-        """That of the list or the earlier model, which the text has to follow."""
+        """The spelling that the text must follow: that of the list of words, or of `earlier`."""
         if self.words is not None:
             return Spelling(Tokenizer(), Vocabulary.from_counts(dict.fromkeys(self.words, 1), 1))
         return Spelling(self.tokenizer, self.earlier) if self.tokenizer and self.earlier else None
 
     def split(self, blocks: Iterator[str], settings: Settings) -> tuple[Stream, Tokenizer]:
-        self._check(settings)
+        self._refuse_conflicts(settings)
         tokenizer: Tokenizer | str = self.tokenizer or settings.tokenizer
         if tokenizer == Bpe.name:
             tokenizer, blocks = learn_bpe(blocks, (settings.max_vocab or BPE_TOKENS) - len(SPECIAL))
         elif tokenizer in SUBWORDS:
             raise InputError(f"give {option('tokenizer')} the path of the {tokenizer} file")
-        elif isinstance(tokenizer, str) and settings._has_subwords:
+        elif isinstance(tokenizer, str) and _has_subwords(settings):
             tokenizer = read_subwords(tokenizer)
         return stream_text(blocks, tokenizer, marks=self.marks, user_dict=self.user_dict)
 
-    def _check(self, settings: Settings) -> None:
-        if not settings._has_subwords and self.words is None:
+    def _refuse_conflicts(self, settings: Settings) -> None:
+        """Subwords or a list of words fix the vocabulary, so other options for it are mistakes."""
+        has_subwords = _has_subwords(settings)
+        if not has_subwords and self.words is None:
             return
-        fixed = (
-            option("tokenizer", settings.tokenizer) if settings._has_subwords else option("vocab")
-        )
-        is_unwanted = {
+        fixed = option("tokenizer", settings.tokenizer) if has_subwords else option("vocab")
+        conflicts = {
             "min_count": (settings.min_count or 1) > 1,
             "max_vocab": settings.max_vocab and (self.earlier or settings.tokenizer != Bpe.name),
-            "vocab": settings._has_subwords and self.words,
-            "user_dict": settings._has_subwords and self.user_dict,
+            "vocab": has_subwords and self.words,
+            "user_dict": has_subwords and self.user_dict,
         }
-        for name in filter(is_unwanted.get, is_unwanted):
+        for name in filter(conflicts.get, conflicts):
             raise InputError(f"{fixed} settles the vocabulary, so leave out {option(name)}")
 
     def vocabulary(
@@ -122,6 +122,10 @@ class Lexicon:
                 f"{option('tokenizer', 'whitespace')} keeps them whole",
                 stacklevel=2,
             )
+
+
+def _has_subwords(settings: Settings) -> bool:
+    return settings.tokenizer not in ("auto", *TOKENIZERS)
 
 
 def _blend(earlier: Vocabulary, counts: dict[str, int]) -> dict[str, int]:

@@ -17,12 +17,9 @@ from fewmax.lm.corpus import refuse_unknown, stream_file
 from fewmax.lm.networks import NETWORKS, Network, State
 from fewmax.lm.reading import Reading
 from fewmax.lm.results import END_OF_LINE_LABEL, LineScore, TextEvaluation, perplexity
-from fewmax.lm.scoring import decoding
-from fewmax.lm.scoring.decoding import DecoderState
-from fewmax.lm.scoring.inference import TOKENS_AT_ONCE, score_stream, summarize
 from fewmax.lm.scoring.lines import TextScorer
-from fewmax.lm.scoring.network_scorer import NetworkScorer
-from fewmax.lm.scoring.normalizer import PLAIN_LOSSES, Normalizer
+from fewmax.lm.scoring.network_scorer import DecoderState, NetworkScorer
+from fewmax.lm.scoring.streams import TOKENS_AT_ONCE, score_stream, summarize
 from fewmax.lm.settings import Settings
 from fewmax.lm.storage import folder as model_files
 from fewmax.lm.storage import metrics
@@ -68,7 +65,8 @@ class LanguageModel:
         `verbatim` turns both off. With `ids`, each line starts with an id, which is left out.
         """
         size, vocabulary = TextSize(), self._vocabulary
-        blocks = Reading(encoding, field, ids, verbatim).blocks([file], self._scorer.spelling)
+        reading = Reading(encoding=encoding, field=field, ids=ids, verbatim=verbatim)
+        blocks = reading.blocks([file], self._scorer.spelling)
         stream = stream_file(file, size.count(blocks), self._tokenizer)
         if not verbatim:
             refuse_unknown(file, stream, vocabulary)
@@ -129,9 +127,8 @@ class LanguageModel:
     def start(self, count: int = 1) -> DecoderState:
         """The state of `count` prefixes at the start of a line."""
         check_count("count", count)
-        return decoding.start(self._network)[[0] * count]
+        return self._id_scorer(exact=True).start()[[0] * count]
 
-    @torch.no_grad()
     def step(
         self,
         state: DecoderState,
@@ -147,8 +144,9 @@ class LanguageModel:
         ids, shares = self._encode(tokens)
         if len(ids) != len(state):
             raise ValueError(f"got {len(ids)} tokens for a state of {len(state)} prefixes")
-        scores = self._id_scorer(exact, self_normalized).log_probs(state._hidden, ids) + shares
-        return scores, decoding.advance(self._network, state, ids)
+        scorer = self._id_scorer(exact, self_normalized)
+        scores = scorer.log_probs(state.hidden, ids) + shares
+        return scores, scorer.step(state.memory, ids) if len(state) else state
 
     @torch.no_grad()
     def next_scores(
@@ -165,10 +163,10 @@ class LanguageModel:
         all `tokens`, with the whole of `<unk>`'s.
         """
         if candidates is None:
-            return self._network.head.log_prob(state._hidden)
+            return self._network.head.log_prob(state.hidden)
         ids, shares = self._encode(candidates)
         pairs = ids.expand(len(state), -1)
-        return self._id_scorer(exact, self_normalized).log_probs(state._hidden, pairs) + shares
+        return self._id_scorer(exact, self_normalized).log_probs(state.hidden, pairs) + shares
 
     def _encode(self, tokens: Sequence[str]) -> tuple[Tensor, Tensor]:
         if isinstance(tokens, str) or not all(isinstance(token, str) for token in tokens):
@@ -178,26 +176,17 @@ class LanguageModel:
         device = self._network.device
         return ids.to(device, torch.long), shares.to(device, torch.float32)
 
-    def _id_scorer(self, exact: bool, self_normalized: bool) -> NetworkScorer:
-        network = self._network
-        if exact and self_normalized:
-            raise InputError(
-                f"pass {option('exact', True)} or {option('self_normalized', True)}, but not both"
+    def _id_scorer(self, exact: bool, self_normalized: bool = False) -> NetworkScorer:
+        """Scorers are kept, since the default one builds an 8-bit copy of the table."""
+        if (key := (exact, self_normalized)) not in self._id_scorers:
+            self._id_scorers[key] = NetworkScorer(
+                self._network, self.settings.loss, exact=exact, self_normalized=self_normalized
             )
-        if self_normalized and self.self_normalized:
-            return NetworkScorer(network, None)
-        if exact or network.device.type != "cpu" or self.settings.loss not in PLAIN_LOSSES:
-            return NetworkScorer(network, network.head.log_partition)
-        return NetworkScorer(network, self._log_z)
-
-    def _log_z(self, hidden: Tensor) -> Tensor:
-        return torch.from_numpy(self._normalizer(hidden.numpy(), torch.get_num_threads()))
+        return self._id_scorers[key]
 
     @functools.cached_property
-    def _normalizer(self) -> Normalizer:
-        head = self._network.head
-        assert head.bias is not None
-        return Normalizer(head.weight.detach().numpy(), head.bias.detach().numpy())
+    def _id_scorers(self) -> dict[tuple[bool, bool], NetworkScorer]:
+        return {}
 
     def unknown_words(self, text: str) -> list[str]:
         """The tokens of `text` that the model reads as `<unk>`."""
@@ -208,8 +197,7 @@ class LanguageModel:
     @torch.no_grad()
     def predict(self, text: str, *, top: int = 10) -> list[tuple[str, float]]:
         """The likeliest tokens after `text`, the start of a line, with exact probabilities."""
-        if top < 1:
-            raise InputError(f"{option('top')} must be 1 or more; got {top}")
+        check_count("top", top)
         hidden, _ = self._run_prefix(self._tokenizer.split_prefix(self._scorer.spelling(text)))
         log_probs, ids = self._network.head.topk(hidden, min(top, len(self._vocabulary)))
         labels = [self.tokens[index] for index in ids.tolist()]
@@ -229,8 +217,7 @@ class LanguageModel:
         It adds at least one token, and never `<unk>`. A temperature of 0 takes the likeliest token
         each time. Without `seed`, it follows `torch.manual_seed`.
         """
-        if max_tokens < 1:
-            raise InputError(f"{option('max_tokens')} must be 1 or more; got {max_tokens}")
+        check_count("max_tokens", max_tokens)
         if not 0 <= temperature < math.inf:
             raise InputError(f"{option('temperature')} must be 0 or more; got {temperature}")
         generator = None if seed is None else torch.Generator().manual_seed(seed & MAX_SEED)
@@ -252,6 +239,17 @@ class LanguageModel:
             hidden, state = network(torch.tensor([[chosen]], device=network.device), state)
         return self._tokenizer.join(tokens)
 
+    def save(self, folder: Source, *, overwrite: bool = False) -> None:
+        """The same as `lm.save(model, folder)`."""
+        folder = Path(folder)
+        description = model_files.Description(settings=self.settings, vocabulary=self._vocabulary)
+        with locked(folder, argument="folder"):
+            model_files.check_replaceable(folder, overwrite, "folder")
+            model_files.check_subwords_replaceable(folder, self._vocabulary, "folder")
+            model_files.write(folder, description, self._network.arrays(), None)
+            if overwrite and metrics.is_own_log(folder):  # it describes the replaced model
+                (folder / model_files.METRICS).unlink(missing_ok=True)
+
     @functools.cached_property
     def _scorer(self) -> TextScorer:
         return TextScorer(self._tokenizer, self._vocabulary)
@@ -270,19 +268,18 @@ def save(model: LanguageModel, folder: Source, *, overwrite: bool = False) -> No
 
     `overwrite` replaces a model in `folder`, and removes the checkpoint and metrics of its run.
     """
-    folder, description = Path(folder), model_files.Description(model.settings, model._vocabulary)
-    with locked(folder, argument="folder"):
-        model_files.check_replaceable(folder, overwrite, "folder")
-        model_files.check_subwords_replaceable(folder, model._vocabulary, "folder")
-        model_files.write(folder, description, model._network.arrays(), None)
-        if overwrite and metrics.is_own_log(folder):  # they describe the replaced model
-            (folder / model_files.METRICS).unlink(missing_ok=True)
+    model.save(folder, overwrite=overwrite)
 
 
 def load(folder: Source, *, device: str = "auto") -> LanguageModel:
     """Open a folder that `train` wrote. Nothing in it is run or unpickled."""
-    folder, where = Path(folder), resolve_device(device)
-    description = model_files.read_description(folder)
+    where, description = resolve_device(device), model_files.read_description(Path(folder))
+    network = load_network(Path(folder), description).to(where)
+    return LanguageModel(network, description.vocabulary, description.settings)
+
+
+def load_network(folder: Path, description: model_files.Description) -> Network:
+    """The stored network, on the CPU and in eval mode."""
     arrays = model_files.read_tensors(folder, model_files.WEIGHTS)
     settings, vocabulary = description.settings, description.vocabulary
     kind = NETWORKS[settings.model]
@@ -296,4 +293,4 @@ def load(folder: Source, *, device: str = "auto") -> LanguageModel:
         network.load_arrays(arrays)
     except RuntimeError:
         raise model_files.mismatch(folder) from None
-    return LanguageModel(network.to(where), vocabulary, settings)
+    return network.eval()

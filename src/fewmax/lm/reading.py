@@ -22,7 +22,7 @@ _ID_IN_A_TABLE = re.compile(r'[^\s,;]++[,;]\S|\S++\s++".*"$')
 _DIGIT = re.compile("[0-9]")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Reading:
     """The flags that say how to read a text.
 
@@ -45,16 +45,16 @@ class Reading:
 
     def blocks(self, sources: Iterable[Source], spelling: Spelling | None = None) -> Iterator[str]:
         """The text as one stream, with "\\n" after every line."""
-        least = MIN_LINES
+        min_lines = MIN_LINES
         for name, blocks in read_files(sources, self.encoding, self.field, self.verbatim):
             opening = ""
             while len(opening) < CHARACTERS_TO_CHECK and (block := next(blocks, "")):
                 opening += block
             lines = opening.split("\n", LINES_TO_CHECK)[:-1]
-            self._check(name, lines, least, spelling)
+            self._check(name, lines, min_lines, spelling)
             if self.ids and not self.verbatim:
                 _refuse_words_as_ids(name, lines)
-            blocks, least = chain([opening], blocks), MIN_LINES_IN_A_LATER_FILE
+            blocks, min_lines = chain([opening], blocks), MIN_LINES_IN_A_LATER_FILE
             if self.ids:
                 blocks = _without_ids(_whole_lines(blocks))
             if spelling and not self.verbatim:
@@ -73,28 +73,30 @@ class Reading:
             else:
                 yield [], lines
 
-    def _check(self, name: str, lines: list[str], least: int, spelling: Spelling | None) -> None:
+    def _check(
+        self, name: str, lines: list[str], min_lines: int, spelling: Spelling | None
+    ) -> None:
         """Refuse a file whose first lines have fields that are not words."""
         if self.verbatim or self.field is not None:
             return
         lines = [line for line in lines[:LINES_TO_CHECK] if line.strip()]
-        otherwise = f"To read every field as a word, pass {option('verbatim', True)}"
+        remedy = f"To read every field as a word, pass {option('verbatim', True)}"
         listed = sum(bool(_NBEST_LINE.match(line)) for line in lines)
-        if 2 * listed > len(lines) and (least == MIN_LINES or listed >= least):
+        if 2 * listed > len(lines) and (min_lines == MIN_LINES or listed >= min_lines):
             raise InputError(
                 f"{name} has numbers in fields before its text, as an n-best list does, which "
-                f"`fewmax lm rescore` reads. {otherwise}"
+                f"`fewmax lm rescore` reads. {remedy}"
             )
         in_tables = sum(map(bool, map(_ID_IN_A_TABLE.match, lines)))
         if self.ids and len(lines) >= MIN_LINES and in_tables > 0.9 * len(lines):
             raise InputError(
                 f"{name} is a table with commas, semicolons or quotes. Save it with a space or a "
-                f"tab after each id, and without quotes. {otherwise}"
+                f"tab after each id, and without quotes. {remedy}"
             )
-        if not self.ids and len(lines) >= least and _start_with_ids(lines, spelling):
+        if not self.ids and len(lines) >= min_lines and _start_with_ids(lines, spelling):
             raise InputError(
                 f"each line of {name} starts with an id, such as {lines[0].split()[0]!r:.40}; "
-                f"pass {option('ids', True)} to leave the ids out of the text. {otherwise}"
+                f"pass {option('ids', True)} to leave the ids out of the text. {remedy}"
             )
 
 

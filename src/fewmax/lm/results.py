@@ -22,18 +22,8 @@ class Evaluation:
     log_z_mean: float
     log_z_std: float
 
-    def __eq__(self, other: object) -> bool:
-        """By these five, so that a run's validation equals `evaluate` on the same text."""
-        return isinstance(other, Evaluation) and self._figures() == other._figures()
 
-    def __hash__(self) -> int:
-        return hash(self._figures())
-
-    def _figures(self) -> tuple[float, ...]:
-        return self.perplexity, self.tokens, self.unknown, self.log_z_mean, self.log_z_std
-
-
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True)
 class TextEvaluation(Evaluation):
     """An `Evaluation` with figures that can be compared across tokenizers and vocabularies.
 
@@ -135,12 +125,14 @@ class Outcome:
     curve: tuple[tuple[float, float], ...]
     seconds_to_softmax: float | None = None
 
-    @property
-    def _lowest(self) -> float:
-        return min(perplexity for _, perplexity in self.curve)
 
-    @property
-    def _label(self) -> str:
-        if self.loss == "negative-sampling":
-            return "negative sampling " + ("+ log Q" if self.corrected else "without log Q")
-        return {"softmax": "full softmax", "nce": "NCE"}.get(self.loss, self.loss.replace("-", " "))
+def lowest_perplexity(outcome: Outcome) -> float:
+    return min(perplexity for _, perplexity in outcome.curve)
+
+
+def label(outcome: Outcome) -> str:
+    """The loss as tables and plots name it."""
+    loss = outcome.loss
+    if loss == "negative-sampling":
+        return "negative sampling " + ("+ log Q" if outcome.corrected else "without log Q")
+    return {"softmax": "full softmax", "nce": "NCE"}.get(loss, loss.replace("-", " "))

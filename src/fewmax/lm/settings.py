@@ -18,7 +18,7 @@ LOSSES = {
 # A stored model names the kind of a tokenizer's file, and has a copy of the file.
 STORED_TOKENIZERS = (*TOKENIZERS, "bpe", "huggingface", "sentencepiece")
 MIN_BPE_TOKENS = 258  # every byte, the end token and <unk>
-HARD_LOSSES = ("nce", "sampled-softmax", "sampled-logistic")
+SCREENED_LOSSES = ("nce", "sampled-softmax", "sampled-logistic")
 COMPARED_LOSSES = ("softmax", "nce", "negative-sampling", "sampled-softmax")
 COMPARED_SAMPLES = (64, 256, 1024)
 MODELS = ("lstm", "transformer", "log-bilinear")
@@ -82,8 +82,8 @@ class Settings(CheckedSettings):
         for name in ("tied", "hard_negatives", "bfloat16"):
             self._require(name, type(getattr(self, name)) is bool, "True or False")
         if self.hard_negatives:
-            expected = f"one of {', '.join(HARD_LOSSES)} with {option('hard_negatives', True)}"
-            self._require("loss", self.loss in HARD_LOSSES, expected)
+            expected = f"one of {', '.join(SCREENED_LOSSES)} with {option('hard_negatives', True)}"
+            self._require("loss", self.loss in SCREENED_LOSSES, expected)
         if self.model == "lstm":
             self._require(
                 "context", self.context is None, "left out for an LSTM, which has no limit"
@@ -91,14 +91,7 @@ class Settings(CheckedSettings):
         if self.model == "log-bilinear":
             self._require("layers", self.layers == 1, "1 for the log-bilinear model")
 
-    @property
-    def _is_sampled(self) -> bool:
-        return self.loss != "softmax"
 
-    @property
-    def _has_subwords(self) -> bool:
-        return self.tokenizer not in ("auto", *TOKENIZERS)
-
-    @property
-    def _context_size(self) -> int:
-        return self.context or DEFAULT_CONTEXTS.get(self.model, 0)
+def context_size(settings: Settings) -> int:
+    """How many tokens a layer looks back on, or 0 for an LSTM."""
+    return settings.context or DEFAULT_CONTEXTS.get(settings.model, 0)

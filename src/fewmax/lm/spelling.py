@@ -115,7 +115,7 @@ class Spelling:
 
     @functools.cached_property
     def _space_share(self) -> float:
-        """Of the tokens of a model of characters or subwords."""
+        """The share of spaces among the tokens of a model of characters or subwords."""
         if isinstance(self._tokenizer, Characters):
             return self._share(" ".__eq__)
         # Subwords put a space at the start of each line too.
@@ -162,7 +162,7 @@ class Spelling:
         return recased
 
     def _log_probability(self, word: str) -> float:
-        """Under the unigram model."""
+        """The word's log-probability under the unigram model."""
         tokens = self._tokenizer.split(word)
         counts = (UNSEEN_COUNT if t == UNKNOWN else self._counts.get(t) for t in tokens)
         return sum(math.log((count or UNSEEN_COUNT) / self._total) for count in counts)
@@ -176,7 +176,7 @@ def join_pieces(line: str) -> str:
 
 
 def has_one_case(text: str) -> bool:
-    """Marks such as `<unk>` do not count."""
+    """Whether `text` is all in lower or upper case, apart from marks such as `<unk>`."""
     letters = MARK.sub("", text)
     return letters.islower() or letters.isupper()
 

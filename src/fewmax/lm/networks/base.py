@@ -30,9 +30,9 @@ class Network(nn.Module, ABC):
     warms_up = False  # whether the learning rate must start low
 
     def __init__(self, vocabulary: Vocabulary, settings: Settings, blank: bool = False) -> None:
-        """A `blank` network is to be given its weights, so its large tables are not drawn."""
+        """A `blank` network will be given its weights, so its large tables are not initialised."""
         super().__init__()
-        size, dim, sparse = len(vocabulary), settings.dim, settings._is_sampled
+        size, dim, sparse = len(vocabulary), settings.dim, settings.loss != "softmax"
         self.dropout = settings.dropout
         self.end_id = vocabulary.end_id
         self.embedding = nn.Embedding.from_pretrained(

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fewmax.lm.networks.base import Network, State
-from fewmax.lm.settings import Settings
+from fewmax.lm.settings import Settings, context_size
 
 
 class LogBilinear(Network):
@@ -15,10 +15,10 @@ class LogBilinear(Network):
 
     @staticmethod
     def inner_size(settings: Settings) -> int:
-        return settings._context_size * settings.dim
+        return context_size(settings) * settings.dim
 
     def _build(self, settings: Settings) -> None:
-        decay = 1 / torch.arange(1, settings._context_size + 1)
+        decay = 1 / torch.arange(1, context_size(settings) + 1)
         self.context = nn.Parameter(decay[:, None].repeat(1, settings.dim))
 
     def forward(self, ids: Tensor, state: State | None = None) -> tuple[Tensor, State]:

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from fewmax._checks import is_plain_array
-from fewmax._kernels.cpu.lstm import LstmLayer
 from fewmax.lm.networks.base import Network, State
+from fewmax.lm.networks.lstm_kernels import LstmLayer
 from fewmax.lm.settings import Settings
 
 

@@ -1,14 +1,13 @@
 """A small Transformer, with a sliding window and linear biases for distance (Press et al. 2022)."""
 
 import math
-from itertools import filterfalse
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fewmax.lm.networks.base import Network, State
-from fewmax.lm.settings import Settings
+from fewmax.lm.settings import Settings, context_size
 
 MAX_HEADS = 4
 LAYERS_RATE_FACTOR = 1 / 3  # the rate that suits the tables is too high for attention
@@ -28,16 +27,15 @@ class Transformer(Network):
     warms_up = True
 
     def rate_factors(self) -> list[tuple[float, list[nn.Parameter]]]:
-        inner = list(self.layers.parameters())
-        is_inner = set(inner).__contains__
-        return [(1, list(filterfalse(is_inner, self.parameters()))), (LAYERS_RATE_FACTOR, inner)]
+        others = [value for name, value in self.named_parameters() if not name.startswith("layers")]
+        return [(1, others), (LAYERS_RATE_FACTOR, list(self.layers.parameters()))]
 
     @staticmethod
     def inner_size(settings: Settings) -> int:
         return 12 * settings.layers * settings.dim**2
 
     def _build(self, settings: Settings) -> None:
-        self.reach, self.heads = settings._context_size, math.gcd(settings.dim, MAX_HEADS)
+        self.reach, self.heads = context_size(settings), math.gcd(settings.dim, MAX_HEADS)
         self.layers = nn.ModuleList(_Layer(settings.dim) for _ in range(settings.layers))
         self.norm = nn.LayerNorm(settings.dim)
         nn.init.constant_(self.norm.weight, TIED_INITIAL_GAIN if settings.tied else INITIAL_GAIN)
@@ -45,15 +43,15 @@ class Transformer(Network):
     def forward(self, ids: Tensor, state: State | None = None) -> tuple[Tensor, State]:
         vectors, outputs = self._drop(self.embedding(ids)), []
         if state is None:
-            nothing = vectors.new_zeros(0, ids.shape[1], 2 * vectors.shape[2])
-            state = (nothing[..., :1], *[nothing] * len(self.layers))
+            empty = vectors.new_zeros(0, ids.shape[1], 2 * vectors.shape[2])
+            state = (empty[..., :1], *[empty] * len(self.layers))
         for part in vectors.split(STEPS_AT_ONCE):
-            parts = [torch.cat([state[0], torch.ones_like(part[..., :1])])]
-            bias = self._bias(len(part), parts[0])
+            caches = [torch.cat([state[0], torch.ones_like(part[..., :1])])]
+            bias = self._bias(len(part), caches[0])
             for layer, memory in zip(self.layers, state[1:], strict=True):
                 part, memory = layer(part, memory, bias)
-                parts.append(memory.detach())
-            state = tuple(each[max(0, len(each) + 1 - self.reach) :] for each in parts)
+                caches.append(memory.detach())
+            state = tuple(cache[max(0, len(cache) + 1 - self.reach) :] for cache in caches)
             outputs.append(part)
         return self._drop(self.norm(torch.cat(outputs))), state
 
@@ -80,8 +78,8 @@ class _Layer(nn.Module):
         queries, keys_and_values = self.project(inputs).tensor_split([inputs.shape[2]], 2)
         memory = torch.cat([memory, keys_and_values])
         queries, keys, values = (
-            each.unflatten(2, (bias.shape[1], -1)).permute(1, 2, 0, 3)
-            for each in (queries, *memory.chunk(2, 2))
+            part.unflatten(2, (bias.shape[1], -1)).permute(1, 2, 0, 3)
+            for part in (queries, *memory.chunk(2, 2))
         )
         attended = _attend(queries, keys, values, bias)
         inputs = inputs + self.merge(attended.permute(2, 0, 1, 3).flatten(2))

@@ -15,9 +15,9 @@ REFINEMENTS, STEPS = (0.1, 0.025), (0, -1, 1, -2, 2, -3, 3, -4, 4)
 MAX_AGREEMENT = 1 / 3  # a short list can agree by chance
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Hypotheses:
-    """A number for each hypothesis, and where each utterance's begin."""
+    """Each hypothesis's two scores and its length. `starts` has each utterance's first index."""
 
     first_pass: Floats
     model: Floats
@@ -61,7 +61,7 @@ def cautious_weight(hypotheses: Hypotheses) -> float:
     """
     starts = hypotheses.starts
     firsts = starts.repeat(np.diff(starts, append=len(hypotheses.model)))
-    gaps = np.stack([each - each[firsts] for each in (hypotheses.first_pass, hypotheses.model)])
+    gaps = np.stack([row - row[firsts] for row in (hypotheses.first_pass, hypotheses.model)])
     if not (gaps := gaps[:, gaps.all(0)]).size:
         return 0.0
     first_pass_scale, model_scale = np.median(np.abs(gaps), 1)

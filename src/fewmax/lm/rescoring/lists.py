@@ -4,13 +4,14 @@ import json
 import math
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, groupby, islice, starmap, zip_longest
-from operator import itemgetter
+from dataclasses import dataclass
+from itertools import chain, groupby, islice, pairwise, starmap, zip_longest
+from operator import attrgetter
 from pathlib import Path
-from typing import NamedTuple
 
 from fewmax._app.delimited import split_fields
 from fewmax._errors import InputError, option
+from fewmax._io.archive import MALFORMED
 from fewmax.text.reader import MAX_LINE_CHARACTERS, STANDARD_INPUT, Source, name_of, read_lines
 
 ACOUSTIC_SCALE = 0.1
@@ -29,15 +30,17 @@ _PHRASE_SPAN = re.compile(r"(?<!\S)\|[0-9]+-[0-9]+\|(?!\S)")  # from Moses's -re
 _TENSOR = re.compile(r"tensor\(([^,)]*+).*\)\s*+")  # ESPnet prints its score with `str`
 
 
-class Utterance(NamedTuple):
-    """Its hypotheses, in the order of their ranks."""
+@dataclass(kw_only=True)
+class Utterance:
+    """An utterance's hypotheses, in the order of their ranks."""
 
     name: str
     texts: list[str]
     scores: list[float]
 
 
-class _Line(NamedTuple):
+@dataclass(kw_only=True, slots=True)
+class _Line:
     file: str
     number: int
     text: str
@@ -58,10 +61,17 @@ class _Line(NamedTuple):
         return key, "".join(rest)
 
 
-_Hypothesis = tuple[str, int, float, str, _Line]  # utterance, rank, score, text
+@dataclass(kw_only=True, slots=True)
+class _Hypothesis:
+    name: str  # of its utterance
+    rank: int
+    score: float
+    text: str
+    line: _Line
 
 
 def read_nbest(source: Source, encoding: str, acoustic_scale: float | None) -> Iterator[Utterance]:
+    """The utterances of a list in any form. `acoustic_scale` is for Kaldi's."""
     return _each_once(_read(source, encoding, acoustic_scale), name_of(source))
 
 
@@ -79,13 +89,13 @@ def _read(source: Source, encoding: str, acoustic_scale: float | None) -> Iterat
     folder = path.parent if path.name in KALDI_FILES[0] and path.is_file() else path
     if source != STANDARD_INPUT and (archives := _kaldi_folders(folder)):
         scale = ACOUSTIC_SCALE if acoustic_scale is None else acoustic_scale
-        return _group(chain.from_iterable(_kaldi(each, encoding, scale) for each in archives))
+        return _group(chain.from_iterable(_kaldi(job, encoding, scale) for job in archives))
     if acoustic_scale is not None:
         raise InputError(f"{option('acoustic_scale')} is for Kaldi's lists, and {source} is none")
     if source == STANDARD_INPUT or not path.is_dir():
         return _read_file(source, encoding)
     if jobs := _espnet_folders(path):
-        return chain.from_iterable(_espnet(job, encoding) for job in jobs)
+        return _group(chain.from_iterable(_espnet(job, encoding) for job in jobs))
     wanted = ", ".join(" or ".join(names) for names in KALDI_FILES)
     raise InputError(
         f"{source} has neither ESPnet's 1best_recog folder nor Kaldi's files: {wanted}"
@@ -97,7 +107,7 @@ def is_nbest_folder(path: Path) -> bool:
 
 
 def table_row(line: str, separator: str, is_quoted: bool) -> list[str]:
-    """Unless the table quotes all its strings, quotes that a field did not need are its own."""
+    """A line's fields. Quotes that CSV would not need are text, unless the table `is_quoted`."""
     if is_quoted:
         line = re.sub(r'\\"(?=.)', '""', line)  # R's escape
     elif '"' not in line or not re.search('""|[,;]', line):
@@ -107,7 +117,7 @@ def table_row(line: str, separator: str, is_quoted: bool) -> list[str]:
 
 def _lines(source: Source, encoding: str) -> Iterator[_Line]:
     name, numbered = name_of(source), enumerate(read_lines(source, encoding), 1)
-    return (_Line(name, number, text) for number, text in numbered if text.strip())
+    return (_Line(file=name, number=number, text=text) for number, text in numbered if text.strip())
 
 
 def _read_file(source: Source, encoding: str) -> Iterator[Utterance]:
@@ -159,13 +169,14 @@ def _table(row: list[str], line: _Line) -> _Hypothesis:
         raise line.error(f"the rank {rank!r:.30} is not a whole number")
     if len(texts := list(filter(str.strip, fields[2:]))) > 1:
         raise line.error("there are more than the four fields utterance, rank, score and text")
-    return name.strip(), int(rank), line.parse(fields[1], "score"), "".join(texts), line
+    score, text = line.parse(fields[1], "score"), "".join(texts)
+    return _Hypothesis(name=name.strip(), rank=int(rank), score=score, text=text, line=line)
 
 
 def _refusing_costs(utterances: Iterator[Utterance], name: str) -> Iterator[Utterance]:
     opening = list(islice(utterances, UTTERANCES_TO_CHECK))
-    never_fall = all(each.scores == sorted(each.scores) for each in opening)
-    if never_fall and any(each.scores[0] < each.scores[-1] for each in opening):
+    never_fall = all(x.scores == sorted(x.scores) for x in opening)
+    if never_fall and any(x.scores[0] < x.scores[-1] for x in opening):
         raise InputError(
             f"in {name} the numbers rise with the rank, as costs do; "
             "a higher score must be better, so change their signs"
@@ -183,8 +194,9 @@ def _moses(lines: Iterable[_Line]) -> Iterator[_Hypothesis]:
         if int(name) < last:
             raise line.error(f"the sentences must be in order, and this follows number {last}")
         last, rank = int(name), rank + 1 if int(name) == last else 1
-        total = next(filter(_is_number, fields[3:]), fields[-1])
-        yield name, rank, line.parse(total, "score"), _PHRASE_SPAN.sub("", fields[1]), line
+        score = line.parse(next(filter(_is_number, fields[3:]), fields[-1]), "score")
+        text = _PHRASE_SPAN.sub("", fields[1])
+        yield _Hypothesis(name=name, rank=rank, score=score, text=text, line=line)
 
 
 def _is_number(field: str) -> bool:
@@ -196,14 +208,14 @@ def _is_number(field: str) -> bool:
 
 
 def _group(hypotheses: Iterable[_Hypothesis]) -> Iterator[Utterance]:
-    for name, group in groupby(hypotheses, itemgetter(0)):
-        _, ranks, scores, texts, lines = zip(*sorted(group, key=itemgetter(1)), strict=True)
-        if ranks[0] > 1:
-            raise lines[0].error(f"{name!r:.60} has no rank 1 here; {_SORT}")
-        if len(set(ranks)) < len(ranks):
-            again = next(i for i in range(1, len(ranks)) if ranks[i] == ranks[i - 1])
-            raise lines[again].error(f"{name!r:.60} has rank {ranks[again]} twice")
-        yield Utterance(name, list(texts), list(scores))
+    for name, group in groupby(hypotheses, attrgetter("name")):
+        ranked = sorted(group, key=attrgetter("rank"))
+        if ranked[0].rank > 1:
+            raise ranked[0].line.error(f"{name!r:.60} has no rank 1 here; {_SORT}")
+        for first, second in pairwise(ranked):
+            if first.rank == second.rank:
+                raise second.line.error(f"{name!r:.60} has rank {second.rank} twice")
+        yield Utterance(name=name, texts=[x.text for x in ranked], scores=[x.score for x in ranked])
 
 
 def _by_number(folders: Iterable[Path]) -> list[Path]:
@@ -244,7 +256,8 @@ def _kaldi(folder: Path, encoding: str, acoustic_scale: float) -> Iterator[_Hypo
             if other != key:
                 raise line.error(f"expected {key!r:.60}, as in {paths[0].name}")
             costs.append(line.parse(cost, "cost"))
-        yield found[1], int(found[2]), -(acoustic_scale * costs[0] + costs[1]), text, lines[0]
+        score = -(acoustic_scale * costs[0] + costs[1])
+        yield _Hypothesis(name=found[1], rank=int(found[2]), score=score, text=text, line=lines[0])
 
 
 def _espnet_folders(folder: Path) -> list[Path]:
@@ -255,31 +268,30 @@ def _espnet_folders(folder: Path) -> list[Path]:
     return []
 
 
-def _espnet(folder: Path, encoding: str) -> Iterator[Utterance]:
+def _espnet(folder: Path, encoding: str) -> Iterator[_Hypothesis]:
     """`Nbest_recog` has the Nth hypothesis of each utterance that has as many."""
     names = (re.fullmatch("([0-9]+)best_recog", path.name) for path in folder.iterdir())
     ranks = sorted(int(name[1]) for name in names if name)
-    best, *others = (_espnet_rank(folder / f"{rank}best_recog", encoding) for rank in ranks)
+    best, *others = (_espnet_rank(folder, rank, encoding) for rank in ranks)
     waiting = [next(other, None) for other in others]
-    for name, score, text, _ in best:
-        utterance = Utterance(name, [text], [score])
-        for index, entry in enumerate(waiting):
-            if entry and entry[0] == name:
-                utterance.scores.append(entry[1])
-                utterance.texts.append(entry[2])
+    for first in best:
+        yield first
+        for index, hypothesis in enumerate(waiting):
+            if hypothesis and hypothesis.name == first.name:
+                yield hypothesis
                 waiting[index] = next(others[index], None)
-        yield utterance
-    for *_, line in filter(None, waiting):
-        raise line.error("1best_recog lacks this utterance, or has another order")
+    for hypothesis in filter(None, waiting):
+        raise hypothesis.line.error("1best_recog lacks this utterance, or has another order")
 
 
-def _espnet_rank(folder: Path, encoding: str) -> Iterator[tuple[str, float, str, _Line]]:
-    for line, other in zip_longest(*(_lines(folder / n, encoding) for n in ("text", "score"))):
+def _espnet_rank(folder: Path, rank: int, encoding: str) -> Iterator[_Hypothesis]:
+    files = (_lines(folder / f"{rank}best_recog" / name, encoding) for name in ("text", "score"))
+    for line, other in zip_longest(*files):
         if not (line and other) or line.key_and_rest()[0] != other.key_and_rest()[0]:
             raise (line or other).error("the files text and score must list the same utterances")
-        (name, text), (_, score) = line.key_and_rest(), other.key_and_rest()
-        tensor = _TENSOR.fullmatch(score)
-        yield name, other.parse(tensor[1] if tensor else score, "score"), text, line
+        (name, text), (_, field) = line.key_and_rest(), other.key_and_rest()
+        score = other.parse(tensor[1] if (tensor := _TENSOR.fullmatch(field)) else field, "score")
+        yield _Hypothesis(name=name, rank=rank, score=score, text=text, line=line)
 
 
 def _espnet_json(lines: Iterable[_Line], name: str) -> Iterator[Utterance]:
@@ -291,18 +303,13 @@ def _espnet_json(lines: Iterable[_Line], name: str) -> Iterator[Utterance]:
             raise InputError(f"{name} is JSON of more than {MAX_LINE_CHARACTERS:,} characters")
     try:
         for key, entry in json.loads("".join(parts))["utts"].items():
-            texts = [each["rec_text"].removesuffix("<eos>") for each in entry["output"]]
-            scores = [float(each["score"]) for each in entry["output"]]
+            texts = [output["rec_text"].removesuffix("<eos>") for output in entry["output"]]
+            scores = [float(output["score"]) for output in entry["output"]]
             if not (scores and all(map(math.isfinite, scores))):
                 raise ValueError(f"{key!r:.60} has no finite scores")
-            yield Utterance(key, [text.replace("▁", " ") for text in texts], scores)
-    except (
-        ValueError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-        OverflowError,
-    ) as error:
+            yield Utterance(
+                name=key, texts=[text.replace("▁", " ") for text in texts], scores=scores
+            )
+    except (*MALFORMED, OverflowError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise InputError(f"{name} is JSON, but not ESPnet's results: {cause!s:.100}") from None

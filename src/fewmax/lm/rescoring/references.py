@@ -42,7 +42,7 @@ class References:
         return self._texts.pop(name)
 
     def rest(self) -> list[str]:
-        """Those that were not taken. A recogniser may fail on a few, but not on most."""
+        """The references that were not taken. A recogniser may fail on a few, but not on most."""
         if not (rest := {key: text for key, text in self._texts.items() if text.strip()}):
             return []
         problem = (
@@ -78,6 +78,5 @@ def _keyed(lines: list[str], known_id: str, name: str) -> list[tuple[int, str, s
 
 
 def _is_numbered(lines: list[str], separator: str) -> bool:
-    return 2 * sum(line.partition(separator)[0].strip('"').isdecimal() for line in lines) > len(
-        lines
-    )
+    numbered = sum(line.partition(separator)[0].strip('"').isdecimal() for line in lines)
+    return 2 * numbered > len(lines)

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fewmax._app.activity import doing
 from fewmax._errors import InputError
@@ -18,7 +17,7 @@ from fewmax.lm.rescoring.lists import Utterance
 from fewmax.lm.rescoring.references import References
 from fewmax.lm.rescoring.word_error import characters_of, choose_units, gain_interval, word_errors
 from fewmax.lm.scoring.beam import Beam
-from fewmax.lm.scoring.lines import TextScorer
+from fewmax.lm.scoring.lines import Floats, TextScorer
 from fewmax.lm.spelling import Spelling, has_one_case, join_pieces, refuse_unknown_text
 from fewmax.text.reader import Source
 from fewmax.text.tokenizers import Tokenizer
@@ -30,7 +29,7 @@ CHARACTERS_AT_ONCE = 1 << 21
 SAMPLE_LINES = 2000
 
 Emit = Callable[[str, str], object]  # gets an utterance's id and its best hypothesis
-TreeScorer = Callable[[Ids, Beam | None], NDArray[np.float32]]  # as `prefixes.score_prefixes`
+TreeScorer = Callable[[Ids, Beam | None], Floats]  # as `prefixes.score_prefixes`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,13 +75,15 @@ class Rescorer:
         sample = texts[:: -(-len(texts) // SAMPLE_LINES)]
         self._has_one_case = has_one_case(" ".join(sample))
         self._units_of = choose_units(" ".join(sample))
-        self._spelling = Spelling(tokenizer, vocabulary, True, fold_case or self._has_one_case)
+        self._spelling = Spelling(
+            tokenizer, vocabulary, respaces=True, restores_case=fold_case or self._has_one_case
+        )
         tokens = chain.from_iterable(tokenizer.split_all(list(map(self._spelling, sample))))
         remedy = "The model can choose only among words of its own language, and not among ids"
         refuse_unknown_text("the hypotheses", Counter(tokens), vocabulary, remedy)
 
     def rescore(self, weight: float | None, penalty: float, emit: Emit) -> float:
-        """It holds one batch at a time. Returns the weight, which the first batch may choose."""
+        """Choose batch by batch, and return the weight. If it is None, the first batch sets it."""
         for batch in self._batches:
             hypotheses, texts = self.score(batch, weight, penalty), _texts(batch)
             weight = cautious_weight(hypotheses) if weight is None else weight
@@ -94,7 +95,7 @@ class Rescorer:
     def measure(
         self, source: Source, encoding: str, weight: float | None, penalty: float | None, emit: Emit
     ) -> Report:
-        """Also tune what is None. The texts wait in a temporary file until that is done."""
+        """Count errors, and tune a weight or penalty that is None. Texts wait on disk."""
         references, ignores_case = None, self._has_one_case
         parts, errors, lengths = list[Hypotheses](), list[int](), list[int]()
 
@@ -109,7 +110,7 @@ class Rescorer:
                 for utterance, truth in zip(batch, map(units, truths), strict=True):
                     errors += word_errors(truth, list(map(units, utterance.texts)))
                     lengths.append(len(truth))
-                    waiting.write(json.dumps(utterance[:2]) + "\n")
+                    waiting.write(json.dumps([utterance.name, utterance.texts]) + "\n")
                 parts.append(self.score(batch, weight, penalty))
             assert references is not None
             if not sum(lengths):
@@ -143,20 +144,21 @@ class Rescorer:
     def score(
         self, batch: list[Utterance], weight: float | None = None, penalty: float | None = None
     ) -> Hypotheses:
-        """Given both numbers, the scores hold for that choice alone."""
+        """Given a weight and a penalty, hypotheses that the beam drops under them score −∞."""
         texts, sizes = _texts(batch), [len(utterance.texts) for utterance in batch]
         split = self._tokenizer.split_all(list(map(self._spelling, texts)))
         ids, shares, bounds = self._scorer.encode_lines(split)
-        first_pass = np.fromiter(chain.from_iterable(each.scores for each in batch), np.float64)
+        first_pass = np.fromiter(chain.from_iterable(entry.scores for entry in batch), np.float64)
         words = np.array([len(self._units_of(join_pieces(text))) for text in texts], np.float64)
         scores, beam = np.add.reduceat(shares, bounds[:-1]), None
         if weight and penalty is not None and weight > MIN_WEIGHT and self._beam < math.inf:
-            leads = scores + (first_pass - penalty * words) / weight
-            beam = Beam(ids, bounds, np.arange(len(batch)).repeat(sizes), leads, self._beam)
+            offsets = scores + (first_pass - penalty * words) / weight
+            beam = Beam(ids, bounds, np.arange(len(batch)).repeat(sizes), offsets, self._beam)
         scores += np.add.reduceat(self._score_ids(ids, beam), bounds[:-1], dtype=np.float64)
         if beam:
             scores[beam.is_dropped] = -math.inf
-        return Hypotheses(first_pass, scores, words, np.cumsum([0, *sizes[:-1]]))
+        starts = np.cumsum([0, *sizes[:-1]])
+        return Hypotheses(first_pass=first_pass, model=scores, words=words, starts=starts)
 
 
 def _texts(batch: list[Utterance]) -> list[str]:
@@ -176,10 +178,10 @@ def _batches(utterances: Iterable[Utterance]) -> Iterator[list[Utterance]]:
 
 
 def _concatenate(parts: list[Hypotheses]) -> Hypotheses:
-    offsets = np.cumsum([0, *(len(part.model) for part in parts[:-1])])
+    sizes = np.concatenate([np.diff(part.starts, append=len(part.model)) for part in parts])
     return Hypotheses(
-        np.concatenate([part.first_pass for part in parts]),
-        np.concatenate([part.model for part in parts]),
-        np.concatenate([part.words for part in parts]),
-        np.concatenate([part.starts + offset for part, offset in zip(parts, offsets, strict=True)]),
+        first_pass=np.concatenate([part.first_pass for part in parts]),
+        model=np.concatenate([part.model for part in parts]),
+        words=np.concatenate([part.words for part in parts]),
+        starts=sizes.cumsum() - sizes,
     )

@@ -33,24 +33,10 @@ def choose_units(sample: str) -> Callable[[str], list[str]]:
 
 
 def word_errors(reference: Sequence[str], hypotheses: Sequence[Sequence[str]]) -> list[int]:
-    """The edit distance of each, by Myers's bit vectors (1999): a table's column is one int."""
-    if not reference:
-        return list(map(len, hypotheses))
-    places: dict[str, int] = {}
-    for place, word in enumerate(reference):
-        places[word] = places.get(word, 0) | 1 << place
-    every, distances = (1 << len(reference)) - 1, []
-    for hypothesis in hypotheses:
-        rises, falls = every, 0  # where the distance changes down the column
-        for word in hypothesis:
-            same = places.get(word, 0) | falls
-            diagonal = (((same & rises) + rises) ^ rises) | same
-            right_rises = (falls | ~(diagonal | rises)) << 1 | 1
-            right_falls = (rises & diagonal) << 1
-            rises = (right_falls | ~(diagonal | right_rises)) & every
-            falls = right_rises & diagonal & every
-        distances.append(len(hypothesis) + rises.bit_count() - falls.bit_count())
-    return distances
+    """The edit distance from `reference` to each hypothesis."""
+    from rapidfuzz.distance import Levenshtein  # here, since only --references needs it
+
+    return [Levenshtein.distance(reference, hypothesis) for hypothesis in hypotheses]
 
 
 def gain_interval(gains: NDArray[np.float64], words: NDArray[np.float64]) -> tuple[float, float]:

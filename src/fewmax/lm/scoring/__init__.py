@@ -1,1 +1,1 @@
-"""Scores of text under a trained model. Only `inference` and `decoding` import torch."""
+"""Scores of text under a trained model. Only `network_scorer` and `streams` import torch."""

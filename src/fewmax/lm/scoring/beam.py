@@ -1,17 +1,18 @@
-"""Give up the hypotheses that have fallen too far behind to win."""
+"""Beam pruning: drop the hypotheses that have fallen too far behind to win."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fewmax.lm.scoring.lines import Rows
+from fewmax.lm.scoring.lines import Floats, Rows
 from fewmax.text.vocabulary import Ids
 
-# Hypotheses of other lengths reach the same ending at other times, so a line looks back too.
+# Lines of different lengths reach a shared ending at different steps, so each line is also
+# compared at its two previous tokens.
 LAGS = np.arange(3)[:, None]
 
 
 class Beam:
-    """Lines race within their utterance, and only against those with the same tokens left.
+    """Compares the lines of an utterance that have the same tokens left.
 
     A line is dropped if, after the first of those tokens, it is more than `width` behind. It could
     have won only if the rest were that much likelier after it than after its rival.
@@ -21,19 +22,17 @@ class Beam:
     """
 
     def __init__(
-        self, ids: Ids, bounds: Rows, utterances: Rows, leads: NDArray[np.float64], width: float
+        self, ids: Ids, bounds: Rows, utterances: Rows, offsets: NDArray[np.float64], width: float
     ) -> None:
-        """`utterances` numbers each line's. `leads` is the rest of its total, in the same unit."""
-        self.is_dropped = np.zeros(len(leads), bool)
+        """Each line has an utterance's index, and an offset: the rest of its total, in nats."""
+        self.is_dropped = np.zeros(len(offsets), bool)
         self._bounds, self._utterances, self._width = bounds, utterances, width
-        self._totals, self._left = leads.copy(), np.bincount(utterances)
+        self._totals, self._left = offsets.copy(), np.bincount(utterances)
         self._endings = _number_endings(ids, bounds, utterances)
         self._so_far, self._best = np.empty(len(ids)), np.full(len(ids), -np.inf)
         self._leaders = np.zeros(len(ids), np.intp)  # the line with each ending's best total
 
-    def undecided(
-        self, lines: Rows, places: Rows, scores: NDArray[np.float32]
-    ) -> NDArray[np.bool_]:
+    def undecided(self, lines: Rows, places: Rows, scores: Floats) -> NDArray[np.bool_]:
         """Take the `scores` of the ids after `places`, and say which lines are worth going on."""
         self._totals[lines] += scores
         totals, endings = self._totals[lines], self._endings[places]

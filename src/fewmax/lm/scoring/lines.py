@@ -15,8 +15,9 @@ from fewmax.text.tokenizers import UNKNOWN, Tokenizer
 from fewmax.text.vocabulary import END_OF_LINE, Ids, Vocabulary, refuse_long_tokens
 
 Rows = NDArray[np.intp]
+Floats = NDArray[np.float32]
 # Takes an end token and then lines that each close with one. Scores every id but the first.
-IdScorer = Callable[[Ids], NDArray[np.float32]]
+IdScorer = Callable[[Ids], Floats]
 
 MAX_LOG_SHARE = math.log(1e-7)
 PSEUDOCOUNT = 0.1
@@ -24,6 +25,8 @@ _LINE_END = re.compile("\r\n?|\n")
 
 
 class TextScorer:
+    """Respells and splits text for a model, and adds the unknown words' shares to its scores."""
+
     def __init__(self, tokenizer: Tokenizer, vocabulary: Vocabulary) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
         self.unknown_words = UnknownWords(vocabulary)

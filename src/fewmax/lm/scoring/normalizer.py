@@ -5,15 +5,14 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
+
+from fewmax.lm.scoring.lines import Floats
 
 if TYPE_CHECKING:
     from fewmax._kernels.cpu.screening.log_sums import LogSums
 
-Floats = NDArray[np.float32]
-
 # After these, a word's score is its row times the hidden vector, plus its bias.
-PLAIN_LOSSES = ("nce", "sampled-softmax", "softmax")
+LINEAR_LOSSES = ("nce", "sampled-softmax", "softmax")
 MAX_EXACT_WORDS = 2048  # up to here, the float32 sum costs little beside the network
 ROWS_AT_ONCE, MIN_ROWS_FOR_A_THREAD = 256, 48
 

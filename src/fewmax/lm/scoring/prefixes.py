@@ -3,25 +3,21 @@
 from typing import Protocol, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fewmax._app.activity import tracked
 from fewmax.lm.scoring.beam import Beam
-from fewmax.lm.scoring.lines import Rows, line_bounds
+from fewmax.lm.scoring.lines import Floats, Rows, line_bounds
 from fewmax.text.vocabulary import Ids
 
 States = TypeVar("States")
 
 
 class Stepper(Protocol[States]):
-    """A model that takes one token at a time. `rows` are places in `states`, in rising order."""
+    """A model that takes one token at a time. `rows` are indices into `states`, in rising order."""
 
     lines_at_once: int
 
-    def start(self, ids: Ids) -> States:
-        """One state, at the start of a line. `ids` has every token that is to come."""
-
-    def score(self, states: States, rows: Rows, tokens: Rows) -> NDArray[np.float32]:
+    def score(self, states: States, rows: Rows, tokens: Rows) -> Floats:
         """The log-probability of each token after the state in its row."""
 
     def advance(self, states: States, rows: Rows, tokens: Rows) -> States:
@@ -29,17 +25,18 @@ class Stepper(Protocol[States]):
 
 
 def score_prefixes(
-    stepper: Stepper[States], end_id: int, ids: Ids, beam: Beam | None = None
-) -> NDArray[np.float32]:
+    stepper: Stepper[States], start: States, end_id: int, ids: Ids, beam: Beam | None = None
+) -> Floats:
     """A `lines.IdScorer`. It walks the lines' prefix tree, a level at a time.
 
-    Tokens get 0 once the `beam` has decided on their line.
+    `start` holds one state, that of an empty line. Tokens score 0 once the `beam` has dropped
+    their line, or all its rivals.
     """
     starts, size = line_bounds(ids, end_id)[:-1], int(ids.max()) + 1
-    scores, root = np.zeros(len(ids) - 1, np.float32), stepper.start(ids)
+    scores = np.zeros(len(ids) - 1, np.float32)
     for first in tracked("scoring", range(0, len(starts), stepper.lines_at_once)):
         places = starts[first : first + stepper.lines_at_once]
-        states, nodes, lines = root, np.zeros(len(places), np.intp), first + np.arange(len(places))
+        states, nodes, lines = start, np.zeros(len(places), np.intp), first + np.arange(len(places))
         while True:
             edges, edge_of_line = np.unique(nodes * size + ids[places + 1], return_inverse=True)
             rows, tokens = np.divmod(edges, size)

@@ -27,7 +27,7 @@ FORMAT = Format(
     remedy="Restore it from a copy, or train again",
 )
 WEIGHTS, VOCABULARY, SETTINGS = "model.safetensors", "vocabulary.json", "settings.json"
-FILES = (WEIGHTS, VOCABULARY, SETTINGS)
+FILES = (SETTINGS, WEIGHTS, VOCABULARY)
 CHECKPOINT, METRICS = "checkpoint.safetensors", "metrics.jsonl"
 SUBWORD_FILES = tuple(sorted({kind.file_name for kind in SUBWORDS.values()}))
 EVERY_FILE = (*FILES, CHECKPOINT, METRICS, *SUBWORD_FILES)
@@ -35,7 +35,7 @@ EVERY_FILE = (*FILES, CHECKPOINT, METRICS, *SUBWORD_FILES)
 NEXT = ".fewmax-next"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Record:
     """The progress of training. `best` is the validation of `best_epoch`, the saved model."""
 
@@ -48,7 +48,7 @@ class Record:
     finished: bool = False
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Description:
     """The contents of a model folder, but for its tensors. Only `train` leaves a `record`."""
 
@@ -63,7 +63,7 @@ def holds_model(folder: Path) -> bool:
 
 def check_replaceable(folder: Path, overwrite: bool, argument: str = "out") -> None:
     """Raise before training if a save would replace files that it may not."""
-    names = (SETTINGS, WEIGHTS, VOCABULARY, CHECKPOINT)
+    names = (*FILES, CHECKPOINT)
     if not FORMAT.recognises(committed(folder, SETTINGS)):
         policy.refuse_foreign_files((folder / name for name in names), argument)
     for name in names:
@@ -131,7 +131,8 @@ def read_description(folder: Path) -> Description:
     with FORMAT.reading(path):
         settings = _read_settings(document["settings"], document["format_version"])
         record = _read_record(document.get("training"))
-    return Description(settings, _read_vocabulary(folder, settings.tokenizer), record)
+    vocabulary = _read_vocabulary(folder, settings.tokenizer)
+    return Description(settings=settings, vocabulary=vocabulary, record=record)
 
 
 def read_tensors(folder: Path, name: str) -> Arrays:

@@ -17,13 +17,13 @@ def is_own_log(folder: Path) -> bool:
 class Metrics:
     """Lines are buffered until `open`, so an old model keeps its log until it is replaced."""
 
-    def __init__(self, folder: Path | None, resumed: Record | None) -> None:
+    def __init__(self, folder: Path | None, record: Record) -> None:
         self._is_kept = folder is not None
         self._path: Path | None = None
         self._lines: list[str] = []
-        if resumed and folder and (folder / METRICS).is_file():
+        if record.step and folder and (folder / METRICS).is_file():
             lines = (folder / METRICS).read_text("utf-8", "replace").splitlines()
-            self._lines = [line + "\n" for line in lines if _precedes_checkpoint(line, resumed)]
+            self._lines = [line + "\n" for line in lines if _precedes_checkpoint(line, record)]
 
     def add(self, event: str, **figures: Any) -> None:
         if self._is_kept:

@@ -11,7 +11,7 @@ import torch
 from fewmax._app.arrays import Arrays
 from fewmax._errors import InputError, option
 from fewmax.lm.lexicon import Lexicon
-from fewmax.lm.model import load
+from fewmax.lm.model import load_network
 from fewmax.lm.networks import Network
 from fewmax.lm.settings import Settings
 from fewmax.lm.storage import folder as model_files
@@ -58,9 +58,9 @@ def inherited_weights(init: Path, vocabulary: Vocabulary) -> Arrays:
     The old model read a new word as `<unk>`. So the word starts with the rows of `<unk>`, and
     with a share of its probability, which leaves Z as it was in every context.
     """
-    model = load(init, device="cpu")
-    network, old = model._network, model._vocabulary
-    weights = {name: each.numpy() for name, each in network.named_parameters()}
+    description = model_files.read_description(init)
+    network, old = load_network(init, description), description.vocabulary
+    weights = {name: value.numpy() for name, value in network.named_parameters()}
     bias = weights["head.bias"] + _missing_log_q(network).numpy() - float(network.log_z_mean)
     rows, counts = old.encode(vocabulary.tokens), np.maximum(vocabulary.counts, 0.5)
     shares, is_new = np.ones(len(rows)), rows == old.unknown_id

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-import time
+from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from pathlib import Path
@@ -22,11 +22,11 @@ from fewmax.lm.job import Job
 from fewmax.lm.lexicon import Lexicon
 from fewmax.lm.networks import Network
 from fewmax.lm.reading import Reading
-from fewmax.lm.results import Outcome, Progress, Start
-from fewmax.lm.scoring.inference import score_stream, summarize
+from fewmax.lm.results import Outcome, Progress, Start, lowest_perplexity
+from fewmax.lm.scoring.streams import score_stream, summarize
 from fewmax.lm.settings import COMPARED_LOSSES, COMPARED_SAMPLES, Settings
 from fewmax.lm.training import plots
-from fewmax.lm.training.monitor import DivergenceDetector, read_losses, validation_diverged
+from fewmax.lm.training.monitor import Diverged, Monitor, validation_diverged
 from fewmax.lm.training.plan import check_fits_in_memory, fit_to_corpus
 from fewmax.lm.training.trainer import Trainer, seeded
 from fewmax.text.reader import Source
@@ -86,11 +86,11 @@ def compare(
     for loss in losses:
         for k in samples:
             dataclasses.replace(settings, loss=loss, samples=k)  # raises for a bad one
-    folder, report = None if out is None else Path(out), report or (lambda event: None)
+    folder, report = None if out is None else Path(out), report or (lambda _: None)
     with locked(folder) if folder else nullcontext():
         is_replacing = folder is not None and _holds_comparison(folder, overwrite)
         lexicon, outputs = Lexicon.read(vocab, user_dict, encoding), paths_in(folder, FILES)
-        reading = Reading(encoding, field, ids, verbatim)
+        reading = Reading(encoding=encoding, field=field, ids=ids, verbatim=verbatim)
         corpus = read_corpus(text, valid, settings, reading, outputs, lexicon)
         settings = fit_to_corpus(settings, corpus)
         runs = plan_runs(settings, losses, samples, len(corpus.vocabulary))
@@ -117,11 +117,11 @@ def compare(
 def plan_runs(
     settings: Settings, losses: Sequence[str], samples: Sequence[int], size: int
 ) -> list[Settings]:
-    """Each loss once at each k, which `size`, the vocabulary's, bounds."""
+    """The settings of each loss at each k. No k exceeds `size`, the number of words."""
     return [
         dataclasses.replace(run, samples=k)
         for run in (dataclasses.replace(settings, loss=loss) for loss in dict.fromkeys(losses))
-        for k in (sorted({min(k, size) for k in samples}) if run._is_sampled else [size])
+        for k in (sorted({min(k, size) for k in samples}) if run.loss != "softmax" else [size])
     ]
 
 
@@ -149,74 +149,48 @@ def _run(
 ) -> list[Outcome]:
     with doing("warming up"), seeded(settings.seed, device):  # a step compiles the kernels
         next(Trainer(corpus, settings, Job(device)).epoch())[0].item()
+    curves: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
     with seeded(settings.seed, device):
-        usage = _Usage()
-        budget = None if seconds is None else lambda: usage.seconds / seconds
-        trainer = Trainer(corpus, settings, Job(device), budget)
+        trainer = Trainer(corpus, settings, Job(device))
+        network, monitor = trainer.network, Monitor(trainer, is_warm=True)
+        if seconds is not None:
+            trainer.fraction_done = lambda: monitor.seconds / seconds
         report(start := trainer.describe())
-        passages = _passages(corpus.valid)
-        curves: dict[bool, list[tuple[float, float]]] = {True: [], False: []}
-        for has_diverged in _train(trainer, usage, report):
-            for corrected in () if has_diverged else _each_correction(trainer.network):
-                sample = (part for ids in passages for part in score_stream(trainer.network, ids))
-                curves[corrected].append((usage.seconds, summarize(sample, -1).perplexity))
+        passages, points, has_diverged = _passages(corpus.valid), 0, False
+        try:
+            for progress in monitor.watch(trainer.run()):
+                report(progress)
+                if (due := bisect(CURVE_POINTS, progress.done)) > points:
+                    points = due
+                    for corrected in _each_correction(network):
+                        parts = (part for ids in passages for part in score_stream(network, ids))
+                        curves[corrected].append((monitor.seconds, summarize(parts, -1).perplexity))
+        except Diverged:
+            has_diverged = True
 
     outcomes = []
-    for corrected in _each_correction(trainer.network):
+    for corrected in _each_correction(network):
         validation, percentiles = None, ()
         if not has_diverged:
-            parts = list(score_stream(trainer.network, corpus.valid))
-            validation = summarize(parts, corpus.vocabulary.unknown_id)
-            log_z = torch.cat([part[2] for part in parts]).numpy()
+            scored = list(score_stream(network, corpus.valid))
+            validation = summarize(scored, corpus.vocabulary.unknown_id)
             has_diverged = corrected and validation_diverged(validation, start)
             if math.isfinite(validation.perplexity) and not has_diverged:
+                log_z = torch.cat([part.log_z for part in scored]).numpy()
                 percentiles = tuple(np.percentile(log_z, PERCENTILES).tolist())
         outcomes.append(
             Outcome(
                 loss=settings.loss,
-                samples=settings.samples if settings._is_sampled else None,
+                samples=None if settings.loss == "softmax" else settings.samples,
                 corrected=corrected,
-                seconds=usage.seconds,
-                tokens_per_second=usage.tokens / usage.seconds,
+                seconds=monitor.seconds,
+                tokens_per_second=monitor.speed(),
                 validation=validation if percentiles else None,
                 log_z_percentiles=percentiles,
                 curve=tuple(point for point in curves[corrected] if math.isfinite(point[1])),
             )
         )
     return outcomes
-
-
-@dataclasses.dataclass
-class _Usage:
-    seconds: float = 0.0
-    tokens: int = 0
-
-
-def _train(trainer: Trainer, usage: _Usage, report: Report) -> Iterator[bool]:
-    """Pauses at each curve point, and says whether training has diverged."""
-    detector = DivergenceDetector(trainer.network.head.num_classes)
-    passed, began = 0, time.perf_counter()
-    for run in read_losses(trainer.run(), trainer.job):
-        usage.seconds += time.perf_counter() - began
-        usage.tokens += sum(count for _, count in run)
-        if any(detector.has_diverged(loss) for loss, _ in run):
-            yield True
-            return
-        done = min(1.0, trainer.fraction_done())
-        report(
-            Progress(
-                epoch=(trainer.step - 1) // trainer.steps_in_an_epoch + 1,
-                step=trainer.step,
-                done=done,
-                loss=run[-1][0],
-                tokens_per_second=usage.tokens / usage.seconds,
-                seconds_left=usage.seconds * (1 / done - 1),
-            )
-        )
-        if (due := sum(point <= done for point in CURVE_POINTS)) > passed:
-            passed = due
-            yield False
-        began = time.perf_counter()
 
 
 def _passages(ids: Ids) -> list[Ids]:
@@ -236,15 +210,14 @@ def _each_correction(network: Network) -> Iterator[bool]:
 
 
 def _with_times_to_softmax(outcomes: list[Outcome]) -> list[Outcome]:
-    full = next((each for each in outcomes if each.loss == "softmax" and each.validation), None)
+    full = next((run for run in outcomes if run.loss == "softmax" and run.validation), None)
     if full is None or not full.curve:
         return outcomes
-    goal = full._lowest  # its last, unless it has overfitted
+    goal = lowest_perplexity(full)
+    times = (next((when for when, value in run.curve if value <= goal), None) for run in outcomes)
     return [
-        dataclasses.replace(
-            each, seconds_to_softmax=next((when for when, at in each.curve if at <= goal), None)
-        )
-        for each in outcomes
+        dataclasses.replace(run, seconds_to_softmax=when)
+        for run, when in zip(outcomes, times, strict=True)
     ]
 
 

@@ -11,7 +11,7 @@ from fewmax._errors import InputError, either, option
 from fewmax.lm.corpus import Corpus
 from fewmax.lm.job import Job
 from fewmax.lm.networks import NETWORKS
-from fewmax.lm.settings import Settings
+from fewmax.lm.settings import Settings, context_size
 
 # A small text gets narrower batches and more epochs, or it would see too few steps to learn.
 MIN_BATCH_SIZE, MAX_BATCH_SIZE, STEPS_IN_AN_EPOCH = 4, 64, 200
@@ -23,23 +23,23 @@ MIN_PATIENCE = 3
 def fit_to_corpus(settings: Settings, corpus: Corpus, ranks: int = 1) -> Settings:
     """`settings` with every default filled in. Explicit `epochs` turn early stopping off."""
     tokens = len(corpus.train)
-    usual = tokens // (settings.sequence_length * STEPS_IN_AN_EPOCH)
-    usual = max(MIN_BATCH_SIZE, min(usual, MAX_BATCH_SIZE))
-    batch_size = min(settings.batch_size or max(usual, ranks), tokens)
+    streams = tokens // (settings.sequence_length * STEPS_IN_AN_EPOCH)
+    streams = max(MIN_BATCH_SIZE, min(streams, MAX_BATCH_SIZE))
+    batch_size = min(settings.batch_size or max(streams, ranks), tokens)
     if batch_size < ranks:
         raise InputError(
             f"{ranks} ranks cannot share {batch_size} streams; "
             f"raise {option('batch_size')}, or use fewer"
         )
     steps = -(-(tokens // batch_size) // settings.sequence_length)
-    least, wanted = MIN_EPOCHS, STEPS_IN_A_RUN
+    min_epochs, wanted_steps = MIN_EPOCHS, STEPS_IN_A_RUN
     if corpus.adapts:
-        least, wanted = MIN_ADAPTING_EPOCHS, STEPS_IN_AN_ADAPTATION
-    epochs = settings.epochs or max(least, min(math.ceil(wanted / steps), MAX_EPOCHS))
+        min_epochs, wanted_steps = MIN_ADAPTING_EPOCHS, STEPS_IN_AN_ADAPTATION
+    epochs = settings.epochs or max(min_epochs, min(math.ceil(wanted_steps / steps), MAX_EPOCHS))
     patience = 0 if settings.epochs else max(MIN_PATIENCE, epochs // 5)
     return dataclasses.replace(
         settings,
-        context=settings._context_size or None,
+        context=context_size(settings) or None,
         batch_size=batch_size,
         epochs=epochs,
         patience=patience if settings.patience is None else settings.patience,
@@ -69,7 +69,7 @@ def check_fits_in_memory(corpus: Corpus, settings: Settings, job: Job) -> None:
     if job.device.type == "cpu":
         tokens = min(settings.batch_size * settings.sequence_length, len(corpus.train))
         tokens = tokens * job.on_this_machine // job.size
-        scores = min(settings.samples, size) if settings._is_sampled else 3 * size
+        scores = 3 * size if settings.loss == "softmax" else min(settings.samples, size)
         step_bytes = 4 * tokens * (scores + 8 * settings.layers * settings.dim)
         smaller = either("batch_size", "sequence_length", "samples")
         check_memory(model_bytes + step_bytes, f"lower {smaller}")

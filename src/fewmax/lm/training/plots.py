@@ -5,7 +5,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fewmax.lm.results import Outcome
+from fewmax.lm.results import Outcome, label, lowest_perplexity
 
 PICTURES = ("perplexity-against-time.png", "perplexity-against-k.png", "log-z.png")
 # Okabe and Ito's colours, which the colour-blind can tell apart.
@@ -46,8 +46,8 @@ def _style(outcome: Outcome) -> dict[str, Any]:
 
 def _by_label(outcomes: Sequence[Outcome]) -> dict[str, list[Outcome]]:
     return {
-        name: [outcome for outcome in outcomes if outcome._label == name]
-        for name in dict.fromkeys(outcome._label for outcome in outcomes)
+        name: [outcome for outcome in outcomes if label(outcome) == name]
+        for name in dict.fromkeys(label(outcome) for outcome in outcomes)
     }
 
 
@@ -65,19 +65,21 @@ def _log_scale(axis: Any) -> None:
 
 
 def _with_k(outcome: Outcome) -> str:
-    return outcome._label + ("" if outcome.samples is None else f", k = {outcome.samples:,}")
+    return label(outcome) + ("" if outcome.samples is None else f", k = {outcome.samples:,}")
 
 
 def _against_time(axes: Any, outcomes: Sequence[Outcome]) -> None:
     """Each loss at its best k, with its other sizes faint."""
-    for kind in _by_label(outcomes).values():
-        best = min(kind, key=lambda each: each.validation.perplexity if each.validation else 0)
-        for each in (each for each in kind if each.curve):
-            look = {"label": _with_k(each), "markersize": 4}
-            look = look if each is best else {"alpha": 0.25, "linewidth": 1, "marker": ""}
-            axes.plot(*zip(*each.curve, strict=True), **_style(each) | look)
-            if each.samples is None:
-                axes.axhline(each._lowest, color="grey", linestyle="--", linewidth=1, zorder=0)
+    for runs in _by_label(outcomes).values():
+        best = min(runs, key=lambda run: run.validation.perplexity if run.validation else 0)
+        for run in (run for run in runs if run.curve):
+            look = {"label": _with_k(run), "markersize": 4}
+            look = look if run is best else {"alpha": 0.25, "linewidth": 1, "marker": ""}
+            axes.plot(*zip(*run.curve, strict=True), **_style(run) | look)
+            if run.samples is None:
+                axes.axhline(
+                    lowest_perplexity(run), color="grey", linestyle="--", linewidth=1, zorder=0
+                )
     axes.set(xscale="log", yscale="log", xlabel="seconds of training", ylabel="exact perplexity")
     axes.set_title("Perplexity against time: each loss at its best k, and faintly at the others")
     _log_scale(axes.xaxis)
@@ -86,12 +88,12 @@ def _against_time(axes: Any, outcomes: Sequence[Outcome]) -> None:
 
 
 def _against_k(axes: Any, outcomes: Sequence[Outcome]) -> None:
-    for name, kind in _by_label(outcomes).items():
-        points = [(each.samples, each.validation.perplexity) for each in kind if each.validation]
-        if kind[0].samples is None:
-            axes.axhline(points[0][1], color=COLOURS[kind[0].loss], linestyle="--", label=name)
+    for name, runs in _by_label(outcomes).items():
+        points = [(run.samples, run.validation.perplexity) for run in runs if run.validation]
+        if runs[0].samples is None:
+            axes.axhline(points[0][1], color=COLOURS[runs[0].loss], linestyle="--", label=name)
         else:
-            axes.plot(*zip(*points, strict=True), label=name, **_style(kind[0]))
+            axes.plot(*zip(*points, strict=True), label=name, **_style(runs[0]))
     sizes = sorted({outcome.samples for outcome in outcomes if outcome.samples})
     axes.set(xscale="log", yscale="log", xlabel="candidates, k", ylabel="exact perplexity")
     axes.set_title("Final perplexity against k")
@@ -102,7 +104,7 @@ def _against_k(axes: Any, outcomes: Sequence[Outcome]) -> None:
 
 
 def _log_z(axes: Any, outcomes: Sequence[Outcome]) -> None:
-    rows = [outcome for kind in _by_label(outcomes).values() for outcome in kind]
+    rows = [outcome for runs in _by_label(outcomes).values() for outcome in runs]
     axes.figure.set_figheight(max(3, 1.2 + 0.3 * len(rows)))
     for row, outcome in enumerate(rows):
         lowest, low, median, high, highest = outcome.log_z_percentiles

@@ -80,23 +80,22 @@ def train(
     Raises:
         InputError: a file or setting cannot be used, or training diverged.
     """
-    folder, reading = None if out is None else Path(out), Reading(encoding, field, ids, verbatim)
+    folder, earlier = None if out is None else Path(out), None if init is None else Path(init)
+    reading = Reading(encoding=encoding, field=field, ids=ids, verbatim=verbatim)
     if not 0 <= checkpoint_minutes <= math.inf:
         raise InputError(
             f"{option('checkpoint_minutes')} must be 0 or more; got {checkpoint_minutes!r}"
         )
     policy.check_can_resume(resume, out)
-    earlier = None if init is None else Path(init)
     if earlier and folder and earlier.resolve() in (folder.resolve(), folder.resolve() / NEXT):
         raise InputError(f"{option('init')} is left alone, so choose another {option('out')}")
     with ExitStack() as stack:
         if distributed:
             from fewmax.lm.training.torchrun import join_job
         job = stack.enter_context(join_job(device)) if distributed else Job(resolve_device(device))
-        chosen = settings or Settings()
 
-        def prepare() -> tuple[Corpus, Settings, Record, Path | None, bool]:
-            runs, place, given = {}, folder, chosen
+        def prepare() -> _Plan:
+            runs, given = {}, settings or Settings()
             if folder:
                 stack.enter_context(locked(folder))
                 runs = _open_folder(folder, resume, overwrite)
@@ -110,30 +109,39 @@ def train(
                 lexicon = _as_saved(lexicon, list(runs.values()), given)
             resumed = [saved.record.training_text for saved in runs.values() if saved.record]
             corpus = read_corpus(text, valid, given, reading, outputs, lexicon, resumed=resumed)
-            record = Record(fingerprint(corpus.train, corpus.vocabulary), fingerprint(corpus.valid))
-            if runs:
-                fitted, record, place = _choose_run(runs, given, corpus, record, job.size)
-            else:
-                fitted = fit_to_corpus(given, corpus, job.size)
-                if folder:
-                    model_files.check_subwords_replaceable(folder, corpus.vocabulary)
-                    place = folder / NEXT if model_files.holds_model(folder) else folder
-            check_fits_in_memory(corpus, fitted, job)
-            return corpus, fitted, record, place, bool(runs)
+            plan = _plan(corpus, given, folder, runs, job.size)
+            check_fits_in_memory(corpus, plan.settings, job)
+            return plan
 
-        corpus, settings, record, place, is_resumed = job.once(prepare)
-        report = report if report and job.is_first else lambda event: None
-        with seeded(settings.seed, job.device):
-            trainer = Trainer(corpus, settings, job)
-            if earlier and not is_resumed:
-                inherit = partial(adaptation.inherited_weights, earlier, corpus.vocabulary)
+        plan = job.once(prepare)
+        with seeded(plan.settings.seed, job.device):
+            trainer, best_weights = Trainer(plan.corpus, plan.settings, job), None
+            if plan.place and plan.is_resumed:
+                best_weights = _restore(trainer, plan.record, plan.place)
+            elif earlier:
+                inherit = partial(adaptation.inherited_weights, earlier, plan.corpus.vocabulary)
                 adaptation.start_from(trainer.network, job.once(inherit))
-            best = _restore(trainer, record, place) if place and is_resumed else None
-            start = trainer.describe(record)
-            report(start)
-            seconds = 60 * checkpoint_minutes
-            Run(trainer, start, record, best, folder, place, seconds, report).finish()
-    return LanguageModel(trainer.network, corpus.vocabulary, settings)
+            Run(
+                trainer=trainer,
+                record=plan.record,
+                best_weights=best_weights,
+                folder=folder,
+                first_folder=plan.place,
+                checkpoint_seconds=60 * checkpoint_minutes,
+                report=report if report and job.is_first else lambda _: None,
+            ).finish()
+    return LanguageModel(trainer.network, plan.corpus.vocabulary, plan.settings)
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class _Plan:
+    """A run to start or resume. `place` is the folder of its saves, until its first validation."""
+
+    corpus: Corpus
+    settings: Settings
+    record: Record
+    place: Path | None
+    is_resumed: bool = False
 
 
 def _open_folder(folder: Path, resume: bool, overwrite: bool) -> dict[Path, Description]:
@@ -173,20 +181,29 @@ def _as_saved(lexicon: Lexicon, runs: list[Description], given: Settings) -> Lex
     )
 
 
-def _choose_run(
-    runs: dict[Path, Description], given: Settings, corpus: Corpus, new: Record, ranks: int
-) -> tuple[Settings, Record, Path]:
-    """The first run that has this text and these settings."""
-    refusals = []
+def _plan(
+    corpus: Corpus, given: Settings, folder: Path | None, runs: dict[Path, Description], ranks: int
+) -> _Plan:
+    """The first of `runs` that has this text and these settings, or without any, a new run."""
+    training_text, refusals = fingerprint(corpus.train, corpus.vocabulary), []
+    new = Record(training_text=training_text, validation_text=fingerprint(corpus.valid))
     for place, saved in runs.items():
         assert saved.record is not None
-        # The default depends on the number of ranks.
+        # The default batch size depends on the number of ranks, which may have changed.
         kept = dataclasses.replace(given, batch_size=given.batch_size or saved.settings.batch_size)
-        fitted = fit_to_corpus(kept, corpus, ranks)
-        if not (changes := _changes(saved, given, fitted, new)):
-            return fitted, saved.record, place
+        settings = fit_to_corpus(kept, corpus, ranks)
+        if not (changes := _changes(saved, given, settings, new)):
+            return _Plan(
+                corpus=corpus, settings=settings, record=saved.record, place=place, is_resumed=True
+            )
         refusals.append(policy.other_run(place, changes))
-    raise refusals[0]
+    if refusals:
+        raise refusals[0]
+    if folder:
+        model_files.check_subwords_replaceable(folder, corpus.vocabulary)
+        folder = folder / NEXT if model_files.holds_model(folder) else folder
+    settings = fit_to_corpus(given, corpus, ranks)
+    return _Plan(corpus=corpus, settings=settings, record=new, place=folder)
 
 
 def _changes(saved: Description, given: Settings, settings: Settings, new: Record) -> list[str]:
@@ -213,7 +230,7 @@ def _restore(trainer: Trainer, record: Record, folder: Path) -> Arrays | None:
     """Restore the trainer from the checkpoint, and return the best weights so far."""
     once = trainer.job.once
     # The noise distribution is rebuilt from the vocabulary, and never taken from a file.
-    tables = {key: each for key, each in trainer.network.arrays().items() if ".class_log_" in key}
+    tables = {key: row for key, row in trainer.network.arrays().items() if ".class_log_" in key}
     weights, name = once(lambda: model_files.read_tensors(folder, WEIGHTS)) | tables, WEIGHTS
     try:
         trainer.network.load_arrays(weights)
@@ -221,7 +238,7 @@ def _restore(trainer: Trainer, record: Record, folder: Path) -> Arrays | None:
             once(lambda: (folder / CHECKPOINT).unlink(missing_ok=True))
             trainer.step = record.step
         else:
-            name, tables = CHECKPOINT, {f"network.{key}": each for key, each in tables.items()}
+            name, tables = CHECKPOINT, {f"network.{key}": row for key, row in tables.items()}
             trainer.restore(once(lambda: model_files.read_tensors(folder, CHECKPOINT)) | tables)
     except ModelMismatch:
         raise model_files.mismatch(folder, name) from None

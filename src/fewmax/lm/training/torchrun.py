@@ -32,13 +32,13 @@ BYTES_AT_ONCE, ALIGNMENT = 1 << 26, 64
 @contextmanager
 def join_job(device: str) -> Iterator[Job]:
     """Start the process group, unless the caller has."""
-    starts, timeout, where = not is_running(), _timeout(), _own_device(device)
-    if starts and launched_rank() is None:
+    starts_group, timeout, where = not is_running(), _timeout(), _rank_device(device)
+    if starts_group and launched_rank() is None:
         raise InputError("distributed training needs its processes to be started by torchrun")
     if where.type == "cuda":
         torch.cuda.set_device(where)
     try:
-        if starts:
+        if starts_group:
             dist.init_process_group("nccl" if where.type == "cuda" else "gloo", timeout=timeout)
         yield TorchrunJob(where, Ranks(dist.new_group(backend="gloo", timeout=timeout)))
     except RuntimeError as error:
@@ -50,10 +50,10 @@ def join_job(device: str) -> Iterator[Job]:
             f"{option('resume', True)} goes on from the last checkpoint"
         ) from None
     else:
-        if starts:
+        if starts_group:
             dist.destroy_process_group()
     finally:
-        if starts and is_running() and where.type == "cpu":  # NCCL could wait for a dead rank
+        if starts_group and is_running() and where.type == "cpu":  # NCCL could wait for a dead rank
             dist.destroy_process_group()
 
 
@@ -64,7 +64,7 @@ def _timeout() -> timedelta:
     return timedelta(seconds=int(given))
 
 
-def _own_device(name: str) -> torch.device:
+def _rank_device(name: str) -> torch.device:
     """Only the rank's own GPU is tried: a context on another would take its memory."""
     device, local = parse_device(name), int(os.environ.get("LOCAL_RANK", "0"))
     if device.type == "cpu":
@@ -96,6 +96,7 @@ class TorchrunJob(Job):
         self.on_this_machine, self._next_step = _local_size(), -1
 
     def once(self, work: Callable[[], Result]) -> Result:
+        """The result's arrays are sent in pieces, which other ranks keep in a mapped file."""
         buffers: list[pickle.PickleBuffer] = []
         results = []
 
@@ -103,7 +104,7 @@ class TorchrunJob(Job):
             with self._sending_heartbeats():
                 results.append(work())
                 pickled = pickle.dumps(results[0], 5, buffer_callback=buffers.append)
-            return pickled, [each.raw().nbytes for each in buffers]
+            return pickled, [buffer.raw().nbytes for buffer in buffers]
 
         while not self.is_first and not self._heartbeat(False):
             pass
@@ -140,11 +141,11 @@ class TorchrunJob(Job):
     def seed_step(self, seed: int, step: int, *, shared: bool = False) -> None:
         """Reseeding at each step means that a checkpoint needs no random state for each rank."""
         entropy = np.random.SeedSequence([seed, step, 0 if shared else self.rank + 1])
-        own = int(entropy.generate_state(1, np.uint64)[0])
-        torch.default_generator.manual_seed(own)
+        step_seed = int(entropy.generate_state(1, np.uint64)[0])
+        torch.default_generator.manual_seed(step_seed)
         if self.device.type == "cuda" and not shared:
             if step != self._next_step:  # cuDNN builds its dropout's state anew after each seed
-                torch.cuda.manual_seed(own)
+                torch.cuda.manual_seed(step_seed)
             self._next_step = step + 1
 
     def _heartbeat(self, is_done: bool) -> bool:

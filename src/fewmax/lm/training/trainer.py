@@ -13,7 +13,7 @@ from fewmax._app.arrays import Arrays
 from fewmax._app.devices import explaining_out_of_memory
 from fewmax.lm.corpus import Corpus
 from fewmax.lm.job import Job
-from fewmax.lm.networks import NETWORKS, State
+from fewmax.lm.networks import NETWORKS, Network, State
 from fewmax.lm.networks.base import ModelMismatch
 from fewmax.lm.results import Epoch, Start, perplexity
 from fewmax.lm.settings import Settings
@@ -41,26 +41,22 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 
 class Trainer:
-    """A new network with Adam, at a rate that holds for half of the run and then falls to zero.
+    """Trains a network with Adam, whose rate holds for half of the run and then falls to zero.
 
     The ranks of a job split the streams, so its steps equal those of a single process.
 
     Attributes:
         step: how many have been taken.
+        fraction_done: how much of the run is done. Replace it for a budget other than steps.
     """
 
     def __init__(
-        self,
-        corpus: Corpus,
-        settings: Settings,
-        job: Job,
-        budget: Callable[[], float] | None = None,
+        self, corpus: Corpus, settings: Settings, job: Job, network: Network | None = None
     ) -> None:
-        """`budget` returns the fraction of the run that is done, if not measured in steps."""
         assert settings.batch_size is not None
         assert settings.epochs is not None
-        self.network = NETWORKS[settings.model](corpus.vocabulary, settings, blank=corpus.adapts)
-        self.network.to(job.device)
+        network = network or NETWORKS[settings.model](corpus.vocabulary, settings, corpus.adapts)
+        self.network = network.to(job.device)
         self.job, self._forward = job, job.wrap(self.network)
         self.corpus, self.settings, self._ids = corpus, settings, corpus.train
         self._streams = job.shard_of(settings.batch_size)
@@ -69,7 +65,7 @@ class Trainer:
         self._bounds = window_bounds(stream_length, settings.sequence_length)
         self.epochs, self.steps_in_an_epoch = settings.epochs, len(self._bounds) - 1
         self.step, self.steps = 0, self.epochs * self.steps_in_an_epoch
-        self.fraction_done = budget or (lambda: self.step / self.steps)
+        self.fraction_done: Callable[[], float] = lambda: self.step / self.steps
         self._factors, groups = zip(*self.network.rate_factors(), strict=True)
         self._optimizer = optim.AdamW(
             [{"params": group} for group in groups], settings.learning_rate, weight_decay=0.0
@@ -185,15 +181,13 @@ class Trainer:
 
     def restore(self, arrays: Arrays) -> None:
         """Resume from a `checkpoint`. Raises `ModelMismatch` if it does not fit."""
-        for _ in self.epoch():  # one step allocates all state, so that shapes can be compared
-            break
+        next(self.epoch())  # one step allocates all state, so that shapes can be compared
         if _shapes(arrays) != _shapes(self.checkpoint()):
             raise ModelMismatch
-        counts = [each for name, each in _under("optimizer.", arrays).items() if "step" in name]
-        if not all(
-            1 - each.ndim <= each.min() <= each.max() <= arrays["place"][0] for each in counts
-        ):
-            raise ModelMismatch
+        for name, steps in _under("optimizer.", arrays).items():
+            least = 0 if steps.ndim else 1  # a row may never have been updated
+            if "step" in name and not least <= steps.min() <= steps.max() <= arrays["place"][0]:
+                raise ModelMismatch
         network, device = self.network, self.network.device
         network.load_arrays(_under("network.", arrays))
         for name, parameter in network.named_parameters():
@@ -215,9 +209,7 @@ class Trainer:
 
 
 def _under(prefix: str, arrays: Arrays) -> Arrays:
-    return {
-        name.removeprefix(prefix): each for name, each in arrays.items() if name.startswith(prefix)
-    }
+    return {name.removeprefix(prefix): arrays[name] for name in arrays if name.startswith(prefix)}
 
 
 def _shapes(arrays: Arrays) -> dict[str, object]:
@@ -226,7 +218,7 @@ def _shapes(arrays: Arrays) -> dict[str, object]:
     The sampler checks its own state, whose form differs between releases.
     """
     return {
-        name: (each.dtype, each.shape[name.startswith("carried.") :])
-        for name, each in arrays.items()
+        name: (array.dtype, array.shape[name.startswith("carried.") :])
+        for name, array in arrays.items()
         if name != "random.cuda" and ".sampler." not in name
     }

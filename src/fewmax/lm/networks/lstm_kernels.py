@@ -63,23 +63,23 @@ def _step_back(
     for n in range(thread * streams // threads, (thread + 1) * streams // threads):
         row, old, new = gates[time, n], cells[time, n], cells[time + 1, n]
         i, f, g, o = row, row[d:], row[2 * d :], row[3 * d :]
-        by_output, by_cell = output_grads[time, n], cell_grads[n]
+        output_grad, cell_grad = output_grads[time, n], cell_grads[n]
         for j in range(d):
-            squashed, gate, grad = tanh(new[j]), o[j], by_output[j]
-            by_cell[j] += grad * gate * (f32(1) - squashed * squashed)
+            squashed, gate, grad = tanh(new[j]), o[j], output_grad[j]
+            cell_grad[j] += grad * gate * (f32(1) - squashed * squashed)
             o[j] = grad * squashed * gate * (f32(1) - gate)
         for j in range(d):
-            gate, value, grad = i[j], g[j], by_cell[j]
+            gate, value, grad = i[j], g[j], cell_grad[j]
             i[j] = grad * value * gate * (f32(1) - gate)
             g[j] = grad * gate * (f32(1) - value * value)
         for j in range(d):
-            gate, grad = f[j], by_cell[j]
-            f[j], by_cell[j] = grad * old[j] * gate * (f32(1) - gate), grad * gate
+            gate, grad = f[j], cell_grad[j]
+            f[j], cell_grad[j] = grad * old[j] * gate * (f32(1) - gate), grad * gate
 
 
 class LstmLayer(torch.autograd.Function):
-    """Inputs (time, streams, d), the first output and cell, the two weights and the summed biases:
-    all outputs, and the last cell. The state gets and passes no gradient."""
+    """Maps inputs (time, streams, d) and the initial output and cell to all outputs and the last
+    cell. `bias` is the sum of `nn.LSTM`'s two. No gradient flows through the state."""
 
     @staticmethod
     def forward(
@@ -109,16 +109,14 @@ class LstmLayer(torch.autograd.Function):
         refuse_second_derivatives("use nn.LSTM")
         inputs, input_weight, output_weight, gates, cells, outputs = ctx.saved_tensors
         torch.autograd.graph.increment_version(gates)  # so that a second backward pass raises
-        output_grads, threads = (
-            upstream.clone(memory_format=torch.contiguous_format),
-            thread_count(),
-        )
+        output_grads = upstream.clone(memory_format=torch.contiguous_format)
+        threads = thread_count()
         arrays = list(map(array, (gates, cells, output_grads, torch.zeros_like(cells[0]))))
-        by_gates, by_outputs = gates.unbind(), output_grads.unbind()
+        step_gates, step_grads = gates.unbind(), output_grads.unbind()
         for time in reversed(range(len(gates))):
             _step_back(threads, time, *arrays)
             if time:
-                by_outputs[time - 1].addmm_(by_gates[time], output_weight)
+                step_grads[time - 1].addmm_(step_gates[time], output_weight)
         flat = gates.flatten(0, 1)
-        weight_grads = (flat.T @ each.flatten(0, 1) for each in (inputs, outputs[:-1]))
+        weight_grads = (flat.T @ rows.flatten(0, 1) for rows in (inputs, outputs[:-1]))
         return gates @ input_weight, None, None, *weight_grads, flat.sum(0)

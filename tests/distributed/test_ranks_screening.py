@@ -43,6 +43,10 @@ def test_the_default_sharded_head_estimates_the_cross_entropy(has_clusters, list
     found = torch.stack([split.train()(hidden, target, exclude=exclude) for _ in range(64)])
     assert found.std() > 0
     assert abs(found.mean() - expected) < 0.02
+    # A rank's gradient is weighted by its share of all ranks' examples.
+    own = (target.view(count, -1) != -100).any(1).sum()
+    dist.all_reduce(total := own.clone())
+    expected = expected * own * dist.get_world_size() / total
     grads = [torch.autograd.grad(each, hidden)[0] for each in (found.mean(), expected)]
     assert (grads[0] - grads[1]).norm() < 0.06 * grads[1].norm()
 

@@ -46,14 +46,14 @@ class Sizes(TorchDispatchMode):
 @pytest.mark.parametrize("name", ["gemma2", "bert", "bart", "bamba"])
 @pytest.mark.parametrize("num_samples", [None, 64])
 def test_the_full_logits_are_never_built(name, num_samples):
-    model, ids = build(name, vocab_size=4000), torch.randint(2, 4000, (8, 32))
+    model, ids = build(name, vocab_size=8000), torch.randint(2, 8000, (8, 32))
     sizes = []
     for change in (hf.unpatch, lambda model: hf.patch(model, num_samples)):
         change(model)
         with Sizes() as seen:
             model(ids, labels=ids).loss.backward()
         sizes.append(seen.largest)
-    assert sizes[0] == 8 * 32 * 4000 >= 8 * sizes[1]
+    assert sizes[0] == 8 * 32 * 8000 >= 8 * sizes[1]
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 transformers = pytest.importorskip("transformers")
 
 V = 97
-LARGE = 4099  # with `long_batch`, enough classes to be screened
+LARGE = 6701  # with `long_batch`, enough classes to be screened
 CAUSAL = transformers.AutoModelForCausalLM
 MASKED = transformers.AutoModelForMaskedLM
 SEQ2SEQ = transformers.AutoModelForSeq2SeqLM

@@ -168,7 +168,7 @@ FAULTS = {
         "_kernels/gpu/gather.py", "known) - load_each(", "known) + load_each(", "gpu_loss"
     ),
     "triton: hits stay": Fault(
-        "_kernels/gpu/score_grads.py", "others if REMOVES_HITS else x", "x", "gpu_loss"
+        "_kernels/gpu/score_grads.py", "x = remove(x, hits)", "pass", "gpu_loss"
     ),
     "triton: the bias's gradient ignores the upstream one": Fault(
         "_kernels/gpu/shared.py",
@@ -177,7 +177,7 @@ FAULTS = {
         "gpu_loss",
     ),
     "triton: the target's score lacks log Z": Fault(
-        "_kernels/gpu/score_grads.py", "target_score -= level", "pass", "gpu_loss"
+        "_kernels/gpu/score_grads.py", "target_score -= log_zs", "pass", "gpu_loss"
     ),
 }
 

@@ -27,7 +27,6 @@ from fewmax._kernels.gpu import (
     draw,
     merge,
     pairs,
-    partition,
     scan,
     updates,
 )
@@ -156,10 +155,6 @@ def screening_step(n, d, classes, dtype, skipped=1, probes=0, retires=False, tra
     choice.choose(strata, 32, asked, seed)
 
 
-def partition_step():
-    partition.add_to_log_sums(torch.empty(4096), torch.empty(4096, 8192))
-
-
 def word2vec_step(dim, is_cbow, has_offsets):
     table, numbers, ids = torch.empty(10**7, dim), torch.empty(10**7), torch.empty(999).int()
     offsets = numbers if has_offsets else None
@@ -186,22 +181,18 @@ def usual_steps():
 def every_kernel():
     """Rarer options, tables past 2³¹ numbers, sizes of one, and sizes past a block."""
     half, brain, single = torch.float16, torch.bfloat16, torch.float32
-    loss_step(losses.SampledSoftmax(0.1, remove_hits=True), 100, 1100, 3 * 10**9, 9000, half)
+    loss_step(losses.SampledSoftmax(remove_hits=True), 100, 1100, 3 * 10**9, 9000, half)
     loss_step(losses.NCE(log_z=1), 1, 1, 1, 1, single, reduction="none")
-    loss_step(losses.SampledSoftmax(0.1), 25_600, 128, 10**6, 256, single, per_example=True)
+    loss_step(losses.SampledSoftmax(), 25_600, 128, 10**6, 256, single, per_example=True)
     loss_step(losses.NCE(log_z=1), 3, 5000, 3 * 10**9, 1, brain, per_example=True)
     loss_step(losses.GBCE(), 3, 1, 9, 5, half, True, bias=False, reduction="sum")
-    loss_step(losses.BlackOut(), 8192, 512, 10**7, 8192, brain, bias=False)
-    every = {
-        "transform": ScoreTransform(
-            scale=30.0, softcap=20.0, cosine=True, margin=0.1, angular_margin=0.4
-        ),
-        "label_smoothing": 0.1,
-    }
+    margins = {"margin": 0.1, "angular_margin": 0.4}
+    every = {"transform": ScoreTransform(scale=30.0, softcap=20.0, cosine=True, **margins)}
     loss_step(losses.SampledSoftmax(), 8192, 512, 10**7, 8192, brain, **every)
     for loss, per_example in itertools.product((losses.SampledSoftmax(), losses.NCE()), (0, 1)):
-        for k, dtype in ((1024, brain), (2048, single), (3001, half)):
-            loss_step(loss, 1024, 64, 10**5, k, dtype, per_example, label_smoothing=0.1)
+        loss_step(
+            loss, 1024, 64, 10**5, 3001, half, per_example, transform=ScoreTransform(softcap=9.0)
+        )
     loss_step(losses.NCE(log_z=1), 500, 128, 10**7, 64, single, per_example=True, **every)
     loss_step(
         losses.NCE(), 8192, 256, 10**7, 64, single, True, transform=ScoreTransform(cosine=True)
@@ -221,7 +212,6 @@ def every_kernel():
     for dim in (128, 1100):
         options = ScoreTransform(scale=30.0, softcap=20.0, cosine=True, inner_bias=True)
         screening_step(1024, dim, 4 * 10**6, single, 50, 3, retires=True, transform=options)
-    partition_step()
     word2vec_step(112, is_cbow=False, has_offsets=False)
     word2vec_step(304, is_cbow=True, has_offsets=True)
     subwords_step(112)

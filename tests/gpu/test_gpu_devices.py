@@ -46,7 +46,7 @@ def machine(monkeypatch):
         monkeypatch.setattr(torch.cuda, name, stand_in)
     monkeypatch.setattr(
         "fewmax.vectors.training.gpu.known_answers.word2vec",
-        lambda device, *_: seen.checked.append(device),
+        lambda device, **_: seen.checked.append(device),
     )
     for name in ("zeros", "empty"):
         monkeypatch.setattr(torch, name, on_the_cpu(getattr(torch, name)))
@@ -78,7 +78,7 @@ def test_a_device_that_is_not_there_is_refused_in_one_line(machine, name):
 
 def test_a_check_runs_on_its_callers_current_gpu(machine):
     assert not self_check.find_fault(
-        "word2vec", torch.device("cuda"), package="fewmax.vectors.training.gpu"
+        "word2vec", torch.device("cuda"), {}, package="fewmax.vectors.training.gpu"
     )
     assert machine.set == [1]
 
@@ -87,11 +87,11 @@ def test_only_an_error_that_the_gpu_survives_is_a_reason_to_fall_back(machine, m
     def fail(device):
         raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
 
-    monkeypatch.setattr("fewmax._kernels.gpu.known_answers.partition", fail)
-    assert "kernels failed" in self_check.find_fault("partition", torch.device("cuda:0"))
+    monkeypatch.setattr("fewmax._kernels.gpu.known_answers.merge", fail)
+    assert "kernels failed" in self_check.find_fault("merge", torch.device("cuda:0"), {})
     monkeypatch.setattr(torch.cuda, "synchronize", fail)  # as every call does after a sticky error
     with pytest.raises(torch.AcceleratorError, match="illegal memory access"):
-        self_check.find_fault("partition", torch.device("cuda:0"))
+        self_check.find_fault("merge", torch.device("cuda:0"), {})
 
 
 def test_word_vectors_refuse_an_old_gpu_before_any_build(machine):

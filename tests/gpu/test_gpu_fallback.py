@@ -56,7 +56,7 @@ def test_when_no_kernel_builds(device, monkeypatch):
     monkeypatch.setattr("triton.runtime.jit.KernelInterface.__getitem__", fail)
     with pytest.warns(RuntimeWarning, match="Failed to find C compiler") as caught:
         assert_trains_rightly(device)
-    for kernels in ("draw", "loss", "merge", "update", "partition"):
+    for kernels in ("draw", "loss", "merge", "update"):
         assert any(f"the {kernels} kernels failed" in str(each.message) for each in caught)
 
 
@@ -66,7 +66,6 @@ def test_when_no_kernel_builds(device, monkeypatch):
         ("shared._sum_columns", {"loss"}),
         ("merge._merge", {"merge", "update"}),
         ("updates._update", {"update"}),
-        ("partition._add_to_log_sums", {"partition"}),
     ],
 )
 def test_when_a_kernel_gives_a_wrong_answer(device, monkeypatch, kernel, checks):
@@ -89,7 +88,7 @@ def test_deterministic_algorithms_take_the_plain_path(device):
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
         assert_trains_rightly(device)
-        assert {key[0] for key in self_check._faults} == {"draw", "partition"}
+        assert {key[0] for key in self_check._faults} == {"draw"}
         with pytest.raises(ValueError, match="deterministic"):
             head(torch.ones(2, 6, device=device), torch.arange(2, device=device))
     finally:
@@ -153,15 +152,18 @@ def test_the_checks_build_what_then_runs(
     head(hidden, target).sum().backward()
     clip_grad_norm_(head.parameters(), 1.0)
     AdamW(head.parameters(), torch.tensor(0.1, device=device) if frozen else 0.1).step()
-    head.nll(hidden, target)
     checked, used = builds
-    assert {"_scores_to_grads", "_update", "_add_to_log_sums"} <= {name for name, _ in used}
+    assert {"_scores_to_grads", "_update"} <= {name for name, _ in used}
     assert not used - checked
 
 
 @pytest.mark.parametrize(
     ("options", "per_example", "shape"),
-    [(OPTIONS[-1], False, (3,)), (OPTIONS[3], True, (3,)), (OPTIONS[1], False, (3, 2))],
+    [
+        (OPTIONS[-1] | {"label_smoothing": 0}, False, (3,)),
+        (OPTIONS[3], True, (3,)),
+        (OPTIONS[1], False, (3, 2)),
+    ],
 )
 def test_the_checks_build_what_score_options_and_lists_run(
     device, builds, options, per_example, shape

@@ -191,7 +191,7 @@ def test_torch_compile_is_one_graph_if_dense_and_right_if_sparse(
     device, compiler, backend, sparse, per_example
 ):
     torch.compiler.reset()
-    loss = losses.SampledSoftmax(0.1) if per_example else losses.NCE("context")
+    loss = losses.SampledSoftmax() if per_example else losses.NCE("context")
     exact = Model(loss, per_example=per_example, sparse=sparse).double()
     model = copy.deepcopy(exact).to(device, torch.float32)
     model.head.backend = backend
@@ -200,7 +200,7 @@ def test_torch_compile_is_one_graph_if_dense_and_right_if_sparse(
         inputs = batch(device, n)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             value = compiled(*inputs)
-        kernels = "_TritonLoss" if sparse else "fewmax::sampled_loss"
+        kernels = "TritonLoss" if sparse else "fewmax::sampled_loss"
         assert kernels in {event.name for event in profile.events()}
         expected = exact(*(part.cpu() for part in inputs))
         assert_near(value, expected)

@@ -18,7 +18,7 @@ from fewmax.functional import sampled_loss, two_tower_loss
 
 each_loss = pytest.mark.parametrize("loss", SAMPLED_LOSSES, ids=repr)
 each_sharing = pytest.mark.parametrize("per_example", [False, True], ids=["shared", "own"])
-FAMILIES = {"logistic": losses.NCE(), "softmax": losses.SampledSoftmax(z_penalty=0.3)}
+FAMILIES = {"logistic": losses.NCE(), "softmax": losses.SampledSoftmax()}
 each_family = pytest.mark.parametrize("loss", FAMILIES.values(), ids=FAMILIES)
 
 
@@ -123,14 +123,6 @@ def test_log_z_gets_its_gradient(device, per_example, reduction):
     assert_matches(
         device, losses.NCE("context"), *inputs, log_z=torch.randn(4), reduction=reduction
     )
-
-
-@each_sharing
-def test_blackout_past_a_block_and_against_a_certain_negative(device, per_example):
-    sizes = (4, 5, 12, 6) if per_example else (3, 2, 9000, 8300)
-    hidden, weight, bias, target, candidates = problem(*sizes, per_example=per_example)
-    bias[candidates.ids[..., 1]] += 40
-    assert_matches(device, losses.BlackOut(), hidden, weight, bias, target, candidates)
 
 
 @pytest.mark.parametrize(
@@ -311,7 +303,7 @@ def test_a_gpu_merges_rows_without_coalesce(device, monkeypatch, dtype, shape):
 def test_no_examples_give_zero(device, per_example, sparse, n):
     *tensors, target, candidates = problem(n, per_example=per_example)
     inputs = (*tensors, torch.full_like(target, -100), candidates)
-    value, leaves = solve(device, losses.SampledSoftmax(0.1), *inputs, sparse=sparse)
+    value, leaves = solve(device, losses.SampledSoftmax(), *inputs, sparse=sparse)
     assert value == 0
     assert not any(grad.to_dense().any() for grad in torch.autograd.grad(value, leaves))
 

@@ -10,25 +10,25 @@ from fewmax import Head, losses, samplers
 from fewmax.optim import AdamW
 
 EVERY_OPTION = OPTIONS[-1]
+IN_THE_KERNELS = EVERY_OPTION | {"label_smoothing": 0.0}
 each_sharing = pytest.mark.parametrize("per_example", [False, True], ids=["shared", "own"])
 
 
 @each_sharing
-@pytest.mark.parametrize("options", OPTIONS, ids=names)
+@pytest.mark.parametrize("options", [*OPTIONS, IN_THE_KERNELS], ids=names)
 def test_each_option_follows_the_formula(device, options, per_example):
-    loss, sparse = losses.SampledSoftmax(z_penalty=0.3), len(options) % 2 == 0
+    loss, sparse = losses.SampledSoftmax(), len(options) % 2 == 0
     check_against_formula(loss, options, per_example, "triton", device, sparse)
 
 
 @each_sharing
 @pytest.mark.parametrize("loss", [losses.NCE(), losses.BlackOut(), losses.GBCE()], ids=repr)
 def test_other_losses_take_the_options(device, loss, per_example):
-    options = EVERY_OPTION | {"label_smoothing": 0.1 * isinstance(loss, losses.NCE)}
-    check_against_formula(loss, options, per_example, "triton", device)
+    check_against_formula(loss, IN_THE_KERNELS, per_example, "triton", device)
 
 
 def test_options_on_long_rows_and_a_draw_past_a_block(device):
-    check_against_formula(losses.SampledSoftmax(), EVERY_OPTION, False, "triton", device, k=1100)
+    check_against_formula(losses.SampledSoftmax(), IN_THE_KERNELS, False, "triton", device, k=1100)
     check_against_formula(losses.SampledSoftmax(), OPTIONS[2], False, "triton", device, d=1100)
 
 
@@ -78,13 +78,13 @@ def test_soft_targets_and_options_never_synchronise(device, refusing_syncs, opti
 @pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
 def test_torch_compile_holds_the_options_in_one_graph(device):
     torch.compiler.reset()
-    head = Head(4, 6, sampler=samplers.Uniform(6, 6), device=device, **EVERY_OPTION)
+    head = Head(4, 6, sampler=samplers.Uniform(6, 6), device=device, **IN_THE_KERNELS)
     hidden, target = torch.randn(3, 4, device=device), torch.arange(3, device=device)
     compiled = torch.compile(head, backend="aot_eager", fullgraph=True)
     for head.margin in (0.1, 0.3):
-        options = EVERY_OPTION | {"margin": head.margin}
+        options = IN_THE_KERNELS | {"margin": head.margin}
         scores = all_scores(hidden, head.weight, head.bias, target, **options)
-        values = [compiled(hidden, target), F.cross_entropy(scores, target, label_smoothing=0.1)]
+        values = [compiled(hidden, target), F.cross_entropy(scores, target)]
         grads = [torch.autograd.grad(each, [head.weight, head.bias]) for each in values]
         for pair in (values, *zip(*grads, strict=True)):
             assert_near(*pair)

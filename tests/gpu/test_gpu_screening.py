@@ -388,7 +388,7 @@ class Launches(TorchDispatchMode):
     ("size", "has_counts", "most"), [(10**6, False, 60), (10**6, True, 60), (1000, False, 32)]
 )
 def test_a_step_takes_few_launches(device, monkeypatch, refusing_syncs, size, has_counts, most):
-    monkeypatch.setattr("fewmax._kernels.gpu.self_check.fault", lambda *settings: "")
+    monkeypatch.setattr("fewmax._kernels.gpu.self_check.fault", lambda *check, **settings: "")
     monkeypatch.setattr("fewmax._kernels.gpu.launch._builds", {})
     monkeypatch.setattr(
         "triton.runtime.jit.KernelInterface.__getitem__", lambda _, grid: launches[grid]

@@ -1,87 +1,86 @@
-"""What the kernels of one sampled loss take, and what they keep for its backward pass."""
+"""What the kernels of one sampled loss take, and what they keep for its backward pass.
+
+These are named tuples, because autograd and `torch.compile` carry only flat lists of tensors.
+"""
 
 import operator
-from collections.abc import Sequence
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from fewmax._kernels.formula import Curve
 from fewmax._kernels.problem import Problem
+from fewmax._kernels.reference.scores import PLAIN
 
 # cuBLAS's fast kernels and Triton's wide loads both need rows that start on such a multiple.
 ALIGNMENT = 16
 LARGEST_CHECKED_DRAW = 16384  # past `score_grads.MAX_BLOCK`, where all draws share a build
 
+Described = tuple[tuple[str, torch.dtype, bool], ...]
+
 
 class Arguments(NamedTuple):
-    """Contiguous tensors, with None for all that the formula leaves out, and then settings."""
+    """A `Problem` as contiguous tensors and plain numbers. What the loss does not use is None."""
 
-    hidden: Tensor  # (N, d)
+    hidden: Tensor  # (N, d), already scaled, and normalised for cosine scores
     weight: Tensor
-    bias: Tensor | None
-    log_z: Tensor | None  # (N,)
-    target: Tensor  # (N,), unchecked
-    ids: Tensor  # (k,) or (N, k), unchecked
-    log_q: Tensor | None
-    target_log_q: Tensor | None
-    target_weights: Tensor | None
-    replaces: Tensor | None
-    removed: Tensor | None  # (N, k)
+    target: Tensor  # (N,), not checked to be in range
+    ids: Tensor  # (k,) or (N, k), not checked either
     softmax: bool
-    blackout: bool
     removes_hits: bool
-    z_penalty: float
     ignore_index: int
     reduction: str
     product_dtype: torch.dtype
-    shares: Tensor | None = None  # for label smoothing, like `ids`
-    cosine: bool = False  # `hidden` has its length and the scale already
-    curve: Sequence[float] | None = None  # the fields of a `Curve`
+    cosine: bool
+    bias: Tensor | None = None
+    log_z: Tensor | None = None  # (N,)
+    log_q: Tensor | None = None
+    target_log_q: Tensor | None = None
+    target_weights: Tensor | None = None
+    replaces: Tensor | None = None
+    removed: Tensor | None = None  # (N, k)
+    softcap: float | None = None
+    margins: list[float] | None = None  # the arguments of `transform.with_margin`
+
+    @property
+    def is_curved(self) -> bool:
+        """Whether a score is more than its product plus its bias."""
+        return self.softcap is not None or self.margins is not None
 
 
 def make_arguments(problem: Problem) -> Arguments:
-    hidden, weight, bias, log_z = problem.hidden, problem.weight, problem.bias, problem.log_z
-    target, candidates, formula = problem.target, problem.candidates, problem.formula
+    hidden, drawn, formula = problem.hidden, problem.candidates, problem.formula
     assert formula is not None
-    product_dtype, shares, cosine, curve = _product_dtype(hidden, weight), None, False, None
-    if (transform := problem.transform) is not None:
-        cosine, curve = transform.cosine, transform.curve()
-        if cosine:  # padding may hold NaN, which its length's gradient would keep
-            hidden = hidden.masked_fill((target == problem.ignore_index)[:, None], 0)
-        hidden = transform.queries(hidden)
-    if problem.label_smoothing > 0:
-        shares = problem.smoothing_shares(candidates.log_q).float().contiguous()
-    tensors = (
-        *(hidden, weight, bias, log_z, target, candidates.ids),
-        candidates.log_q if formula.subtracts_log_q else None,
-        formula.target_log_q(candidates.target_log_q),
-        problem.target_factors(),
-        candidates.replaces if formula.removes_replaced else None,
-        candidates.removed,
+    transform, margins = problem.transform or PLAIN, None
+    if transform.cosine:  # padding may hold NaN, which the gradient of its length would keep
+        hidden = hidden.masked_fill((problem.target == problem.ignore_index)[:, None], 0)
+    if transform.has_margin and (curve := transform.curve()):
+        margins = [curve.scale, curve.margin, curve.cosine, curve.sine]
+    return Arguments(
+        hidden=(hidden if problem.transform is None else transform.queries(hidden)).contiguous(),
+        weight=problem.weight.contiguous(),
+        target=problem.target.contiguous(),
+        ids=drawn.ids.contiguous(),
+        softmax=formula.softmax,
+        removes_hits=formula.removes_hits,
+        ignore_index=operator.index(problem.ignore_index),  # Triton takes none of NumPy's scalars
+        reduction=problem.reduction,
+        product_dtype=_product_dtype(hidden, problem.weight),
+        cosine=transform.cosine,
+        bias=contiguous(problem.bias),
+        log_z=contiguous(problem.log_z),
+        log_q=drawn.log_q.contiguous() if formula.subtracts_log_q else None,
+        target_log_q=contiguous(formula.target_log_q(drawn.target_log_q)),
+        target_weights=contiguous(formula.target_weights(drawn.target_log_q)),
+        replaces=contiguous(drawn.replaces) if formula.removes_replaced else None,
+        removed=contiguous(drawn.removed),
+        softcap=transform.softcap,
+        margins=margins,
     )
-    settings = (
-        formula.softmax,
-        formula.blackout,
-        formula.removes_hits,
-        float(formula.z_penalty),  # Triton takes none of NumPy's scalars
-        operator.index(problem.ignore_index),
-        problem.reduction,
-        product_dtype,
-        *(shares, cosine, None if curve is None else [*curve]),
-    )
-    packed = [None if each is None else each.contiguous() for each in tensors]
-    return Arguments._make((*packed, *settings))
 
 
-def curve_numbers(problem: Arguments) -> tuple[float | None, ...]:
-    """The fields of the `Curve`, with None for a cap or margins that the kernels leave out."""
-    if problem.curve is None:
-        return (None,) * 5
-    curve = Curve(*problem.curve)
-    margins = curve[1:] if curve.margin > 0 or curve.sine > 0 else (None,) * 4
-    return (curve.softcap if curve.softcap > 0 else None, *margins)
+def contiguous(value: Any) -> Any:
+    return value.contiguous() if isinstance(value, Tensor) else value
 
 
 def _product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
@@ -91,53 +90,64 @@ def _product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
     return hidden.dtype if hidden.dtype == weight.dtype else torch.float32
 
 
-def build_settings(problem: Arguments, sparse: bool) -> tuple[Any, ...]:
-    """All that decides which kernels a call builds, as `known_answers.loss` takes it."""
-    leaves, draw, learns = problem[:4], problem.ids.shape, torch.is_grad_enabled()
-    # A compiler must branch here: it would keep the result of `bool` symbolic.
-    has_penalty = True if problem.z_penalty > 0 else False  # noqa: SIM210
-    softcap, _, margin = curve_numbers(problem)[:3]
-    switches = (problem.softmax, problem.blackout, problem.removes_hits, has_penalty)
-    return (
-        tuple([None if each is None else each.dtype for each in leaves + problem[6:11]]),
-        problem.product_dtype,
-        (operator.index(problem.weight.shape[1]), _checked_draw(draw[-1])),
-        (*switches, len(draw) == 1, sparse),
-        tuple([learns and leaf is not None and leaf.requires_grad for leaf in leaves]),
-        (problem.shares is not None, problem.cosine, softcap is not None, margin is not None),
-    )
+def describe(**tensors: Any) -> Described:
+    """For a self-check: the name and type of each tensor, and whether it gets a gradient."""
+    is_learning = torch.is_grad_enabled()
+    described = [
+        (name, tensor.dtype, is_learning and tensor.requires_grad)
+        for name, tensor in tensors.items()
+        if isinstance(tensor, Tensor)
+    ]
+    return tuple(described)
+
+
+def build_settings(problem: Arguments, sparse: bool) -> dict[str, Any]:
+    """All that decides which builds a call launches, as `known_answers.loss` takes it."""
+    return {
+        "tensors": describe(**dict(zip(Arguments._fields, problem, strict=True))),
+        "dim": operator.index(problem.weight.shape[1]),
+        "k": _checked_draw(problem.ids.shape[-1]),
+        "is_shared": problem.ids.dim() == 1,
+        "sparse": sparse,
+        "has_cap": problem.softcap is not None,
+        "has_margin": problem.margins is not None,
+        "softmax": problem.softmax,
+        "removes_hits": problem.removes_hits,
+        "product_dtype": problem.product_dtype,
+        "cosine": problem.cosine,
+    }
 
 
 def _checked_draw(k: int) -> int:
-    """One number of candidates for all that share their builds with k.
+    """A number of candidates that has the same builds as k, so that one check covers many sizes.
 
     Builds differ by the next power of two, and by whether k is a multiple of 16.
     """
     size = 1
-    while size < k and size < LARGEST_CHECKED_DRAW:  # a compiler guards the range
+    while size < k and size < LARGEST_CHECKED_DRAW:  # torch.compile then guards only a range of k
         size *= 2
     return size - 1 if size >= ALIGNMENT and k % ALIGNMENT != 0 else size
 
 
 class Saved(NamedTuple):
-    """The gradients are those of each example's own loss, by its scores.
+    """What the forward pass leaves. Gradients are those of each example's loss by its scores.
 
     A shared draw is padded to `width` candidates, with scores of −∞.
     """
 
-    classes: Tensor  # (N,): each target, or a negative mark
-    target_grads: Tensor  # (N,): the targets' scores, and then their gradients
-    grad_totals: Tensor  # (N,): of the target and the candidates; filled if there is a log Z
+    classes: Tensor  # (N,): each target, or `gather.IGNORED` or `gather.BAD`
+    target_grads: Tensor  # (N,): first the targets' scores, and then their gradients
+    grad_totals: Tensor  # (N,): over the target and the candidates. Filled if there is a log Z
     divisor: Tensor  # (): of a reduced loss
-    score_grads: Tensor  # (N, width): the candidates' scores, and then their gradients
+    score_grads: Tensor  # (N, width): first the candidates' scores, and then their gradients
     # Shared: the rows of the gradient, (N + width,), and the candidates' weights, (width, d).
     # Otherwise: each example's rows, (N, 1 + k), and Σ gradient · weight over its draw, (N, d).
     rows: Tensor
     vectors: Tensor
-    inverse_lengths: Tensor | None = None  # (N,): of the targets' rows, for cosine scores
-    # Under a curve the gradients above are by the products, and these are by the scores.
-    target_bias_grads: Tensor | None = None
-    bias_grads: Tensor | None = None  # only if there is a bias
+    inverse_lengths: Tensor | None  # (N,): of the targets' rows, for cosine scores
+    # Under a cap or a margin, the gradients above are by the products, and these by the scores.
+    target_bias_grads: Tensor | None
+    bias_grads: Tensor | None  # only if there is a bias
 
     @classmethod
     def empty(cls, problem: Arguments) -> Self:
@@ -149,34 +159,38 @@ class Saved(NamedTuple):
             width, dtype = k, torch.float32
             rows = new(count, 1 + k, dtype=index_dtype(problem.weight.shape[0]))
             vectors = new(count, dim, dtype=dtype)
-        floats = new(count, dtype=torch.float32)
-        per_example = (new(count, dtype=torch.long), floats, torch.empty_like(floats))
-        scores, is_curved = new(count, width, dtype=dtype), problem.curve is not None
-        options = (
-            torch.empty_like(floats) if problem.cosine else None,
-            torch.empty_like(floats) if is_curved else None,
-            torch.empty_like(scores) if is_curved and problem.bias is not None else None,
+        floats, has_bias = new(count, dtype=torch.float32), problem.bias is not None
+        return cls(
+            classes=new(count, dtype=torch.long),
+            target_grads=floats,
+            grad_totals=torch.empty_like(floats),
+            divisor=floats.new_empty(()),
+            score_grads=new(count, width, dtype=dtype),
+            rows=rows,
+            vectors=vectors,
+            inverse_lengths=torch.empty_like(floats) if problem.cosine else None,
+            target_bias_grads=torch.empty_like(floats) if problem.is_curved else None,
+            bias_grads=new(count, width, dtype=dtype) if problem.is_curved and has_bias else None,
         )
-        return cls(*per_example, floats.new_empty(()), scores, rows, vectors, *options)
 
 
 class Wanted(NamedTuple):
     """The gradients to compute."""
 
-    hidden: bool
-    weight: bool
-    bias: bool
-    log_z: bool
+    hidden: bool = False
+    weight: bool = False
+    bias: bool = False
+    log_z: bool = False
 
 
 class Gradients(NamedTuple):
-    """The tables' are float32 values for `rows`, which may repeat, or whole if `rows` is None."""
+    """Those of weight and bias are float32 values for `rows`, which may repeat, or for all rows."""
 
-    hidden: Tensor | None
-    weight: Tensor | None
-    bias: Tensor | None
-    log_z: Tensor | None
-    rows: Tensor | None
+    hidden: Tensor | None = None
+    weight: Tensor | None = None
+    bias: Tensor | None = None
+    log_z: Tensor | None = None
+    rows: Tensor | None = None
 
 
 def index_dtype(largest: int) -> torch.dtype:

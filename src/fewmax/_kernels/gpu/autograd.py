@@ -1,6 +1,6 @@
 """The fused loss as a differentiable function, and as an operator that `torch.compile` can hold.
 
-An operator's dispatch costs as much as several launches, so eager code goes around it.
+To dispatch an operator costs as much as several launches, so eager code does not use it.
 """
 
 from typing import Any
@@ -11,17 +11,18 @@ from torch import Tensor
 from fewmax._checks import refuse_second_derivatives
 from fewmax._compat import direct_apply, row_sparse
 from fewmax._kernels.gpu import pairs, per_example, shared
-from fewmax._kernels.gpu.arguments import Arguments, Gradients, Saved, Wanted
+from fewmax._kernels.gpu.arguments import Arguments, Gradients, Saved, Wanted, contiguous
 from fewmax._kernels.gpu.targets import reduce
 from fewmax._kernels.gpu.transform import through_unit_length
 
 
 def sampled_loss(problem: Arguments, sparse: bool) -> Tensor:
     """The reduced loss, or (N,) losses, in float32."""
+    leaves = (problem.hidden, problem.weight, problem.bias, problem.log_z)
     if not torch.compiler.is_compiling():
-        return _apply(*problem[:4], problem, sparse)
+        return _apply(*leaves, problem, sparse)
     if sparse:  # a compiled graph cannot give a sparse gradient
-        return _outside_graph(*problem[:4], problem, sparse)
+        return _outside_graph(*leaves, problem, sparse)
     return _forward_operator(*problem)[0]
 
 
@@ -51,7 +52,7 @@ def backward(
         by_scores = saved._replace(
             target_grads=saved.target_bias_grads, score_grads=saved.bias_grads
         )
-        of_bias = gradients(by_scores, Wanted(False, False, True, False))
+        of_bias = gradients(by_scores, Wanted(bias=True))
         grads = gradients(saved, wanted._replace(bias=False))
         grads = grads._replace(bias=of_bias.bias, rows=of_bias.rows)
     else:
@@ -64,11 +65,9 @@ def _finish(grads: Gradients, weight: Tensor, sparse: bool, cosine: bool) -> lis
         through_unit_length(grads.weight, weight, grads.rows)
     weight_grad = _table_grad(grads.rows, grads.weight, weight.shape[0], sparse)
     # Whoever changes one gradient's indices in place must not change the other's.
-    rows = (
-        grads.rows.clone()
-        if sparse and grads.bias is not None and grads.rows is not None
-        else grads.rows
-    )
+    rows = grads.rows
+    if sparse and grads.bias is not None and rows is not None:
+        rows = rows.clone()
     bias_grad = _table_grad(rows, grads.bias, weight.shape[0], sparse)
     return [grads.hidden, weight_grad, bias_grad, grads.log_z]
 
@@ -84,7 +83,9 @@ def _table_grad(
     return values.new_zeros(shape).index_add_(0, rows, values)
 
 
-class _TritonLoss(torch.autograd.Function):
+class TritonLoss(torch.autograd.Function):
+    """Takes hidden, weight, bias and log Z, for autograd to see, then `Arguments` and sparse."""
+
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
         *_, problem, ctx.sparse = inputs
@@ -97,7 +98,7 @@ class _TritonLoss(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives("use backend='torch'")
         hidden, weight, *saved = ctx.saved_tensors
-        wanted = Wanted(*ctx.needs_input_grad[:4])
+        wanted = _wanted(ctx, Wanted._fields)
         grads = backward(upstream, hidden, weight, Saved(*saved), wanted, ctx.k, ctx.sparse)
         return *grads, None, None
 
@@ -107,7 +108,7 @@ class PairedScores(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, *inputs: Any) -> Tensor:
-        hidden, weight, bias, ids, ctx.sparse, ctx.cosine = map(_contiguous, inputs)
+        hidden, weight, bias, ids, ctx.sparse, ctx.cosine = map(contiguous, inputs)
         ctx.save_for_backward(hidden, weight, ids)
         return pairs.forward(hidden, weight, bias, ids, ctx.cosine)
 
@@ -115,36 +116,37 @@ class PairedScores(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives("use backend='torch'")
         (hidden, weight, ids), options = ctx.saved_tensors, (ctx.sparse, ctx.cosine)
-        wanted = Wanted._make((*ctx.needs_input_grad[:3], False))
+        wanted = _wanted(ctx, ("hidden", "weight", "bias"))
         grads = pairs.backward(upstream.contiguous(), hidden, weight, ids, wanted, *options)
         return *_finish(grads, weight, *options), None, None
 
 
 def _tensors(saved: Saved) -> list[Tensor]:
     """An operator's list cannot hold None, so an empty tensor stands for it."""
-    return [saved.divisor.new_empty(0) if each is None else each for each in saved]
+    return [saved.divisor.new_empty(0) if tensor is None else tensor for tensor in saved]
 
 
-def _contiguous(value: Any) -> Any:
-    """A compiler is free to choose the strides of what it passes."""
-    return value.contiguous() if isinstance(value, Tensor) else value
+def _wanted(ctx: Any, inputs: tuple[str, ...]) -> Wanted:
+    """`inputs` name the function's first arguments."""
+    needs = dict(zip(inputs, ctx.needs_input_grad, strict=False))
+    return Wanted(**{name: needs.get(name, False) for name in Wanted._fields})
 
 
-_apply = direct_apply(_TritonLoss)
-_outside_graph = torch.compiler.disable(_TritonLoss.apply)
+_apply = direct_apply(TritonLoss)
+_outside_graph = torch.compiler.disable(TritonLoss.apply)
 
 
 @torch.library.custom_op(
     "fewmax::sampled_loss",
     mutates_args=(),
-    schema="(Tensor hidden, Tensor weight, Tensor? bias, Tensor? log_z, Tensor target, Tensor ids, "
-    "Tensor? log_q, Tensor? target_log_q, Tensor? target_weights, Tensor? replaces, "
-    "Tensor? removed, bool softmax, bool blackout, bool removes_hits, float z_penalty, "
-    "int ignore_index, str reduction, ScalarType product_dtype, Tensor? shares, "
-    "bool cosine, float[]? curve) -> Tensor[]",
+    schema="(Tensor hidden, Tensor weight, Tensor target, Tensor ids, bool softmax, "
+    "bool removes_hits, int ignore_index, str reduction, ScalarType product_dtype, bool cosine, "
+    "Tensor? bias, Tensor? log_z, Tensor? log_q, Tensor? target_log_q, Tensor? target_weights, "
+    "Tensor? replaces, Tensor? removed, float? softcap, float[]? margins) -> Tensor[]",
 )
 def _forward_operator(*fields: Any) -> list[Tensor]:
-    value, saved = forward(Arguments(*map(_contiguous, fields)))
+    """The fields of `Arguments`, with any strides that the compiler chose."""
+    value, saved = forward(Arguments(*map(contiguous, fields)))
     return [value, *_tensors(saved)]
 
 
@@ -166,7 +168,7 @@ def _backward_operator(
     k: int,
 ) -> list[Tensor]:
     """The dense gradients that are wanted."""
-    parts = Saved._make(each.contiguous() if each.numel() else None for each in saved)
+    parts = Saved._make(part.contiguous() if part.numel() else None for part in saved)
     tensors = (hidden.contiguous(), weight.contiguous(), parts)
     grads = backward(upstream, *tensors, Wanted(*wanted), k, sparse=False)
     return [grad for grad in grads if grad is not None]
@@ -190,10 +192,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
 
 def _differentiate(ctx: Any, upstreams: list[Tensor]) -> tuple[Tensor | None, ...]:
     hidden, weight, *saved = ctx.saved_tensors
-    wanted = [*ctx.needs_input_grad[:4]]
-    grads = iter(_backward_operator(upstreams[0], hidden, weight, saved, wanted, ctx.k))
-    wanted += [False] * (len(Arguments._fields) - len(wanted))
-    return tuple(next(grads) if is_wanted else None for is_wanted in wanted)
+    wanted = _wanted(ctx, Arguments._fields)
+    grads = _backward_operator(upstreams[0], hidden, weight, saved, [*wanted], ctx.k)
+    names = [name for name, is_wanted in wanted._asdict().items() if is_wanted]
+    return tuple(map(dict(zip(names, grads, strict=True)).get, Arguments._fields))
 
 
 _forward_operator.register_autograd(_differentiate, setup_context=_save)

@@ -1,4 +1,7 @@
-"""The Triton back end. Kernels are imported at their first use: Triton is slow to, or missing."""
+"""The Triton back end.
+
+Kernels are imported at their first use, because Triton is slow to import and may be missing.
+"""
 
 import math
 from dataclasses import replace
@@ -10,7 +13,7 @@ from torch import Tensor
 from fewmax._checks import PLAIN_TENSORS, can_read, is_gpu
 from fewmax._compat import is_transforming
 from fewmax._kernels.gpu import joining, self_check
-from fewmax._kernels.gpu.arguments import build_settings, make_arguments
+from fewmax._kernels.gpu.arguments import build_settings, describe, make_arguments
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Factors, Problem
 from fewmax._kernels.reference.backend import (
@@ -31,14 +34,18 @@ LONGEST_CHECKED_ROW = 1 << 15
 
 class TritonBackend(Backend):
     def sampled_loss(self, problem: Problem) -> Tensor:
-        """Its kernels see to padding, ids out of range and the reduction."""
+        """The kernels handle padding, ids out of range and the reduction themselves."""
         hidden, missing = problem.hidden, self_check.import_fault() if self.required else None
-        obstacle = missing or _obstacle(hidden, problem.weight, problem.bias)
-        sizes = (hidden.shape[0], problem.candidates.ids.shape[-1])
-        if self._declines(common_obstacle(problem) or obstacle) or 0 in sizes:
+        obstacle = (
+            common_obstacle(problem) or missing or _obstacle(hidden, problem.weight, problem.bias)
+        )
+        is_empty = 0 in (hidden.shape[0], problem.candidates.ids.shape[-1])
+        if self._declines(obstacle) or is_empty or _has_rare_option(problem):
             return super().sampled_loss(problem)
         arguments, sparse = make_arguments(problem), problem.sparse
-        if not (self.required or _passes("loss", hidden, *build_settings(arguments, sparse))):
+        if not self.required and self_check.fault(
+            "loss", hidden.device, **build_settings(arguments, sparse)
+        ):
             return super().sampled_loss(problem)
         from fewmax._kernels.gpu import autograd
 
@@ -47,35 +54,26 @@ class TritonBackend(Backend):
         return autograd.sampled_loss(arguments, sparse)
 
     def for_several_reads(self, problem: Problem) -> Backend:
-        is_traced = torch.compiler.is_compiling() or is_transforming()
-        if (
-            is_traced
-            or not problem.sparse
-            or _obstacle(problem.hidden, problem.weight, problem.bias)
-        ):
+        tensors = (problem.hidden, problem.weight, problem.bias)
+        if _is_traced() or not problem.sparse or _obstacle(*tensors):
             return self
         return _JoiningBackend(self.required, problem)
 
-    def paired_scores(self, problem: Factors, ids: Tensor) -> Tensor:
-        hidden, weight, bias = problem.hidden, problem.weight, problem.bias
-        is_traced = torch.compiler.is_compiling() or is_transforming()
+    def paired_scores(self, factors: Factors, ids: Tensor) -> Tensor:
+        hidden, weight, bias = factors.hidden, factors.weight, factors.bias
         is_packed = weight.is_contiguous() and (bias is None or bias.is_contiguous())
-        if is_traced or not is_packed or not ids.numel() or _obstacle(hidden, weight, bias):
-            return super().paired_scores(problem, ids)
-        learns = [each is not None and each.requires_grad for each in (hidden, weight, bias)]
-        transform = problem.transform or PLAIN
-        dtypes = (
-            weight.dtype,
-            None if bias is None or not transform.only_adds_bias else bias.dtype,
+        if _is_traced() or not is_packed or not ids.numel() or _obstacle(hidden, weight, bias):
+            return super().paired_scores(factors, ids)
+        transform = factors.transform or PLAIN
+        tensors = describe(
+            hidden=hidden, weight=weight, bias=bias if transform.only_adds_bias else None
         )
-        wanted = tuple(each and torch.is_grad_enabled() for each in learns)
-        if not _passes(
-            "pairs", hidden, dtypes, weight.shape[1], problem.sparse, transform.cosine, wanted
-        ):
-            return super().paired_scores(problem, ids)
+        options = {"dim": weight.shape[1], "sparse": factors.sparse, "cosine": transform.cosine}
+        if self_check.fault("pairs", hidden.device, tensors=tensors, **options):
+            return super().paired_scores(factors, ids)
         from fewmax._kernels.gpu.autograd import PairedScores
 
-        return scores_by_kernel(PairedScores.apply, problem, ids)
+        return scores_by_kernel(PairedScores.apply, factors, ids)
 
     def scan(self, factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
         hidden, weight = factors.hidden, factors.weight
@@ -83,10 +81,19 @@ class TritonBackend(Backend):
         is_plain = all(_runs_eagerly(tensor) and tensor.dtype in FLOATS for tensor in given)
         if pool.members is not None or not (is_plain and hidden.numel() and weight.numel()):
             return super().scan(factors, pool, seed)
-        transform, dtypes = factors.transform or PLAIN, tuple(tensor.dtype for tensor in given)
-        options = (transform.softcap is not None, transform.cosine, transform.inner_bias)
-        lists = (pool.skipped.numel() > 0, pool.probes.numel() > 0, pool.retired is not None)
-        if not _passes("scan", hidden, dtypes, weight.shape[1], pool.width, options, lists):
+        transform = factors.transform or PLAIN
+        if self_check.fault(
+            "scan",
+            hidden.device,
+            tensors=describe(hidden=hidden, weight=weight, bias=factors.bias, retired=pool.retired),
+            dim=weight.shape[1],
+            width=pool.width,
+            skips=pool.skipped.numel() > 0,
+            probes=pool.probes.numel() > 0,
+            softcap=transform.softcap and 3.0,  # any cap has the same build
+            cosine=transform.cosine,
+            inner_bias=transform.inner_bias,
+        ):
             return super().scan(factors, pool, seed)
         from fewmax._kernels.gpu.scan import scan
 
@@ -95,28 +102,22 @@ class TritonBackend(Backend):
     def choose(self, strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
         masses, size = strata.masses, strata.masses.shape[1]
         fits = masses.dtype == torch.float32 and masses.numel() and size <= MOST_STRATA
-        if not (
-            fits and _runs_eagerly(masses) and _passes("choose", masses, size, asked.numel() > 0)
-        ):
+        if not (fits and _runs_eagerly(masses)):
+            return super().choose(strata, count, asked, seed)
+        if self_check.fault("choose", masses.device, size=size, is_asked=asked.numel() > 0):
             return super().choose(strata, count, asked, seed)
         from fewmax._kernels.gpu.choice import choose
 
         return choose(strata, count, asked, seed)
-
-    def add_to_log_sums(self, log_sums: Tensor, block: Tensor) -> None:
-        is_float32 = log_sums.dtype == block.dtype == torch.float32
-        if not (is_float32 and _runs_eagerly(log_sums) and _passes("partition", log_sums)):
-            return super().add_to_log_sums(log_sums, block)
-        from fewmax._kernels.gpu.partition import add_to_log_sums
-
-        return add_to_log_sums(log_sums, block)
 
     def draw(
         self, random: Tensor, target: Tensor, tables: AliasTables, stratified: bool
     ) -> Candidates:
         is_eager = _runs_eagerly(random) and _runs_eagerly(target)
         if not (
-            is_eager and target.device == random.device and _passes("draw", random, stratified)
+            is_eager
+            and target.device == random.device
+            and not self_check.fault("draw", random.device, stratified=stratified)
         ):
             return super().draw(random, target, tables, stratified)
         from fewmax._kernels.gpu.draw import draw
@@ -158,15 +159,22 @@ class TritonBackend(Backend):
         for part in (parameter, *state.values()):
             if not part.is_contiguous() or part.device != device:
                 return False
-        grad_dtype = None if grad.is_sparse else grad.dtype
-        rate_dtype = lr.dtype if isinstance(lr, Tensor) and lr.device == device else None
-        scaling = (update.grad_scale is not None, update.found_inf is not None)
-        build = (parameter.dtype, _row_size(parameter), update.rule, frozenset(state))
-        return not self_check.fault("update", device, *build, grad_dtype, rate_dtype, scaling)
+        return not self_check.fault(
+            "update",
+            device,
+            rule=update.rule,
+            dim=_row_size(parameter),
+            dtype=parameter.dtype,
+            state=tuple([(name, tensor.dtype) for name, tensor in state.items()]),
+            dense_grad_dtype=None if grad.is_sparse else grad.dtype,
+            rate_dtype=lr.dtype if isinstance(lr, Tensor) and lr.device == device else None,
+            is_scaled=update.grad_scale is not None,
+            may_skip=update.found_inf is not None,
+        )
 
 
 class _JoiningBackend(TritonBackend):
-    """Gives each read of one problem's tables an alias of its own."""
+    """Gives each read of one problem's tables its own alias. `joining.py` says why."""
 
     def __init__(self, required: str, problem: Problem) -> None:
         super().__init__(required)
@@ -176,8 +184,8 @@ class _JoiningBackend(TritonBackend):
     def sampled_loss(self, problem: Problem) -> Tensor:
         return super().sampled_loss(self._on_aliases(problem))
 
-    def paired_scores(self, problem: Factors, ids: Tensor) -> Tensor:
-        return super().paired_scores(self._on_aliases(problem), ids)
+    def paired_scores(self, factors: Factors, ids: Tensor) -> Tensor:
+        return super().paired_scores(self._on_aliases(factors), ids)
 
     def _on_aliases(self, problem: Any) -> Any:
         if problem.weight is not self._weight or not problem.sparse:
@@ -199,20 +207,25 @@ def _obstacle(first: Tensor, *others: Tensor | None) -> str | None:
     return None
 
 
-def _passes(check: str, tensor: Tensor, *settings: Any) -> bool:
-    return not self_check.fault(check, tensor.device, *settings)
+def _has_rare_option(problem: Problem) -> bool:
+    """These take the reference path even if the user asked for this back end by name."""
+    assert problem.formula is not None
+    return problem.formula.blackout or problem.formula.z_penalty > 0 or problem.label_smoothing > 0
+
+
+def _is_traced() -> bool:
+    return torch.compiler.is_compiling() or is_transforming()
 
 
 def _runs_eagerly(tensor: Tensor) -> bool:
-    """A compiler fuses the plain path by itself."""
-    is_traced = torch.compiler.is_compiling() or is_transforming()
-    return is_gpu(tensor) and not is_traced and type(tensor) in PLAIN_TENSORS
+    """Under a compiler the reference is better, since the compiler can fuse it."""
+    return is_gpu(tensor) and not _is_traced() and type(tensor) in PLAIN_TENSORS
 
 
 def _can_merge(grad: Tensor) -> bool:
-    return not _obstacle(grad) and _passes("merge", grad, _row_size(grad))
+    return not _obstacle(grad) and not self_check.fault("merge", grad.device, dim=_row_size(grad))
 
 
 def _row_size(table: Tensor) -> int:
-    """For a check, which would need several copies of very long rows."""
+    """The row length to check with. It is capped, since a check makes several copies of a row."""
     return min(math.prod([*table.shape][1:]) or 1, LONGEST_CHECKED_ROW)

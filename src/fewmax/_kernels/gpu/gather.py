@@ -51,19 +51,21 @@ def _gather(
     if tl.program_id(0) < tl.cdiv(count, ROWS):
         examples = program_range(ROWS)
         present = examples < count
-        own = tl.load(target + examples, present, other=-1)
-        own = tl.where(own == ignore_index, IGNORED, tl.where(within(own, num_classes), own, BAD))
-        counts = own >= 0
-        biases, totals = load_each(bias, own, counts), tl.zeros([ROWS], tl.float32)
+        targets = tl.load(target + examples, present, other=-1)
+        targets = tl.where(
+            targets == ignore_index, IGNORED, tl.where(within(targets, num_classes), targets, BAD)
+        )
+        is_valid = targets >= 0
+        biases, totals = load_each(bias, targets, is_valid), tl.zeros([ROWS], tl.float32)
         for start in range(0, DIM, COLUMNS):
             columns = start + tl.arange(0, COLUMNS)
-            inputs = load_rows(hidden, examples, counts, columns, DIM)
-            totals += tl.sum(inputs * load_rows(weight, own, counts, columns, DIM), 1)
+            inputs = load_rows(hidden, examples, is_valid, columns, DIM)
+            totals += tl.sum(inputs * load_rows(weight, targets, is_valid, columns, DIM), 1)
             if hidden_copy is not None:
                 store_rows(hidden_copy, examples, present, columns, inputs, DIM)
-        tl.store(classes + examples, own, present)
+        tl.store(classes + examples, targets, present)
         if inverse_lengths is not None:
-            inverse = inverse_lengths_of(weight, own, counts, DIM, COLUMNS)
+            inverse = inverse_lengths_of(weight, targets, is_valid, DIM, COLUMNS)
             tl.store(inverse_lengths + examples, inverse, present)
             totals *= inverse
         if products is None:
@@ -74,8 +76,10 @@ def _gather(
         if offsets is not None:
             # Padding adds its zeros to candidates, so that no idle row gets an optimizer update.
             # It takes them in turn, since `coalesce` walks the repeats of one row serially.
-            spare = _valid_or_first(tl.load(ids + examples % k, ~counts, other=0), ids, num_classes)
-            tl.store(rows + examples, tl.where(counts, own, spare), present)
+            spare = _valid_or_first(
+                tl.load(ids + examples % k, ~is_valid, other=0), ids, num_classes
+            )
+            tl.store(rows + examples, tl.where(is_valid, targets, spare), present)
     elif offsets is not None:
         places = program_range(ROWS, tl.cdiv(count, ROWS))
         drawn = tl.load(ids + places, places < k, other=-1)
@@ -100,18 +104,14 @@ def gather(
     """Fills `saved.classes` and `saved.target_grads`, and casts `hidden` into `copy`.
 
     Given a shared draw's `offsets`, it fills those with bias − log Q, and the rest of `saved` too.
-    Under a curve, the targets' products go to `target_bias_grads`, apart from their biases.
+    Under a cap or a margin, the targets' products go to `target_bias_grads`, without the bias.
     """
     (count, dim), width = problem.hidden.shape, 0 if offsets is None else offsets.numel()
     rows, columns = tile_shape(dim)
-    examples = (*problem[:3], problem.target, saved.classes, saved.target_grads, copy)
+    factors = (problem.hidden, problem.weight, problem.bias)
+    examples = (*factors, problem.target, saved.classes, saved.target_grads, copy)
     draw = (problem.ids, problem.log_q, saved.vectors, offsets, saved.rows)
     sizes = (problem.weight.shape[0], problem.ignore_index, count, problem.ids.shape[-1], width)
     grid = (ceil_div(count, rows) + ceil_div(width, rows),)
-    launch(
-        _gather,
-        grid,
-        (*examples, *draw, saved.inverse_lengths, saved.target_bias_grads),
-        sizes,
-        (dim, rows, columns),
-    )
+    tensors = (*examples, *draw, saved.inverse_lengths, saved.target_bias_grads)
+    launch(_gather, grid, tensors, sizes, (dim, rows, columns))

@@ -18,8 +18,8 @@ MOST_READS = 8  # autograd adds the gradients of any more
 
 def aliases(table: Tensor | None) -> Iterator[Any]:
     """`table`, once for each read. The row-sparse gradients of these are concatenated."""
-    learns = table is not None and table.requires_grad
-    return chain(_Aliases.apply(table) if learns else (), repeat(table))
+    is_learned = table is not None and table.requires_grad
+    return chain(_Aliases.apply(table) if is_learned else (), repeat(table))
 
 
 class _Aliases(torch.autograd.Function):

@@ -9,8 +9,8 @@ from torch import Tensor
 
 TILE_SIZE = 2048  # 16 numbers for each thread of four warps
 MAX_TILE_ROWS, MAX_TILE_COLUMNS = 128, 1024
-# For each thread. Without a stated budget, the assembler saves registers by waiting for one load
-# before it starts the next.
+# Registers for each thread. Without a stated budget, the assembler saves registers by waiting for
+# one load before it starts the next.
 REGISTERS = 128
 
 Tensors = tuple[Tensor | None, ...]
@@ -37,12 +37,12 @@ def tile_shape(dim: int, max_columns: int = MAX_TILE_COLUMNS) -> tuple[int, int]
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _kinds(*numbers: float | None) -> str:
-    """What Triton tells these apart by. A string keeps its hash."""
+    """The properties of numbers that Triton specialises on, as a string, which caches its hash."""
     return str([
-        (type(each), each == 1, each % 16 == 0, -(2**31) <= each < 2**31, each < 2**63)
-        if isinstance(each, int)
-        else type(each)
-        for each in numbers
+        (type(n), n == 1, n % 16 == 0, -(2**31) <= n < 2**31, n < 2**63)
+        if isinstance(n, int)
+        else type(n)
+        for n in numbers
     ])  # fmt: skip
 
 
@@ -57,8 +57,9 @@ def launch(
 ) -> None:
     """Run `kernel` on the device of its first tensor. Triton itself would take the current one.
 
-    Triton takes several times as long to find a build as to launch it. So each is kept, and
-    launched by the last line of `JITFunction.run`, whose names Triton does not document.
+    Triton takes several times as long to find a build as to launch it. So each build is kept,
+    and launched as the last line of `JITFunction.run` does, by names that Triton does not document.
+    Without that, the host's share of a step is 40% longer (`benchmarks/gpu/host.py`).
     """
     first: Any = tensors[0]
     device = first.get_device()
@@ -66,12 +67,12 @@ def launch(
         with torch.cuda.device(device):
             return launch(kernel, grid, tensors, numbers, constants, registers, warps)
     key, addresses = [id(kernel), device, constants, registers, warps, _kinds(*numbers)], 0
-    for each in tensors:
-        key.append(None if each is None else each.dtype)
-        addresses |= 0 if each is None else each.data_ptr()
+    for tensor in tensors:
+        key.append(None if tensor is None else tensor.dtype)
+        addresses |= 0 if tensor is None else tensor.data_ptr()
     is_aligned = addresses % 16 == 0  # other builds are rare, and left to Triton
     known = is_aligned and _builds.get(tuple(key))
-    if known and not _runtime.launch_enter_hook.calls:  # a profiler's hook needs Triton's own way
+    if known and not _runtime.launch_enter_hook.calls:  # a profiler's hook needs Triton's own path
         run, get_stream, handles = known
         x, y = grid if len(grid) > 1 else (*grid, 1)
         return run(x, y, 1, get_stream(device), *handles, *tensors, *numbers, *constants)

@@ -74,7 +74,7 @@ def merge_rows(grads: list[Tensor]) -> list[Merged]:
     """For the optimizer. What `merged_grads` gave is not merged again, unless it has changed."""
     known = []
     for grad in grads:
-        # A mark is used once: a CUDA graph's replay refills a gradient, and counts no write.
+        # A mark is used only once, since the replay of a CUDA graph refills a gradient unnoticed.
         stamp, rows = vars(grad).pop(MEMO, (None, None))
         if stamp and stamp == _stamp(grad, values := sparse_parts(grad)[1]):
             known.append((rows, values))
@@ -107,8 +107,8 @@ def _merge_all(grads: list[Tensor]) -> tuple[list[Merged], list[bool]]:
     for grad in grads:
         (ids, sums), shape = sparse_parts(grad), grad.shape
         # The values of `nn.Embedding`'s gradient may be another gradient's memory too.
-        is_own = sums.dtype == torch.float32 and sums.is_contiguous() and owns_values(sums)
-        if not is_own:
+        is_private = sums.dtype == torch.float32 and sums.is_contiguous() and owns_values(sums)
+        if not is_private:
             sums = sums.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
         ids, count = ids.contiguous(), ids.numel()
         merged, kind = (torch.empty_like(ids), sums), (shape[0], count, ids.get_device())
@@ -117,7 +117,7 @@ def _merge_all(grads: list[Tensor]) -> tuple[list[Merged], list[bool]]:
         elif size := sums.numel():
             jobs.append((kind, size // count, [ids, *merged]))
         results.append(merged)
-        in_place.append(is_own)
+        in_place.append(is_private)
     for (num_rows, count, _), dim, tensors in jobs:
         _launch(num_rows, count, dim, *tensors)
     return results, in_place
@@ -125,7 +125,7 @@ def _merge_all(grads: list[Tensor]) -> tuple[list[Merged], list[bool]]:
 
 def _launch(num_rows: int, count: int, dim: int, *parts: Tensor) -> None:
     has_bias = len(parts) > 3
-    # It is read only where it was written.
+    # It needs no clearing, since it is read only where it was written.
     winners = parts[0].new_empty((1 + has_bias) * num_rows, dtype=index_dtype(count))
     tensors = (winners, *parts, None, None, None)[:7]
     for claims, size in ((True, 1), (False, dim)):

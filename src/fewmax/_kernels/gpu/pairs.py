@@ -9,19 +9,18 @@ from torch import Tensor
 
 from fewmax._kernels.gpu.arguments import Gradients, Wanted, index_dtype
 from fewmax._kernels.gpu.blocks import load_each, load_rows, within
-from fewmax._kernels.gpu.launch import launch, next_power_of_two
-from fewmax._kernels.gpu.sorted_sums import table_grads
+from fewmax._kernels.gpu.launch import Numbers, Tensors, launch, next_power_of_two
+from fewmax._kernels.gpu.sorted_sums import Terms, add_table_grads
 from fewmax._kernels.gpu.transform import inverse_root
 
 NUMBERS_IN_A_WARP = 2048
 
 
-def launch_examples(kernel: Any, hidden: Tensor, *arguments: Any) -> None:
-    """A program for each example, which holds ROWS whole rows at a time.
-
-    `arguments` are the tensors, the numbers, and the constants before DIM, ROWS and COLUMNS.
-    """
-    (count, dim), (tensors, numbers, switches) = hidden.shape, arguments
+def launch_examples(
+    kernel: Any, hidden: Tensor, tensors: Tensors, numbers: Numbers, switches: tuple[bool, ...]
+) -> None:
+    """Run a program for each example, which holds ROWS whole rows at a time."""
+    count, dim = hidden.shape
     # One warp needs no barrier to sum a row. Long rows get more, or they would fill its registers.
     columns = next_power_of_two(dim)
     warps = max(1, min(columns // 256, 16))
@@ -48,14 +47,14 @@ def _score_pairs(
     vector = load_each(hidden, example * DIM + columns, columns < DIM)
     for start in range(0, width, ROWS):
         places = start + tl.arange(0, ROWS)
-        own = tl.load(ids + example * width + places, places < width, other=-1)
-        known = within(own, num_classes)
-        rows = load_rows(weight, own, known, columns, DIM)
+        listed = tl.load(ids + example * width + places, places < width, other=-1)
+        known = within(listed, num_classes)
+        rows = load_rows(weight, listed, known, columns, DIM)
         products = tl.sum(rows * vector[None, :], 1)
         if COSINE:
             products *= inverse_root(tl.sum(rows * rows, 1))
-        missing = tl.where(own < 0, float("-inf"), float("nan"))
-        found = tl.where(known, products + load_each(bias, own, known), missing)
+        missing = tl.where(listed < 0, float("-inf"), float("nan"))
+        found = tl.where(known, products + load_each(bias, listed, known), missing)
         tl.store(scores + example * width + places, found, places < width)
 
 
@@ -76,8 +75,8 @@ def _mix_rows(
     total = tl.zeros([COLUMNS], tl.float32)
     for start in range(0, width, ROWS):
         places = start + tl.arange(0, ROWS)
-        own = tl.load(ids + example * width + places, places < width, other=-1)
-        rows = load_rows(weight, own, within(own, num_classes), columns, DIM)
+        listed = tl.load(ids + example * width + places, places < width, other=-1)
+        rows = load_rows(weight, listed, within(listed, num_classes), columns, DIM)
         factor = load_each(factors, example * width + places, places < width)
         if COSINE:
             factor *= inverse_root(tl.sum(rows * rows, 1))
@@ -109,13 +108,11 @@ def backward(
     sparse: bool,
     cosine: bool,
 ) -> Gradients:
-    size, hidden_grad = weight.shape[0], None
+    size, grads = weight.shape[0], Gradients()
     if wanted.hidden:
-        hidden_grad = mix_rows(upstream, weight, ids, cosine, torch.empty_like(hidden))
+        grads = Gradients(hidden=mix_rows(upstream, weight, ids, cosine, torch.empty_like(hidden)))
     if not (wanted.weight or wanted.bias):
-        return Gradients(hidden_grad, None, None, None, None)
+        return grads
     used = ids.where((ids >= 0) & (ids < size), size).to(index_dtype(size))
-    weight_grad, bias_grad, rows = table_grads(
-        hidden, used, (None, None, upstream), size, wanted, sparse
-    )
-    return Gradients(hidden_grad, weight_grad, bias_grad, None, rows)
+    terms = Terms(rows=used, score_grads=upstream)
+    return add_table_grads(grads, hidden, terms, size, wanted, sparse)

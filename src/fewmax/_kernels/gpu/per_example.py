@@ -1,7 +1,7 @@
 """A draw for each example. Its N·k rows are the whole cost, so each is read once and never copied.
 
 The forward pass takes a row's score and its part in ∂hidden together, as flash attention does.
-BlackOut, a soft cap, a margin and label smoothing read the rows a second time for the latter.
+Under a soft cap or a margin, the rows are read a second time for ∂hidden.
 """
 
 import torch
@@ -20,19 +20,9 @@ from fewmax._kernels.gpu.formulas import (
 from fewmax._kernels.gpu.gather import gather
 from fewmax._kernels.gpu.pairs import launch_examples, mix_rows
 from fewmax._kernels.gpu.score_grads import scores_to_grads
-from fewmax._kernels.gpu.sorted_sums import table_grads
+from fewmax._kernels.gpu.sorted_sums import Terms, add_table_grads
 from fewmax._kernels.gpu.targets import spread_upstream
 from fewmax._kernels.gpu.transform import inverse_root
-
-
-@triton.jit
-def _add_weighted_rows(
-    peak: tl.tensor, total: tl.tensor, mixture: tl.tensor, x: tl.tensor, rows: tl.tensor
-) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """`add_exponentials`, with Σ eˣ·row held beside it as mixture · exp(peak)."""
-    new_peak, total = add_exponentials(peak, total, x)
-    added = tl.sum(exp(x - new_peak)[:, None] * rows, 0)
-    return new_peak, total, mixture * exp(peak - new_peak) + added
 
 
 @triton.jit
@@ -69,7 +59,6 @@ def _score_candidates(
     offsets: tl.tensor,
     used_rows: tl.tensor,
     noise_grad: tl.tensor,
-    z_penalty: tl.tensor,
     num_classes: tl.tensor,
     k: tl.tensor,
     SOFTMAX: tl.constexpr,
@@ -81,17 +70,17 @@ def _score_candidates(
 ) -> None:
     example, columns = tl.program_id(0).to(tl.int64), tl.arange(0, COLUMNS)
     target = tl.load(classes + example)
-    counts = target >= 0
-    vector = load_each(hidden, example * DIM + columns, columns < tl.where(counts, DIM, 0))
-    level = load_each(log_z, example, counts)
-    target_score = tl.load(target_scores + example) - level
-    positive = target_score - load_each(target_log_q, example, counts)
+    is_valid = target >= 0
+    vector = load_each(hidden, example * DIM + columns, columns < tl.where(is_valid, DIM, 0))
+    own_log_z = load_each(log_z, example, is_valid)
+    positive = (
+        tl.load(target_scores + example) - own_log_z - load_each(target_log_q, example, is_valid)
+    )
     replaced = -1 if replaces is None else tl.load(replaces + example)
     used_rows += example * (1 + k)
-    tl.store(used_rows, tl.where(counts, target, num_classes))
+    tl.store(used_rows, tl.where(is_valid, target, num_classes))
 
     peak, total, mixture = positive, 0.0, tl.zeros([COLUMNS], tl.float32)
-    z_peak, z_total, z_mixture = target_score, 0.0, tl.zeros([COLUMNS], tl.float32)
     source = (weight, bias, ids, log_q, example * k, target, num_classes, k)
     drawn, rows, biases, log_qs = _fetch(source, columns, tl.arange(0, ROWS), DIM)
     for start in range(0, k, ROWS):
@@ -108,47 +97,43 @@ def _score_candidates(
         tl.store(scores + example * k + places, x, inside)
         tl.store(used_rows + 1 + places, tl.where(known, drawn, num_classes), inside)
 
-        x = remove(x - level, ~known)
+        x = remove(x - own_log_z, ~known)
         if removed is not None:
             x = remove(x, tl.load(removed + example * k + places, inside, other=0) != 0)
-        others = remove(x, drawn == target)
-        negatives = remove(others if REMOVES_HITS else x, places == replaced)
+        if REMOVES_HITS:
+            x = remove(x, drawn == target)
+        negatives = remove(x, places == replaced)
         if noise_grad is None:
             pass
-        elif SOFTMAX:
-            peak, total, mixture = _add_weighted_rows(peak, total, mixture, negatives, rows)
-            if z_penalty is not None:
-                z_peak, z_total, z_mixture = _add_weighted_rows(
-                    z_peak, z_total, z_mixture, others, rows
-                )
+        elif SOFTMAX:  # Σ eˣ·row is held as mixture · exp(peak)
+            new_peak, total = add_exponentials(peak, total, negatives)
+            added = tl.sum(exp(negatives - new_peak)[:, None] * rows, 0)
+            peak, mixture = new_peak, mixture * exp(peak - new_peak) + added
         else:
             _, grads = softplus_and_sigmoid(negatives)
             mixture += tl.sum(grads[:, None] * rows, 0)
-        # Fetched where they are used, the rows would arrive one by one.
+        # Fetch a turn ahead, or the loads would wait for each other.
         drawn, rows, biases, log_qs = _fetch(source, columns, places + ROWS, DIM)
 
     if SOFTMAX:
         _, scale = softmax_loss(positive, peak, total)
         mixture *= scale
-        if z_penalty is not None:
-            excess, z_scale = softmax_loss(target_score, z_peak, z_total)
-            mixture += 2 * z_penalty * (target_score + excess) * z_scale * z_mixture
     if noise_grad is not None:
         tl.store(noise_grad + example * DIM + columns, mixture, columns < DIM)
 
 
 def forward(problem: Arguments, saved: Saved) -> Tensor:
     gather(problem, saved)
-    is_one_pass = not problem.blackout and problem.curve is None and problem.shares is None
-    offsets = None if problem.curve is None else torch.empty_like(saved.score_grads)
+    offsets = torch.empty_like(saved.score_grads) if problem.is_curved else None
     draw = (problem.ids, problem.log_q, problem.target_log_q, problem.replaces, problem.removed)
-    inputs = (*problem[:4], *draw, saved.classes, saved.target_grads)
-    outputs = (saved.score_grads, offsets, saved.rows, saved.vectors if is_one_pass else None)
-    numbers = (problem.z_penalty or None, problem.weight.shape[0], problem.ids.shape[1])
+    factors = (problem.hidden, problem.weight, problem.bias, problem.log_z)
+    inputs = (*factors, *draw, saved.classes, saved.target_grads)
+    outputs = (saved.score_grads, offsets, saved.rows, None if problem.is_curved else saved.vectors)
+    numbers = (problem.weight.shape[0], problem.ids.shape[1])
     switches = (problem.softmax, problem.removes_hits, problem.cosine)
     launch_examples(_score_candidates, problem.hidden, (*inputs, *outputs), numbers, switches)
     losses = scores_to_grads(problem, saved, offsets)
-    if not is_one_pass:
+    if problem.is_curved:
         mix_rows(saved.score_grads, problem.weight, problem.ids, problem.cosine, saved.vectors)
     return losses
 
@@ -158,12 +143,14 @@ def backward(
 ) -> Gradients:
     hidden_grad = torch.empty_like(hidden) if wanted.hidden else None
     log_z_grad = torch.empty_like(saved.target_grads) if wanted.log_z else None
-    grads = Gradients(hidden_grad, None, None, log_z_grad, None)
+    grads = Gradients(hidden=hidden_grad, log_z=log_z_grad)
     scales = spread_upstream(upstream, hidden, weight, saved, saved.vectors, grads)
     if not (wanted.weight or wanted.bias):
         return grads
-    terms = (scales, saved.target_grads, saved.score_grads)
-    weight_grad, bias_grad, rows = table_grads(
-        hidden, saved.rows, terms, len(weight), wanted, sparse
+    terms = Terms(
+        rows=saved.rows,
+        score_grads=saved.score_grads,
+        target_grads=saved.target_grads,
+        scales=scales,
     )
-    return grads._replace(weight=weight_grad, bias=bias_grad, rows=rows)
+    return add_table_grads(grads, hidden, terms, len(weight), wanted, sparse)

@@ -26,9 +26,9 @@ class Side(NamedTuple):
     """The queries or the rows, as contiguous tensors."""
 
     vectors: Tensor
-    left_out: Tensor | None  # not 0 for padding, or for a retired row
-    bias: Tensor | None
-    scale: float
+    left_out: Tensor | None  # nonzero for padding, or for a retired row
+    bias: Tensor | None = None
+    scale: float = 1.0
 
 
 class Rounded(NamedTuple):
@@ -118,7 +118,8 @@ def _round(
 def find_centre(side: Side, cosine: bool) -> Tensor:
     count, dim = side.vectors.shape
     centre = side.vectors.new_empty(dim, dtype=torch.float32)
-    tensors, constants = (*side[:2], centre), (cosine, dim, SAMPLE, SAMPLE_COLUMNS)
+    tensors = (side.vectors, side.left_out, centre)
+    constants = (cosine, dim, SAMPLE, SAMPLE_COLUMNS)
     launch(_find_centre, (ceil_div(dim, SAMPLE_COLUMNS),), tensors, (side.scale, count), constants)
     return centre
 
@@ -134,17 +135,18 @@ def round_side(
     """Padded to `shape`, so that the scan needs no masks. The side's own centre comes first."""
     (count, dim), (size, padded), outer = side.vectors.shape, shape, centres[0].new_empty(shape[0])
     rounded = Rounded(
-        outer.new_empty(shape, dtype=torch.bfloat16),
-        None if transform.softcap is None else torch.empty_like(outer),
-        outer,
-        torch.empty_like(outer, dtype=torch.int32),
+        vectors=outer.new_empty(shape, dtype=torch.bfloat16),
+        inner=None if transform.softcap is None else torch.empty_like(outer),
+        outer=outer,
+        keys=torch.empty_like(outer, dtype=torch.int32),
     )
+    outputs = (rounded.vectors, rounded.inner, rounded.outer, rounded.keys)
     rows, columns = tile_shape(padded)
     inner_scale = float(transform.scale) if transform.inner_bias else None
     launch(
         _round,
         (ceil_div(size, rows),),
-        (*side[:3], *centres, seed, *rounded),
+        (side.vectors, side.left_out, side.bias, *centres, seed, *outputs),
         (side.scale, inner_scale, stream, count, size),
         (transform.cosine, dim, padded, rows, columns),
     )

@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fewmax._kernels.gpu.arguments import contiguous
 from fewmax._kernels.gpu.blocks import exp, load_each, load_rows, program_range, within
 from fewmax._kernels.gpu.launch import ceil_div, launch, launch_rows, next_power_of_two
 from fewmax._kernels.gpu.rounding import Rounded, Side, find_centre, round_side
@@ -94,10 +95,8 @@ def _scan(
     # An odd factor permutes the rows' keys, so each example's numbers are uniform and independent.
     factors = (tl.load(query_keys + examples) | 1)[:, None]
     if skipped is not None:
-        lists, lengths = (
-            skipped + examples * num_skipped,
-            tl.where(examples < count, num_skipped, 0),
-        )
+        lists = skipped + examples * num_skipped
+        lengths = tl.where(examples < count, num_skipped, 0)
         cursors = _count_below(lists, lengths, first * WIDTH)
         upcoming = _listed(lists, cursors, lengths)
         soonest = tl.min(upcoming)
@@ -157,7 +156,7 @@ def _merge_parts(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The first part becomes the `Strata`."""
+    """Merge the parts of a walk into the first, which then holds the fields of `Strata`."""
     places, size = program_range(BLOCK), count.to(tl.int64) * WIDTH
     present = places < size
     used = tl.load(visits + places // WIDTH, present, other=-1) >= 0
@@ -226,10 +225,19 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
     parts = ceil_div(depth, part_depth)
     kinds = (torch.float32, torch.float32, torch.int32, torch.float32)
     results = [seed.new_empty(parts, count, width, dtype=kind) for kind in kinds]
+    row_terms = (rows.vectors, rows.inner, rows.outer)
     launch(
         _scan,
         (tiles[0], tiles[1] * parts),
-        (*queries[:2], queries.keys, *rows, _sorted_positions(pool.skipped), *results),
+        (
+            queries.vectors,
+            queries.inner,
+            queries.keys,
+            *row_terms,
+            rows.keys,
+            _sorted_positions(pool.skipped),
+            *results,
+        ),
         (softcap, count, pool.skipped.shape[1], depth, part_depth),
         (dim, width, EXAMPLES, strata, dim if dim <= RESIDENT_COLUMNS else COLUMNS),
         REGISTERS,
@@ -240,7 +248,8 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
 
     probed = rows.outer.new_empty(pool.probes.shape)
     if probed.numel():
-        inputs = (pool.probes.contiguous(), *queries[:3], *rows[:3], probed)
+        query_terms = (queries.vectors, queries.inner, queries.outer)
+        inputs = (pool.probes.contiguous(), *query_terms, *row_terms, probed)
         launch_rows(_score_probes, probed.numel(), dim, inputs, softcap, num_rows, probed.shape[1])
     levels, masses, winners, chances = (result[0] for result in results)
     return Strata(levels=levels, masses=masses, winners=winners, chances=chances), probed
@@ -249,9 +258,9 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
 def _rounded(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Rounded, Rounded]:
     """The queries in whole tiles, and the rows in whole steps."""
     transform, (count, dim) = factors.transform or PLAIN, factors.hidden.shape
-    bias, retired = (None if x is None else x.contiguous() for x in (factors.bias, pool.retired))
-    queries = Side(factors.hidden.contiguous(), pool.visits, None, float(transform.scale))
-    rows = Side(factors.weight.contiguous(), retired, bias, 1.0)
+    hidden, weight = factors.hidden.contiguous(), factors.weight.contiguous()
+    queries = Side(vectors=hidden, left_out=pool.visits, scale=float(transform.scale))
+    rows = Side(vectors=weight, left_out=contiguous(pool.retired), bias=contiguous(factors.bias))
     for_queries = replace(transform, cosine=transform.normalizes_queries)
     centres = [find_centre(queries, for_queries.cosine), find_centre(rows, transform.cosine)]
     is_resident = dim <= RESIDENT_COLUMNS

@@ -21,16 +21,16 @@ _lock = threading.Lock()
 
 
 @constant_for_compiler
-def fault(check: str, device: torch.device, *settings: Any) -> str:
+def fault(check: str, device: torch.device, **settings: Any) -> str:
     """Why the function `check` of `known_answers` fails on `device`, or "" if it passes."""
     if found := _switched_off():
         return found
-    key = (check, device, *settings)
+    key = (check, device, *settings.values())
     if key not in _faults:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return import_fault()  # reading a result would spoil the capture
         with _lock:
-            _faults[key] = found = find_fault(check, device, *settings)
+            _faults[key] = found = find_fault(check, device, settings)
         if found:
             message = f"fewmax takes its slower plain PyTorch path on {device}: {found}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)
@@ -58,7 +58,9 @@ def is_interpreting() -> bool:
     return not import_fault() and bool(importlib.import_module("triton").knobs.runtime.interpret)
 
 
-def find_fault(check: str, device: torch.device, *settings: Any, package: str = __package__) -> str:
+def find_fault(
+    check: str, device: torch.device, settings: dict[str, Any], package: str = __package__
+) -> str:
     """`fault`, tried anew and without a warning, with the `known_answers` of `package`."""
     if found := import_fault():
         return found
@@ -74,7 +76,7 @@ def find_fault(check: str, device: torch.device, *settings: Any, package: str = 
                 thread.submit(torch.cuda.set_device, with_index(device)).result()
             # Autograd's thread for the device may be the caller, under reentrant checkpointing.
             thread.submit(torch.autograd.set_multithreading_enabled, False).result()
-            thread.submit(getattr(checks, check), device, *settings).result()
+            thread.submit(getattr(checks, check), device, **settings).result()
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # a missing C compiler, an old card, a wrong answer

@@ -20,7 +20,7 @@ ROWS, STEPS, COLUMNS = 32, 8, 128  # for the bias, a program sums STEPS tiles
 
 
 def _product(left: Tensor, right: Tensor, out: Tensor) -> Tensor:
-    """`out` keeps autocast away."""
+    """Autocast leaves a product with `out` alone."""
     if left.dtype == out.dtype:
         return torch.mm(left, right, out=out)
     if out.is_cpu:  # under the interpreter: a CPU's products have no `out_dtype`
@@ -76,7 +76,9 @@ def backward(
     if wanted.bias:
         bias_grad = floats.new_zeros(rows.numel())
     log_z_grad = torch.empty_like(floats) if wanted.log_z else None
-    grads = Gradients(hidden_grad, weight_grad, bias_grad, log_z_grad, rows)
+    grads = Gradients(
+        hidden=hidden_grad, weight=weight_grad, bias=bias_grad, log_z=log_z_grad, rows=rows
+    )
     scales = spread_upstream(upstream, hidden, weight, saved, noise_grad, grads, scaled_hidden)
     if weight_grad is not None and scaled_hidden is not None:
         _product(saved.score_grads.T, scaled_hidden, weight_grad[count:])

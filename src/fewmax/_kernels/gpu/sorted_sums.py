@@ -4,18 +4,29 @@ Adding each term to its row atomically would move every row through memory many 
 row, the terms are summed in registers from `hidden`, which stays in the cache.
 """
 
+from typing import NamedTuple
+
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from fewmax._kernels.gpu.arguments import Wanted
+from fewmax._kernels.gpu.arguments import Gradients, Wanted
 from fewmax._kernels.gpu.blocks import load_each, load_rows, program_range, store_rows
 from fewmax._kernels.gpu.launch import ceil_div, launch, tile_shape
 
-# Every lane takes this many terms, so a row that all examples drew holds up no one.
+# Every lane sums this many terms, so a row that all examples drew is shared among many lanes.
 RUN = 32
 MAX_COLUMNS = 256
+
+
+class Terms(NamedTuple):
+    """Each adds its gradient, times its example's scale and `hidden`, to its row."""
+
+    rows: Tensor  # (N, 1 + k) with `target_grads`, and otherwise (N, k). V marks padding
+    score_grads: Tensor  # (N, k)
+    target_grads: Tensor | None = None
+    scales: Tensor | None = None
 
 
 @triton.jit(do_not_specialize=["num_classes", "k", "count"])
@@ -37,9 +48,9 @@ def _list_terms(
     present = ranks < count
     row = tl.load(rows + ranks, present, other=num_classes)
     position = tl.load(order + ranks, present, other=0)
-    own = 0 if target_grads is None else 1
-    example = position // (own + k)
-    place, used = position - example * (own + k) - own, row < num_classes
+    targets = 0 if target_grads is None else 1
+    example = position // (targets + k)
+    place, used = position - example * (targets + k) - targets, row < num_classes
     factor = load_each(target_grads, example, used & (place < 0))
     factor += load_each(score_grads, example * k + place, used & (place >= 0))
     if scales is not None:
@@ -109,28 +120,20 @@ def _fill_spare_slots(
     tl.store(slot_rows + places, tl.where(used > 0, copied, num_classes - 1), spare)
 
 
-def table_grads(
-    hidden: Tensor,
-    used_rows: Tensor,
-    terms: tuple[Tensor | None, Tensor | None, Tensor],
-    num_classes: int,
-    wanted: Wanted,
-    sparse: bool,
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """The gradients of weight and bias, and their rows if `sparse`.
-
-    `terms` are a factor for each example, and the gradients of its target and its k candidates,
-    whose rows are `used_rows`. Without the first two, that is (N, k).
+def add_table_grads(
+    grads: Gradients, hidden: Tensor, terms: Terms, num_classes: int, wanted: Wanted, sparse: bool
+) -> Gradients:
+    """`grads`, with the gradients of weight and bias, and their rows if `sparse`.
 
     The host cannot know how many rows are distinct. It makes room for all that could be. Spare
     entries add zeros to the rows in use, in turn: any other row would get a spurious optimizer
     update, and `coalesce` walks the repeats of one row serially.
     """
-    (rows, order), score_grads = used_rows.view(-1).sort(), terms[2]
+    (rows, order), score_grads = terms.rows.view(-1).sort(), terms.score_grads
     count, dim, block = len(rows), hidden.shape[1], 512
     examples, factors = rows.new_empty(count, dtype=torch.int32), score_grads.new_empty(count)
     opens_row = torch.empty_like(rows) if sparse else None
-    inputs = (rows, order, *terms)
+    inputs = (rows, order, terms.scales, terms.target_grads, score_grads)
     sizes = (num_classes, score_grads.shape[1], count)
     grid = (ceil_div(count, block),)
     launch(_list_terms, grid, (*inputs, examples, factors, opens_row), sizes, (block,))
@@ -153,4 +156,4 @@ def table_grads(
     if slot_rows is not None:
         grid, sizes = (ceil_div(size, block),), (num_classes, count, size)
         launch(_fill_spare_slots, grid, (rows, slots, slot_rows), sizes, (block,))
-    return weight_grad, bias_grad, slot_rows
+    return grads._replace(weight=weight_grad, bias=bias_grad, rows=slot_rows)

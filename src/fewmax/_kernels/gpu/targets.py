@@ -68,20 +68,20 @@ def _spread_upstream(
     examples = program_range(ROWS)
     present = examples < count
     ids = tl.load(classes + examples, present, other=IGNORED)
-    counts = ids >= 0
-    scale = load_each(upstream, examples * (1 - is_reduced), counts)
+    is_valid = ids >= 0
+    scale = load_each(upstream, examples * (1 - is_reduced), is_valid)
     scale /= tl.load(divisor, is_reduced != 0, other=1.0)
-    target_grad = scale * load_each(target_grads, examples, counts)
+    target_grad = scale * load_each(target_grads, examples, is_valid)
     row_factor = target_grad
     if inverse_lengths is not None:
-        row_factor *= load_each(inverse_lengths, examples, counts)
+        row_factor *= load_each(inverse_lengths, examples, is_valid)
     for start in range(0, DIM, COLUMNS):
         columns = start + tl.arange(0, COLUMNS)
         if weight_grad is not None:  # before any store, which would hold the load back
-            vectors = load_rows(hidden, examples, counts, columns, DIM)
+            vectors = load_rows(hidden, examples, is_valid, columns, DIM)
         if hidden_grad is not None:
-            grads = scale[:, None] * load_rows(noise_grad, examples, counts, columns, DIM)
-            grads += row_factor[:, None] * load_rows(weight, ids, counts, columns, DIM)
+            grads = scale[:, None] * load_rows(noise_grad, examples, is_valid, columns, DIM)
+            grads += row_factor[:, None] * load_rows(weight, ids, is_valid, columns, DIM)
             store_rows(hidden_grad, examples, present, columns, grads, DIM)
         if weight_grad is not None:
             store_rows(scaled_hidden, examples, present, columns, scale[:, None] * vectors, DIM)
@@ -90,7 +90,9 @@ def _spread_upstream(
     if bias_grad is not None:
         tl.store(bias_grad + examples, target_grad, present)
     if log_z_grad is not None:
-        tl.store(log_z_grad + examples, -scale * load_each(grad_totals, examples, counts), present)
+        tl.store(
+            log_z_grad + examples, -scale * load_each(grad_totals, examples, is_valid), present
+        )
 
 
 def spread_upstream(
@@ -108,7 +110,8 @@ def spread_upstream(
     `noise_grad` is Σ gradient · weight over each example's draw, and may be `grads.hidden` itself.
     """
     scales = torch.empty_like(saved.target_grads)
-    inputs = (upstream.contiguous(), *saved[:4], hidden, weight, saved.inverse_lengths, noise_grad)
-    tensors = (*inputs, scales, scaled_hidden, *grads[:4])
+    kept = (saved.classes, saved.target_grads, saved.grad_totals, saved.divisor)
+    inputs = (upstream.contiguous(), *kept, hidden, weight, saved.inverse_lengths, noise_grad)
+    tensors = (*inputs, scales, scaled_hidden, grads.hidden, grads.weight, grads.bias, grads.log_z)
     launch_rows(_spread_upstream, *hidden.shape, tensors, int(not upstream.dim()))
     return scales

@@ -1,7 +1,7 @@
-"""Optimizer steps on chosen rows, a launch each. `reference/updates.py` defines them.
+"""Optimizer steps on chosen rows, with one launch for each parameter.
 
-The step's number, and a learning rate that is a tensor, are read on the device. A CUDA graph
-would replay whatever the host had worked out from them.
+`reference/updates.py` defines them. The step's number, and a learning rate that is a tensor, are
+read on the device: a CUDA graph would replay whatever the host had worked out from them.
 """
 
 import torch
@@ -186,7 +186,7 @@ def _update(
             idle_beta2 = 1 - tl.minimum(one_less_beta1, one_less_beta2)
         is_rare = gaps > rare_gap
         steps = tl.where(is_rare, ENDLESS, 1.0)
-        scale, own_eps = _coast(now.to(tl.float32), steps, eps, logs)
+        scale, step_eps = _coast(now.to(tl.float32), steps, eps, logs)
         first_decay, _ = exp_and_complement(gaps * log_beta1)
         second_decay, _ = exp_and_complement(gaps * log_beta2)
 
@@ -200,7 +200,7 @@ def _update(
                 weights -= idle_scale * first / (tl.sqrt(idle_beta2 * second) + idle_eps)
             first = first_decay[:, None] * first + one_less_beta1 * grad
             second = second_decay[:, None] * second + one_less_beta2 * grad * grad
-            weights = shrink * weights - rate * scale * first / (tl.sqrt(second) + own_eps)
+            weights = shrink * weights - rate * scale * first / (tl.sqrt(second) + step_eps)
             _write_weights(table, columns, weights, DIM)
             store_rows(exp_avg, rows, active, columns, tl.where(is_rare[:, None], 0, first), DIM)
             store_rows(exp_avg_sq, rows, active, columns, second, DIM)
@@ -221,7 +221,7 @@ def update_rows(updates: list[Update]) -> None:
     scaling = updates[0].grad_scale, updates[0].found_inf
     settings = (float(group["weight_decay"]), float(group["eps"]))
     betas = idle.Betas.of(group) if rule != "adagrad" else [None] * len(idle.Betas._fields)
-    merged = iter(merge_rows([each.grad for each in updates if each.grad.is_sparse]))
+    merged = iter(merge_rows([update.grad for update in updates if update.grad.is_sparse]))
     for update in updates:
         parameter, grad, state = update.parameter, update.grad, update.state
         distinct, grads = next(merged) if grad.is_sparse else (None, grad.contiguous())

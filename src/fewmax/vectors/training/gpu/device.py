@@ -47,10 +47,11 @@ def _working_gpu(name: DeviceName, settings: Settings) -> torch.device:
         settings.model == "cbow",
         settings.loss == "nce",
     )
+    build = {"dim": dim, "is_cbow": is_cbow, "has_offsets": has_offsets}
     find_fault = functools.partial(self_check.find_fault, package=__package__)
     with explaining_out_of_memory(*MEMORY_SETTINGS):
-        if fault := find_fault("word2vec", device, dim, is_cbow, has_offsets):
+        if fault := find_fault("word2vec", device, build):
             raise unusable(device, fault)
-        if settings.ngrams and (fault := find_fault("subwords", device, dim)):
+        if settings.ngrams and (fault := find_fault("subwords", device, {"dim": dim})):
             raise unusable(device, fault)
     return device

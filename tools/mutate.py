@@ -111,7 +111,10 @@ FAULTS = {
         "screening_kernels",
     ),
     "screening: rounding ignores the zero point": Fault(
-        "_kernels/cpu/screening/rounding.py", "-_ZERO_POINT * total", "total", "screening_kernels"
+        "_kernels/cpu/screening/rounding.py",
+        "_start_of_sum(octets[n][",
+        "-_start_of_sum(octets[n][",
+        "screening_kernels",
     ),
     "screening: rounding leaves the columns unbalanced": Fault(
         "_kernels/cpu/screening/rounding.py",
@@ -124,8 +127,8 @@ FAULTS = {
     ),
     "numba: the sign of log Q": Fault(
         "_kernels/cpu/batch_loss.py",
-        " - _at(classes.log_q, j",
-        " + _at(classes.log_q, j",
+        " - _value_at(classes.log_q, j",
+        " + _value_at(classes.log_q, j",
         "sampled_loss",
     ),
     "numba: the hit mask skips the first place": Fault(
@@ -153,7 +156,7 @@ FAULTS = {
         "_kernels/cpu/updates.py", "-DECAY_UNIT * passed", "0.0 * passed", "optim"
     ),
     "numba: log Z forgets earlier blocks": Fault(
-        "_kernels/cpu/partition.py", "total += _exp(log_sums[n] - shift)", "pass", "head"
+        "_kernels/cpu/reductions.py", "total += _exp(log_sums[n] - shift)", "pass", "head"
     ),
     "numba: the LSTM's cell gradient skips the forget gate": Fault(
         "lm/networks/lstm_kernels.py",

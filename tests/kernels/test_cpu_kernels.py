@@ -20,7 +20,8 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import fewmax
 from fewmax import Candidates, losses, samplers
-from fewmax._kernels.cpu import aligned, jit, partition, rows, tiles, vector
+from fewmax._kernels.cpu import aligned, jit, reductions, tiles, vector
+from fewmax._kernels.cpu.ids import group_rows
 from fewmax.functional import sampled_loss
 
 
@@ -52,7 +53,7 @@ def test_largest(values):
 @given(st.data(), st.sampled_from([1, 7, 2048, 2049, 2**22 + 1, 2**40]))
 def test_rows_are_grouped_by_a_stable_sort(data, num_rows):
     ids = np.array(data.draw(st.lists(st.integers(0, num_rows - 1))) * 2, np.int64)
-    groups = rows.group_rows(ids, num_rows)
+    groups = group_rows(ids, num_rows)
     distinct, counts = np.unique(ids, return_counts=True)
     np.testing.assert_array_equal(groups.rows, distinct)
     np.testing.assert_array_equal(np.diff(groups.bounds), counts)
@@ -63,7 +64,7 @@ def test_rows_are_grouped_by_a_stable_sort(data, num_rows):
 def test_log_sums(values):
     values = torch.tensor([values])
     log_sums = values[:, 0].clone()
-    partition.add_to_log_sums(log_sums, values[:, 1:])
+    reductions.add_to_log_sums(log_sums, values[:, 1:])
     expected = values.double().logsumexp(1).float()
     torch.testing.assert_close(log_sums, expected, equal_nan=True)
 

@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import fewmax
 from fewmax import _compat
-from fewmax._kernels.cpu import partition
+from fewmax._kernels.cpu import reductions
 
 PRIVATE = re.compile(
     r"(torch|numba)(\.\w+)*\._(?!_)\w+|numba\.core\.(?!event|cgutils)"
@@ -59,7 +59,7 @@ def test_cpu_features_are_those_that_numba_is_told(monkeypatch):
 
 def test_an_emitted_call_reaches_its_kernel():
     log_sums = torch.zeros(3)
-    partition.add_to_log_sums(log_sums, torch.zeros(3, 4))
+    reductions.add_to_log_sums(log_sums, torch.zeros(3, 4))
     assert log_sums.exp().tolist() == pytest.approx([5] * 3)
 
 

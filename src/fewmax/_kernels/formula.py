@@ -10,7 +10,7 @@ MIN_SQUARED_SINE = 1e-7
 
 
 class Curve(NamedTuple):
-    """What is not linear in a `ScoreTransform`."""
+    """The parts of a `ScoreTransform` that are not linear: the soft cap and the margins."""
 
     softcap: float = 0.0  # 0 for none
     scale: float = 1.0
@@ -22,21 +22,21 @@ class Curve(NamedTuple):
 class Formula(NamedTuple):
     """A logistic or softmax loss over the target's and the candidates' scores."""
 
-    softmax: bool
+    softmax: bool  # or else logistic
     subtracts_log_q: bool = True
-    removes_hits: bool = False
-    removes_replaced: bool = False
+    removes_hits: bool = False  # a candidate that equals the target is no negative
+    removes_replaced: bool = False  # nor is the one at `Candidates.replaces`
     z_penalty: float = 0.0
-    exempts_target: bool = False  # from log Q
-    calibration: float = 0.0  # of a logistic loss
-    blackout: bool = False  # of a softmax
+    exempts_target: bool = False  # the target's score has no log Q subtracted
+    calibration: float = 0.0  # gBCE's, for a logistic loss
+    blackout: bool = False  # BlackOut's variant of the softmax, which no kernel computes
 
     def target_log_q(self, log_q: "Tensor") -> "Tensor | None":
         """What is subtracted from the targets' scores, if anything."""
         return log_q if self.subtracts_log_q and not self.exempts_target else None
 
     def target_weights(self, log_q: "Tensor") -> "Tensor | None":
-        """The factors of the targets' own terms, unless all are 1."""
+        """The weight of each target's term in the loss, or None if all are 1."""
         if not self.calibration:
             return None
         return (1 - self.calibration) + self.calibration * log_q.float().exp()

@@ -1,4 +1,4 @@
-"""Set a batch's padding aside, and reduce the losses of the rest."""
+"""Leave out the examples whose target is `ignore_index`, and reduce the losses of the rest."""
 
 from dataclasses import replace
 
@@ -17,8 +17,8 @@ class Batch:
     """
 
     def __init__(self, target: Tensor, num_classes: int, ignore_index: int) -> None:
-        is_whole = can_read(target) and ignore_index not in target.numpy()
-        self._kept = None if is_whole else target != ignore_index
+        has_no_padding = can_read(target) and ignore_index not in target.numpy()
+        self._kept = None if has_no_padding else target != ignore_index
         self.target, self._num_classes = self.select(target), num_classes
         check_range("target", self.target, num_classes)
 
@@ -73,7 +73,7 @@ class Batch:
         return torch.where(kept, zeroed, zeroed.index_select(0, first))
 
     def reduce(self, losses: Tensor, reduction: str) -> Tensor:
-        """To one number, or to (N,). Ignored examples give zero, and so does the mean of none."""
+        """Reduce to one number, or to (N,). Ignored examples give 0, as does an empty mean."""
         count: Tensor | int = max(1, len(losses))
         if self._kept is not None and not can_read(self._kept):
             losses, count = torch.where(self._kept, losses, 0), self._kept.sum().clamp(min=1)

@@ -85,7 +85,7 @@ class Problem(Factors):
         return self.label_smoothing * (-math.log(self.num_classes) - widen(log_q)).exp()
 
     def target_factors(self) -> Tensor | None:
-        """Of the targets' own terms in a built-in loss, unless all are 1."""
+        """The weight of each target's term in a built-in loss, or None if all are 1."""
         log_q = self.candidates.target_log_q
         if self.label_smoothing > 0:
             return torch.full_like(log_q, 1 - self.label_smoothing, dtype=torch.float32)
@@ -94,7 +94,7 @@ class Problem(Factors):
     def evaluate(
         self, target_scores: Tensor, noise_scores: Tensor, target: Tensor, candidates: Candidates
     ) -> Tensor:
-        """The loss's own definition, which sees classes and not row numbers."""
+        """Call the loss module on these scores. It sees classes, and not row numbers."""
         if self.classes is not None:
             target = self.classes[target]
             candidates = replace(candidates, ids=self.classes[candidates.ids])

@@ -23,8 +23,8 @@ from torch import Tensor
 from fewmax._checks import can_read, is_plain_array
 from fewmax._compat import add_to_each
 from fewmax._kernels.cpu import memory
-from fewmax._kernels.idle import DECAY_UNIT, MAX_DECAY
 from fewmax._kernels.reference.updates import Update
+from fewmax._kernels.update_constants import DECAY_UNIT, MAX_DECAY
 from fewmax._legacy.optimizers import add_decay_marks
 
 Group = dict[str, Any]

@@ -9,14 +9,14 @@ import numpy as np
 from fewmax._kernels.cpu.jit import Floats
 
 CACHE_LINE_FLOATS = 16
-MIN_ALIGNED = 8192  # floats. For fewer, to find the address costs more than it saves
+MIN_ALIGNED = 8192  # floats. For fewer, aligning costs more than it saves
 MIN_RECYCLED, MAX_KEPT = 1 << 16, 1 << 26  # floats: of one array, and of all that lie unused
 
 _unused: dict[int, list[Floats]] = {}  # by size. Each change is atomic, so threads need no lock
 
 
 def padded(size: int) -> int:
-    """For rows that fill whole cache lines, so that no two share one."""
+    """Round a row's length up to whole cache lines, so that no two rows share a line."""
     return size + -size % CACHE_LINE_FLOATS
 
 
@@ -44,7 +44,7 @@ def recycled(*shape: int) -> Floats:
         memory = aligned_empty(rounded)
     # Every view, and every tensor made from one, keeps this array alive.
     owner = np.frombuffer(memory.data, np.float32, size)
-    weakref.finalize(owner, _keep, memory).atexit = False  # a handler may still hold it then
+    weakref.finalize(owner, _keep, memory).atexit = False  # an exit handler may still use it
     return owner.reshape(shape)
 
 

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from fewmax._checks import can_read, is_plain_array
 from fewmax._compat import direct_apply, never_compiled
-from fewmax._kernels.cpu import partition, ranks, rows, updates
+from fewmax._kernels.cpu import ranks, reductions, rows, updates
 from fewmax._kernels.cpu.autograd import SampledLoss
 from fewmax._kernels.cpu.block_scores import block_scores, few_products
 from fewmax._kernels.cpu.draw import draw
+from fewmax._kernels.cpu.ids import all_within, mark_listed
 from fewmax._kernels.cpu.jit import Ints
 from fewmax._kernels.cpu.pairs import PairedScores
 from fewmax._kernels.cpu.screening import calls as screening
@@ -31,32 +32,31 @@ from fewmax._kernels.strata import Chosen, Pool, Strata
 from fewmax.candidates import Candidates
 
 TABLE_TYPES = (torch.float32, torch.bfloat16)
-FEW_EXAMPLES = 2  # whose scores take as long as it takes to read the rows
-MIN_SOFTMAX_SCORES = 1 << 22  # fewer stay in the cache, where more sweeps cost little
+FEW_EXAMPLES = 2  # up to this many, reading the rows takes longer than the products
+MIN_SOFTMAX_SCORES = 1 << 22  # fewer scores stay in the cache, where torch's passes cost little
 _apply_loss = never_compiled(direct_apply(SampledLoss))
 
 
 class NumbaBackend(Backend):
     def sampled_loss(self, problem: Problem) -> Tensor:
-        if self._declines(
-            common_obstacle(problem) or _obstacle(problem.weight) or _obstacle(problem.bias)
-        ):
+        obstacle = common_obstacle(problem) or _obstacle(problem.weight) or _obstacle(problem.bias)
+        if self._declines(obstacle) or (problem.formula and problem.formula.blackout):
             return super().sampled_loss(problem)
         if torch.compiler.is_compiling():
             if not (problem.sparse or self.required):  # a kernel would break the graph
                 return super().sampled_loss(problem)
             return torch.compiler.disable(self.sampled_loss)(problem)
         ids, size, k = _ids(problem), problem.weight.shape[0], problem.candidates.ids.shape[-1]
-        if not 0 <= problem.ignore_index < size and rows.all_within(*ids, size, k):
+        if not 0 <= problem.ignore_index < size and all_within(*ids, size, k):
             return _fused_loss(problem, ids)
-        batch = Batch(problem.target, size, problem.ignore_index)  # padding, or a bad id to name
+        batch = Batch(problem.target, size, problem.ignore_index)  # drops padding, names a bad id
         kept = replace(batch.select_problem(problem), reduction="none")
         return batch.reduce(_fused_loss(kept, _ids(kept)), problem.reduction)
 
-    def paired_scores(self, problem: Factors, ids: Tensor) -> Tensor:
-        if _can_score(problem):
-            return scores_by_kernel(PairedScores.apply, problem, ids)
-        return super().paired_scores(problem, ids)
+    def paired_scores(self, factors: Factors, ids: Tensor) -> Tensor:
+        if _can_score(factors):
+            return scores_by_kernel(PairedScores.apply, factors, ids)
+        return super().paired_scores(factors, ids)
 
     def scan(self, factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
         if _can_score(factors) and factors.weight.shape[1] <= MAX_WIDTH:
@@ -64,7 +64,7 @@ class NumbaBackend(Backend):
         return super().scan(factors, pool, seed)
 
     def choose(self, strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
-        if is_plain_array(strata.masses) and strata.masses.dtype == torch.float32:
+        if _is_float32_array(strata.masses):
             return screening.choose(strata, count, asked, seed)
         return super().choose(strata, count, asked, seed)
 
@@ -77,7 +77,7 @@ class NumbaBackend(Backend):
         if not (is_plain_array(ids) and is_plain_array(lists)):
             return super().mark_listed(ids, lists)
         order, marks = array(ids).argsort(), np.zeros((len(lists), len(ids)), bool)
-        rows.mark_listed(array(ids)[order], order, array(lists), marks)
+        mark_listed(array(ids)[order], order, array(lists), marks)
         return torch.from_numpy(marks)
 
     def fuses_softmax(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -95,33 +95,37 @@ class NumbaBackend(Backend):
     def block_scores(
         self, hidden: Tensor, rows: Tensor, bias: Tensor | None, transform: ScoreTransform | None
     ) -> Tensor:
-        own = transform or PLAIN
+        options = transform or PLAIN
         is_float32 = hidden.dtype != torch.float64 and rows.dtype in TABLE_TYPES
-        if torch.is_grad_enabled() or own.inner_bias or not (is_plain_array(hidden) and is_float32):
+        if (
+            torch.is_grad_enabled()
+            or options.inner_bias
+            or not (is_plain_array(hidden) and is_float32)
+        ):
             return super().block_scores(hidden, rows, bias, transform)
-        if len(hidden) <= FEW_EXAMPLES and not own.cosine:
-            return own.finish(few_products(own.queries(hidden), rows), bias)
-        return block_scores(own.queries(hidden), rows, bias, own.cosine, own.softcap)
+        if len(hidden) <= FEW_EXAMPLES and not options.cosine:
+            return options.finish(few_products(options.queries(hidden), rows), bias)
+        return block_scores(options.queries(hidden), rows, bias, options.cosine, options.softcap)
 
     def add_to_log_sums(self, log_sums: Tensor, block: Tensor) -> None:
-        if all(each.dtype == torch.float32 and is_plain_array(each) for each in (log_sums, block)):
-            partition.add_to_log_sums(log_sums, block)
+        if _is_float32_array(log_sums) and _is_float32_array(block):
+            reductions.add_to_log_sums(log_sums, block)
         else:
             super().add_to_log_sums(log_sums, block)
 
     def keep_largest(
         self, kept: tuple[Tensor, Tensor] | None, block: Tensor, first: int, k: int
     ) -> tuple[Tensor, Tensor]:
-        if block.dtype == torch.float32 and is_plain_array(block):
-            return partition.keep_largest(kept, block, first, k)
+        if _is_float32_array(block):
+            return reductions.keep_largest(kept, block, first, k)
         return super().keep_largest(kept, block, first, k)
 
     def count_reaching(
-        self, counts: Tensor, block: Tensor, own: Tensor, lows: Tensor, highs: Tensor
+        self, counts: Tensor, block: Tensor, targets: Tensor, lows: Tensor, highs: Tensor
     ) -> Tensor:
-        if block.dtype == torch.float32 and is_plain_array(block):
-            return ranks.count_reaching(counts, block, own, lows, highs)
-        return super().count_reaching(counts, block, own, lows, highs)
+        if _is_float32_array(block):
+            return ranks.count_reaching(counts, block, targets, lows, highs)
+        return super().count_reaching(counts, block, targets, lows, highs)
 
     def draw(
         self, random: Tensor, target: Tensor, tables: AliasTables, stratified: bool
@@ -155,6 +159,10 @@ def _ids(problem: Problem) -> tuple[Ints, Ints, Ints]:
     target, drawn = problem.target.numpy().ravel(), problem.candidates
     replaces = target[:0] if drawn.replaces is None else drawn.replaces.numpy().ravel()
     return target, drawn.ids.numpy().ravel(), replaces
+
+
+def _is_float32_array(tensor: Tensor) -> bool:
+    return tensor.dtype == torch.float32 and is_plain_array(tensor)
 
 
 def _obstacle(table: Tensor | None) -> str | None:

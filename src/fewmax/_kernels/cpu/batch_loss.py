@@ -34,7 +34,7 @@ SPARE, OFFSETS, SMOOTHING, INVERSE_LENGTHS = range(4)
 
 
 class Examples(NamedTuple):
-    """What has a row for each example. An array that the loss has no use for has no rows."""
+    """Arrays with a row for each example. One that the loss does not use is empty."""
 
     hidden: Floats  # (N, d)
     target: Ints
@@ -58,69 +58,76 @@ class Classes(NamedTuple):
     log_q: Floats
 
 
-class Extras(NamedTuple):
-    """Score options and label smoothing. With None, kernels are compiled without them, and
-    without BlackOut and the z penalty."""
+class Options(NamedTuple):
+    """Score options and label smoothing.
+
+    Kernels that get None in its place are compiled without these, and without the z penalty.
+    """
 
     cosine: bool
     curve: Curve
     shares: Floats  # for smoothing, like `Classes.ids`, or empty
-    score_grads: Floats  # out: (N, 1 + k) under a curve, which makes the others the products'
+    score_grads: Floats  # out: (N, 1 + k) under a curve. The other gradients are then by products
 
 
 @inlined
-def _at(values: Rows, index: int, default: float = 0.0) -> f32:
+def _value_at(values: Rows, index: int, default: float = 0.0) -> f32:
     return widened(values[index]) if len(values) else f32(default)
 
 
 @helper
 def _finish_example(
     formula: Formula,
-    extras: Extras | None,
+    options: Options | None,
     batch: Examples,
     n: int,
     classes: Classes,
     ids: Ints,
-    room: Floats,
+    scratch: Floats,
 ) -> None:
-    """Turn example n's products into their gradient, and start hidden's with the target's."""
-    target, k, log_z = batch.target[n], len(ids), _at(batch.log_z, n)
-    row, noise, offsets = classes.weight[target], batch.noise_grads[n][:k], room[OFFSETS]
+    """Turn example n's products into their gradient, and write the target's part of ∂hidden."""
+    target, k, log_z = batch.target[n], len(ids), _value_at(batch.log_z, n)
+    row, noise, offsets = classes.weight[target], batch.noise_grads[n][:k], scratch[OFFSETS]
     product, inverse, smoothing = dot(batch.hidden[n], row), f32(1), f32(0)
-    if extras is not None:
-        inverse = inverse_length(row) if extras.cosine else inverse
+    if options is not None:
+        inverse = inverse_length(row) if options.cosine else inverse
         product *= inverse
-        if len(extras.score_grads):
-            product = apply_curve(extras.curve, product, target, noise, ids, extras.score_grads[n])
-    score = _at(classes.bias, target) - log_z + product
+        if len(options.score_grads):
+            product = apply_curve(
+                options.curve, product, target, noise, ids, options.score_grads[n]
+            )
+    score = _value_at(classes.bias, target) - log_z + product
     for j in range(k):
         noise[j] += offsets[j] - log_z
     if len(batch.removed):
         removed = batch.removed[n]
         for j in range(k):
             noise[j] = f32(-np.inf) if removed[j] else noise[j]
-    if extras is not None:  # noqa: SIM102  Numba drops the branch only for a bare test
-        if len(extras.shares):
-            shares = extras.shares[n * k % len(extras.shares) :]
-            smoothing = smoothing_loss(formula, shares, noise, room[SMOOTHING])
-    log_q, factor = _at(batch.target_log_q, n), _at(batch.target_weights, n, 1.0)
+    if options is not None:  # noqa: SIM102  Numba drops the branch only for a bare test
+        if len(options.shares):
+            shares = options.shares[n * k % len(options.shares) :]
+            smoothing = smoothing_loss(formula, shares, noise, scratch[SMOOTHING])
+    log_q, factor = _value_at(batch.target_log_q, n), _value_at(batch.target_weights, n, 1.0)
     replaces = batch.replaces[n] if len(batch.replaces) else -1
     loss, grad = example_loss(
-        formula, extras, score, log_q, factor, target, replaces, noise, ids, room[SPARE][:k]
+        formula, options, score, log_q, factor, target, replaces, noise, ids, scratch[SPARE][:k]
     )
-    if extras is not None:
-        if len(extras.shares):
-            add_scaled(noise, f32(1), room[SMOOTHING])
-        if len(extras.score_grads):
-            grad = through_curve(grad, noise, extras.score_grads[n])
+    if options is not None:
+        if len(options.shares):
+            add_scaled(noise, f32(1), scratch[SMOOTHING])
+        if len(options.score_grads):
+            grad = through_curve(grad, noise, options.score_grads[n])
     batch.losses[n], batch.target_grads[n] = loss + smoothing, grad
     set_scaled(batch.hidden_grads[n], grad * inverse, row)
 
 
-def new_scratch(threads: int, k: int, d: int) -> tuple[Floats, Floats]:
-    """For each thread, room for an example's candidates, and for a block of hidden vectors."""
-    scores = aligned_zeros(threads, 4, padded(k))
-    return scores, aligned_zeros(threads, BLOCK, d + -d % WIDTH + CACHE_LINE_FLOATS)
+def new_scratch(threads: int, k: int) -> Floats:
+    return aligned_zeros(threads, 4, padded(k))
+
+
+def new_blocks(threads: int, d: int) -> Floats:
+    """For each thread, space for a block of hidden vectors."""
+    return aligned_zeros(threads, BLOCK, d + -d % WIDTH + CACHE_LINE_FLOATS)
 
 
 @parallel
@@ -128,11 +135,12 @@ def shared_losses(
     thread: int,
     threads: int,
     formula: Formula,
-    extras: Extras | None,
+    options: Options | None,
     batch: Examples,
     classes: Classes,
     panels: tuple[Floats, Floats],
-    scratch: tuple[Floats, Floats],
+    scratches: Floats,
+    blocks: Floats,
 ) -> None:
     """For a shared draw: scores, loss and gradient of one block of examples after another.
 
@@ -140,16 +148,16 @@ def shared_losses(
     """
     use_widest_vectors()
     (count, d), (transposed, upright) = batch.hidden.shape, panels
-    weight, ids, room = classes.weight, classes.ids, scratch[0][thread]
+    weight, ids, scratch = classes.weight, classes.ids, scratches[thread]
     for j in range(len(ids)):
-        room[OFFSETS, j] = _at(classes.bias, ids[j]) - _at(classes.log_q, j)
+        scratch[OFFSETS, j] = _value_at(classes.bias, ids[j]) - _value_at(classes.log_q, j)
     tiles, tasks = -(-count // HEIGHT), -(-count // (threads * BLOCK)) * threads
     for task in range(thread, tasks, threads):
         first, end = task * tiles // tasks * HEIGHT, (task + 1) * tiles // tasks * HEIGHT
         last = lesser(end, count)
         if first == end:
             continue
-        block, scores = scratch[1][thread][: end - first], batch.noise_grads[first:end]
+        block, scores = blocks[thread][: end - first], batch.noise_grads[first:end]
 
         for n in range(first, last):
             set_scaled(block[n - first][:d], f32(1), batch.hidden[n])
@@ -158,7 +166,7 @@ def shared_losses(
             if n + 1 < count:
                 prefetch_row(weight, batch.target[n + 1])
                 prefetch_row(classes.bias, batch.target[n + 1])
-            _finish_example(formula, extras, batch, n, classes, ids, room)
+            _finish_example(formula, options, batch, n, classes, ids, scratch)
         multiply(block, scores, upright)
         for n in range(first, last):
             add_scaled(batch.hidden_grads[n], f32(1), block[n - first])
@@ -166,7 +174,7 @@ def shared_losses(
 
 @inlined
 def _fetch_ahead(classes: Classes, visit: int) -> None:
-    """Each row is visited twice, and fetching goes on at one pace through both visits."""
+    """Prefetch a row at every second visit. Each is visited twice, so the pace stays even."""
     place = visit // 2 + PREFETCH_DISTANCE
     if visit % 2 and place < len(classes.ids):
         prefetch_row(classes.weight, classes.ids[place])
@@ -178,14 +186,14 @@ def per_example_losses(
     thread: int,
     threads: int,
     formula: Formula,
-    extras: Extras | None,
+    options: Options | None,
     batch: Examples,
     classes: Classes,
     k: int,
-    scratch: Floats,
+    scratches: Floats,
 ) -> None:
-    """For k candidates each. Rows are read in place: there is no (N, k, d) tensor."""
-    count, weight, room = len(batch.target), classes.weight, scratch[thread]
+    """For a draw of k for each example. Rows are read in place: there is no (N, k, d) tensor."""
+    count, weight, scratch = len(batch.target), classes.weight, scratches[thread]
     for n in range(thread * count // threads, (thread + 1) * count // threads):
         prefetch_row(weight, batch.target[n])
         prefetch_row(classes.bias, batch.target[n])
@@ -193,14 +201,18 @@ def per_example_losses(
         ids = classes.ids[n * k : (n + 1) * k]
         for j in range(k):
             _fetch_ahead(classes, (2 * n + 1) * k + j)
-            room[OFFSETS, j] = _at(classes.bias, ids[j]) - _at(classes.log_q, n * k + j)
+            scratch[OFFSETS, j] = _value_at(classes.bias, ids[j]) - _value_at(
+                classes.log_q, n * k + j
+            )
             noise[j] = dot(hidden, weight[ids[j]])
-            if extras is not None:
-                room[INVERSE_LENGTHS, j] = inverse_length(weight[ids[j]]) if extras.cosine else 1
-                noise[j] *= room[INVERSE_LENGTHS, j]
-        _finish_example(formula, extras, batch, n, classes, ids, room)
+            if options is not None:
+                scratch[INVERSE_LENGTHS, j] = (
+                    inverse_length(weight[ids[j]]) if options.cosine else 1
+                )
+                noise[j] *= scratch[INVERSE_LENGTHS, j]
+        _finish_example(formula, options, batch, n, classes, ids, scratch)
         # The rows are still in the cache. In the backward pass they would not be.
         for j in range(k):
             _fetch_ahead(classes, (2 * n + 2) * k + j)
-            factor = noise[j] if extras is None else noise[j] * room[INVERSE_LENGTHS, j]
+            factor = noise[j] if options is None else noise[j] * scratch[INVERSE_LENGTHS, j]
             add_scaled(grad, factor, weight[ids[j]])

@@ -4,7 +4,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fewmax._compat import never_compiled
@@ -18,10 +17,12 @@ from fewmax.candidates import Candidates
 def _draw(
     random: Ints,
     target: Ints,
-    tables: tuple[NDArray[Any], ...],
+    tables: Any,
     outputs: tuple[Ints, Floats, Floats, Ints],
 ) -> None:
-    classes, thresholds, bounds, class_log_q, strata = tables
+    """`tables` is an `AliasTables` of NumPy arrays."""
+    classes, thresholds, bounds = tables.slot_classes, tables.slot_thresholds, tables.stratum_bounds
+    class_log_q, strata = tables.class_log_q, tables.class_strata
     ids, log_q, target_log_q, replaces = outputs
     has_aliases = len(thresholds) > 1
     for i in range(len(ids)):  # the slots. Short loops keep more cache misses in flight
@@ -43,6 +44,10 @@ def draw(random: Tensor, target: Tensor, tables: AliasTables, stratified: bool) 
     ids, log_q = np.empty(drawn, np.int64), np.empty(drawn, np.float32)
     target_log_q, replaces = np.empty(known, np.float32), np.empty(known, np.int64)
     outputs = (ids.ravel(), log_q.ravel(), target_log_q.ravel(), replaces.ravel())
-    _draw(numbers.ravel(), targets.ravel(), tuple(map(Tensor.numpy, tables)), outputs)
-    fields = (ids, log_q, target_log_q, replaces) if stratified else (ids, log_q, target_log_q)
-    return Candidates(*map(torch.from_numpy, fields))
+    _draw(numbers.ravel(), targets.ravel(), AliasTables._make(map(Tensor.numpy, tables)), outputs)
+    return Candidates(
+        ids=torch.from_numpy(ids),
+        log_q=torch.from_numpy(log_q),
+        target_log_q=torch.from_numpy(target_log_q),
+        replaces=torch.from_numpy(replaces) if stratified else None,
+    )

@@ -64,7 +64,7 @@ def _read_module(file: Path) -> tuple[str, list[Path]]:
 
 
 class _WhileCompiling(event.Listener):  # type: ignore[misc]
-    """Logs why a first call is slow, and holds the garbage collector, which is a tenth of that."""
+    """Logs each compilation, and pauses the garbage collector, which would add a tenth to it."""
 
     _holder: Any = None  # the outermost kernel. Numba compiles on one thread at a time
 
@@ -87,7 +87,7 @@ fork_between_compilations()
 
 
 def compile_kernel(function: Callable[..., Any], is_internal: bool = False, **options: Any) -> Any:
-    """Only other kernels may call one that `is_internal`."""
+    """Compile at the first call. A kernel that `is_internal` is only for other kernels to call."""
     function.__qualname__ += f"_{_source_digest(Path(function.__code__.co_filename))}"
     options.update(nogil=True, error_model="numpy", **NO_C_WRAPPER)
     options["pipeline_class"] = quick_compiler(is_internal)

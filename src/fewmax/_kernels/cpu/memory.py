@@ -38,7 +38,7 @@ def empty_like(tensor: Tensor) -> Tensor:
 
 
 def new_empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-    """`like.new_empty`, likewise."""
+    """`like.new_empty`, on huge pages if it is a large tensor on the CPU."""
     dtype = dtype or like.dtype
     size = dtype.itemsize * math.prod(shape)
     if size < _HUGE_PAGE_BYTES or not like.is_cpu or type(like) not in PLAIN_TENSORS:

@@ -33,10 +33,8 @@ def _score(
     count, width = scores.shape
     for n in range(thread * count // threads, (thread + 1) * count // threads):
         for j in range(width):
-            row, ahead = (
-                ids[n * width + j],
-                ids[min(n * width + j + PREFETCH_DISTANCE, len(ids) - 1)],
-            )
+            row = ids[n * width + j]
+            ahead = ids[min(n * width + j + PREFETCH_DISTANCE, len(ids) - 1)]
             prefetch_row(weight, ahead)
             if len(bias):
                 prefetch_row(bias, ahead)
@@ -59,32 +57,26 @@ def _mix(
     cosine: bool,
     sums: Floats,
 ) -> None:
+    """sums[n] = Σ score_grads[n, j] · row j of example n, which is the gradient of `hidden`."""
     count, width = score_grads.shape
     for n in range(thread * count // threads, (thread + 1) * count // threads):
         sums[n] = 0
         for j in range(width):
             prefetch_row(weight, ids[min(n * width + j + PREFETCH_DISTANCE, len(ids) - 1)])
             row = weight[ids[n * width + j]]
-            add_scaled(
-                sums[n], score_grads[n, j] * (inverse_length(row) if cosine else f32(1)), row
-            )
+            inverse = inverse_length(row) if cosine else f32(1)
+            add_scaled(sums[n], score_grads[n, j] * inverse, row)
 
 
 class PairedScores(torch.autograd.Function):
     """queries (N, d), weight, bias, ids (N, T), sparse, cosine: the scores (N, T)."""
 
     @staticmethod
-    def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any
-    ) -> Tensor:
-        ids, ctx.sparse, ctx.cosine = rest
-        scores, tables = (
-            memory.empty(*ids.shape),
-            (array(weight), NO_BIAS if bias is None else array(bias)),
-        )
-        _score(
-            thread_count(), array(hidden), *tables, array(ids).ravel(), ctx.cosine, scores.numpy()
-        )
+    def forward(ctx: Any, *inputs: Any) -> Tensor:
+        hidden, weight, bias, ids, ctx.sparse, ctx.cosine = inputs
+        scores, flat = memory.empty(*ids.shape), array(ids).ravel()
+        tables = array(weight), NO_BIAS if bias is None else array(bias)
+        _score(thread_count(), array(hidden), *tables, flat, ctx.cosine, scores.numpy())
         ctx.shapes = (hidden.shape, weight.shape, ids.shape)
         ctx.save_for_backward(hidden, weight, ids)
         return scores
@@ -92,17 +84,14 @@ class PairedScores(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives("use backend='torch'")
-        check_same_shapes(saved := ctx.saved_tensors, ctx.shapes)
-        hidden, weight, ids, score_grads = (
-            array(saved[0]),
-            saved[1],
-            array(saved[2]).ravel(),
-            array(upstream),
-        )
-        hidden_grad = None
-        if ctx.needs_input_grad[0]:
+        hidden, weight, ids = saved = ctx.saved_tensors
+        check_same_shapes(saved, ctx.shapes)
+        of_hidden, of_weight, of_bias, *_ = ctx.needs_input_grad
+        flat, score_grads, hidden_grad = array(ids).ravel(), array(upstream), None
+        if of_hidden:
             hidden_grad = memory.empty(*hidden.shape)
-            _mix(thread_count(), score_grads, array(weight), ids, ctx.cosine, hidden_grad.numpy())
-        terms, wanted = Terms(hidden, ONE, score_grads), ctx.needs_input_grad[1:3]
-        grads = table_grads(ids, terms, weight, ctx.sparse, wanted, ctx.cosine)
+            _mix(thread_count(), score_grads, array(weight), flat, ctx.cosine, hidden_grad.numpy())
+        terms = Terms(vectors=array(hidden), upstream=ONE, targets=score_grads)
+        options = {"sparse": ctx.sparse, "cosine": ctx.cosine}
+        grads = table_grads(flat, terms, weight, **options, of_weight=of_weight, of_bias=of_bias)
         return hidden_grad, *grads, None, None, None

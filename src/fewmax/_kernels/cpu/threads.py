@@ -133,7 +133,7 @@ def _bind(typing_context: Any, kernel: Any, arguments: Any) -> Any:
         values = cgutils.unpack_tuple(inner, inner.load(inner.inttoptr(address, home.type)))
         emit_call(context, inner, kernel, call, [thread, *values])
         inner.ret_void()
-        addresses = [builder.ptrtoint(each, _WORD) for each in (entry, home)]
+        addresses = [builder.ptrtoint(pointer, _WORD) for pointer in (entry, home)]
         return context.make_tuple(builder, signature.return_type, addresses)
 
     return types.UniTuple(types.int64, 2)(kernel, arguments), generate

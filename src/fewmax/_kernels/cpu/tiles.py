@@ -182,13 +182,11 @@ def _pack(
             pack_row(upright, j, factors[j - p * WIDTH], table[ids[j]])
 
 
-def pack_rows(
-    threads: int, table: Rows, ids: Ints, cosine: bool = False, both: bool = True
-) -> tuple[Floats, Floats]:
-    """The panels of `table[ids].T`, and for `both` of `table[ids]`. `cosine` gives unit rows."""
+def pack_rows(threads: int, table: Rows, ids: Ints, cosine: bool) -> tuple[Floats, Floats]:
+    """The panels of `table[ids].T` and of `table[ids]`. With `cosine`, rows get length 1."""
     k, d = len(ids), table.shape[1]
     transposed = recycled(-(-k // WIDTH), d, WIDTH)
-    upright = recycled(-(-d // WIDTH), k * both, WIDTH)
+    upright = recycled(-(-d // WIDTH), k, WIDTH)
     if d % WIDTH:
         upright[-1] = 0
     _pack(threads, table, _whole_panels(ids), cosine, transposed, upright, recycled(threads, WIDTH))

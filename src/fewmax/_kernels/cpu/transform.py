@@ -81,7 +81,7 @@ def apply_curve(
             noise[j] = cap * value
         value, factor = tanh_and_derivative(product * inverse)
         product, derivative = cap * value, derivative * factor
-    if curve.margin or curve.sine:  # the target's copies have the margin too
+    if curve.margin or curve.sine:  # a candidate that equals the target has the margin too
         for j in range(len(noise)):
             noise[j] = product if ids[j] == target else noise[j]
             others[j] = derivative if ids[j] == target else others[j] if cap else f32(1)

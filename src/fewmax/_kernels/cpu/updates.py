@@ -7,25 +7,25 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from fewmax._kernels.cpu.bfloat16 import LowBits, read, rounding_key, write
 from fewmax._kernels.cpu.jit import Floats, Ints, Rows, helper, inlined
-from fewmax._kernels.cpu.rounding import LowBits, read, rounding_key, write
 from fewmax._kernels.cpu.rows import distinct_rows
 from fewmax._kernels.cpu.threads import RUN, array, parallel, thread_count
 from fewmax._kernels.cpu.vector import dot, f32, greater, lesser, prefetch_row, use_widest_vectors
-from fewmax._kernels.idle import DECAY_UNIT, MIN_EPS, SHORT_DECAY_SHIFT, Betas
 from fewmax._kernels.reference.updates import Update, decay_mark
+from fewmax._kernels.update_constants import DECAY_UNIT, MIN_EPS, SHORT_DECAY_SHIFT, Betas
 
 WEIGHT_TYPES = (torch.float32, torch.bfloat16)
 STATE_TYPES = (torch.float32, torch.long, torch.int32, torch.int16)
 PREFETCH_DISTANCE = 4
-MEMO_GAPS = 1024  # a row's exponentials cost more than a short row, so each gap's are kept
+CACHED_GAPS = 1024  # a gap's exponentials cost more than a short row's update, so they are kept
 # Moments below this become 0: arithmetic on subnormal numbers is slow.
 NEGLIGIBLE = 1e-35
 NEGLIGIBLE_LOG = -69.0
 
 
 class Step(NamedTuple):
-    """What one step's rules share."""
+    """The inputs that every update rule takes. A gap is the steps since a row's last update."""
 
     weight: Rows
     low_bits: LowBits
@@ -40,7 +40,7 @@ class Step(NamedTuple):
 
 
 @inlined
-def _renew(step: Step, row: int) -> tuple[float, f32]:
+def _mark_updated(step: Step, row: int) -> tuple[float, f32]:
     """Mark the row as updated, and return its gap and its weight decay over that gap."""
     gap, step.last_step[row] = step.number - step.last_step[row], step.number
     if not len(step.last_decay):
@@ -67,7 +67,7 @@ def _power(log_base: float, exponent: float) -> float:
 
 
 @helper
-def _coast(start: float, count: float, eps: float, betas: Betas) -> tuple[float, float]:
+def _sum_of_steps(start: float, count: float, eps: float, betas: Betas) -> tuple[float, float]:
     """The a and b that make the sum of `count` steps from step `start` a·m / (√v + b)."""
     ratio = math.exp(betas.log_ratio)
     length = (1 - _power(betas.log_ratio, count)) / (1 - ratio)
@@ -78,9 +78,11 @@ def _coast(start: float, count: float, eps: float, betas: Betas) -> tuple[float,
 
 
 @helper
-def _fill(factors: Floats, gap: float, step: Step, betas: Betas) -> None:
-    """All that depends on a row's gap alone. The first idle step sees β₁·m and β₂·v."""
-    a, b = _coast(step.number - gap + 1, greater(gap - 1, 1), greater(step.eps, MIN_EPS), betas)
+def _fill_gap_factors(factors: Floats, gap: float, step: Step, betas: Betas) -> None:
+    """The factors that depend only on a row's gap. The first idle step sees β₁·m and β₂·v."""
+    a, b = _sum_of_steps(
+        step.number - gap + 1, greater(gap - 1, 1), greater(step.eps, MIN_EPS), betas
+    )
     factors[0] = step.lr * math.exp(betas.log_ratio) * a if gap > 1 else 0
     factors[1] = b * math.exp(lesser(betas.log_ratio - betas.log_beta1, -NEGLIGIBLE_LOG))
     factors[2], factors[3] = _power(betas.log_beta1, gap), _power(betas.log_beta2, gap)
@@ -94,20 +96,20 @@ def _adamw(
     exp_avg: Floats,
     exp_avg_sq: Floats,
     betas: Betas,
-    memo: Floats,
+    gap_factors: Floats,
 ) -> None:
     use_widest_vectors()
     weight, low_bits, rows, grads = step.weight, step.low_bits, step.rows, step.grads
-    single = _coast(float(step.number), 1.0, step.eps, betas)
-    endless = _coast(float(step.number), math.inf, step.eps, betas)
+    single = _sum_of_steps(float(step.number), 1.0, step.eps, betas)
+    endless = _sum_of_steps(float(step.number), math.inf, step.eps, betas)
     for start in range(thread * RUN, len(rows), threads * RUN):
         for i in range(start, lesser(start + RUN, len(rows))):
             _prefetch(step, i, exp_avg, exp_avg_sq)
             row = rows[i]
-            gap, shrink = _renew(step, row)
-            factors = memo[thread, np.intp(gap) if 0 < gap < MEMO_GAPS else 0]
-            if factors[1] == 0 or not 0 < gap < MEMO_GAPS:
-                _fill(factors, gap, step, betas)
+            gap, shrink = _mark_updated(step, row)
+            factors = gap_factors[thread, np.intp(gap) if 0 < gap < CACHED_GAPS else 0]
+            if factors[1] == 0 or not 0 < gap < CACHED_GAPS:
+                _fill_gap_factors(factors, gap, step, betas)
             idle_scale, idle_eps = factors[0], factors[1]
             a, b = endless if gap > betas.rare_gap else single
             scale, eps, first_decay, second_decay = f32(step.lr * a), f32(b), factors[2], factors[3]
@@ -133,7 +135,7 @@ def _by_row(thread: int, threads: int, step: Step, sums: Floats, log_beta: float
     for i in range(thread * len(rows) // threads, (thread + 1) * len(rows) // threads):
         _prefetch(step, i, sums, sums)
         row = rows[i]
-        gap, shrink = _renew(step, row)
+        gap, shrink = _mark_updated(step, row)
         kept = f32(_power(log_beta, gap) if log_beta else 1.0) * sums[row, 0]
         sums[row, 0] = kept + f32(share) * dot(grads[i], grads[i]) / f32(grads.shape[1])
         stride = f32(step.lr / (np.sqrt(correction * sums[row, 0]) + step.eps))
@@ -151,7 +153,7 @@ def supports(update: Update) -> bool:
         and parameter.dtype in WEIGHT_TYPES
         and parameter.is_cpu
         and parameter.is_contiguous()
-        and all(one.is_contiguous() and one.dtype in STATE_TYPES for one in update.state.values())
+        and all(x.is_contiguous() and x.dtype in STATE_TYPES for x in update.state.values())
     )
 
 
@@ -165,12 +167,22 @@ def update_rows(update: Update) -> None:
     if "last_decay" in state:
         last_decay, decay = state["last_decay"].numpy(), int(decay_mark(state))
     low_bits = state["low_bits"].numpy().reshape(shape) if "low_bits" in state else None
-    tables = (array(parameter).reshape(shape), low_bits, rows, grads, last_step, last_decay)
-    step = Step(*tables, int(state["step"]), decay, float(group["lr"]), float(group["eps"]))
+    step = Step(
+        weight=array(parameter).reshape(shape),
+        low_bits=low_bits,
+        rows=rows,
+        grads=grads,
+        last_step=last_step,
+        last_decay=last_decay,
+        number=int(state["step"]),
+        decay=decay,
+        lr=float(group["lr"]),
+        eps=float(group["eps"]),
+    )
     if update.rule == "adamw":
         moments = [state[name].numpy().reshape(shape) for name in ("exp_avg", "exp_avg_sq")]
-        memo = np.zeros((threads := thread_count(), MEMO_GAPS, 4), np.float32)
-        _adamw(threads, step, moments[0], moments[1], Betas.of(group), memo)
+        gap_factors = np.zeros((threads := thread_count(), CACHED_GAPS, 4), np.float32)
+        _adamw(threads, step, moments[0], moments[1], Betas.of(group), gap_factors)
     elif update.rule == "rowadam":
         second = state["row_avg_sq"].numpy().reshape(-1, 1)
         _by_row(thread_count(), step, second, Betas.of(group).log_beta2)

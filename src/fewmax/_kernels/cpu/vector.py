@@ -72,10 +72,8 @@ def emit_prefetch(builder: Any, address: Any, *, level: int = 1, to_write: bool 
 def _row_prefetch(level: int, to_write: bool = False) -> Any:
     def prefetch(typing_context: Any, table: Any, row: Any) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            table, word = (
-                context.make_array(signature.args[0])(context, builder, args[0]),
-                args[1].type,
-            )
+            table = context.make_array(signature.args[0])(context, builder, args[0])
+            word = args[1].type
             size = builder.extract_value(table.strides, 0)
             start = builder.add(builder.ptrtoint(table.data, word), builder.mul(args[1], size))
             line = word(4 * CACHE_LINE_FLOATS)

@@ -22,13 +22,13 @@ from fewmax._kernels.gpu.autograd import PairedScores, TritonLoss
 from fewmax._kernels.gpu.draw import draw as draw_candidates
 from fewmax._kernels.gpu.merge import merge_rows
 from fewmax._kernels.gpu.updates import update_rows
-from fewmax._kernels.idle import DECAY_UNIT
 from fewmax._kernels.problem import Factors
 from fewmax._kernels.reference import screening
 from fewmax._kernels.reference.backend import AliasTables
 from fewmax._kernels.reference.scores import ScoreTransform, all_scores
 from fewmax._kernels.reference.updates import Update
 from fewmax._kernels.strata import Pool, Strata
+from fewmax._kernels.update_constants import DECAY_UNIT
 
 CLASSES, EXAMPLES, TOLERANCE = 11, 6, 0.03
 REPEATED_ROWS = [3, 0, 3, 1, 2, 3, 0]  # of a table of four
@@ -192,8 +192,9 @@ def update(
         merge(device, dim)
     grad, dense = _repeated_rows(device, dtype, dim)
     parameter = torch.ones(4, dim, dtype=dtype, device=device)
-    shapes = dict.fromkeys(("exp_avg", "exp_avg_sq", "low_bits"), (4, dim))
-    shapes, starts = shapes | {"step": (), "decay": ()}, {"step": 1, "decay": DECAY_OF_A_QUARTER}
+    shapes: dict[str, tuple[int, ...]] = {"step": (), "decay": ()}
+    shapes |= dict.fromkeys(("exp_avg", "exp_avg_sq", "low_bits"), (4, dim))
+    starts = {"step": 1, "decay": DECAY_OF_A_QUARTER}
     tensors = {
         name: parameter.new_full(shapes.get(name, (4,)), starts.get(name, 0), dtype=kind)
         for name, kind in state

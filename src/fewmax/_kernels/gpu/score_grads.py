@@ -191,7 +191,7 @@ def scores_to_grads(problem: Arguments, saved: Saved, offsets: Tensor | None = N
         _scores_to_grads,
         (ceil_div(count, rows),),
         (*inputs, *optional, problem.removed, *outputs, saved.target_bias_grads, saved.bias_grads),
-        (problem.softcap, *(problem.margins or [None] * 4), *sizes),
+        (problem.softcap, *(problem.margins or (None,) * 4), *sizes),
         (*switches, rows, block),
         warps=4 if width <= MAX_BLOCK // 2 else 8,
         # 80 fits three programs on a multiprocessor, but only the plain softmax does not spill.

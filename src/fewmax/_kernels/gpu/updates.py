@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fewmax._kernels import idle
+from fewmax._kernels import update_constants
 from fewmax._kernels.gpu.blocks import (
     exp_and_complement,
     load_each,
@@ -21,9 +21,15 @@ from fewmax._kernels.gpu.launch import ceil_div, launch, tile_shape
 from fewmax._kernels.gpu.merge import merge_rows
 from fewmax._kernels.reference.updates import Update
 
-DECAY_UNIT, MIN_EPS = tl.constexpr(idle.DECAY_UNIT), tl.constexpr(idle.MIN_EPS)
-MIX_FIRST, MIX_SECOND = tl.constexpr(idle.MIX_FIRST), tl.constexpr(idle.MIX_SECOND)
-SHORT_DECAY_SHIFT = tl.constexpr(idle.SHORT_DECAY_SHIFT)
+DECAY_UNIT, MIN_EPS = (
+    tl.constexpr(update_constants.DECAY_UNIT),
+    tl.constexpr(update_constants.MIN_EPS),
+)
+MIX_FIRST, MIX_SECOND = (
+    tl.constexpr(update_constants.MIX_FIRST),
+    tl.constexpr(update_constants.MIX_SECOND),
+)
+SHORT_DECAY_SHIFT = tl.constexpr(update_constants.SHORT_DECAY_SHIFT)
 ENDLESS = tl.constexpr(1e12)  # steps
 # Longer rows, such as those of stacked experts, are shared out among programs.
 LONGEST_SPAN, MOST_SPANS = 8192, 65535
@@ -73,7 +79,7 @@ def _write_weights(
 
 
 @triton.jit
-def _coast(
+def _sum_of_steps(
     start: tl.tensor, count: tl.tensor, eps: tl.tensor, logs: tl.tuple
 ) -> tuple[tl.tensor, tl.tensor]:
     """The a and b that make the sum of `count` steps from step `start` a·m / (√v + b)."""
@@ -180,13 +186,13 @@ def _update(
         logs = (log_beta1, log_beta2, log_ratio)
         if last_step is not None:
             start, idle_steps = last.to(tl.float32) + 1, tl.maximum(gaps - 1, 1)
-            idle_scale, idle_eps = _coast(start, idle_steps, tl.maximum(eps, MIN_EPS), logs)
+            idle_scale, idle_eps = _sum_of_steps(start, idle_steps, tl.maximum(eps, MIN_EPS), logs)
             # The first idle step sees β₁·m and β₂·v.
             idle_scale *= tl.where(gaps > 1, rate * (1 - one_less_beta1), 0)[:, None]
             idle_beta2 = 1 - tl.minimum(one_less_beta1, one_less_beta2)
         is_rare = gaps > rare_gap
         steps = tl.where(is_rare, ENDLESS, 1.0)
-        scale, step_eps = _coast(now.to(tl.float32), steps, eps, logs)
+        scale, step_eps = _sum_of_steps(now.to(tl.float32), steps, eps, logs)
         first_decay, _ = exp_and_complement(gaps * log_beta1)
         second_decay, _ = exp_and_complement(gaps * log_beta2)
 
@@ -220,7 +226,11 @@ def update_rows(updates: list[Update]) -> None:
     rule, group = updates[0].rule, updates[0].group
     scaling = updates[0].grad_scale, updates[0].found_inf
     settings = (float(group["weight_decay"]), float(group["eps"]))
-    betas = idle.Betas.of(group) if rule != "adagrad" else [None] * len(idle.Betas._fields)
+    betas = (
+        update_constants.Betas.of(group)
+        if rule != "adagrad"
+        else [None] * len(update_constants.Betas._fields)
+    )
     merged = iter(merge_rows([update.grad for update in updates if update.grad.is_sparse]))
     for update in updates:
         parameter, grad, state = update.parameter, update.grad, update.state

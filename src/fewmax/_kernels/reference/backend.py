@@ -33,11 +33,13 @@ class AliasTables(NamedTuple):
 
 
 class Backend:
-    """It takes any input. A subclass uses kernels where it can, and `super()` elsewhere.
+    """The reference back end, which takes any input on any device.
+
+    A subclass runs kernels on the inputs that they support, and calls `super()` for the rest.
 
     Args:
-        required: the name by which the user asked for it. Its loss then raises, and does not fall
-            back.
+        required: the name by which the user asked for this back end, if they did. `sampled_loss`
+            then raises for unsupported input, and does not fall back.
     """
 
     def __init__(self, required: str = "") -> None:
@@ -48,15 +50,7 @@ class Backend:
         batch = Batch(problem.target, len(problem.weight), problem.ignore_index)
         problem = batch.select_problem(problem)
         log_z, target, candidates = problem.log_z, problem.target, problem.candidates
-        positive, negatives = scores.candidate_scores(
-            problem.hidden,
-            problem.weight,
-            problem.bias,
-            target,
-            candidates.ids,
-            problem.sparse,
-            problem.transform,
-        )
+        positive, negatives = _candidate_scores(problem)
         if log_z is not None:
             positive, negatives = positive - log_z, negatives - log_z[:, None]
         if candidates.removed is not None:
@@ -73,14 +67,14 @@ class Backend:
         """The back end for one loss that takes several calls on the tables of `problem`."""
         return self
 
-    def paired_scores(self, problem: Factors, ids: Tensor) -> Tensor:
+    def paired_scores(self, factors: Factors, ids: Tensor) -> Tensor:
         """Each example's scores for its own `ids`, (N, T), with no margin.
 
         The ids are in range. Under `no_grad` a negative one is padding, and scores −∞.
         """
-        rows = scores.gather_rows(problem.weight, problem.bias, ids.clamp(min=0), problem.sparse)
+        rows = scores.gather_rows(factors.weight, factors.bias, ids.clamp(min=0), factors.sparse)
         with scores.without_autocast(ids.device):  # as the kernels score a target
-            found = scores.paired_scores(problem.hidden, *rows, problem.transform)
+            found = scores.paired_scores(factors.hidden, *rows, factors.transform)
         return found if torch.is_grad_enabled() else found.masked_fill(ids < 0, -torch.inf)
 
     def scan(self, factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
@@ -92,7 +86,7 @@ class Backend:
         return screening.choose(strata, count, asked, seed)
 
     def best_places(self, scores: Tensor, count: int) -> Tensor:
-        """Where each row's largest scores are, best first. Near ties may go either way."""
+        """The columns of each row's largest scores, best first. Near ties may go either way."""
         return scores.topk(count).indices
 
     def mark_listed(self, ids: Tensor, lists: Tensor) -> Tensor:
@@ -127,7 +121,7 @@ class Backend:
     ) -> tuple[Tensor, Tensor]:
         """The k largest of `kept` and of a block that starts at row `first`, with their rows.
 
-        Their order is the back end's own. The first block has k columns or more.
+        They are in no particular order. The first block has k columns or more.
         """
         top, ids = _largest(block, k)
         if kept is None:
@@ -136,28 +130,34 @@ class Backend:
         return top, torch.cat([kept[1], ids + first], 1).gather(1, places)
 
     def count_reaching(
-        self, counts: Tensor, block: Tensor, own: Tensor, lows: Tensor, highs: Tensor
+        self, counts: Tensor, block: Tensor, targets: Tensor, lows: Tensor, highs: Tensor
     ) -> Tensor:
-        """Add to `counts`, (n, T), how many of an example's scores reach each of its `highs`.
+        """For ranks: add to `counts`, (n, T), how many scores are at least each of `highs`.
 
-        Returns the places, (2, M), of the scores that reach one of `lows` and not its high. Both
-        rise along a row. The score in the column `own`, if the block has it, does not count.
+        A target's score lies between its low and its high, and both rise along a row. Its own
+        column, `targets`, does not count. Returns the places, (2, M), of the scores between a low
+        and its high, which are too close to call.
         """
         # Floats are summed several times as fast as booleans.
         near, reached = torch.zeros_like(block), torch.empty_like(block)
-        inside = own.clamp(0, block.shape[1] - 1)
+        inside = targets.clamp(0, block.shape[1] - 1)
         for place in range(counts.shape[1]):
             near += torch.ge(block, lows[:, place, None], out=reached)
             near -= torch.ge(block, highs[:, place, None], out=reached)
             counts[:, place] += reached.sum(1).long()
-        counts -= ((inside == own) & (block.gather(1, inside) >= highs)).long()
+        counts -= ((inside == targets) & (block.gather(1, inside) >= highs)).long()
         return near.nonzero().T
 
     def draw(
         self, random: Tensor, target: Tensor, tables: AliasTables, stratified: bool
     ) -> Candidates:
         """The candidates for `random`, (2, ...): integers that pick slots, and toss their coins."""
-        (picks, coins), (classes, thresholds, bounds, log_q, strata) = random, tables
+        (picks, coins), bounds, log_q = random, tables.stratum_bounds, tables.class_log_q
+        classes, thresholds, strata = (
+            tables.slot_classes,
+            tables.slot_thresholds,
+            tables.class_strata,
+        )
         # No stratum is empty, but torch.compile pads its vectors with zeros and divides by them.
         slots = bounds[:-1] + picks % (bounds[1:] - bounds[:-1]).clamp(min=1)
         aliases = int(len(thresholds) > 1)
@@ -166,7 +166,12 @@ class Backend:
         # Padding gets some class's Q. The loss knows `ignore_index`, and rejects bad targets.
         known = target.clamp(0, len(log_q) - 1).reshape(-1)
         replaces = strata[known].long().view(target.shape) if stratified else None
-        return Candidates(ids, log_q[ids], log_q[known].view(target.shape), replaces)
+        return Candidates(
+            ids=ids,
+            log_q=log_q[ids],
+            target_log_q=log_q[known].view(target.shape),
+            replaces=replaces,
+        )
 
     def distinct_rows(self, grad: Tensor) -> tuple[Tensor, Tensor]:
         """A row-sparse gradient's rows, rising, and their summed values. A GPU synchronises."""
@@ -174,14 +179,14 @@ class Backend:
         return coalesced.indices()[0], coalesced.values().to(grad.dtype)
 
     def merge_rows(self, grads: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-        """Equal gradients, with each row's sum in one entry, and zeros in any other.
+        """The same gradients, with each row's sum in one entry, and zeros in any other.
 
-        Also gives dense tensors that are all their values' memory, for clipping to scale in place.
+        The second list has dense tensors that share their values' memory, for clipping to scale.
         """
         # The values of `nn.Embedding`'s gradient may be another gradient's memory too.
-        grads = [each if owns_values(sparse_parts(each)[1]) else each.clone() for each in grads]
+        grads = [grad if owns_values(sparse_parts(grad)[1]) else grad.clone() for grad in grads]
         parts = [(*self.distinct_rows(grad), grad.shape) for grad in grads]
-        return [row_sparse(*each, merged=True) for each in parts], [each[1] for each in parts]
+        return [row_sparse(*part, merged=True) for part in parts], [sums for _, sums, _ in parts]
 
     def update_rows(self, group: list[updates.Update]) -> None:
         """One optimizer step on some parameters of one group, in place."""
@@ -197,7 +202,7 @@ class Backend:
         self._declines(None if formula else NOT_BUILT_IN)
 
     def _declines(self, obstacle: str | None) -> bool:
-        """Whether the kernels must leave a loss to this class."""
+        """Whether there is an obstacle, which is an error if the user required this back end."""
         if obstacle and self.required:
             raise ValueError(
                 f"backend {self.required!r} does not support this: {obstacle}; use 'auto'"
@@ -205,20 +210,48 @@ class Backend:
         return bool(obstacle)
 
 
-def scores_by_kernel(kernel: Callable[..., Tensor], problem: Factors, ids: Tensor) -> Tensor:
+def _candidate_scores(problem: Problem) -> tuple[Tensor, Tensor]:
+    """The scores of the targets, (N,), and of the candidates, (N, k)."""
+    target, ids, transform = (
+        problem.target,
+        problem.candidates.ids,
+        problem.transform or scores.PLAIN,
+    )
+    # One lookup for both: each lookup of a dense table costs V rows in the backward pass.
+    both = torch.cat([target, ids.reshape(-1)])
+    rows, biases = scores.gather_rows(problem.weight, problem.bias, both, problem.sparse)
+    hidden, rows = transform.queries(problem.hidden), transform.rows(rows)
+    target_rows, noise_rows = rows.split([len(target), ids.numel()])
+    target_bias = noise_bias = None
+    if biases is not None:
+        target_bias, noise_bias = biases[: len(target)], biases[len(target) :].view(ids.shape)
+    if ids.dim() == 1:
+        noise = scores.all_scores(hidden, noise_rows, None)
+    else:
+        noise = scores.paired_scores(hidden, noise_rows.view(*ids.shape, rows.shape[1]), None)
+    positive = (hidden * target_rows).sum(1)
+    if transform.has_margin:  # a candidate that equals the target has the margin too
+        positive = transform.with_margin(positive)
+        noise = torch.where(ids == target[:, None], positive[:, None], noise)
+    return transform.finish(positive, target_bias), transform.finish(noise, noise_bias)
+
+
+def scores_by_kernel(kernel: Callable[..., Tensor], factors: Factors, ids: Tensor) -> Tensor:
     """`paired_scores`, from `kernel(queries, weight, bias, ids, sparse, cosine)`."""
-    weight, bias, transform = problem.weight, problem.bias, problem.transform or scores.PLAIN
-    queries, options = transform.queries(problem.hidden), (ids, problem.sparse, transform.cosine)
+    weight, bias, transform = factors.weight, factors.bias, factors.transform or scores.PLAIN
+    queries, options = transform.queries(factors.hidden), (ids, factors.sparse, transform.cosine)
     if transform.only_adds_bias:
         return kernel(queries, weight, bias, *options)
-    biases = None if bias is None else scores.gather_bias(bias, ids.clamp(min=0), problem.sparse)
+    biases = None if bias is None else scores.gather_bias(bias, ids.clamp(min=0), factors.sparse)
     found = transform.finish(kernel(queries, weight, None, *options), biases)
     return found.masked_fill(ids < 0, -torch.inf)
 
 
 def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
-    """`scores.topk(k)`, unsorted. They lie in the k groups with the highest peaks, and to find
-    those takes one read, where a search of every score takes several."""
+    """`scores.topk(k)`, unsorted, in about one read of the scores where `topk` takes several.
+
+    The k largest lie in the k groups of columns that have the highest maxima.
+    """
     count, width = scores.shape
     if torch.compiler.is_compiling() or width % TOPK_GROUP or 4 * k * TOPK_GROUP > width:
         return scores.topk(min(k, width), sorted=False)
@@ -230,7 +263,7 @@ def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 
 def common_obstacle(problem: Problem) -> str | None:
-    """Why no kernel takes this problem."""
+    """Why neither Numba's nor Triton's kernels can take this problem, if so."""
     weight, bias, candidates = problem.weight, problem.bias, problem.candidates
     if problem.formula is None:
         return NOT_BUILT_IN

@@ -25,7 +25,7 @@ class ScoreTransform:
     margin: float = 0.0  # a loss takes cos(θ + angular_margin) − margin for its target's h·w
     angular_margin: float = 0.0
     inner_bias: bool = False  # h·w + b is scaled and capped, as a model does to `linear(h)`
-    scaled_queries: bool = False  # they come with a learned scale, so `cosine` is for rows alone
+    scaled_queries: bool = False  # a learned scale is in `hidden`, so `cosine` is for rows alone
 
     @property
     def has_margin(self) -> bool:
@@ -33,7 +33,7 @@ class ScoreTransform:
 
     @property
     def only_adds_bias(self) -> bool:
-        """Whether that is all that `finish` does."""
+        """Whether `finish` does nothing but add the bias."""
         return self.softcap is None and not self.inner_bias
 
     @property
@@ -41,7 +41,7 @@ class ScoreTransform:
         return self.cosine and not self.scaled_queries
 
     def curve(self) -> Curve | None:
-        """For the kernels, unless a loss's scores are linear in the products."""
+        """The cap and the margins for the kernels, or None if there are none."""
         if self.softcap is None and not self.has_margin:
             return None
         return Curve(
@@ -60,7 +60,7 @@ class ScoreTransform:
         return unit_length(weight) if self.cosine else weight
 
     def with_margin(self, products: Tensor) -> Tensor:
-        """A target's product, as the loss takes it."""
+        """Apply the margins to the products of examples with their targets."""
         cosine, angle = products / self.scale, self.angular_margin
         if angle > 0:
             sine = (1 - cosine.square()).clamp(min=MIN_SQUARED_SINE).sqrt()
@@ -81,13 +81,14 @@ PLAIN = ScoreTransform()
 
 
 def unit_length(vectors: Tensor) -> Tensor:
-    """`F.normalize` would multiply the gradient of a zero vector, such as padding's, by 10¹²."""
+    """Like `F.normalize`, which would multiply the gradient of a zero vector by 10¹²."""
     vectors = widen(vectors)
     lengths = vectors.norm(dim=-1, keepdim=True)
     return vectors / lengths.where(lengths != 0, 1)
 
 
 def widen(tensor: Tensor) -> Tensor:
+    """Convert 16-bit floats to float32, and leave wider ones alone."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -144,32 +145,3 @@ def gather_bias(bias: Tensor, ids: Tensor, sparse: bool) -> Tensor:
 def _for_sums(table: Tensor, sparse: bool) -> Tensor:
     """A lookup sums a dense gradient in the table's type, where 16 bits would lose small terms."""
     return widen(table) if table.requires_grad and torch.is_grad_enabled() and not sparse else table
-
-
-def candidate_scores(
-    hidden: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    target: Tensor,
-    ids: Tensor,
-    sparse: bool,
-    transform: ScoreTransform | None,
-) -> tuple[Tensor, Tensor]:
-    """The scores of the targets, (N,), and of `ids`, (N, k)."""
-    # One lookup for both: each lookup of a dense table costs V rows in the backward pass.
-    rows, biases = gather_rows(weight, bias, torch.cat([target, ids.reshape(-1)]), sparse)
-    transform = transform or PLAIN
-    hidden, rows = transform.queries(hidden), transform.rows(rows)
-    target_rows, noise_rows = rows.split([len(target), ids.numel()])
-    target_bias = noise_bias = None
-    if biases is not None:
-        target_bias, noise_bias = biases[: len(target)], biases[len(target) :].view(ids.shape)
-    if ids.dim() == 1:
-        products = all_scores(hidden, noise_rows, None)
-    else:
-        products = paired_scores(hidden, noise_rows.view(*ids.shape, rows.shape[1]), None)
-    own = (hidden * target_rows).sum(1)
-    if transform.has_margin:  # it belongs to the class, so the target's copies have it too
-        own = transform.with_margin(own)
-        products = torch.where(ids == target[:, None], own[:, None], products)
-    return transform.finish(own, target_bias), transform.finish(products, noise_bias)

@@ -11,8 +11,8 @@ from fewmax._kernels.problem import Factors
 from fewmax._kernels.reference.scores import PLAIN, all_scores, paired_scores, widen
 from fewmax._kernels.strata import NONE, Chosen, Pool, Strata
 
-# The scores in one piece, and the most rows that it has of a stratum. On a CPU a piece stays in the
-# cache, and elsewhere a large one saves launches.
+# The size of a piece of the pool: its number of scores, and its most classes of one stratum. On a
+# CPU a small piece stays in the cache, and elsewhere a large one saves launches.
 CPU_PIECE, DEVICE_PIECE = (1 << 20, 16), (1 << 26, 256)
 TINY = 1e-30
 LOWEST = -3e38
@@ -57,9 +57,10 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
 
 
 def _scan_examples(factors: Factors, pool: Pool, depth: int, seed: Tensor) -> tuple[Tensor, ...]:
-    """A stratum keeps one piece, which the next replaces by its share of the mass so far.
+    """The fields of `Strata` and the probes' scores, by reservoir sampling of pieces of the pool.
 
-    The winner is then drawn from that piece alone, since a cumulative sum is slow.
+    A stratum keeps one piece, and a new piece replaces it with a chance of its share of the mass so
+    far. The winner is then drawn from the kept piece alone, since a cumulative sum is slow.
     """
     (count, visits), width = pool.visits.shape, pool.width
     size = len(factors.weight) if pool.members is None else pool.members.shape[1]
@@ -108,7 +109,7 @@ def _scan_examples(factors: Factors, pool: Pool, depth: int, seed: Tensor) -> tu
     is_padding = (pool.visits == NONE)[..., None]
     levels, masses = levels[:, :, 0], masses[:, :, 0]
     strata = (levels.masked_fill(is_padding, LOWEST), masses.masked_fill(is_padding, 0))
-    return *(each.flatten(1) for each in (*strata, winners, chances)), probed
+    return *(field.flatten(1) for field in (*strata, winners, chances)), probed
 
 
 def _exp_(x: Tensor) -> Tensor:

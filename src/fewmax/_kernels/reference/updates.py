@@ -9,7 +9,8 @@ from torch import Tensor
 
 from fewmax._checks import check_range
 from fewmax._compat import sparse_parts
-from fewmax._kernels.idle import (
+from fewmax._kernels.reference.scores import widen
+from fewmax._kernels.update_constants import (
     DECAY_UNIT,
     MIN_EPS,
     MIX_FIRST,
@@ -17,7 +18,6 @@ from fewmax._kernels.idle import (
     SHORT_DECAY_SHIFT,
     Betas,
 )
-from fewmax._kernels.reference.scores import widen
 
 Rows = Tensor | Any  # distinct row numbers, a slice, or `...` for all
 LOW_32_BITS = 2**32 - 1
@@ -25,7 +25,7 @@ LOW_32_BITS = 2**32 - 1
 
 @dataclass(kw_only=True, eq=False)
 class Update:
-    """One step on one parameter, which "step" and "decay" in its state already count."""
+    """One optimizer step on one parameter. "step" and "decay" in its state already count it."""
 
     rule: str  # "adamw", "adagrad" or "rowadam"
     parameter: Tensor
@@ -83,16 +83,16 @@ def _adamw(update: Update, rows: Rows, weights: Tensor, grad: Tensor, shrink: Te
         gap = _per_row(step - state["last_step"][rows], grad)
         beta1, beta2 = math.exp(betas.log_beta1), math.exp(max(betas.log_beta1, betas.log_beta2))
         idle = (now - gap + 1, (gap - 1).clamp(min=1), max(eps, MIN_EPS), betas)
-        weights = weights - lr * (gap > 1) * _coast(beta1 * first, beta2 * second, *idle)
+        weights = weights - lr * (gap > 1) * _sum_of_steps(beta1 * first, beta2 * second, *idle)
     first = torch.exp(gap * betas.log_beta1) * first + betas.one_less_beta1 * grad
     second = torch.exp(gap * betas.log_beta2) * second + betas.one_less_beta2 * grad.square()
     is_rare = gap > betas.rare_gap
     state["exp_avg"][rows], state["exp_avg_sq"][rows] = first * ~is_rare, second
     count = torch.where(is_rare, torch.inf, torch.ones_like(gap))
-    return shrink * weights - lr * _coast(first, second, now, count, eps, betas)
+    return shrink * weights - lr * _sum_of_steps(first, second, now, count, eps, betas)
 
 
-def _coast(
+def _sum_of_steps(
     first: Tensor, second: Tensor, start: Tensor, count: Tensor, eps: float, betas: Betas
 ) -> Tensor:
     """The sum of `count` Adam steps from step `start`, with these moments and no later gradient."""
@@ -133,11 +133,11 @@ def _per_row(values: Tensor, like: Tensor) -> Tensor:
 
 
 def _read_weights(parameter: Tensor, state: dict[str, Tensor], rows: Rows) -> Tensor:
-    """A 16-bit weight and its "low_bits" together make the float32 one that training keeps."""
+    """A 16-bit weight and its "low_bits" together make up a float32 master weight."""
     weights = widen(parameter[rows])
     if "low_bits" not in state:
         return weights
-    low_bits = state["low_bits"][rows] * (weights != 0)  # below the bits of zero lie those of NaN
+    low_bits = state["low_bits"][rows] * (weights != 0)  # the bits of 0, less 1, would be NaN
     return (weights.view(torch.int32) + low_bits).view(torch.float32)
 
 

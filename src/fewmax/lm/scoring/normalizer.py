@@ -9,7 +9,7 @@ import numpy as np
 from fewmax.lm.scoring.lines import Floats
 
 if TYPE_CHECKING:
-    from fewmax._kernels.cpu.screening.log_sums import LogSums
+    from fewmax.lm.scoring.log_sums import LogSums
 
 # After these, a word's score is its row times the hidden vector, plus its bias.
 LINEAR_LOSSES = ("nce", "sampled-softmax", "softmax")
@@ -42,6 +42,6 @@ class Normalizer:
 
     @functools.cached_property
     def _log_sums(self) -> "LogSums":
-        from fewmax._kernels.cpu.screening.log_sums import LogSums  # it imports Numba
+        from fewmax.lm.scoring.log_sums import LogSums  # it imports Numba
 
         return LogSums(self._weight, self._bias)

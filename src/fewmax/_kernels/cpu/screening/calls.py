@@ -5,11 +5,11 @@ import torch
 from torch import Tensor
 
 from fewmax._kernels.cpu.aligned import aligned_empty, padded, recycled
+from fewmax._kernels.cpu.ids import group_rows
 from fewmax._kernels.cpu.jit import Floats, Ints
-from fewmax._kernels.cpu.rows import group_rows
 from fewmax._kernels.cpu.screening.choice import Choice, choose_one
 from fewmax._kernels.cpu.screening.rounding import fit_frame, round_queries, sample_of
-from fewmax._kernels.cpu.screening.scan import Blocks, Results, Table, new_room, scan_tasks
+from fewmax._kernels.cpu.screening.scan import Blocks, Results, Table, new_scratch, scan_tasks
 from fewmax._kernels.cpu.threads import array, parallel, thread_count
 from fewmax._kernels.problem import Factors
 from fewmax._kernels.reference.scores import PLAIN
@@ -28,30 +28,35 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
     transform, weight, threads = factors.transform or PLAIN, factors.weight, thread_count()
     queries, visits = array(transform.queries(factors.hidden)), array(pool.visits)
     table = Table(
-        array(weight),
-        _NO_BIAS if factors.bias is None else array(factors.bias),
-        _NONE_RETIRED if pool.retired is None else array(pool.retired),
-        transform.cosine,
-        transform.softcap or 0.0,
-        transform.scale * transform.inner_bias,
+        weight=array(weight),
+        bias=_NO_BIAS if factors.bias is None else array(factors.bias),
+        retired=_NONE_RETIRED if pool.retired is None else array(pool.retired),
+        cosine=transform.cosine,
+        softcap=transform.softcap or 0.0,
+        inner_scale=transform.scale * transform.inner_bias,
     )
     members = _NO_MEMBERS if pool.members is None else array(pool.members)
     count = max(1, len(members))
+    by_block = group_rows(np.where(visits < 0, count, visits).ravel(), count + 1)
     blocks = Blocks(
-        pool.width,
-        len(weight) if pool.members is None else members.shape[1],
-        members,
-        *group_rows(np.where(visits < 0, count, visits).ravel(), count + 1),
-        array(pool.skipped),
-        array(pool.probes),
+        width=pool.width,
+        size=len(weight) if pool.members is None else members.shape[1],
+        members=members,
+        visited=by_block.rows,
+        visits=by_block.positions,
+        bounds=by_block.bounds,
+        skipped=array(pool.skipped),
+        probes=array(pool.probes),
     )
     wanted, rows = np.flatnonzero(visits[:, 0] >= 0), weight[sample_of(len(weight))]
     frame = fit_frame(queries[wanted[sample_of(len(wanted))]], array(transform.rows(rows).float()))
     levels, masses, winners, chances = recycled(4, *visits.shape, pool.width)
     probed = np.full(pool.probes.shape, -np.inf, np.float32)
-    out = Results(levels, masses, winners.view(np.int32), chances, probed)
-    room = new_room(threads, weight.shape[1], int(np.diff(blocks.bounds).max(initial=0)))
-    _scan(threads, (table, frame, round_queries(queries, frame), blocks, int(seed), out, room))
+    out = Results(
+        levels=levels, masses=masses, winners=winners.view(np.int32), chances=chances, probed=probed
+    )
+    scratch = new_scratch(threads, weight.shape[1], int(np.diff(blocks.bounds).max(initial=0)))
+    _scan(threads, (table, frame, round_queries(queries, frame), blocks, int(seed), out, scratch))
     strata = Strata(
         levels=torch.from_numpy(out.levels).flatten(1),
         masses=torch.from_numpy(out.masses).flatten(1),
@@ -63,11 +68,11 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
 
 @parallel
 def _choose(
-    thread: int, threads: int, choice: Choice, seed: int, room: Floats, bounds: Ints
+    thread: int, threads: int, choice: Choice, seed: int, scratch: Floats, bounds: Ints
 ) -> None:
     count = len(choice.ids)
     for n in range(thread * count // threads, (thread + 1) * count // threads):
-        choose_one(choice, n, seed, room[thread], bounds[thread])
+        choose_one(choice, n, seed, scratch[thread], bounds[thread])
 
 
 def choose(strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
@@ -83,9 +88,9 @@ def choose(strata: Strata, count: int, asked: Tensor, seed: Tensor) -> Chosen:
         groups=np.empty(asked.shape, np.int64),
         log_scales=np.empty(asked.shape, np.float32),
     )
-    room = aligned_empty(threads, 3, padded(size + 1))
+    scratch = aligned_empty(threads, 3, padded(size + 1))
     bounds = np.empty((threads, padded(count + 1)), np.int64)
-    _choose(threads, choice, int(seed), room, bounds)
+    _choose(threads, choice, int(seed), scratch, bounds)
     return Chosen(
         ids=torch.from_numpy(choice.ids),
         log_q=torch.from_numpy(choice.log_q),

@@ -6,7 +6,7 @@ import numpy as np
 
 from fewmax._kernels.cpu.jit import Floats, Ints, helper, inlined
 from fewmax._kernels.cpu.screening.rounding import Words
-from fewmax._kernels.cpu.screening.scan import mixed, u32, uniform
+from fewmax._kernels.cpu.screening.scan import hash32, u32, uniform
 from fewmax._kernels.cpu.vector import (
     exp_nonpositive,
     f32,
@@ -22,7 +22,7 @@ SHARES, ENDS, MIDDLES = range(3)  # the rows of a thread's scratch
 
 
 class Choice(NamedTuple):
-    """The fields of `Strata`, the strata that are asked for, and the fields of `Chosen`."""
+    """The fields of `Strata`, the targets' strata, and the fields of `Chosen`."""
 
     levels: Floats
     masses: Floats
@@ -50,19 +50,23 @@ def _threshold(masses: Floats, total: f32, count: int) -> f32:
 
 
 @inlined
-def _count_below(values: Floats, bar: f32) -> int:
+def _count_below(values: Floats, limit: f32) -> int:
     count = i32(0)
     for j in range(len(values)):
-        count = i32(count + i32(values[j] < bar))
+        count = i32(count + i32(values[j] < limit))
     return int(count)
 
 
 @helper
-def choose_one(choice: Choice, n: int, seed: int, room: Floats, bounds: Ints) -> None:
+def choose_one(choice: Choice, n: int, seed: int, scratch: Floats, bounds: Ints) -> None:
     use_widest_vectors()
     levels, ids, log_q, m = choice.levels[n], choice.ids[n], choice.log_q[n], choice.ids.shape[1]
     size, total, peak = len(levels), f32(0), largest(f32(-3e38), levels)
-    shares, ends, middles = room[SHARES][:size], room[ENDS][: size + 1], room[MIDDLES][:size]
+    shares, ends, middles = (
+        scratch[SHARES][:size],
+        scratch[ENDS][: size + 1],
+        scratch[MIDDLES][:size],
+    )
     for j in range(size):
         shares[j] = choice.masses[n, j] * exp_nonpositive(levels[j] - peak)
         total += shares[j]
@@ -88,7 +92,7 @@ def choose_one(choice: Choice, n: int, seed: int, room: Floats, bounds: Ints) ->
         ends[j + 1] = end
     for j in range(size):
         middles[j] = f32(0.5) * (ends[j] + ends[j + 1])
-    bounds[0], bounds[light], stream = 0, size, mixed(mixed(seed >> 32 ^ mixed(n)) + u32(seed))
+    bounds[0], bounds[light], stream = 0, size, hash32(hash32(seed >> 32 ^ hash32(n)) + u32(seed))
     for group in range(1, light):
         bounds[group] = _count_below(middles, f32(group))
     for group in range(light):

@@ -26,7 +26,7 @@ LEVEL, MASS, WEIGHT, DEPTH, RANDOM = range(5)
 LOWEST_LEVEL = -(2.0**22)  # a score below this, such as a masked class's, counts as −∞
 HEADROOM = 32  # û is 2³² at the level, which keeps slow subnormal numbers rare
 MEAN_EXCESS = 1 / (2 * math.log(2) ** 2)  # of û over 2ˣ
-ROWS_AT_ONCE = 3 if ROW_LANES == 16 else 1  # whose sums do not wait for each other
+ROWS_AT_ONCE = 3 if ROW_LANES == 16 else 1  # examples at a time, to overlap their sums
 _ORIGIN = 512.0 + 127  # from 512 to 1024, a float's low 23 bits are x in fixed point
 _ROUNDER = 1.5 * 2**23
 

@@ -29,9 +29,11 @@ _ROUNDER = 1.5 * 2**23  # added to a small number, it leaves the nearest integer
 
 
 class Frame(NamedTuple):
+    """The w̄, f and h̄ / f of the formula above."""
+
     mean_row: Floats
     factors: Floats
-    mean_query: Floats  # over `factors`
+    mean_query: Floats
 
 
 class Queries(NamedTuple):
@@ -50,7 +52,7 @@ class Classes(NamedTuple):
 
 
 def sample_of(count: int) -> Ints:
-    """The few vectors that a frame is fitted to."""
+    """The indices of the few vectors that a frame is fitted to."""
     return np.arange(0, count, max(1, -(-count // FRAME_SAMPLE)))
 
 
@@ -58,14 +60,14 @@ def fit_frame(queries: Floats, rows: Floats) -> Frame:
     """From a sample of each side. Any frame gives valid draws, and a good one better draws."""
     (mean_query, query_spread), (mean_row, row_spread) = _moments(queries), _moments(rows)
     factors = np.sqrt(query_spread / row_spread)
-    return Frame(mean_row, factors, mean_query / factors)
+    return Frame(mean_row=mean_row, factors=factors, mean_query=mean_query / factors)
 
 
 def _moments(vectors: Floats) -> tuple[Floats, Floats]:
     """Each column's mean and relative spread, without the vectors that are far larger than most."""
     sizes = np.abs(vectors).max(1, initial=0)
-    bar = 8 * np.sort(sizes)[len(sizes) // 2] if len(sizes) else 0
-    if not len(usual := vectors[(sizes <= bar) & (sizes < 1e15)]):
+    limit = 8 * np.sort(sizes)[len(sizes) // 2] if len(sizes) else 0
+    if not len(usual := vectors[(sizes <= limit) & (sizes < 1e15)]):
         return np.zeros(vectors.shape[1], f32), np.ones(vectors.shape[1], f32)
     spread = np.abs(usual - (mean := usual.mean(0))).mean(0)
     return mean, spread / max(spread.mean(), f32(1e-30)) + f32(0.1)
@@ -140,10 +142,10 @@ def round_row(
     frame: Frame,
     out: Classes,
     place: int,
-    room: tuple[Floats, NDArray[np.int8], Words],
+    scratch: tuple[Floats, NDArray[np.int8], Words],
 ) -> None:
-    """Put `row / length` at `place`. `room` holds d floats, and d bytes that are also words."""
-    (centred, octets, words), inverse, shared = room, f32(1) / length, f32(0)
+    """Put `row / length` at `place`. `scratch` holds d floats, and d bytes that are also words."""
+    (centred, octets, words), inverse, shared = scratch, f32(1) / length, f32(0)
     for i in range(len(centred)):
         centred[i] = (widened(row[i]) * inverse - frame.mean_row[i]) * frame.factors[i]
         shared += centred[i] * frame.mean_query[i]

@@ -91,39 +91,40 @@ class Results(NamedTuple):
     probed: Floats
 
 
-class Room(NamedTuple):
-    """Each has a row for every thread."""
+class Scratch(NamedTuple):
+    """Working memory. Each array has a row for every thread."""
 
-    words: Words
-    per_class: Floats  # scales, offsets, and what is added after a cap
-    rows: Words
-    centred: Floats
-    octets: NDArray[np.int8]
-    row_words: Words  # the same memory
-    scores: Floats
-    states: Floats
-    tile: Ints  # its examples, and their visits
+    words: Words  # a run's rounded classes
+    per_class: Floats  # their scales, their offsets, and what is added after a cap
+    rows: Words  # their rows of the table, or −1
+    centred: Floats  # one class, before it is rounded
+    octets: NDArray[np.int8]  # and after
+    row_words: Words  # the same memory as `octets`
+    scores: Floats  # of a tile of examples, for the run
+    states: Floats  # of `reservoir.py`, for each visit
+    tile: Ints  # the tile's examples, and which of its visits each is making
 
 
-def new_room(threads: int, d: int, most_visits: int) -> Room:
+def new_scratch(threads: int, d: int, most_visits: int) -> Scratch:
     run = min(LONGEST_RUN, max(SHORTEST_RUN, RUN_BYTES // d // 64 * 64))
     depth = -(-d // 4)
     row_words = np.zeros((threads, padded(depth)), np.int32)
-    return Room(
-        aligned_zeros(threads, run // STRIP, depth, STRIP).view(np.int32),
-        aligned_zeros(threads, 3, run),
-        np.empty((threads, run), np.int32),
-        np.empty((threads, padded(d)), f32),
-        row_words.view(np.int8),
-        row_words,
-        aligned_empty(threads, HEIGHT, LONGEST_RUN + 5 * 64 + STRIP),  # rows in other cache sets
-        aligned_empty(threads, most_visits + HEIGHT, 5, STRIP),
-        np.empty((threads, 2, 8), np.int64),
+    return Scratch(
+        words=aligned_zeros(threads, run // STRIP, depth, STRIP).view(np.int32),
+        per_class=aligned_zeros(threads, 3, run),
+        rows=np.empty((threads, run), np.int32),
+        centred=np.empty((threads, padded(d)), f32),
+        octets=row_words.view(np.int8),
+        row_words=row_words,
+        # The odd width puts the rows of a tile in different cache sets.
+        scores=aligned_empty(threads, HEIGHT, LONGEST_RUN + 5 * 64 + STRIP),
+        states=aligned_empty(threads, most_visits + HEIGHT, 5, STRIP),
+        tile=np.empty((threads, 2, 8), np.int64),
     )
 
 
 @inlined
-def mixed(value: Any) -> u32:
+def hash32(value: Any) -> u32:
     """A hash of 32 bits."""
     bits = u32(u32(value) ^ u32(value) >> u32(16))
     bits = u32(bits * u32(0x7FEB352D))
@@ -134,12 +135,13 @@ def mixed(value: Any) -> u32:
 @inlined
 def uniform(stream: u32, index: int) -> f32:
     """Number `index` of a random stream, above 0 and below 1."""
-    bits = mixed(u32(stream + u32(u32(index) * u32(0x9E3779B9))))
+    bits = hash32(u32(stream + u32(u32(index) * u32(0x9E3779B9))))
     return (f32(np.int32(bits >> u32(9))) + f32(0.5)) * f32(2.0**-23)
 
 
 @inlined
 def _row_at(blocks: Blocks, block: int, slot: int) -> int:
+    """The row of the table in a block's slot, or −1."""
     if slot >= blocks.size or block >= greater(1, len(blocks.members)):
         return -1
     return blocks.members[block, slot] if len(blocks.members) else slot
@@ -155,7 +157,7 @@ def _fetch(table: Table, rows: Words) -> None:
 
 @inlined
 def _fetch_part(table: Table, blocks: Blocks, group: int, part: int, parts: int) -> None:
-    """Of the rows of a later task's block, if they fit the cache."""
+    """Prefetch one part of the rows of a later task's block, if they all fit the cache."""
     size = blocks.size
     fits = size * table.weight.strides[0] <= RUN_BYTES
     if fits and group < len(blocks.visited) and blocks.visited[group] < len(blocks.members):
@@ -165,6 +167,7 @@ def _fetch_part(table: Table, blocks: Blocks, group: int, part: int, parts: int)
 
 @helper
 def _depth_in_use(blocks: Blocks, block: int, left: int) -> int:
+    """How many classes the fullest of 16 strata has, from the stratum `left` on."""
     if block >= greater(1, len(blocks.members)):
         return 0
     for depth in range(-(-blocks.size // blocks.width), 0, -1):
@@ -176,15 +179,24 @@ def _depth_in_use(blocks: Blocks, block: int, left: int) -> int:
 
 @helper
 def _round_run(
-    table: Table, frame: Frame, blocks: Blocks, run: tuple[int, int, int], room: Room, thread: int
+    table: Table,
+    frame: Frame,
+    blocks: Blocks,
+    run: tuple[int, int, int],
+    scratch: Scratch,
+    thread: int,
 ) -> f32:
-    """`run` is its block, its first slot and its depth. Returns NaN if a class's score is."""
+    """Round `run`, which is a block, a first slot and a depth. Returns NaN if a class has NaN."""
     use_widest_vectors()
-    (block, start, depth), weight, poison = run, table.weight, f32(0)
-    rows, (scales, offsets, outer) = room.rows[thread], _per_class(room, thread)
-    classes, count, d = Classes(room.words[thread], scales, offsets), depth * STRIP, weight.shape[1]
-    row_words = room.row_words[thread][: classes.words.shape[1]]
-    scratch = (room.centred[thread][:d], room.octets[thread], row_words)
+    (block, start, depth), weight, nan_if_broken = run, table.weight, f32(0)
+    rows, (scales, offsets, outer) = scratch.rows[thread], _per_class(scratch, thread)
+    classes, count, d = (
+        Classes(words=scratch.words[thread], scales=scales, offsets=offsets),
+        depth * STRIP,
+        weight.shape[1],
+    )
+    row_words = scratch.row_words[thread][: classes.words.shape[1]]
+    one_row = (scratch.centred[thread][:d], scratch.octets[thread], row_words)
     for step in range(depth):
         for lane in range(STRIP):
             member = _row_at(blocks, block, start + step * blocks.width + lane)
@@ -199,22 +211,22 @@ def _round_run(
             scales[place], offsets[place], outer[place] = 0, -np.inf, -np.inf
             continue
         length = np.sqrt(dot(weight[row], weight[row])) if table.cosine else f32(1)
-        round_row(weight[row], length if length != 0 else f32(1), frame, classes, place, scratch)
+        round_row(weight[row], length if length != 0 else f32(1), frame, classes, place, one_row)
         bias = widened(table.bias[row]) if len(table.bias) else f32(0)
         if table.inner_scale:
             offsets[place] += f32(LOG2_E * table.inner_scale) * bias
             bias = f32(0)
         outer[place] = f32(LOG2_E) * bias
         if not (scales[place] < np.inf and offsets[place] + outer[place] < np.inf):
-            poison = f32(np.nan)
+            nan_if_broken = f32(np.nan)
         if not table.softcap:
             offsets[place] += outer[place]
-    return poison
+    return nan_if_broken
 
 
 @inlined
-def _per_class(room: Room, thread: int) -> tuple[Floats, Floats, Floats]:
-    return room.per_class[thread, 0], room.per_class[thread, 1], room.per_class[thread, 2]
+def _per_class(scratch: Scratch, thread: int) -> tuple[Floats, Floats, Floats]:
+    return scratch.per_class[thread, 0], scratch.per_class[thread, 1], scratch.per_class[thread, 2]
 
 
 @helper
@@ -246,31 +258,36 @@ def scan_tasks(
     blocks: Blocks,
     seed: int,
     out: Results,
-    room: Room,
+    scratch: Scratch,
 ) -> None:
     """One thread's share. The results do not depend on the number of threads."""
     use_widest_vectors()
     width, strips, per_example = blocks.width, blocks.width // STRIP, u32(out.levels.shape[1])
-    (scales, offsets, outer), scores = _per_class(room, thread), room.scores[thread]
-    classes, longest = Classes(room.words[thread], scales, offsets), len(scales) // STRIP
-    examples, turns = room.tile[thread, 0], room.tile[thread, 1]
+    (scales, offsets, outer), scores = _per_class(scratch, thread), scratch.scores[thread]
+    classes, longest = (
+        Classes(words=scratch.words[thread], scales=scales, offsets=offsets),
+        len(scales) // STRIP,
+    )
+    examples, visit_numbers = scratch.tile[thread, 0], scratch.tile[thread, 1]
     parts = -(-threads // greater(1, len(blocks.visited) * strips))
     for task in range(thread, len(blocks.visited) * strips * parts, threads):
         group, left, part = task // parts // strips, task // parts % strips * STRIP, task % parts
         block, visits = blocks.visited[group], blocks.visits[blocks.bounds[group] :]
         count = blocks.bounds[group + 1] - blocks.bounds[group]
         visits = visits[part * count // parts : (part + 1) * count // parts]
-        whole_depth, poison = _depth_in_use(blocks, block, left), f32(0)
+        whole_depth, nan_if_broken = _depth_in_use(blocks, block, left), f32(0)
         for first in range(0, greater(1, whole_depth), longest):
             depth, start = lesser(longest, whole_depth - first), first * width + left
             end = lesser(blocks.size, (first + depth) * width)
-            poison += _round_run(table, frame, blocks, (block, start, depth), room, thread)
-            run_seed = mixed(mixed(seed >> 32 ^ start) + u32(seed))
+            nan_if_broken += _round_run(
+                table, frame, blocks, (block, start, depth), scratch, thread
+            )
+            run_seed = hash32(hash32(seed >> 32 ^ start) + u32(seed))
             for top in range(0, len(visits), HEIGHT):
                 height = lesser(HEIGHT, len(visits) - top)
                 for i in range(HEIGHT):
                     visit = u32(visits[top + lesser(i, height - 1)])
-                    examples[i], turns[i] = visit // per_example, visit % per_example
+                    examples[i], visit_numbers[i] = visit // per_example, visit % per_example
                 if strips == 1:  # the next cluster's rows arrive while this one is scored
                     tiles = -(-len(visits) // HEIGHT)
                     _fetch_part(table, blocks, (task + threads) // parts, top // HEIGHT, tiles)
@@ -279,7 +296,7 @@ def scan_tasks(
                 for strip in range(depth - depth % TILE_STRIPS, depth):
                     score_strip(scores, queries, examples, classes, strip)
 
-                states = room.states[thread][top if whole_depth > longest else 0 :]
+                states = scratch.states[thread][top if whole_depth > longest else 0 :]
                 for i in range(height):
                     n, origin, row = examples[i], block * blocks.size, scores[i]
                     if table.softcap:
@@ -294,14 +311,14 @@ def scan_tasks(
                         if gone >= 0:
                             row[gone] = -np.inf
                 for i in range(height + -height % ROWS_AT_ONCE):
-                    stream = mixed(run_seed ^ mixed(examples[i] * per_example + turns[i]))
+                    stream = hash32(run_seed ^ hash32(examples[i] * per_example + visit_numbers[i]))
                     _prepare(states[i], stream, first == 0)
                 for i in range(0, height, ROWS_AT_ONCE):
                     add_run(scores[i:], depth, states[i:], f32(first))
                 for i in range(height if first + depth == whole_depth else 0):
                     n = examples[i]
-                    unit = _log_unit(table, queries, n) + poison + 0 * queries.scales[n]
-                    _finish(states[i], blocks, block, f32(unit), out, (n, turns[i], left))
+                    unit = _log_unit(table, queries, n) + nan_if_broken + 0 * queries.scales[n]
+                    _finish(states[i], blocks, block, f32(unit), out, (n, visit_numbers[i], left))
 
 
 @inlined

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from fewmax._compat import NO_REFERENCE_COUNTS
 from fewmax._kernels.cpu.jit import Rows, inlined
 from fewmax._kernels.cpu.vector import f32, widened
-from fewmax._kernels.idle import MIX_FIRST, MIX_SECOND
+from fewmax._kernels.update_constants import MIX_FIRST, MIX_SECOND
 
 u32 = np.uint32
 LowBits = NDArray[np.int16] | None

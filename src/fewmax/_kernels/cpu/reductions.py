@@ -1,4 +1,4 @@
-"""A block of scores, summed and searched in one sweep each, where torch takes several."""
+"""log Z and the top k of a block of scores, in one pass each, where torch takes several."""
 
 import numpy as np
 from torch import Tensor
@@ -12,7 +12,7 @@ GROUP = 64  # scores that one vectorised comparison passes over
 
 @helper
 def _exp(x: f32) -> f32:
-    """Above 0 only beside +∞ or NaN, which then decide the sum."""
+    """exp(x). x is above 0 only if a score is +∞ or NaN, which then decides the sum."""
     return x if x > f32(0) else exp_nonpositive(x)
 
 

@@ -66,7 +66,9 @@ class _Rounded:
         # Fitted to no queries, the frame has no mean query, so a class's offset is its bias.
         self._frame = fit_frame(weight[:0], weight[sample_of(size)])
         words = aligned_zeros(slots // STRIP, depth, STRIP).view(i32)
-        self.classes = Classes(words, np.zeros(slots, f32), np.zeros(slots, f32))
+        self.classes = Classes(
+            words=words, scales=np.zeros(slots, f32), offsets=np.zeros(slots, f32)
+        )
         row = np.zeros(depth, i32)
         _round_rows(weight, self._frame, self.classes, (np.empty(d, f32), row.view(np.int8), row))
         self.classes.offsets[:size] = bias
@@ -109,7 +111,7 @@ class LogSums:
         coarse = self._coarse.queries(projected)
         coarse.constants[:] += hidden @ self._mean
         _add_runs(
-            _Rows(hidden, self._weight, self._bias, sums),
+            _Rows(hidden=hidden, weight=self._weight, bias=self._bias, sums=sums),
             (coarse, self._coarse.classes, np.sqrt(left_out), self._spreads),
             (self._fine.queries(hidden), self._fine.classes),
             aligned_empty(HEIGHT, padded(RUN + 1)),
@@ -121,25 +123,29 @@ class LogSums:
 
 @serial
 def _round_rows(
-    weight: Floats, frame: Frame, out: Classes, room: tuple[Floats, NDArray[np.int8], Words]
+    weight: Floats, frame: Frame, out: Classes, scratch: tuple[Floats, NDArray[np.int8], Words]
 ) -> None:
     use_widest_vectors()
     for row in range(len(weight)):
-        round_row(weight[row], f32(1), frame, out, row, room)
+        round_row(weight[row], f32(1), frame, out, row, scratch)
 
 
 @inlined
 def _score_tile(
     scores: Floats, queries: Queries, examples: Ints, classes: Classes, start: int, size: int
 ) -> None:
-    run = Classes(classes.words[start // STRIP :], classes.scales[start:], classes.offsets[start:])
+    run = Classes(
+        words=classes.words[start // STRIP :],
+        scales=classes.scales[start:],
+        offsets=classes.offsets[start:],
+    )
     for strip in range(0, -(-size // STRIP), TILE_STRIPS):
         score_strips(scores, queries, examples, run, strip)
 
 
 @helper
-def _sum_up_to(scores: Floats, bar: f32) -> tuple[f32, i32]:
-    """Σ exp(score − bar) over the scores up to `bar`, and the number of the others.
+def _sum_up_to(scores: Floats, threshold: f32) -> tuple[f32, i32]:
+    """Σ exp(score − threshold) over the scores up to `threshold`, and the number of the others.
 
     A float whose bits are x in fixed point is 2ˣ with straight lines between whole x. A cubic in
     its mantissa takes the error down to 0.14%.
@@ -147,7 +153,7 @@ def _sum_up_to(scores: Floats, bar: f32) -> tuple[f32, i32]:
     use_widest_vectors()
     total, above = f32(0), i32(0)
     for j in range(len(scores)):
-        excess = scores[j] - bar
+        excess = scores[j] - threshold
         bits = i32(greater(excess, f32(-80)) * f32(2**23 * LOG2_E) + f32(127 * 2**23))
         mantissa = i32(bits & 0x7FFFFF | 0x3F800000).view(f32)
         factor = f32(0.68092) + mantissa * f32(-0.10115)
@@ -163,17 +169,19 @@ def _log_add(first: f32, second: f32) -> f32:
 
 
 @helper
-def _add_exactly(rows: _Rows, n: int, start: int, scores: Floats, bar: f32, found: Ints) -> None:
-    """Add the classes whose rough scores are above `bar` to query n's sum."""
+def _add_exactly(
+    rows: _Rows, n: int, start: int, scores: Floats, threshold: f32, found: Ints
+) -> None:
+    """Add the classes whose rough scores are above `threshold` to query n's sum."""
     use_widest_vectors()
     count = 0
     for first in range(0, len(scores), GROUP):
         group, is_above = scores[first : first + GROUP], False
         for j in range(len(group)):
-            is_above |= group[j] > bar
+            is_above |= group[j] > threshold
         for j in range(len(group) if is_above else 0):
             found[count] = start + first + j
-            count += group[j] > bar
+            count += group[j] > threshold
     for i in range(count):
         prefetch_row(rows.weight, found[i])
     for i in range(count):
@@ -203,15 +211,15 @@ def _add_runs(
                 row, sigma = scores[n - top][:size], lengths[n] * spreads[start // RUN]
                 constant = queries.constants[n] + f32(0.5) * sigma * sigma
                 log_share = f32(LOG_SMALL_SHARE) - f32(SIGMAS) * sigma
-                bar = sums[n] + log_share - constant
-                total, above = _sum_up_to(row, bar)
+                threshold = sums[n] + log_share - constant
+                total, above = _sum_up_to(row, threshold)
                 if above > MOST_RESCORED or sigma > f32(MAX_SIGMA):
                     examples[waiting] = n
                     waiting += 1
                     continue
                 sums[n] += log1p_unit(total * exp_nonpositive(log_share))
                 if above:
-                    _add_exactly(rows, n, start, row, bar, found)
+                    _add_exactly(rows, n, start, row, threshold, found)
 
         count = waiting if start >= FINE_RUNS * RUN else len(sums)
         for top in range(0, count, HEIGHT):

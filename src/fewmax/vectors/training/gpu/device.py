@@ -42,12 +42,8 @@ def _working_gpu(name: DeviceName, settings: Settings) -> torch.device:
         # The kernel needs more shared memory than these have, which only a long build would show.
         needs = "word vectors need compute capability 8.0 or later"
         raise unusable(device, f"{needs}, and it has {found[0]}.{found[1]}")
-    dim, is_cbow, has_offsets = (
-        padded(settings.dim),
-        settings.model == "cbow",
-        settings.loss == "nce",
-    )
-    build = {"dim": dim, "is_cbow": is_cbow, "has_offsets": has_offsets}
+    dim = padded(settings.dim)
+    build = {"dim": dim, "is_cbow": settings.model == "cbow", "has_offsets": settings.loss == "nce"}
     find_fault = functools.partial(self_check.find_fault, package=__package__)
     with explaining_out_of_memory(*MEMORY_SETTINGS):
         if fault := find_fault("word2vec", device, build):

@@ -165,7 +165,10 @@ FAULTS = {
         "lm_models",
     ),
     "numba: word2vec's NCE subtracts its offsets": Fault(
-        "vectors/training/cpu/group.py", "home) + offset)", "home) - offset)", "vectors_kernel"
+        "vectors/training/cpu/group.py",
+        "address) + offset)",
+        "address) - offset)",
+        "vectors_kernel",
     ),
     "triton: the sign of log Q": Fault(
         "_kernels/gpu/gather.py", "known) - load_each(", "known) + load_each(", "gpu_loss"

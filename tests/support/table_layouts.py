@@ -25,6 +25,7 @@ PAIR_LAYOUTS = {
     "quoted decimal commas": ("Wort 1,Wort 2,Wert", '{a},{b},"{c}"'),
     "spaces and decimal commas": ("word1 word2 sd mean", "{a} {b} 0,5 {c}"),
     "other titles": ("cue\tvalue\ttarget\tsd", "{a}\t{r}\t{b}\t0.{k}"),
+    "numbered titles": ("cue,response,cos2,freq1", "{a},{b},{r},{k}"),
     "caption": ("Our ratings,,\n,,\nleft,right,rating", "{a},{b},{r}"),
     "notes": ("#,note,word1,word2,score", '{n},"so; so;\nsaid ""x"", then",{a},{b},{r}'),
     "empty cells": ("word1,word2,note,age,score", "{a},{b},,{k},{r}"),
@@ -42,6 +43,7 @@ PAIR_LAYOUTS = {
 ANALOGY_LAYOUTS = {
     "plain": ("", "{0} {1} {2} {3}"),
     "titles": ("word1,word2,word3,word4", "{0},{1},{2},{3}"),
+    "another stem": ("q1,q2,q3,q4,difficulty", "{0},{1},{2},{3},0.5"),
     "letters": ("a\tb\tc\td", "{0}\t{1}\t{2}\t{3}"),
     "stars": ("a,a*,b,b*", "{0},{1},{2},{3}"),
     "answer first": ("answer;a;b;c;difficulty", "{3};{0};{1};{2};0,5"),

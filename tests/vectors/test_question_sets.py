@@ -87,6 +87,7 @@ def test_a_word_may_be_a_quote(read):
         ("word1,word2,score,sd\na,b,1,2\nc,d,,3\ne,f,2,1\n", "line 3: expected two words and"),
         ("simple easy inf\na b 1\nc d 2\n", "line 1: expected two words and"),
         ("simple easy 5.9*\na b 1\nc d 2\n", "line 1: expected two words and"),
+        ("simple,easy,about 5.9\na,b,1\nc,d,2\n", "line 1: expected two words and"),
         ("simple easy NA\na b 1\nc d 2\n", "line 1: expected two words and"),
         ('a,b,1\n"c,d,2\ne,f,3\n', "line 2: .* quotes are closed"),
         ("a;b;987\nc;d;1,234\n", "line 2: .* between thousands"),

@@ -48,7 +48,7 @@ class Subwords(Tokenizer, ABC):
         """The library's ids."""
         parts = list(map(self.parts, lines))
         encoded = iter(self._encode(list(chain.from_iterable(parts))))
-        return [list(chain.from_iterable(islice(encoded, len(each)))) for each in parts]
+        return [list(chain.from_iterable(islice(encoded, len(line)))) for line in parts]
 
     def split(self, line: str) -> list[str]:
         return self.split_all([line])[0]

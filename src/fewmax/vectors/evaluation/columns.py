@@ -23,16 +23,11 @@ _PART_OF_SPEECH = re.compile("[nvajr]|noun|verb|adj(ective)?|adv(erb)?|nn|vb|jj"
 
 # These match a title in lower case, without its spaces and punctuation.
 _WORD = "(word|wort|w|lemma|term|token|item|concept|verb|noun|)"
-_WORDS = [
-    re.compile(rf"{_WORD}({letter}|(?<=.){number})|{ordinal}{_WORD}")
-    for number, letter, ordinal in zip(
-        "1234", "abcd", ("first", "second", "third", "fourth"), strict=True
-    )
-]
+_ORDINALS = ("first", "second", "third", "fourth")
 _ID = re.compile(r"(pair|row|question)?(id|index|idx|no|nr|num|number)|row|x|unnamed\d+|")
 _RATING = re.compile(
     r"(human|gold|mean|average|avg|sim(ilarity|lex|verb)?|relatedness|(score|rating|judge?ment)s?)+"
-    r"(999|3500)?"
+    r"\d*"
 )
 _NO_RATING = re.compile("^sd|sd$|std|dev|var|err|rank|count|freq|dist|dissim|^n$|raters")
 _ANSWER = re.compile("answer|target|expected|solution|gold")
@@ -57,13 +52,14 @@ def read_titles(header: Row, body: list[Row]) -> list[str]:
     # Text above numbers is a title. In a row that looks like a question, it is a mistyped rating.
     above_numbers = [title for column, title in enumerate(titles) if _holds_numbers(body, column)]
     named = [title for title in above_numbers if not _NO_TITLE.fullmatch(title)]
-    is_familiar = len(_titled_words(titles)) > 1 or any(map(_RATING.fullmatch, titles))
-    is_plain = all(map(str.isalpha, named)) and not any(map(str.isdecimal, titles))
+    words = _titled_words(titles, body)
+    is_familiar = len(words) > 1 or _ID.fullmatch(titles[0]) or any(map(_RATING.fullmatch, titles))
+    is_plain = all(re.fullmatch(r"[^\W\d]\D*\d*", text) for text in header.fields)
     is_titled = (
         (named and (is_familiar or is_plain))
         or (above_numbers and not header.at(0))
         or DEFAULT_TITLES.fullmatch(" ".join(titles))
-        or len(_titled_words(titles)) == 4
+        or len(words) == 4
         or len({"word1", "word2", "word3"} & set(titles)) > 1
         or {"a", "a*", "b", "b*"} <= set(titles)
     )
@@ -77,7 +73,7 @@ def by_titles(titles: list[str], rows: list[Row], name: str) -> list[int]:
 
     useful = [column for column, title in enumerate(titles) if not _ID.fullmatch(title)]
     numbers = [column for column in useful if _holds_numbers(rows, column)]
-    words = _titled_words(titles)
+    words = _titled_words(titles, rows)
     if len(words) != 4 and (len(words) != 2 or not numbers):
         words = [c for c in useful if c not in numbers and not _LABEL.fullmatch(titles[c])]
         if len(words) < 2 and len(useful) == 3:  # items that are numbers
@@ -88,8 +84,10 @@ def by_titles(titles: list[str], rows: list[Row], name: str) -> list[int]:
     if len(words) == 4:
         return words
     ratings = [c for c in numbers if c not in words and not _NO_RATING.search(titles[c])]
-    ratings = [column for column in ratings if _RATING.fullmatch(titles[column])] or ratings
-    ratings = [c for c in ratings if re.search("mean|average|avg|gold", titles[c])] or ratings
+    if any(_RATING.fullmatch(titles[column]) for column in ratings):
+        # A mean goes before one rater's rating, and a plain title before a numbered one.
+        for pattern in (_RATING.pattern, ".*(mean|average|avg|gold).*", r".*\D"):
+            ratings = [c for c in ratings if re.fullmatch(pattern, titles[c])] or ratings
     if len(ratings) != 1:
         raise refuse("the column of ratings", ratings)
     return words + ratings
@@ -119,11 +117,20 @@ def _advice() -> str:
     return f"Pass as {option('columns')} the numbers, from 1, of the columns of {FORMS}"
 
 
-def _titled_words(titles: list[str]) -> list[int]:
-    """The columns with titles such as word1, word2 or term_a, term_b, in that order."""
+def _titled_words(titles: list[str], rows: list[Row]) -> list[int]:
+    """The columns with titles such as word1, word2 or term_a, term_b, or q1 to q4, in order."""
+    for column, title in enumerate(titles):
+        words = _series(titles, re.escape(title[:-1])) if title.endswith("1") else []
+        if len(words) == 4 and not _holds_numbers(rows, column):
+            return words
+    return _series(titles, _WORD)
+
+
+def _series(titles: list[str], stem: str) -> list[int]:
     words: list[int] = []
-    for pattern in _WORDS:
-        found = [column for column, title in enumerate(titles) if pattern.fullmatch(title)]
+    for place, ordinal in enumerate(_ORDINALS):
+        pattern = f"{stem}({'abcd'[place]}|(?<=.){place + 1})|{ordinal}{stem}"
+        found = [column for column, title in enumerate(titles) if re.fullmatch(pattern, title)]
         if not found and len(words) == 3:
             found = [column for column, title in enumerate(titles) if _ANSWER.fullmatch(title)]
         if len(found) != 1:

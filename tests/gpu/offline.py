@@ -31,6 +31,7 @@ from fewmax._kernels.gpu import (
     updates,
 )
 from fewmax._kernels.problem import Factors, Problem
+from fewmax._kernels.reference.backend import AliasTables
 from fewmax._kernels.reference.scores import ScoreTransform
 from fewmax._kernels.reference.updates import Update
 from fewmax._kernels.strata import Pool
@@ -140,7 +141,13 @@ def merge_step(dim):
 
 def draw_step(stratified):
     ids = torch.empty(1000).long()
-    tables = (ids.int(), ids, ids, ids.float(), ids.int())
+    tables = AliasTables(
+        slot_classes=ids.int(),
+        slot_thresholds=ids,
+        stratum_bounds=ids,
+        class_log_q=ids.float(),
+        class_strata=ids.int(),
+    )
     draw.draw(ids.view(2, -1), ids, tables, stratified)
 
 

@@ -18,7 +18,7 @@ def test_every_kernel_compiles_for_sm_90_with_few_spills():
     command = [sys.executable, Path(__file__).with_name("offline.py"), "90"]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
-    sources = (Path(fewmax.__file__).parent / "_kernels/gpu").glob("*.py")
+    sources = Path(fewmax.__file__).parent.rglob("gpu/*.py")
     launch = re.compile(r"launch(?:_rows|_examples)?\(\s*(_\w+)")
     launched = {name for path in sources for name in launch.findall(path.read_text())}
     built = {tuple(line.split()[:2]) for line in result.stdout.splitlines()}

@@ -63,11 +63,8 @@ def _draw(
 @never_compiled
 def draw(random: Tensor, target: Tensor, tables: AliasTables, stratified: bool) -> Candidates:
     """`random` is (2, ...): picks and coins."""
-    thresholds, bounds, class_log_q = (
-        tables.slot_thresholds,
-        tables.stratum_bounds,
-        tables.class_log_q,
-    )
+    thresholds, bounds = tables.slot_thresholds, tables.stratum_bounds
+    class_log_q = tables.class_log_q
     target, ids = target.contiguous(), random.new_empty(*random.shape[1:])
     log_q = torch.empty_like(ids, dtype=class_log_q.dtype)
     target_log_q = torch.empty_like(target, dtype=class_log_q.dtype)

@@ -28,9 +28,8 @@ import fewmax
 from benchmarks import related
 from benchmarks.common import describe_machine, print_table
 from fewmax import losses, samplers
-from fewmax._core.screening import draw, upkeep
 from fewmax._kernels import backends
-from fewmax.samplers.default import NUM_SAMPLES, DefaultSampler
+from fewmax.samplers.hard_negatives import NUM_SAMPLES, default_sampler, draw, upkeep
 
 DRAWS = {
     "full": "the full softmax",
@@ -53,7 +52,7 @@ def new_model(data: related.Data, run: str) -> related.Model:
         sampler = samplers.Unigram(counts, size if kind in DRAWS else int(kind))
     model = related.Model(size, sampler=sampler, loss=losses.NCE() if "nce" in words else None)
     if kind == "scan":  # the counts have set the first bias
-        model.head.sampler = DefaultSampler(size, None)
+        model.head.sampler = default_sampler(size, None)
     return model
 
 
@@ -227,7 +226,7 @@ def _community_steps(size: int) -> tuple[Callable[[], float], Callable[[], str]]
     centres = F.normalize(centres.add_(torch.randn_like(centres), alpha=0.7))
     with torch.no_grad():
         head.weight.normal_(std=0.06).view(-1, 20, dim).add_(centres[:, None])
-    table = head._table()
+    table = head.scores_view().table
     upkeep.fit_clusters(
         head.sampler._tree_for(head.weight), table, backends.select(centres), 4 * size
     )

@@ -81,13 +81,13 @@ FAULTS = {
         "lm/scoring/numpy_scorer.py", "i, f, g, o =", "f, i, g, o =", "lm_models"
     ),
     "clusters: the base draw also stands for the pool": Fault(
-        "_core/screening/draw.py",
+        "samplers/hard_negatives/draw.py",
         "with_removed(problem.candidates, is_covered)",
         "problem.candidates",
         "clusters",
     ),
     "clusters: a missed target is pulled up in full": Fault(
-        "_core/screening/draw.py", "damps_missed=True", "damps_missed=False", "clusters"
+        "samplers/hard_negatives/draw.py", "damps_missed=True", "damps_missed=False", "clusters"
     ),
     "clusters: the target replaces none of their candidates": Fault(
         "_core/loss/own_candidates.py",

@@ -32,7 +32,8 @@ def members(kind: Any) -> Iterator[tuple[str, Any]]:
         for name in vars(owner) if owner.__module__.startswith("fewmax") else ():
             if name not in seen and (name in PROTOCOLS or not name.startswith("_")):
                 seen.add(name)
-                yield name, getattr(kind, name)
+                if hasattr(kind, name):  # a subclass may have taken it away
+                    yield name, getattr(kind, name)
 
 
 def signature(value: Any) -> str:

@@ -7,6 +7,9 @@ from typing import TYPE_CHECKING
 
 from fewmax._errors import InputError
 from fewmax._lazy import lazy_exports
+from fewmax._legacy.pickles import register_moved_modules
+
+register_moved_modules()
 
 __version__ = "0.1.0"
 __all__ = [

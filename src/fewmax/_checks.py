@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Collection, Iterable
+from numbers import Real
 
 import torch
 from torch import Tensor
@@ -110,6 +111,12 @@ def check_choice(name: str, value: object, choices: Collection[str]) -> None:
 def check_non_negative(name: str, value: float) -> None:
     if not 0 <= value < math.inf:
         raise ValueError(f"{name} must be a finite number, 0 or more; got {value!r}")
+
+
+def as_number(name: str, value: object) -> float:
+    if not isinstance(value, float | int | Real):
+        raise TypeError(f"{name} must be a number; got {type(value).__name__}")
+    return float(value)
 
 
 def as_size(name: str, value: int) -> int:

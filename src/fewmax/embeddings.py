@@ -7,9 +7,9 @@ from torch import nn
 from torch.optim import Optimizer
 
 from fewmax._checks import as_size
-from fewmax._core import growth
+from fewmax._core.catalogue.growth import typical_rows
+from fewmax._heads.resizing import ResizedTables
 from fewmax._peers import is_dtensor
-from fewmax.optim.growth import by_row, padded, resized_state, states_of
 
 
 @torch.inference_mode(False)
@@ -38,23 +38,9 @@ def resize_embedding_(
         raise TypeError("resize an embedding before fully_shard, pruning or a parametrization")
     if rows < len(weight):
         raise ValueError(f"num_embeddings is {rows}; expected {len(weight)} or more")
-    states = states_of(optimizer, [weight], "embedding")
-    tensors = [weight, weight.grad, *(t for _, state, _ in states for t in by_row(state).values())]
-    held = [t for t in tensors if t is not None and t.is_cpu and not t.is_sparse]
-    needed = sum(tensor[0].nbytes * rows for tensor in held if len(tensor) != rows)
-    purpose = f"an embedding of {rows:,} rows"
-    growth.check_free_memory(needed, sum(tensor.nbytes for tensor in held), purpose)
-
     is_padding = torch.zeros(len(weight), dtype=torch.bool, device="cpu")
     if embedding.padding_idx is not None:
         is_padding[embedding.padding_idx] = True
-    typical = growth.typical_rows(weight, None, is_padding)
-    table = weight if rows == len(weight) else growth.with_rows(weight, rows, typical, False)
-    grad = None if weight.grad is None else padded(weight.grad, rows)
-    entries = [resized_state(state, table, group) for _, state, group in states]
-
-    if table is not weight:
-        growth.replace_data(weight, table, grad)
-    for (_, state, _), resized in zip(states, entries, strict=True):
-        state.update(resized)
+    typical = typical_rows(weight, None, is_padding)
+    ResizedTables([weight], rows, optimizer, typical=typical, owner="embedding").commit()
     embedding.num_embeddings = rows

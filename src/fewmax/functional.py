@@ -5,28 +5,25 @@ import dataclasses
 from torch import Tensor
 
 from fewmax import _torch_hooks
-from fewmax._checks import as_ids, check_bias, check_choice, check_device
+from fewmax._checks import as_ids, check_bias, check_device
 from fewmax._core.class_lists import NO_CLASS
-from fewmax._core.loss.own_candidates import single_loss
-from fewmax._core.loss.sampled import make_problem
-from fewmax._core.loss.target_lists import list_loss
-from fewmax._core.options import checked_transform
-from fewmax._core.screening.plan import NEEDS_TABLE
-from fewmax._core.screening.recomputation import keep_draw
-from fewmax._core.shapes import REDUCTIONS, finish_loss, without_padding
+from fewmax._core.loss import sampled
+from fewmax._core.loss.adaptive import NEEDS_TABLE, PendingDraw
+from fewmax._core.loss.call import make_call
+from fewmax._core.loss.towers import RowFinder, as_queries, as_table
+from fewmax._core.scores import Scores
+from fewmax._core.shapes import without_padding
 from fewmax._core.tables import Table
-from fewmax._core.towers import RowFinder, as_queries, as_table
-from fewmax._kernels import backends
+from fewmax._core.transform import checked_transform
 from fewmax.candidates import Candidates
 from fewmax.losses.base import SampledLoss
-from fewmax.samplers.hard_negatives import BaseDraw
 
 __all__ = ["sampled_loss", "two_tower_loss"]
 
 
 def sampled_loss(
     hidden: Tensor,
-    weight: Tensor | Table,
+    weight: Tensor,
     target: Tensor,
     candidates: Candidates,
     *,
@@ -52,7 +49,7 @@ def sampled_loss(
 
     Args:
         hidden: (..., d).
-        weight: (V, d). A `Table` is how fewmax's own heads pass theirs.
+        weight: (V, d).
         target: (...), class ids or `ignore_index`, or (..., T) for several. An example's loss is
             then the mean over its targets. Under a `multi_label` loss they are all true at once.
         candidates: usually `sampler(target, hidden=hidden)`.
@@ -81,30 +78,28 @@ def sampled_loss(
     """
     if not isinstance(loss, SampledLoss):
         raise TypeError(f"loss must be a sampled loss, such as losses.NCE(); got {loss!r}")
-    check_choice("reduction", reduction, REDUCTIONS)
-    if isinstance(weight, Table):
-        table = weight
-    else:
-        table = _checked_table(weight, bias, sparse)
-        table.transform = checked_transform(scale, softcap, cosine, margin, angular_margin)
-    given = (hidden, table, target, candidates, loss, log_z, include, exclude, ignore_index)
-    options = (reduction if weights is None else "none", target_weights, label_smoothing)
-    problem = table.with_rows(drawn := make_problem(*given, *options, backend))
-    kernels, has_lists = backends.select(hidden, backend), problem.target.dim() > 1
-    if has_lists or problem.own is not None:
-        kernels = kernels.for_several_reads(problem)
-    losses = list_loss(kernels, problem) if has_lists else single_loss(kernels, problem)
-    keep_draw(drawn, losses)
-    return finish_loss(losses, hidden, problem.target, weights, problem.ignore_index, reduction)
-
-
-def _checked_table(weight: Tensor, bias: Tensor | None, sparse: bool) -> Table:
     if weight.dim() != 2 or 0 in weight.shape:
         raise ValueError(f"weight has shape {tuple(weight.shape)}; expected (V, d), both above 0")
     check_bias(bias, weight)
     if sparse:
         _torch_hooks.install()
-    return Table(weight, bias, sparse)
+    transform = checked_transform(
+        scale=scale, softcap=softcap, cosine=cosine, margin=margin, angular_margin=angular_margin
+    )
+    table = Table(weight, bias, sparse=sparse, transform=transform)
+    scores = Scores(table=table, loss=loss, backend=backend, ignore_index=ignore_index)
+    call = make_call(
+        scores,
+        hidden,
+        target,
+        weights=weights,
+        include=include,
+        exclude=exclude,
+        target_weights=target_weights,
+        label_smoothing=label_smoothing,
+        reduction=reduction,
+    )
+    return sampled.sampled_loss(scores, call, candidates, loss, log_z)
 
 
 def two_tower_loss(
@@ -143,7 +138,7 @@ def two_tower_loss(
         >>> users, items = user_tower(batch.user), item_tower(batch.item_features)
         >>> two_tower_loss(users, items, batch.item, sampler(batch.item), loss=SampledSoftmax())
     """
-    if isinstance(candidates, BaseDraw):
+    if isinstance(candidates, PendingDraw):
         raise TypeError(NEEDS_TABLE)
     target = as_ids("target", target)
     ids = target if ids is None else as_ids("ids", ids)

@@ -1,37 +1,39 @@
 """The output layer: trained on a few sampled classes, evaluated exactly on all."""
 
-import math
 import os
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
-from fewmax import _torch_hooks, functional
-from fewmax._core.exact.methods import ExactMethods
-from fewmax._core.exact_loss import exact_loss
-from fewmax._core.fully_sharded import FullySharded, on_whole_parameters
-from fewmax._core.loss.full import full_loss
-from fewmax._core.options import checked_transform, first_scale
+from fewmax import _torch_hooks
+from fewmax._core.catalogue.growth import load_fewer_rows
+from fewmax._core.exact import methods
+from fewmax._core.fsdp import under_fsdp
+from fewmax._core.scores import Scores
 from fewmax._core.shapes import without_padding
 from fewmax._core.tables import Table
-from fewmax._core.towers import as_queries
-from fewmax._core.tying import Tie, check_embedding, check_linear
-from fewmax._heads import head_file
-from fewmax._heads.base import PIECE, HeadBase
-from fewmax._heads.resizing import Catalogue
-from fewmax._heads.tiny_loss import plain_loss
+from fewmax._core.transform import COSINE_SCALE, as_positive
+from fewmax._heads import head_file, resizing, retiring, table, tying
+from fewmax._heads.base import HeadBase, create_log_z, new_default_sampler, start_log_z
+from fewmax._heads.state import add_to_state, loading
+from fewmax._heads.tiny_loss import tiny_loss
 from fewmax._kernels.cpu import memory
-from fewmax._kernels.reference.scores import PLAIN, widen
-from fewmax._peers import is_running
+from fewmax._peers import is_dtensor, is_running
 from fewmax._torch_hooks.model_tables import HeadTables, head_tables
 from fewmax.candidates import Candidates
-from fewmax.losses import ExhaustiveLoss, FullLogistic, SampledLoss, Softmax
+from fewmax.index.index import Index, build_index
+from fewmax.losses import ExhaustiveLoss, SampledLoss
+from fewmax.optim.retired import watch
 from fewmax.samplers import Sampler
 
+AnyHead = TypeVar("AnyHead", bound="Head")
 
-class Head(FullySharded, Catalogue, ExactMethods):
+
+class Head(HeadBase):
     """A linear layer over `num_classes` classes, together with the loss that trains it.
 
     Calling it gives the training loss. Every other method works on the corrected score, which
@@ -96,34 +98,36 @@ class Head(FullySharded, Catalogue, ExactMethods):
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        first = first_scale(scale) if isinstance(scale, nn.Parameter) else scale
-        transform = checked_transform(first, softcap, cosine, margin, angular_margin) or PLAIN
-        options = (ignore_index, reduction, backend, label_smoothing)
-        super().__init__(in_features, num_classes, loss, sampler, *options)
-        self.scale, self.softcap, self.cosine = transform.scale, transform.softcap, transform.cosine
-        self.margin, self.angular_margin = transform.margin, transform.angular_margin
-        self.sparse, self._given_scale = sparse, None if first is None else transform.scale
-        if isinstance(scale, nn.Parameter):
-            self.scale = scale
+        super().__init__(
+            in_features,
+            num_classes,
+            has_table=True,
+            loss=loss,
+            sampler=sampler,
+            label_smoothing=label_smoothing,
+            ignore_index=ignore_index,
+            reduction=reduction,
+            backend=backend,
+        )
+        self.scale = (COSINE_SCALE if cosine else 1.0) if scale is None else scale
+        self.softcap, self.cosine, self.sparse, self.is_encoded = softcap, cosine, sparse, False
+        self.margin, self.angular_margin = margin, angular_margin
+        table.transform_of(self)  # checks the options
+        self.given_scale = None
+        if scale is not None and not getattr(scale, "is_meta", False):
+            self.given_scale = as_positive(
+                "scale", scale.item() if isinstance(scale, Tensor) else scale
+            )
 
         def new_parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
 
-        rows = self._num_rows()
+        rows = self.placement.num_rows(self.num_classes)
         self.weight = nn.Parameter(memory.empty_like(new_parameter(rows, in_features)))
         self.register_parameter("bias", new_parameter(rows) if bias else None)
-        self._create_log_z(self.weight)
+        create_log_z(self, self.weight)
         self.reset_parameters()
         self._install_hooks()
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._install_hooks()
-
-    def _install_hooks(self) -> None:
-        """A dense head needs them only so that DDP notices a resize."""
-        if self.sparse or is_running():
-            _torch_hooks.install()
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, **options: Any) -> Self:
@@ -133,11 +137,11 @@ class Head(FullySharded, Catalogue, ExactMethods):
         computes anything else, as under LoRA or a parametrization, is refused. It may be another
         head, whose options and retired classes are not taken over.
         """
-        check_linear(linear)
-        head = cls._sharing(linear.weight, options)
+        tying.check_linear(linear)
+        head = head_on(cls, linear.weight, options)
         head.bias = linear.bias
-        head._start_log_z(head.bias)
-        head._ties = Tie.to(linear, "weight", "bias")
+        start_log_z(head, head.bias)
+        head.ties = tying.ties_to(linear, ("weight", "bias"), Head._load_tied_layer)
         return head
 
     @classmethod
@@ -148,15 +152,15 @@ class Head(FullySharded, Catalogue, ExactMethods):
         `ignore_index` defaults to its `padding_idx`, whose row still learns when it is drawn.
         An embedding whose rows are not its weight's, as under LoRA or `max_norm`, is refused.
         """
-        check_embedding(embedding)
+        tying.check_embedding(embedding)
         defaults: dict[str, Any] = {"sparse": embedding.sparse}
         if embedding.padding_idx is not None:
             defaults["ignore_index"] = embedding.padding_idx
-        head = cls._sharing(embedding.weight, defaults | options)
-        head._ties = Tie.to(embedding, "weight")
+        head = head_on(cls, embedding.weight, defaults | options)
+        head.ties = tying.ties_to(embedding, ("weight",), Head._load_tied_layer)
         if not bias:
             head.bias = None
-            head._start_log_z(None)
+            start_log_z(head, None)
         return head
 
     @classmethod
@@ -166,10 +170,7 @@ class Head(FullySharded, Catalogue, ExactMethods):
         Raises:
             InputError: the file is missing, damaged or of another kind.
         """
-        return head_file.load(
-            Path(path),
-            lambda is_encoded, *rest: (EncodedHead if is_encoded else Head)._sharing(*rest),
-        )
+        return head_file.load(Path(path), lambda weight, options: head_on(Head, weight, options))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one safetensors file, atomically, with all that the head's scores depend on.
@@ -177,46 +178,11 @@ class Head(FullySharded, Catalogue, ExactMethods):
         It holds no sampler: where the loss corrects scores by log Q, the saved bias includes that.
         To resume training, save the `state_dict` instead.
         """
-        head_file.save(self, Path(path), isinstance(self, EncodedHead))
+        head_file.save(self, Path(path))
 
-    @classmethod
-    def _sharing(cls, weight: Tensor, options: dict[str, Any]) -> Self:
-        # A head of one column starts all else as usual, without a second table.
-        head = cls(1, len(weight), bias=True, device=weight.device, dtype=weight.dtype, **options)
-        head.in_features, head.weight = weight.shape[1], cast(nn.Parameter, weight)
-        if head._has_default_sampler:  # which depends on the width
-            head.sampler = head._default_sampler()
-        head._create_log_z(weight)
-        return head
-
-    @torch.no_grad()
-    @on_whole_parameters
     def reset_parameters(self) -> None:
         """Start the weight as `nn.Linear` does, and the bias at the sampler's class frequencies."""
-        table, bound = self._table(), 1 / math.sqrt(self.in_features)
-        self.weight.uniform_(-bound, bound, generator=table.generator())
-        for parameter in (self.log_z_weight, self.log_z_bias):
-            if parameter is not None:
-                parameter.zero_()
-        if isinstance(self.scale, nn.Parameter) and self._given_scale is not None:
-            self.scale.fill_(self._given_scale)
-        if self.bias is None:
-            self._start_log_z(None)
-            return
-        if self.sampler is None:
-            uniform = widen(self.bias[:0]).new_full((), -math.log(self.num_classes))
-            log_prior = uniform.expand(self.num_classes)
-        else:
-            log_prior = self.sampler.log_prior().to(self.bias.device)
-        classes, rows = table.shard_classes(), len(self.bias)
-        for start in range(0, rows, PIECE):
-            ids = torch.arange(start, min(start + PIECE, rows), device=self.bias.device)
-            ids = ids if classes is None else classes[ids]
-            scores = self.loss.inverse_link(log_prior[ids]) + self._fixed_log_z()
-            missing = self._missing_log_q(table, ids)
-            if isinstance(missing, Tensor) and self._retired is not None:
-                missing = missing.masked_fill(self._retired[ids], 0)  # `restore_` takes it off
-            self.bias[start : start + PIECE] = scores - missing
+        table.initialize(self)
 
     def forward(
         self,
@@ -246,71 +212,239 @@ class Head(FullySharded, Catalogue, ExactMethods):
             target_weights: (..., T), soft targets, such as a teacher's probabilities for its top
                 classes. The mean over an example's targets takes these weights, whatever their sum.
         """
-        has_no_lists = weights is include is exclude is target_weights is None
-        if has_no_lists and candidates is None and type(self) is Head:
-            found = plain_loss(self, hidden, target)
-            if found is not None:
-                return found
-        lists = {"include": include, "exclude": exclude, "target_weights": target_weights}
-        return head_loss(self, hidden, target, candidates, weights=weights, **lists)
+        has_options = not (weights is include is exclude is target_weights is candidates is None)
+        if not has_options and (loss := tiny_loss(self, hidden, target)) is not None:
+            return loss
+        scores, sampler = self.scores_view(), self.sampler
+        # The loss skips padding by itself, but whatever reads `hidden` before it does not.
+        is_read = scores.unit_queries or (sampler is not None and sampler.reads_hidden)
+        if is_read or scores.log_z_weight is not None or scores.learned_scale is not None:
+            hidden = without_padding(hidden, target, self.ignore_index)
+        return self._loss(
+            scores,
+            hidden,
+            target,
+            candidates,
+            weights=weights,
+            include=include,
+            exclude=exclude,
+            target_weights=target_weights,
+        )
+
+    @property
+    def self_normalized(self) -> bool:
+        """Whether training drives `score` towards log p, with no sum over the classes."""
+        return self.loss.self_normalized
+
+    def score(self, hidden: Tensor, target: Tensor) -> Tensor:
+        """The corrected score of each target, at the cost of one row.
+
+        It is about log p where `self_normalized`. `target` is (...) or, to score a list for each
+        example, (..., T). The result has its shape, with zero for padding.
+        """
+        return methods.score(self.scores_view(), hidden, target)
+
+    def log_partition(self, hidden: Tensor) -> Tensor:
+        """log Σ_w exp(score(w)), (...): zero when self-normalised. Memory is bounded."""
+        return methods.log_partition(self.scores_view(), hidden)
+
+    def nll(self, hidden: Tensor, target: Tensor, *, reduction: str = "none") -> Tensor:
+        """The exact −log p(target), in `target`'s shape and zero for padding. Memory is bounded.
+
+        Args:
+            reduction: "sum", or "mean" over the targets that are no padding, as in
+                `cross_entropy`. The exponential of that mean is the perplexity.
+        """
+        return methods.nll(self.scores_view(), hidden, target, reduction)
+
+    def log_prob(self, hidden: Tensor) -> Tensor:
+        """The exact log p of every class, (..., V)."""
+        return self.scores_view().log_prob(hidden)
+
+    @torch.no_grad()
+    def topk(
+        self,
+        hidden: Tensor,
+        k: int,
+        *,
+        exclude: Tensor | None = None,
+        allowed: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor]:
+        """The exact `(log_probs, indices)` of the k likeliest classes, each (..., k), best first.
+
+        Memory is bounded, and the result carries no gradient. The distribution is that over the
+        classes that are left. If they are fewer than k, the rest are −∞ and `ignore_index`.
+
+        Args:
+            exclude: (..., E), the classes that each example leaves out, padded with
+                `ignore_index`, which is then left out too. A size of 1 is broadcast, and one list
+                for the whole batch may be of any length. Or a sparse CSR tensor, (N, V), whose
+                entries other than zero are left out, and which needs no padding.
+            allowed: (V,) booleans, the classes that the whole batch may get.
+        """
+        return methods.topk(self.scores_view(), hidden, k, exclude, allowed)
+
+    @torch.no_grad()
+    def rank(
+        self,
+        hidden: Tensor,
+        target: Tensor,
+        *,
+        exclude: Tensor | None = None,
+        allowed: Tensor | None = None,
+    ) -> Tensor:
+        """Each target's exact rank, 1 for the best, in `target`'s shape and 0 for padding.
+
+        It is 1 plus the number of other classes that score as high or higher. So ties count
+        against the target, and a constant model ranks it last, as does a score that is not
+        finite. Memory is bounded.
+
+        Args:
+            target: (...), or (..., T) for lists, whose targets are ranked against each other too.
+            exclude, allowed: as for `topk`. A target is ranked even where they leave it out, and
+                then is not ahead of the other targets of its list.
+        """
+        return methods.rank(self.scores_view(), hidden, target, exclude, allowed)
+
+    @torch.no_grad()
+    def export(self) -> tuple[Tensor, Tensor]:
+        """A copy of the weight, (V, d), and the effective bias, (V,), for a search index.
+
+        `hidden @ weight.T + bias` is `score`, where a `cosine` head's `hidden` is first scaled to
+        length 1. After a `multi_label` loss it is the log-odds, whose `logsigmoid` is `score`, and
+        which ranks the classes alike. A retired class has a row of zeros and a bias of −∞.
+
+        A head with a `softcap` is refused, since its scores are no dot products.
+        """
+        return methods.export(self.scores_view())
+
+    def index(self, queries: Tensor | None = None, *, recall: float = 0.95) -> Index:
+        """An `Index` of the live classes, for approximate `topk`. It needs the `index` extra.
+
+        Args:
+            queries: 100 or more real `hidden` vectors, (..., d), on which the index is tuned and
+                its recall measured. The default is stand-ins, made from the table's rows.
+            recall: the share of the exact best classes that a search should find.
+        """
+        return build_index(self, queries, recall)
+
+    def scores_view(self) -> Scores:
+        """The current scores, in the form that an adaptive sampler gets. Nothing is copied."""
+        weight, bias = table.checked_tables(self)
+        rows = Table(weight, bias, sparse=self.sparse, transform=table.transform_of(self))
+        scores = self._scores(self.placement.table(self, rows, self.num_classes))
+        scores.learned_scale = scale = table.learned_scale(self)
+        scores.unit_queries = self.cosine and (self.is_encoded or scale is not None)
+        return scores
+
+    @property
+    def retired(self) -> Tensor:
+        """Whether each class is retired: a copy, (V,)."""
+        return retiring.retired_copy(self)
+
+    def retire_(self, ids: Tensor | Iterable[int]) -> Self:
+        """Take these classes out of training and of the exact methods. Their rows and ids stay.
+
+        A retired target raises. The `state_dict` records them, and `restore_` brings them back.
+        Each call builds the sampler's tables anew, so give it all the ids together.
+        """
+        retiring.mark(self, ids, is_retired=True)
+        return self
+
+    def restore_(self, ids: Tensor | Iterable[int]) -> Self:
+        """Bring retired classes back, with the rows that they had."""
+        retiring.mark(self, ids, is_retired=False)
+        return self
+
+    def resize_(
+        self,
+        num_classes: int,
+        *,
+        optimizer: Optimizer | Iterable[Optimizer] | None = None,
+        sampler: Sampler | None = None,
+    ) -> Self:
+        """Add classes at the end, or drop retired ones there. It happens whole or not at all.
+
+        Old classes keep their scores, gradients and optimizer state, and new ones start near the
+        mean row. The parameters stay the same objects, so a tied layer grows too.
+
+        Args:
+            optimizer: the one that holds the weight and the bias, or several. Any of
+                `fewmax.optim` or `torch.optim`, but for `LBFGS`.
+            sampler: one for the new size, such as a `Unigram` of today's counts. The default is
+                the head's own, `with_num_classes`. A new `HardNegatives` takes over the clusters.
+
+        Raises:
+            MemoryError: there is no room for the new tables and state beside the old.
+        """
+        resizing.resize(self, num_classes, optimizer, sampler)
+        return self
 
     def extra_repr(self) -> str:
-        always = (
-            f"{self.in_features}, {self.num_classes}, loss={self.loss!r}, "
-            f"bias={self.bias is not None}, sparse={self.sparse}"
-        )
-        return ", ".join([always, *self._changed_options()])
+        shown = [f"{self.in_features}, {self.num_classes}, loss={self.loss!r}"]
+        shown += [f"bias={self.bias is not None}, sparse={self.sparse}"]
+        if table.learned_scale(self) is not None:
+            shown.append("scale=learned")
+        elif self.scale != 1:
+            shown.append(f"scale={float(self.scale)}")
+        for name in ("softcap", "cosine", "margin", "angular_margin", "label_smoothing"):
+            if value := getattr(self, name):
+                shown.append(f"{name}={value if name == 'cosine' else float(value)}")
+        return ", ".join(shown)
+
+    def _install_hooks(self) -> None:
+        """A dense head needs them only so that DDP notices a resize."""
+        if self.sparse or is_running():
+            _torch_hooks.install()
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        table.follow_ties(self)
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        add_to_state(self, state, prefix)
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *args: Any
+    ) -> None:
+        with loading(self, state, prefix, metadata):
+            super()._load_from_state_dict(state, prefix, metadata, *args)
+
+    @staticmethod
+    def _load_tied_layer(
+        layer: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+    ) -> None:
+        """The hook on a tied layer. Pickles of that layer name it, so it must keep this name."""
+        load_fewer_rows(layer, state, prefix, metadata)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in ("weight", "bias") and is_dtensor(value):
+            self.placement = under_fsdp(self.placement, value)
+        super().__setattr__(name, value)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"ties": [vars(tie) for tie in self.ties]}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.ties = [tying.Tie(**fields) for fields in self.ties]
+        if self.retired_flags is not None:
+            watch(self, retiring.retired_rows)
+        self._install_hooks()
+
+
+def head_on(kind: type[AnyHead], weight: Tensor, options: dict[str, Any]) -> AnyHead:
+    """A head that holds `weight`. It is first built with one column, so no second table is made."""
+    head = kind(1, len(weight), bias=True, device=weight.device, dtype=weight.dtype, **options)
+    head.in_features, head.weight = weight.shape[1], cast(nn.Parameter, weight)
+    if head.has_default_sampler:  # it depends on the width
+        head.sampler, head.has_default_sampler = new_default_sampler(head), True
+    create_log_z(head, weight)
+    return head
 
 
 @head_tables.register
 def _tables_for_ddp(head: Head) -> HeadTables:
-    tables = [head.weight] if head.bias is None else [head.weight, head.bias]
+    tables = list(table.tables_of(head).values())
+    if head.placement.is_sharded:
+        return HeadTables(shards=tables)
     is_sparse = head.sparse and isinstance(head.loss, SampledLoss)
     return HeadTables(sparse=tables) if is_sparse else HeadTables(dense=tables)
-
-
-class EncodedHead(Head):
-    """A `Head` whose table an encoder has made. With `cosine` it scales `hidden` to length 1."""
-
-    @property
-    def _transform(self) -> None:
-        """The rows are scaled already, and their lengths hold the temperature."""
-
-    def _training_inputs(self, hidden: Tensor, target: Tensor) -> tuple[Tensor, Table]:
-        return super()._training_inputs(without_padding(hidden, target, self.ignore_index), target)
-
-    def _queries(self, hidden: Tensor, table: Table) -> Tensor:
-        return as_queries(hidden, self.cosine)
-
-
-def head_loss(
-    head: HeadBase,
-    hidden: Tensor,
-    target: Tensor,
-    candidates: Candidates | None,
-    *,
-    include: Tensor | None,
-    **options: Any,
-) -> Tensor:
-    """The call of any head. `options` are its `weights`, `exclude` and `target_weights`."""
-    queries, table = head._training_inputs(hidden, target)
-    options.update(ignore_index=head.ignore_index, reduction=head.reduction)
-    options.update(label_smoothing=head.label_smoothing, backend=head.backend)
-    if isinstance(head.loss, ExhaustiveLoss):
-        if candidates is not None:
-            raise ValueError(f"{head.loss!r} visits every class, and takes no candidates")
-        return full_loss(queries, table, target, loss=head.loss, **options)
-    if candidates is None and not head.training:
-        has_margin = table.transform is not None and table.transform.has_margin
-        has_options = has_margin or head.label_smoothing or options["exclude"] is not None
-        if isinstance(head, ExactMethods) and not (has_options or head.loss.multi_label):
-            return exact_loss(hidden, table, target, loss=Softmax(), nll=head.nll, **options)
-        table = table.whole() or table
-        if isinstance(missing := head._missing_log_q(table), Tensor):
-            table.bias = missing if table.bias is None else widen(table.bias) + missing
-        exact = FullLogistic() if head.loss.multi_label else Softmax()
-        return exact_loss(queries, table, target, loss=exact, nll=None, **options)
-    drawn = head._draw(queries, target, candidates, table)
-    options.update(log_z=head._learned_log_z(queries, table), include=include)
-    loss = head._loss_on(drawn)
-    return functional.sampled_loss(queries, table, target, drawn, loss=loss, **options)

@@ -1,5 +1,6 @@
 """Scale, softcap, cosine, margins, label smoothing and soft targets, against float64."""
 
+import dataclasses
 import math
 import pickle
 
@@ -11,6 +12,9 @@ from torch import nn
 from torch.nn import functional as F
 
 from fewmax import Head, TwoTowerHead, functional, losses, samplers
+from fewmax._core.loss import sampled
+from fewmax._core.loss.call import make_call
+from fewmax._core.loss.full import full_loss
 
 V, D, N = 11, 5, 6
 SMOOTHED = [
@@ -72,10 +76,16 @@ def test_exact_methods_have_the_score_options_and_no_margin(options):
 @pytest.mark.parametrize("loss", [losses.SampledSoftmax(), losses.Softmax()], ids=repr)
 def test_a_bias_can_be_scaled_and_capped_too(loss):
     head, hidden = whole_head(loss, scale=0.5, softcap=2), torch.randn(N, D, requires_grad=True)
-    head._inner_bias, leaves, target = True, [hidden, head.weight, head.bias], torch.arange(N)
+    leaves, target = [hidden, head.weight, head.bias], torch.arange(N)
     expected = F.cross_entropy(2 * (all_scores(*leaves) / 4).tanh(), target)
-    assert_same_with_gradients(head(hidden, target), expected, leaves)
-    assert_near(head.nll(hidden, target, reduction="mean"), expected)
+    scores = head.scores_view()  # as a patched Hugging Face model sets it
+    scores.table.transform = dataclasses.replace(scores.table.transform, inner_bias=True)
+    call = make_call(scores, hidden, target)
+    if isinstance(loss, losses.Softmax):
+        found = full_loss(scores, call, loss)
+    else:
+        found = sampled.sampled_loss(scores, call, head.sampler(target), loss)
+    assert_same_with_gradients(found, expected, leaves)
 
 
 @pytest.mark.parametrize("per_example", [False, True])
@@ -208,7 +218,7 @@ def test_bad_options_are_refused(options, message):
     ("options", "shape", "weights", "message"),
     [
         ({}, (N,), torch.ones(N), "pass weights="),
-        ({}, (N, 2), torch.ones(N, 3), "target's shape"),
+        ({}, (N, 2), torch.ones(N, 3), "one for each target"),
         ({}, (N, 2), -torch.ones(N, 2), "not their logs"),
         ({"loss": losses.Softmax()}, (N, 2), torch.full((N, 2), math.nan), "finite"),
         ({"loss": losses.FullLogistic()}, (N, 2), torch.ones(N, 2), "every target is true"),

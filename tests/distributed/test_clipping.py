@@ -43,7 +43,6 @@ def test_the_stock_norm_spans_the_shards(sparse, foreach):
 def test_a_ddp_that_cannot_be_told_to_leave_the_shards_alone_is_refused():
     model = nn.ModuleList([nn.Linear(1, 1), new_head(ShardedHead)]).to(DEVICE)
     with (
-        mock.patch("fewmax.distributed.data_parallel.DDP_IGNORED", "another_name"),
         mock.patch("fewmax._torch_hooks.ddp.take_over_tables"),
         pytest.raises(RuntimeError, match="fewmax needs torch's"),
     ):

@@ -183,8 +183,9 @@ def test_mistakes_are_named():
     head = new_head(fewmax.Head)
     with pytest.raises(ValueError, match="parameters of the module"):
         DataParallel(head, sparse_parameters=[nn.Parameter(torch.ones(2))])
-    with pytest.raises(NotImplementedError, match="all ignore_index"):
-        DataParallel(Model()).join()
+    wrapped = DataParallel(Model())
+    with pytest.raises(NotImplementedError, match="all ignore_index"), wrapped.join():
+        wrapped()
     if SIZE > 1:
         with pytest.raises(ValueError, match="weight must have one size on all ranks"):
             DataParallel(nn.Embedding(5 + dist.get_rank(), 2, sparse=True, device=DEVICE))

@@ -11,7 +11,7 @@ from torch import distributed as dist
 import fewmax
 from fewmax import distributed, losses, samplers
 from fewmax.distributed import DataParallel, ShardedHead
-from fewmax.samplers import default, hard_negatives
+from fewmax.samplers.hard_negatives import sampler as hard_negatives
 
 pytestmark = pytest.mark.on_ranks
 V, D = 3000, 8
@@ -25,7 +25,7 @@ def with_clusters(is_wanted=True):
 @pytest.mark.parametrize("has_clusters", [False, True])
 @pytest.mark.parametrize("lists", [False, True])
 def test_the_default_sharded_head_estimates_the_cross_entropy(has_clusters, lists):
-    with mock.patch.object(default, "MIN_CLUSTERED", 1 if has_clusters else 10**9):
+    with mock.patch.object(hard_negatives, "DEFAULT_MIN_CLUSTERED", 1 if has_clusters else 10**9):
         whole, split = (kind(D, V, device=DEVICE) for kind in (fewmax.Head, ShardedHead))
     whole.weight.data.normal_()
     split.load_state_dict(whole.state_dict())
@@ -64,7 +64,7 @@ def test_a_learned_scale_gets_the_mean_gradient_of_all_ranks(tmp_path):
     torch.testing.assert_close(torch.autograd.grad(split.eval()(*own), split.scale)[0], expected)
     sampled = torch.stack([split.train()(*own) for _ in range(8)]).mean()
     assert abs(torch.autograd.grad(sampled, split.scale)[0] - expected) < 0.02
-    with pytest.raises(TypeError, match="whole table"):
+    with pytest.raises(AttributeError, match="whole table"):
         split.save(tmp_path / "head")
 
 
@@ -109,7 +109,10 @@ def test_all_ranks_keep_one_tree_and_resume_with_it(kind, tmp_path):
     with with_clusters():
         first, second = new_run(kind), new_run(kind)
         train(*first, range(8))
-        assert all((each >= 0).sum() > 40 for each in gathered(first[0].head.sampler._state()[0]))
+        assert all(
+            (each >= 0).sum() > 40
+            for each in gathered(first[0].head.sampler.state_dict()["cluster_slots"])
+        )
         assert_identical_on_all_ranks(first[0])
         distributed.save(first[0], tmp_path, first[1])
         distributed.load(second[0], tmp_path, second[1])

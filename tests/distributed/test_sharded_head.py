@@ -175,7 +175,7 @@ def test_mistakes_are_named():
     if DEVICE == "cpu":
         with pytest.raises(IndexError, match="target 53 is out of range"):
             head(hidden, torch.tensor([CLASSES]))
-    with pytest.raises(TypeError, match="embed"):
+    with pytest.raises(AttributeError, match="embed"):
         ShardedHead.from_linear(torch.nn.Linear(2, 9))
     with pytest.raises(RuntimeError, match=r"shape \(99, 6\); expected \(53, 6\)"):
         head.load_state_dict({"weight": torch.zeros(99, DIM)}, strict=False)

@@ -19,7 +19,9 @@ def test_example_runs(name, device, refusing_syncs, monkeypatch):
     if device.type == "cpu":
         for kind in ("Stream", "CUDAGraph"):
             monkeypatch.setattr(torch.cuda, kind, mock.create_autospec(getattr(torch.cuda, kind)))
-        monkeypatch.setattr("fewmax._core.screening.plan.is_exact_cheaper", lambda *sizes: False)
+        monkeypatch.setattr(
+            "fewmax.samplers.hard_negatives.routes.is_exact_cheaper", lambda *sizes: False
+        )
         monkeypatch.setattr(torch.cuda, "current_stream", lambda: torch.cuda.Stream())
         monkeypatch.setattr(torch.cuda, "stream", contextlib.nullcontext)
         monkeypatch.setattr(torch.cuda, "graph", lambda graph: refusing_syncs())

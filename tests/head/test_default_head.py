@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fewmax
 from fewmax import Head, losses, samplers
-from fewmax._core.screening import plan
-from fewmax.samplers import default
+from fewmax.samplers.hard_negatives import routes
+from fewmax.samplers.hard_negatives import sampler as hard_negatives
 
 N, D, V = 96, 16, 3000
 
@@ -21,9 +21,9 @@ N, D, V = 96, 16, 3000
 @pytest.fixture(params=["exact", "whole", "clusters"])
 def route(request, monkeypatch):
     if request.param != "exact":
-        monkeypatch.setattr(plan, "MIN_CPU_WORK", 0)
+        monkeypatch.setattr(routes, "MIN_CPU_WORK", 0)
     if request.param == "clusters":
-        monkeypatch.setattr(default, "MIN_CLUSTERED", V)
+        monkeypatch.setattr(hard_negatives, "DEFAULT_MIN_CLUSTERED", V)
     return request.param
 
 
@@ -243,7 +243,7 @@ def test_autocast_and_a_tied_table(route):
 
 
 def test_a_head_that_grows_past_the_size_for_clusters_gets_them(monkeypatch):
-    monkeypatch.setattr(default, "MIN_CLUSTERED", V)
+    monkeypatch.setattr(hard_negatives, "DEFAULT_MIN_CLUSTERED", V)
     head = Head(D, V - 1, sparse=True)
     assert list(head.state_dict()) == ["weight", "bias"]
     smaller, larger = copy.deepcopy(head.state_dict()), Head(D, V, sparse=True)

@@ -325,13 +325,13 @@ def test_a_new_sampler_may_be_given():
 
 
 def test_new_hard_negatives_take_over_the_clusters_and_need_a_loss_that_suits(monkeypatch):
-    monkeypatch.setattr("fewmax.samplers.hard_negatives.MIN_CLUSTERED", 1)
+    monkeypatch.setattr("fewmax.samplers.hard_negatives.sampler.MIN_CLUSTERED", 1)
     head = trained("hard")[0].head
     grown = copy.deepcopy(head).resize_(MORE).sampler.state_dict()
     given = head.resize_(MORE, sampler=HardNegatives(Uniform(MORE, K))).sampler.state_dict()
     assert (grown["cluster_slots"] >= 0).any()
     assert all(given[key].equal(grown[key]) for key in grown if not key.startswith("base."))
-    with pytest.raises(ValueError, match="under HardNegatives"):
+    with pytest.raises(ValueError, match="under an adaptive sampler"):
         (head := Head(D, V, loss=losses.GBCE())).resize_(MORE, sampler=new_sampler("hard", MORE))
     assert head.num_classes == len(head.weight) == V
 
@@ -361,7 +361,11 @@ def failing(*arguments):
         (lambda head, own: {"optimizer": [own, "adam"]}, TypeError, "must be an optimizer"),
         (lambda head, own: {"sampler": Uniform(V, K)}, ValueError, "expected 41"),
         (lambda head, own: vars(head).update(ignore_index=V), ValueError, "ignore_index is 30"),
-        (lambda head, own: vars(head).update(_corrections=failing), RuntimeError, "out of memory"),
+        (
+            lambda head, own: vars(head.sampler).update(with_num_classes=failing),
+            RuntimeError,
+            "out of memory",
+        ),
     ],
 )
 def test_bad_input_changes_nothing(change, error, message):

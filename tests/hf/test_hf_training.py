@@ -22,10 +22,10 @@ from marks import slow_where
 
 import fewmax
 from fewmax import hf
-from fewmax._core.screening import plan
 from fewmax.hf import noise
 from fewmax.hf.logits import Logits
 from fewmax.hf.objective import Objective
+from fewmax.samplers.hard_negatives import routes
 
 peft, accelerate = map(pytest.importorskip, ("peft", "accelerate"))
 pytestmark = pytest.mark.filterwarnings("error:fewmax")
@@ -84,7 +84,7 @@ def test_trainer_takes_the_unpatched_steps_at_every_class(tmp_path, name, sparse
 @pytest.mark.parametrize("sparse", [False, True])
 @pytest.mark.parametrize("num_samples", [None, 8])
 def test_a_resumed_run_ends_where_an_unbroken_one_does(tmp_path, monkeypatch, num_samples, sparse):
-    monkeypatch.setattr(plan, "is_exact_cheaper", lambda *_: False)
+    monkeypatch.setattr(routes, "is_exact_cheaper", lambda *_: False)
     whole, resumed = (hf.patch(build("gpt2"), num_samples, sparse=sparse) for _ in range(2))
     trainer(whole, tmp_path, sparse, save_strategy="steps", save_steps=2).train()
     trainer(resumed, tmp_path, sparse).train(str(tmp_path / "checkpoint-2"))

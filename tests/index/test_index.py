@@ -174,7 +174,7 @@ def test_one_query_gets_what_a_batch_does(ignore_index, monkeypatch):
 def test_a_shortlist_loses_its_gaps_and_repeats_and_what_lies_too_deep():
     ids = np.array([[7, -1, 3, 7, 9, 4, 8, 2]] * 2)
     scores = np.array([[2, 9, 5, 2, math.nan, 1, 3, 0]] * 2, np.float32)
-    dropped, listed = ids == 8, Filter(None, torch.tensor([[-1, 2], [3, 3]])).sorted_keys()
+    dropped, listed = ids == 8, Filter(lists=torch.tensor([[-1, 2], [3, 3]])).sorted_keys()
     best, classes, is_short = shortlist.best_of(scores, ids, 4, 3, dropped, listed)
     assert classes.tolist() == [[3, 7, 4], [7, 4, -1]]
     assert (best.tolist(), is_short) == ([[5, 2, 1], [2, 1, -math.inf]], True)

@@ -5,6 +5,7 @@ import inspect
 import manual
 import pytest
 import surface
+from torch import nn
 
 import fewmax
 
@@ -54,9 +55,10 @@ def test_every_pinned_name_flag_and_call_still_works():
     present = dict(map(split, surface.lines()))
     # An argument of a command may become optional.
     present |= {name.removesuffix("=None"): {} for name in present if " argument " in name}
-    # Each head has a scale. Its class has none, so that a parameter can take the name.
-    assert fewmax.Head(4, 9).scale == 1
-    present |= {f"fewmax.{kind}.scale": {} for kind in ("Head", "distributed.ShardedHead")}
+    # A head's options are attributes of each instance, and not of its class.
+    options = {"Head": fewmax.Head(4, 9), "TwoTowerHead": fewmax.TwoTowerHead(4, 9, nn.Identity())}
+    options["distributed.ShardedHead"] = options["Head"]
+    present |= {f"fewmax.{kind}.{name}": {} for kind in options for name in vars(options[kind])}
     broken = [
         name
         for name, old in map(split, PINNED)

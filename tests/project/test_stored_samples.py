@@ -4,6 +4,7 @@ Those of model folders and checkpoints are opened beside the other tests of each
 """
 
 import dataclasses
+import io
 import json
 import pickle
 from pathlib import Path
@@ -14,9 +15,9 @@ import torch
 from reference import assert_near
 from safetensors.torch import load_file
 
+import fewmax
 from fewmax import Head, lm, losses, optim, samplers, vectors
-from fewmax.samplers.default import DefaultSampler
-from fewmax.samplers.hard_negatives import OLD_STATE
+from fewmax._legacy.pickles import OLD_CLUSTER_KEYS
 
 SAMPLES = Path(__file__).parents[1] / "samples"
 HEADS = {
@@ -77,7 +78,7 @@ def test_a_head_and_its_optimizer_open_and_train_on(name, stored_as, version):
         state, expected = head.state_dict(), saved["head_state"]
         state.pop("_score_options", None)  # version 3 has them in its metadata
         # Fixed samplers now save counts, and old clusters say nothing of the model.
-        changed = {"class_log_q", "class_log_prior", "frequencies", "settings", *OLD_STATE}
+        changed = {"class_log_q", "class_log_prior", "frequencies", "settings", *OLD_CLUSTER_KEYS}
         state, expected = (
             {key: each[key] for key in each if key.rpartition(".")[2] not in changed}
             for each in (state, expected)
@@ -86,7 +87,7 @@ def test_a_head_and_its_optimizer_open_and_train_on(name, stored_as, version):
         torch.testing.assert_close(optimizer.state_dict(), saved["optimizer_state"])
     if "log_prob" in saved:
         assert_near(head.log_prob(hidden), saved["log_prob"])
-    if "log_q" in saved and not isinstance(head.sampler, DefaultSampler):
+    if "log_q" in saved and not getattr(head.sampler, "is_default", False):
         assert_near(head.sampler.log_q(torch.arange(head.num_classes)), saved["log_q"])
     torch.manual_seed(1)
     if name == "default" or not is_screened:  # there, both releases give the exact loss
@@ -97,6 +98,29 @@ def test_a_head_and_its_optimizer_open_and_train_on(name, stored_as, version):
         optimizer.step()
         optimizer.zero_grad()
     assert sum(head(hidden, target).item() for _ in range(20)) < 0.95 * before
+
+
+def test_a_new_pickle_names_only_public_classes(monkeypatch):
+    """So private modules can move."""
+    monkeypatch.setattr("fewmax.samplers.hard_negatives.sampler.MIN_CLUSTERED", 1)
+    hidden, target, table = torch.randn(3, 4), torch.arange(3), torch.nn.Embedding(90, 4)
+    hard = samplers.HardNegatives(samplers.Uniform(90, 4))
+    heads = [Head(4, 90), Head.from_embedding(table, sampler=hard).retire_([7])]
+    heads.append(fewmax.TwoTowerHead(4, 90, torch.nn.Embedding(90, 4)).to_head())
+    heads[1](hidden, target)
+    named = set()
+
+    class Watching(pickle.Unpickler):
+        def find_class(self, module, name):
+            if module.startswith("fewmax"):
+                named.add(name.partition(".")[0])
+            return super().find_class(module, name)
+
+    opened = Watching(io.BytesIO(pickle.dumps(heads))).load()
+    assert named <= {*fewmax.__all__, *losses.__all__, *samplers.__all__}
+    for head, copy in zip(heads, opened, strict=True):
+        torch.testing.assert_close(copy.state_dict(), head.state_dict())
+        assert copy.log_prob(hidden).equal(head.log_prob(hidden))
 
 
 @pytest.mark.parametrize("name", ["words.vec", "words.bin"])

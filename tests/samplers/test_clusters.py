@@ -9,9 +9,10 @@ from torch import nn
 
 import fewmax
 from fewmax import losses, samplers
-from fewmax._core.screening import draw
 from fewmax.functional import sampled_loss, two_tower_loss
-from fewmax.samplers import HardNegatives, cluster_tree, hard_negatives
+from fewmax.samplers import HardNegatives
+from fewmax.samplers.hard_negatives import cluster_tree, draw
+from fewmax.samplers.hard_negatives import sampler as hard_negatives
 
 D, V, SIZE = 24, 2400, 8
 SLOTS = "head.sampler.cluster_slots"

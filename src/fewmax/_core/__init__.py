@@ -1,1 +1,1 @@
-"""From a call to a loss: argument checks, tables, target lists, and exact sums."""
+"""The mathematics of an output layer, on plain tensors. Nothing here knows a head or a sampler."""

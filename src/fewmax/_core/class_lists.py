@@ -59,6 +59,11 @@ class Pairs(NamedTuple):
         return torch.from_numpy(lists).to(device)
 
 
+def as_lists(target: Tensor) -> Tensor:
+    """Flat targets as (N, T)."""
+    return target[:, None] if target.dim() == 1 else target
+
+
 def flatten_lists(
     name: str, lists: Tensor, hidden: Tensor, num_classes: int, ignore_index: int
 ) -> Tensor:

@@ -1,6 +1,5 @@
-"""From the caller's shapes to a flat batch, and back."""
+"""From the caller's shapes to a flat batch."""
 
-import torch
 from torch import Tensor
 
 from fewmax._checks import as_ids, can_read, check_device
@@ -39,7 +38,7 @@ def flatten_target(target: Tensor, hidden: Tensor, ignore_index: int) -> Tensor:
 def without_padding(hidden: Tensor, target: Tensor, ignore_index: int) -> Tensor:
     """`hidden` with zeros for the examples without a target.
 
-    To mask their results is not enough: a zero gradient times NaN is NaN.
+    Masking their results is not enough, since a zero gradient times NaN is NaN.
     """
     target = flatten_target(target, hidden, ignore_index)
     if can_read(target) and ignore_index not in target.numpy():
@@ -47,32 +46,3 @@ def without_padding(hidden: Tensor, target: Tensor, ignore_index: int) -> Tensor
     padding = target == ignore_index
     padding = padding if padding.dim() == 1 else padding.all(1)
     return hidden.masked_fill(padding.view(*hidden.shape[:-1], 1), 0)
-
-
-def finish_loss(
-    losses: Tensor,
-    hidden: Tensor,
-    target: Tensor,
-    weights: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-) -> Tensor:
-    """A call's result, from the flat batch's, which is unreduced if there are `weights`.
-
-    The mean is over the weights, as in `cross_entropy`, and is zero if they sum to zero.
-    """
-    shape = hidden.shape[:-1]
-    if weights is None:
-        return losses.view(shape) if reduction == "none" else losses
-    if not isinstance(weights, Tensor) or weights.shape != shape:
-        raise ValueError(
-            f"weights must be a tensor of shape {tuple(shape)}, one for each example; "
-            f"got {tuple(weights.shape) if isinstance(weights, Tensor) else type(weights).__name__}"
-        )
-    check_device("weights", weights, hidden)
-    padding = (target[:, None] if target.dim() == 1 else target).eq(ignore_index).all(1)
-    weights = weights.reshape(-1).masked_fill(padding, 0).to(losses.dtype)
-    if reduction == "none":
-        return (losses * weights).view(shape)
-    total, divisor = (losses * weights).sum(), weights.sum()
-    return total if reduction == "sum" else total / torch.where(divisor == 0, 1, divisor)

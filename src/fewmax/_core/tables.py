@@ -1,6 +1,6 @@
 """Where class vectors come from. A table gives rows, and autograd takes their gradients back to it.
 
-`Table` is local, `ComputedTable` has an encoder, and `distributed/sharded_table.py` has a third.
+`Table` is local, and `ComputedTable` has an encoder. A head's placement may give another subclass.
 """
 
 from collections.abc import Callable
@@ -13,24 +13,25 @@ from torch.nn import functional as F
 from fewmax._checks import check_range
 from fewmax._core.class_lists import NO_CLASS
 from fewmax._core.exact import blockwise
-from fewmax._core.exact.blocks import Scorer
+from fewmax._core.exact.blocks import BlockScorer
 from fewmax._core.exact.filters import Filter
 from fewmax._kernels.problem import Problem
 from fewmax._kernels.reference.scores import ScoreTransform, all_scores, gather_rows
-from fewmax.samplers import Sampler
 
 
 class Table:
     """Row w of `weight` and `bias` is class w. It is made anew for each call."""
 
-    retired: Tensor | None = None  # (V,) booleans by class, which training leaves out
+    retired: Tensor | None = None  # (V,) booleans by class, which every call leaves out
     num_retired = 0
     num_shards = 1
+    is_computed = False  # `weight` then has no rows
 
     def __init__(
         self,
         weight: Tensor,
         bias: Tensor | None = None,
+        *,
         sparse: bool = False,
         transform: ScoreTransform | None = None,
     ) -> None:
@@ -46,20 +47,20 @@ class Table:
         return gather_rows(self.weight, self.bias, ids, self.sparse)
 
     def on_shards(
-        self, function: Callable[..., tuple[Tensor, ...]], hidden: Tensor, *lists: Tensor
-    ) -> tuple[Tensor, ...]:
-        """`function(hidden, *lists)` wherever there are rows, with each result as (shards, N, ...).
+        self, function: Callable[..., dict[str, Tensor]], hidden: Tensor, **lists: Tensor
+    ) -> dict[str, Tensor]:
+        """Call `function` wherever there are rows. Each result comes back as (shards, N, ...).
 
         The lists are (N, any length), padded with NO_CLASS. Nothing has a gradient.
         """
-        return tuple(each[None] for each in function(hidden, *lists))
+        return {name: value[None] for name, value in function(hidden=hidden, **lists).items()}
 
     def rows_of(self, ids: Tensor) -> Tensor:
         """The row of each class in this process's weight, or NO_CLASS."""
         return ids
 
-    def sum_of_shards(self, own: Tensor) -> Tensor:
-        return own
+    def sum_of_shards(self, local: Tensor) -> Tensor:
+        return local
 
     def most_examples(self, count: int) -> int:
         """The largest batch of any process that shares this table, given this one's."""
@@ -79,15 +80,10 @@ class Table:
             return classes
         return torch.arange(self.num_classes, device=self.weight.device)
 
-    def show_to(self, sampler: Sampler) -> None:
-        """Before a draw, for a sampler that reads the table."""
-        if sampler.reads_table and sampler.training:
-            bias = None if self.bias is None else self.bias.detach()
-            sampler.observe_table(self.weight.detach(), bias, self.shard_classes())
-
-    def generator(self) -> torch.Generator | None:
-        """What the first weights are drawn from."""
-        return None
+    def retired_rows(self) -> Tensor | None:
+        """`retired`, for the rows of this process's weight."""
+        classes = None if self.retired is None else self.shard_classes()
+        return self.retired if self.retired is None or classes is None else self.retired[classes]
 
     def replicated(self, parameter: Tensor) -> Tensor:
         """For a head's parameter that belongs to no row."""
@@ -97,22 +93,24 @@ class Table:
         """(N, V), with `offsets` in place of the bias."""
         return all_scores(hidden, self.weight, offsets, self.transform)
 
-    def log_partition(self, hidden: Tensor, score: Scorer) -> Tensor:
+    def log_partition(self, hidden: Tensor, score: BlockScorer) -> Tensor:
         return blockwise.log_partition(hidden, self.weight, score)
 
     def topk(
-        self, hidden: Tensor, score: Scorer, k: int, left_out: Filter
+        self, hidden: Tensor, score: BlockScorer, k: int, left_out: Filter
     ) -> tuple[Tensor, Tensor, Tensor]:
         return blockwise.topk(hidden, self.weight, score, k, left_out)
 
     def count_ahead(
-        self, hidden: Tensor, score: Scorer, bars: blockwise.Bars, left_out: Filter
+        self, hidden: Tensor, score: BlockScorer, thresholds: blockwise.Thresholds, left_out: Filter
     ) -> Tensor:
-        return blockwise.count_ahead(hidden, self.weight, score, bars, left_out)
+        return blockwise.count_ahead(hidden, self.weight, score, thresholds, left_out)
 
 
 class ComputedTable(Table):
     """`encode` makes the rows of a call's distinct classes. A GPU synchronises to count them."""
+
+    is_computed = True
 
     def __init__(self, encode: Callable[[Tensor], Tensor], num_classes: int, empty: Tensor) -> None:
         """`empty` is (0, d), on the device."""
@@ -128,9 +126,6 @@ class ComputedTable(Table):
         table = Table(self._encode(self.row_classes()))
         table.retired, table.num_retired = self.retired, self.num_retired
         return table
-
-    def show_to(self, sampler: Sampler) -> None:
-        """It has no rows to show."""
 
 
 def drawn_ids(problem: Problem) -> list[Tensor]:

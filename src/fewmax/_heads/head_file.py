@@ -9,9 +9,10 @@ from torch import Tensor, nn
 
 from fewmax import losses
 from fewmax._app.arrays import Arrays
-from fewmax._core.growth import check_free_memory
-from fewmax._core.tables import Table
-from fewmax._heads.loading import CatalogueState
+from fewmax._core.catalogue.growth import check_free_memory
+from fewmax._heads.base import HeadBase, estimates_cross_entropy
+from fewmax._heads.retiring import corrections, set_retired
+from fewmax._heads.table import checked_tables, learned_scale
 from fewmax._io.archive import Format
 from fewmax._kernels.reference.scores import widen
 from fewmax.losses.base import Loss, settings_of
@@ -28,28 +29,27 @@ OPTIONS = (
     *("softcap", "cosine", "margin", "angular_margin", "label_smoothing"),
     *("sparse", "ignore_index", "reduction"),
 )
-Subclass = TypeVar("Subclass", bound=CatalogueState)
+Subclass = TypeVar("Subclass", bound=HeadBase)
 
 
 @torch.no_grad()
-def save(head: CatalogueState, path: Path, is_encoded: bool) -> None:
-    if type(table := head._table()) is not Table:
+def save(head: HeadBase, path: Path) -> None:
+    weight, bias = checked_tables(head)
+    if head.placement.is_sharded or head.placement.is_under_fsdp:
         raise TypeError(
             "save needs the whole table in one process; load this head's checkpoint into a Head, "
             "and save that"
         )
     settings: dict[str, Any] = {
         "options": {name: _plain(getattr(head, name)) for name in OPTIONS},
-        "loss": None if head._estimates else _described(head.loss),
-        "inner_bias": head._inner_bias,
-        "encoded": is_encoded,
+        "loss": None if estimates_cross_entropy(head) else _described(head.loss),
+        "encoded": head.is_encoded,
     }
-    bias = table.bias
-    if (corrections := head._corrections(head.sampler, head._retired)) is not None:
-        bias = corrections if bias is None else widen(bias) + corrections
-    tensors = {"weight": table.weight, "bias": bias, "retired": head._retired}
+    if (added := corrections(head, head.sampler, head.retired_flags)) is not None:
+        bias = added if bias is None else widen(bias) + added
+    tensors = {"weight": weight, "bias": bias, "retired": head.retired_flags}
     tensors.update(log_z_weight=head.log_z_weight, log_z_bias=head.log_z_bias)
-    tensors["scale"] = head._learned_scale
+    tensors["scale"] = learned_scale(head)
     if tensors["scale"] is None:
         settings["options"]["scale"] = _plain(head.scale)
     arrays = {name: _as_array(tensor) for name, tensor in tensors.items() if tensor is not None}
@@ -84,8 +84,8 @@ def _described(loss: Loss) -> dict[str, Any]:
 
 
 @torch.inference_mode(False)
-def load(path: Path, build: Callable[[bool, Tensor, dict[str, Any]], Subclass]) -> Subclass:
-    """`build(is_encoded, weight, options)` makes a head that holds `weight`."""
+def load(path: Path, build: Callable[[Tensor, dict[str, Any]], Subclass]) -> Subclass:
+    """`build(weight, options)` makes a head that holds `weight`."""
     if path.is_file():
         check_free_memory(path.stat().st_size, 0, f"the head in {path}")
     settings, arrays = FILE.read(path)
@@ -98,8 +98,8 @@ def load(path: Path, build: Callable[[bool, Tensor, dict[str, Any]], Subclass]) 
             options["loss"] = LOSSES[loss.pop("name")](**loss)
         if (weight := tensors.pop("weight")).dim() != 2 or 0 in weight.shape:
             raise ValueError(f"its weight has shape {tuple(weight.shape)}")
-        head = build(settings["encoded"], nn.Parameter(weight), options)
-        head._inner_bias = bool(settings["inner_bias"])
+        head = build(nn.Parameter(weight), options)
+        head.is_encoded = bool(settings["encoded"])
         _fill(head, tensors)
     return head.eval()
 
@@ -112,7 +112,7 @@ def _as_tensors(arrays: Arrays) -> dict[str, Tensor]:
     }
 
 
-def _fill(head: CatalogueState, tensors: dict[str, Tensor]) -> None:
+def _fill(head: HeadBase, tensors: dict[str, Tensor]) -> None:
     if "bias" not in tensors:
         head.bias = None
     for name in ("bias", "log_z_weight", "log_z_bias"):
@@ -123,4 +123,4 @@ def _fill(head: CatalogueState, tensors: dict[str, Tensor]) -> None:
     if (retired := tensors.get("retired")) is not None:
         if retired.shape != (head.num_classes,) or retired.dtype != torch.bool or retired.all():
             raise ValueError("its retired classes do not fit its weight")
-        head._set_retired(retired)
+        set_retired(head, retired)

@@ -1,168 +1,143 @@
-"""The methods of a head that change its set of classes."""
+"""Change the number of a head's classes or an embedding's rows, whole or not at all."""
 
-import zlib
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
-from typing import Any, Self
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from fewmax._checks import as_size
-from fewmax._core import growth
-from fewmax._core.catalogue.retired import as_classes, check_new_size, marked, resized_flags
-from fewmax._core.screening.plan import check_loss
-from fewmax._heads.loading import CatalogueState, bias_shift
-from fewmax._peers import is_dtensor, link, peers_of
-from fewmax.losses import SampledLoss
+from fewmax._core.catalogue import growth
+from fewmax._core.catalogue.retired import check_new_size, resized_flags
+from fewmax._heads import retiring
+from fewmax._heads.base import HeadBase, check_sampler, device_of_head
+from fewmax._heads.table import checked_tables, follow_ties, tables_of
+from fewmax._peers import link, peers_of
 from fewmax.optim.growth import by_row, padded, resized_state, states_of
-from fewmax.optim.state import Group
-from fewmax.samplers import HardNegatives, Sampler
+from fewmax.samplers import Sampler
 
-SAMPLER_BYTES = 44  # for each class, at the peak of building a sampler's tables
+Optimizers = Optimizer | Iterable[Optimizer] | None
 
 
-class Catalogue(CatalogueState):
-    def retire_(self, ids: Tensor | Iterable[int]) -> Self:
-        """Take these classes out of training and of the exact methods. Their rows and ids stay.
+class ResizedTables:
+    """New data, gradients and optimizer state for some tables. Nothing changes until `commit`.
 
-        A retired target raises. The `state_dict` records them, and `restore_` brings them back.
-        Each call builds the sampler's tables anew, so give it all the ids together.
-        """
-        return self._mark(ids, True)
+    Args:
+        typical: the rows that new ones resemble.
+        owner: what messages call the tables' layer.
+        other_bytes: the memory that the caller needs besides.
+    """
 
-    def restore_(self, ids: Tensor | Iterable[int]) -> Self:
-        """Bring retired classes back, with the rows that they had."""
-        return self._mark(ids, False)
-
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    def resize_(
+    def __init__(
         self,
-        num_classes: int,
+        tables: list[Tensor],
+        rows: int,
+        optimizers: Optimizers,
         *,
-        optimizer: Optimizer | Iterable[Optimizer] | None = None,
-        sampler: Sampler | None = None,
-    ) -> Self:
-        """Add classes at the end, or drop retired ones there. It happens whole or not at all.
-
-        Old classes keep their scores, gradients and optimizer state, and new ones start near the
-        mean row. The parameters stay the same objects, so a tied layer grows too.
-
-        Args:
-            optimizer: the one that holds the weight and the bias, or several. Any of
-                `fewmax.optim` or `torch.optim`, but for `LBFGS`.
-            sampler: one for the new size, such as a `Unigram` of today's counts. The default is
-                the head's own, `with_num_classes`. A new `HardNegatives` takes over the clusters.
-
-        Raises:
-            MemoryError: there is no room for the new tables and state beside the old.
-        """
-        with self._on_all_ranks() as agreed:
-            agreed.append(size := as_size("num_classes", num_classes))
-            tables = self._checked_tables(size)
-            states = states_of(optimizer, tables)
-            self._check_memory(size, [*tables, *(each.grad for each in tables)], states)
-            rows, retired = self._rows_of(size), resized_flags(self._retired, size)
-            keeps_default = self._has_default_sampler and sampler is None
-            sampler = self._resized_sampler(sampler, size, retired)
-            typical = self._typical_rows(self.weight, self.bias, self._retired)
-            resizing = [each for each in tables if len(each) != rows]
-            new = {each: growth.with_rows(each, rows, typical, self.cosine) for each in resizing}
-            grads = {each: padded(each.grad, rows) for each in new if each.grad is not None}
-            entries = [resized_state(state, new.get(of, of), group) for of, state, group in states]
-            before = self._corrections(self.sampler, self._retired)
-            after = self._corrections(sampler, retired)
-            shift = bias_shift(before, after, typical)
-
-        for table, data in new.items():
-            growth.replace_data(table, data, grads.get(table))
-        for (_, state, _), resized in zip(states, entries, strict=True):
-            state.update(resized)
-        if sampler is not None and (peers := peers_of(self.sampler or self)):
-            for part in sampler.modules():
-                link(part, peers)
-        self.sampler, self._has_default_sampler = sampler, keeps_default
-        self._set_size(size)
-        self._set_retired(retired, is_observed=True)
-        self._shift_bias(shift)
-        return self
-
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    def _mark(self, ids: Tensor | Iterable[int], is_retired: bool) -> Self:
-        with self._on_all_ranks() as agreed:
-            self._table()
-            if self.loss.omits_log_q:
-                self._refuse_fsdp(f"retire classes under {self.loss!r}")
-            flags = marked(self.retired, ids := as_classes(ids, self.num_classes), is_retired)
-            agreed.append(zlib.crc32(ids.unique().numpy().tobytes()))
-            self._check_memory(self.num_classes, [], [])
-        if not flags.equal(self.retired):
-            before = self._corrections(self.sampler, self._retired)
-            self._set_retired(flags if flags.any() else None)
-            if before is not None:
-                self._shift_bias(bias_shift(before, self._corrections(self.sampler, self._retired)))
-        return self
-
-    def _checked_tables(self, size: int) -> list[Tensor]:
-        for tie in self._ties:
-            tie.follow(self)
-        if len(self.weight) != self._rows_of(size):  # or a tied layer's owner has resized it first
-            self._table()
-        self._refuse_fsdp("be resized")
-        check_new_size(size, self.retired, self.ignore_index)
-        return [self.weight] if self.bias is None else [self.weight, self.bias]
-
-    def _refuse_fsdp(self, action: str) -> None:
-        if is_dtensor(self.weight) or getattr(self, "_mesh", None) is not None:
-            raise TypeError(f"a head cannot {action} after fully_shard; do that first")
-
-    def _check_memory(
-        self, size: int, tables: list[Tensor | None], states: list[tuple[Tensor, Any, Group]]
+        typical: Tensor,
+        cosine: bool = False,
+        owner: str = "head",
+        other_bytes: int = 0,
     ) -> None:
-        """For the host. A GPU's allocator raises by itself."""
-        tensors = [*tables, *(each for _, state, _ in states for each in by_row(state).values())]
-        dense = [each for each in tensors if each is not None and not each.is_sparse]
-        held, rows = [each for each in dense if each.is_cpu], self._rows_of(size)
-        needed = sum(each[0].nbytes * rows for each in held if len(each) != rows)
-        if self.sampler is not None:  # a new one starts as a copy
-            needed += SAMPLER_BYTES * (size + self.num_classes * bool(tables))
-        purpose = f"a head of {size:,} classes"
-        growth.check_free_memory(needed, sum(each.nbytes for each in held), purpose)
+        states = states_of(optimizers, tables, owner)
+        # This checks the host's memory. A GPU's allocator raises by itself.
+        tensors = [*tables, *(table.grad for table in tables)]
+        tensors += [value for _, state, _ in states for value in by_row(state).values()]
+        held = [t for t in tensors if t is not None and t.is_cpu and not t.is_sparse]
+        needed = other_bytes + sum(t[0].nbytes * rows for t in held if len(t) != rows)
+        growth.check_free_memory(needed, sum(t.nbytes for t in held), f"the {owner}'s new size")
 
-    def _resized_sampler(
-        self, sampler: Sampler | None, size: int, retired: Tensor | None
-    ) -> Sampler | None:
-        if sampler is None and (self.sampler is None or size == self.num_classes):
-            return self.sampler
-        sampler = growth.sampler_for(size, sampler, self.sampler)
-        if isinstance(sampler, HardNegatives):
-            if isinstance(self.loss, SampledLoss):
-                check_loss(self.loss)
-            old = self.sampler
-            if isinstance(old, HardNegatives) and old._tree is not None and sampler._tree is None:
-                sampler._set_state(*old._state())  # the clusters describe the table, which stays
-        if self.sampler is None or sampler.training != self.sampler.training:
-            sampler.train((self.sampler or self).training)
-        sampler.to(self.weight.device).observe_retired(retired)
-        return sampler
+        changed = [table for table in tables if len(table) != rows]
+        self._data = {table: growth.with_rows(table, rows, typical, cosine) for table in changed}
+        self._grads = {t: padded(t.grad, rows) for t in changed if t.grad is not None}
+        self._states = [
+            (state, resized_state(state, self._data.get(table, table), group))
+            for table, state, group in states
+        ]
 
-    # A head whose rows are split across ranks overrides the next three.
+    def commit(self) -> None:
+        for table, data in self._data.items():
+            growth.replace_data(table, data, self._grads.get(table))
+        for state, resized in self._states:
+            state.update(resized)
 
-    def _rows_of(self, num_classes: int) -> int:
-        """How many rows this process would hold."""
-        return num_classes
 
-    def _set_size(self, num_classes: int) -> None:
-        self.num_classes = num_classes
-        for tie in self._ties:
-            for name in ("num_embeddings", "out_features"):
-                if tie.shared is self.weight and name in getattr(tie.layer, "__dict__", ()):
-                    setattr(tie.layer, name, num_classes)
+@torch.inference_mode(False)
+@torch.no_grad()
+def resize(head: HeadBase, size: int, optimizers: Optimizers, sampler: Sampler | None) -> None:
+    tables = typical = None
+    with head.placement.agreeing(device_of_head(head)) as agreed:
+        agreed.append(size := as_size("num_classes", size))
+        check_new_size(size, retiring.retired_copy(head), head.ignore_index)
+        if head.has_table:
+            tables, typical = _resized_tables(head, size, optimizers)
+        retiring.check_bias_can_shift(head, "be resized")
+        flags = resized_flags(head.retired_flags, size)
+        keeps_default = head.has_default_sampler and sampler is None
+        sampler = _resized_sampler(head, sampler, size, flags)
+        before = retiring.corrections(head, head.sampler, head.retired_flags)
+        after = retiring.corrections(head, sampler, flags)
 
-    @contextmanager
-    def _on_all_ranks(self) -> Iterator[list[int]]:
-        """Raises unless the block succeeds on every rank, and adds the same number to the list."""
-        yield []
+    if tables is not None:
+        tables.commit()
+    if sampler is not None and (peers := peers_of(head.sampler or head)):
+        for part in sampler.modules():
+            link(part, peers)
+    head.num_classes, head.sampler, head.has_default_sampler = size, sampler, keeps_default
+    for tie in head.ties:
+        tie.report_size(head.weight)
+    retiring.set_retired(head, flags, tell_sampler=False)
+    retiring.shift_bias(head, before, after, typical)
+
+
+def typical_rows(
+    head: HeadBase, weight: Tensor, bias: Tensor | None, retired: Tensor | None
+) -> Tensor:
+    """`growth.typical_rows` of this process's rows, for `retired` flags by class."""
+    if retired is not None and not weight.is_meta:
+        retired = retired[head.placement.row_classes(len(retired), retired.device)]
+        retired = resized_flags(retired, len(weight))  # a tied layer may have grown it first
+    return growth.typical_rows(weight, bias, retired)
+
+
+def _resized_tables(
+    head: HeadBase, size: int, optimizers: Optimizers
+) -> tuple[ResizedTables, Tensor]:
+    follow_ties(head)
+    if head.placement.is_under_fsdp:
+        raise TypeError("a head cannot be resized after fully_shard; do that first")
+    if len(head.weight) != (rows := head.placement.num_rows(size)):
+        checked_tables(head)  # unless the owner of a tied layer has resized it first
+    typical = typical_rows(head, head.weight, head.bias, head.retired_flags)
+    # A new sampler starts as a copy of the old one.
+    for_sampler = 0 if head.sampler is None else retiring.SAMPLER_BYTES * (size + head.num_classes)
+    tables = list(tables_of(head).values())
+    resized = ResizedTables(
+        tables, rows, optimizers, typical=typical, cosine=head.cosine, other_bytes=for_sampler
+    )
+    return resized, typical
+
+
+def _resized_sampler(
+    head: HeadBase, given: Sampler | None, size: int, retired: Tensor | None
+) -> Sampler | None:
+    """The `given` sampler, made ready for the head, or else the head's own, resized."""
+    old, new = head.sampler, given
+    if new is None:
+        if old is None or size == head.num_classes:
+            return old
+        try:
+            new = old.with_num_classes(size)
+        except NotImplementedError as error:
+            raise NotImplementedError(f"{error}; or pass a new one as sampler=") from None
+    if not isinstance(new, Sampler):
+        raise TypeError(f"sampler must be a sampler object; got {new!r:.80}")
+    if new.num_classes != size:
+        raise ValueError(f"the sampler has {new.num_classes} classes; expected {size}")
+    check_sampler(head, new)
+    if old is not None:
+        new.take_over(old)
+    if old is None or new.training != old.training:
+        new.train((old or head).training)
+    new.to(device_of_head(head)).observe_retired(retired)
+    return new

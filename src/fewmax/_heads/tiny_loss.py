@@ -1,6 +1,6 @@
 """Stock `cross_entropy`, for a call so small that the checks of any other route would show.
 
-It can take 30 microseconds in all, so this reads a head's attributes in the quickest way.
+Such a call can take 30 microseconds in all, so this reads a head's attributes in the quickest way.
 """
 
 import math
@@ -10,11 +10,15 @@ from torch import Tensor, nn
 
 from fewmax._checks import can_read
 from fewmax._compat import cross_entropy, own_modules, own_parameters
-from fewmax._core.screening.plan import is_exact_cheaper
-from fewmax._core.table_head import TableHead
-from fewmax.samplers.default import DefaultSampler
+from fewmax._core.placement import LOCAL
+from fewmax._heads.base import HeadBase, estimates_cross_entropy
+from fewmax._heads.table import checked_tables
+from fewmax.samplers.hard_negatives import is_exact_cheaper
 
-_NO_OPTIONS = {
+_DEFAULTS = {
+    "placement": LOCAL,
+    "has_default_sampler": True,
+    "num_retired": 0,
     "scale": 1.0,
     "softcap": None,
     "cosine": False,
@@ -28,25 +32,28 @@ _REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 _FLOAT, _LONG, _linear = torch.float32, torch.long, nn.functional.linear
 
 
-def plain_loss(head: TableHead, hidden: Tensor, target: Tensor) -> Tensor | None:
+def tiny_loss(head: HeadBase, hidden: Tensor, target: Tensor) -> Tensor | None:
     """None leaves the call to the general route, which also names whatever is wrong with it."""
     if type(target) is not Tensor or not can_read(target) or torch.is_autocast_enabled("cpu"):
         return None
-    own, parameters, modules = vars(head), own_parameters(head), own_modules(head)
-    if own.get("_ties"):
-        head._table()
+    settings, parameters = vars(head), own_parameters(head)
+    if settings["ties"]:
+        checked_tables(head)
     try:
-        sampler, weight, bias = modules["sampler"], parameters["weight"], parameters["bias"]
-        size, count, shape = own["num_classes"], target.numel(), target.shape
+        sampler, weight, bias = (
+            own_modules(head)["sampler"],
+            parameters["weight"],
+            parameters["bias"],
+        )
+        size, count, shape = settings["num_classes"], target.numel(), target.shape
         if not (
-            own.items() >= _NO_OPTIONS
-            and type(sampler) is DefaultSampler
-            and sampler.num_hard is own.get("_retired") is own.get("_mesh") is None
-            and head._estimates
+            settings.items() >= _DEFAULTS
+            and estimates_cross_entropy(head)
+            and sampler.num_hard is None
             and is_exact_cheaper(count, size, hidden)
             and weight.dtype is _FLOAT
             and target.dtype is _LONG
-            and weight.shape[0] == size == sampler.num_classes
+            and weight.shape[0] == size
             and (bias is None or bias.shape == (size,))
         ):
             return None
@@ -54,7 +61,7 @@ def plain_loss(head: TableHead, hidden: Tensor, target: Tensor) -> Tensor | None
             if hidden.shape[:-1] != shape:
                 return None
             hidden, target = hidden.reshape(count, -1), target.reshape(count)
-        ignore_index, reduction = own["ignore_index"], _REDUCTIONS[own["reduction"]]
+        ignore_index, reduction = settings["ignore_index"], _REDUCTIONS[settings["reduction"]]
         if not count or ignore_index in (target.tolist() if count < 64 else target.numpy()):
             # The mean of no example is 0 here, and NaN in padding must reach no gradient.
             is_usual = math.isfinite(hidden.detach().sum()) and (target != ignore_index).any()

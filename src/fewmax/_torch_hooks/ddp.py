@@ -1,11 +1,12 @@
 """A sparse head inside PyTorch's own DDP, as Lightning, accelerate and `Trainer` build it.
 
 DDP takes sparse gradients only from `nn.Embedding`, and not over NCCL. So it is told to ignore the
-model's tables, and their rows are exchanged as under `DataParallel`.
+model's tables, and only their touched rows are exchanged.
+fewmax's `DataParallel` goes the same way, and only asks for more tables.
 """
 
 import functools
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import nn
@@ -27,10 +28,8 @@ _tables_of = WeakIdKeyDictionary()  # each DDP that needs them
 
 def notice_ddp(parent: nn.Module, name: str, module: nn.Module | None) -> None:
     """Frameworks build DDP themselves, and a module is told nothing when it is wrapped."""
-    # Around a model without dense parameters, fewmax's `DataParallel` skips DDP's constructor.
-    is_ddp = isinstance(parent, DistributedDataParallel) and "process_group" in vars(parent)
-    if is_ddp and name == "module" and module is not None:
-        take_over_tables(cast(DistributedDataParallel, parent), module)
+    if name == "module" and isinstance(parent, DistributedDataParallel) and module is not None:
+        take_over_tables(parent, module)
 
 
 def hide_shards_from_lightning(parent: nn.Module, name: str, module: nn.Module | None) -> None:
@@ -43,10 +42,18 @@ def hide_shards_from_lightning(parent: nn.Module, name: str, module: nn.Module |
             setattr(parent, DDP_IGNORED, shards.union(getattr(parent, DDP_IGNORED, ())))
 
 
+def request_tables(ddp: DistributedDataParallel, tables: ModelTables) -> None:
+    """Before DDP's constructor: take over these tables, even if no head trains them."""
+    _tables_of[ddp] = tables
+
+
 def take_over_tables(ddp: DistributedDataParallel, module: nn.Module) -> None:
     """Called from DDP's constructor. A model that DDP can handle by itself is left to it."""
-    tables = ModelTables(module)
-    if not (tables.dense or tables.of_heads) or (ignored := ddp_ignored_names(ddp)) is None:
+    is_requested = ddp in _tables_of
+    tables = _tables_of[ddp] if is_requested else ModelTables(module)
+    if not (is_requested or tables.dense or tables.of_heads):
+        return
+    if (ignored := ddp_ignored_names(ddp)) is None:
         return
     left_to_user = {p for name, p in module.named_parameters() if name in ignored}
     tables.sparse -= left_to_user
@@ -54,10 +61,11 @@ def take_over_tables(ddp: DistributedDataParallel, module: nn.Module) -> None:
     if sizes := [(weight, len(weight)) for weight in dense if weight.requires_grad]:
         ddp.register_forward_pre_hook(functools.partial(_check_not_resized, sizes))
     needy = [p for p in tables.of_heads - left_to_user if p.requires_grad or p in tables.shards]
-    if needy:
+    if needy or is_requested:
         _start(ddp, tables, ignored)
         ignored |= tables.names()
-        let_ddp_reduce_nothing(ddp, needy[0].new_zeros(1).requires_grad_())
+        spare = next(iter(needy or module.parameters())).new_zeros(1)
+        let_ddp_reduce_nothing(ddp, spare.requires_grad_())
         ddp.register_forward_pre_hook(_before_forward)
 
 
@@ -68,7 +76,7 @@ def _check_not_resized(sizes: list[tuple[torch.Tensor, int]], *_: Any) -> None:
 
 
 def _start(ddp: DistributedDataParallel, tables: ModelTables, ignored: set[str]) -> None:
-    tables.start(ddp, Ranks(ddp.process_group), tables.outside_ddp, ignored, sync=True)
+    tables.start(ddp, Ranks(ddp.process_group), ignored)
     tables.syncs = True  # a direct call of `forward` runs no hook
     _tables_of[ddp] = tables
 

@@ -45,7 +45,10 @@ class ModelTables:
         syncs: whether a backward pass ends by averaging the sparse tables' gradients.
     """
 
-    def __init__(self, module: nn.Module, more_sparse: Iterable[Tensor] = ()) -> None:
+    def __init__(
+        self, module: nn.Module, more_sparse: Iterable[Tensor] = (), init_sync: bool = True
+    ) -> None:
+        self._init_sync = init_sync
         self._module, parts = module, list(module.modules())
         self._heads = {part: tables for part in parts if (tables := head_tables(part))}
         heads = self._heads.values()
@@ -72,18 +75,16 @@ class ModelTables:
         )
         return {dot + name for name, each in named if each in self.outside_ddp for dot in ("", ".")}
 
-    def start(
-        self, wrapper: nn.Module, ranks: Ranks, copied: set[Tensor], ignored: set[str], sync: bool
-    ) -> None:
-        """Give all ranks the first's `copied`, and keep the tables equal while `wrapper` lives."""
+    def start(self, wrapper: nn.Module, ranks: Ranks, ignored: set[str]) -> None:
+        """Give all ranks the first one's tables, and keep them equal while `wrapper` lives."""
         module, self._ranks = self._module, ranks
         named = {
             name: tensor
             for name, tensor in chain(module.named_parameters(), module.named_buffers())
-            if tensor in copied and tensor not in self.shards and name not in ignored
+            if tensor in self.outside_ddp and tensor not in self.shards and name not in ignored
         }
         _check_same_sizes(named, ranks)
-        for tensor in named.values() if sync else ():
+        for tensor in named.values() if self._init_sync else ():
             ranks.copy_from_first(tensor)
             torch.autograd.graph.increment_version(tensor)  # so that a sampler notices
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]

@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from fewmax._checks import as_size
+from fewmax._core.exact.methods import log_partition
+from fewmax._core.loss.adaptive import why_not_adaptive
+from fewmax._heads.base import estimates_cross_entropy
 from fewmax.diagnosis.advice import ENOUGH, advise, for_hard_negatives
 from fewmax.diagnosis.results import Diagnosis, Trial
 from fewmax.diagnosis.trials import Batch
-from fewmax.head import EncodedHead, Head
+from fewmax.head import Head
 from fewmax.samplers import HardNegatives, Uniform
-from fewmax.samplers.default import NUM_SAMPLES
+from fewmax.samplers.hard_negatives import NUM_SAMPLES
 
 __all__ = ["Diagnosis", "Trial", "diagnose"]
 
@@ -47,42 +50,44 @@ def diagnose(
     """
     if not isinstance(head, Head):
         raise TypeError(f"head must be a Head, or a TwoTowerHead's to_head(); got {type(head)}")
-    if not head._table().whole():
+    if head.placement.is_sharded:
         raise TypeError("diagnose needs the whole table: load a ShardedHead's checkpoint in a Head")
     if as_size("draws", draws) < 2:
         raise ValueError("draws must be at least 2, to tell bias from noise")
     with torch.inference_mode(False), torch.enable_grad():
-        batch = Batch(head, hidden, target, exclude)
-        if (own := head.sampler) is None:
-            own = Uniform(head.num_classes, NUM_SAMPLES).to(hidden.device)
-            own.observe_retired(head._retired)
+        batch = Batch(head.scores_view(), hidden, target, exclude, estimates_cross_entropy(head))
+        if (sampler := head.sampler) is None:
+            sampler = Uniform(head.num_classes, NUM_SAMPLES).to(hidden.device)
+            sampler.observe_retired(head.retired_flags)
         if num_samples is None:
-            sizes = (max(1, round(factor * own.num_samples)) for factor in FACTORS)
+            sizes = (max(1, round(factor * sampler.num_samples)) for factor in FACTORS)
             num_samples = (min(size, head.num_classes) for size in sizes)
-        others = {as_size("num_samples", size) for size in num_samples} - {own.num_samples}
+        others = {as_size("num_samples", size) for size in num_samples} - {sampler.num_samples}
         generator = torch.Generator(hidden.device).manual_seed(seed)
-        trials = {own.num_samples: batch.trial(copy.deepcopy(own), draws, generator)}
-        for sampler in filter(None, map(own.with_num_samples, sorted(others))):
-            trials.setdefault(sampler.num_samples, batch.trial(sampler, draws, generator))
-        missed, hard = batch.missed(own), None
-        falls_short = missed > MUCH_MISSED and trials[own.num_samples].error > ENOUGH
-        falls_short = falls_short and not isinstance(own, HardNegatives)
-        if falls_short and not isinstance(head, EncodedHead):
-            hard = batch.hard_trial(copy.deepcopy(own), draws, generator)
+        trials = {sampler.num_samples: batch.trial(copy.deepcopy(sampler), draws, generator)}
+        for other in filter(None, map(sampler.with_num_samples, sorted(others))):
+            trials.setdefault(other.num_samples, batch.trial(other, draws, generator))
+        missed, hard = batch.missed(sampler), None
+        falls_short = missed > MUCH_MISSED and trials[sampler.num_samples].error > ENOUGH
+        falls_short = falls_short and not sampler.is_adaptive
+        if falls_short and not head.is_encoded and not why_not_adaptive(batch.loss):
+            hard = batch.trial(HardNegatives(copy.deepcopy(sampler)), draws, generator)
         exact_seconds = batch.exact_seconds()
     with torch.no_grad():
-        log_z = head.log_partition(batch.hidden)
+        log_z = log_partition(batch.scores, batch.hidden)
     ordered = tuple(trials[size] for size in sorted(trials))
-    recommended, advice = advise(ordered, trials[own.num_samples], exact_seconds, head)
+    recommended, advice = advise(
+        ordered, trials[sampler.num_samples], exact_seconds, batch.scores, sampler, head.is_encoded
+    )
     if hard and (cheaper := for_hard_negatives(ordered, hard, exact_seconds)):
-        recommended, advice = own.num_samples, cheaper
+        recommended, advice = sampler.num_samples, cheaper
     if falls_short:
         advice = (
             f"The draw misses the targets' competitors: {missed:.0%} of their probability.",
             *advice,
         )
     mean, spread = float(log_z.mean()), float(log_z.std(correction=0))
-    if head.self_normalized and batch.target.dim() == 1:
+    if head.self_normalized and batch.call.target.dim() == 1:
         advice += (f"As a log-probability, score is off by {mean:+.2f} ± {spread:.2f} nats.",)
     return Diagnosis(
         trials=ordered,

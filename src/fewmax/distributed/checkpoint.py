@@ -13,9 +13,10 @@ from torch.optim import Optimizer
 
 from fewmax._compat import uncompiled
 from fewmax._errors import InputError
+from fewmax._heads.table import tables_of
 from fewmax._peers import is_dtensor, is_running
 from fewmax._ranks import Ranks
-from fewmax.distributed.placement import Placement
+from fewmax.distributed.layout import RowLayout
 from fewmax.distributed.sharded_head import ShardedHead, check_shared_by
 from fewmax.optim.state import IDLE_KEYS
 
@@ -50,7 +51,7 @@ def save(
     if ranks:
         check_shared_by(model, ranks)
     state = model.state_dict(keep_vars=True)  # first, since FSDP then puts its shards back
-    placements, names = _placements(model), _names(model, "")
+    layouts, names = _layouts(model), _names(model, "")
     first_names: dict[int, str] = {}
     aliases = {name: first_names.setdefault(id(each), name) for name, each in state.items()}
     whole = {f"model.{name}": _tensor(name, state[name]) for name in first_names.values()}
@@ -65,10 +66,10 @@ def save(
                     own["others"][key] = value
                     continue
                 own["tensors"].append(key)
-                if parameter not in placements or not value.dim():
+                if parameter not in layouts or not value.dim():
                     whole[name] = _tensor(name, value)
                 elif len(value) == len(parameter):
-                    shards[name] = (placements[parameter], value)
+                    shards[name] = (layouts[parameter], value)
                 else:
                     raise TypeError(f"{name} has no entry for each row, so it cannot be resharded")
         groups = [
@@ -109,8 +110,8 @@ def load(
     from fewmax.distributed.storage import Stored
 
     model = _unwrapped(model)
-    placements = _placements(model)
-    stored = Stored(Path(folder), next((each.ranks for each in placements.values()), None))
+    layouts = _layouts(model)
+    stored = Stored(Path(folder), next((each.ranks for each in layouts.values()), None))
     state = model.state_dict()
     names = _names(model, prefix)  # after `state_dict`, at which FSDP puts its shards back
     with stored.reading():
@@ -131,7 +132,7 @@ def load(
         for parameter, name in names.items():  # a tied table's state is under its first name
             names[parameter] = stored.index["model"][name]
         states = [
-            _read_optimizer(stored, number, optimizer, names, placements)
+            _read_optimizer(stored, number, optimizer, names, layouts)
             for number, optimizer in enumerate(optimizers)
         ]
     model.load_state_dict({name: read[each] for name, each in aliases.items()})
@@ -145,7 +146,7 @@ def _read_optimizer(
     number: int,
     optimizer: Optimizer,
     names: dict[Tensor, str],
-    placements: dict[Tensor, Placement],
+    layouts: dict[Tensor, RowLayout],
 ) -> dict[str, Any]:
     """A state dict for `optimizer.load_state_dict`."""
     from fewmax.distributed.blocks import empty_blocks, to_shard
@@ -167,11 +168,11 @@ def _read_optimizer(
             state[name] = dict(saved["state"][name]["others"])
             for key in saved["state"][name]["tensors"]:
                 like = stored.tensors[full_name := f"optimizer.{number}.{name}.{key}"]
-                if placement := placements.get(parameter) if like.dim() else None:
-                    placement = Placement(len(like), placement.ranks)  # it may have grown since
+                if layout := layouts.get(parameter) if like.dim() else None:
+                    layout = RowLayout(len(like), layout.ranks)  # it may have grown since
                     row = parameter.new_empty(0, *like.shape[1:], dtype=like.dtype)
-                    stored.fill({full_name: (blocks := empty_blocks(placement, row))})
-                    state[name][key] = to_shard(placement, blocks, parameter.device)
+                    stored.fill({full_name: (blocks := empty_blocks(layout, row))})
+                    state[name][key] = to_shard(layout, blocks, parameter.device)
                 elif not (is_dtensor(parameter) and key in IDLE_KEYS):  # FSDP leaves no row idle
                     state[name][key] = _empty_state(parameter, like)
                     stored.fill({full_name: state[name][key]})
@@ -215,9 +216,13 @@ def _unwrapped(model: nn.Module) -> nn.Module:
         model = inner
 
 
-def _placements(model: nn.Module) -> dict[Tensor, Placement]:
+def _layouts(model: nn.Module) -> dict[Tensor, RowLayout]:
     heads = [part for part in model.modules() if isinstance(part, ShardedHead)]
-    return {shard: head._placement for head in heads for shard in head._shards()}
+    return {
+        shard: head.placement.layout(head.num_classes)
+        for head in heads
+        for shard in tables_of(head).values()
+    }
 
 
 class _Names(dict[Tensor, str]):

@@ -4,18 +4,19 @@ import warnings
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from fewmax import _torch_hooks
-from fewmax._compat import DDP_IGNORED, check_ddp_ignores, forward_hooks
+from fewmax._compat import check_ddp_ignores
+from fewmax._core.placement import LOCAL
 from fewmax._heads.base import HeadBase
 from fewmax._ranks import Ranks
-from fewmax._torch_hooks.model_tables import INSTEAD_OF_JOIN, ModelTables
-from fewmax.distributed.means import weigh_if_linked
-from fewmax.distributed.sharded_head import ShardedHead, check_shared_by
+from fewmax._torch_hooks.ddp import request_tables
+from fewmax._torch_hooks.model_tables import ModelTables
+from fewmax.distributed.placement import Replicated
+from fewmax.distributed.sharded_head import check_shared_by
 
 
 class DataParallel(DistributedDataParallel):
@@ -54,7 +55,10 @@ class DataParallel(DistributedDataParallel):
             raise ValueError("sparse_parameters must be parameters of the module")
         check_shared_by(module, ranks)
         _torch_hooks.install()
-        parts, tables = list(module.modules()), ModelTables(module, extra)
+        parts, tables = (
+            list(module.modules()),
+            ModelTables(module, extra, options.get("init_sync", True)),
+        )
         has_late_collectives = (
             tables.shards or sum(isinstance(part, HeadBase) for part in parts) > 1
         )
@@ -64,39 +68,12 @@ class DataParallel(DistributedDataParallel):
                 "parameters unused, or the backward pass can hang",
                 stacklevel=2,
             )
-        ignored = set(getattr(module, DDP_IGNORED, ()))
-        self._has_dense = any(
-            parameter.requires_grad and parameter not in tables.outside_ddp and name not in ignored
-            for name, parameter in module.named_parameters()
-        )
-        if self._has_dense:
-            vars(module)[DDP_IGNORED] = ignored | tables.names()
-            try:
-                super().__init__(module, process_group=process_group, **options)
-                check_ddp_ignores(self, tables.names())
-            finally:
-                vars(module)[DDP_IGNORED] = ignored
-        else:  # DDP refuses such a model
-            nn.Module.__init__(self)
-            self.module, self.require_backward_grad_sync = module, True
-
-        copied = (
-            tables.outside_ddp if self._has_dense else {*module.parameters(), *module.buffers()}
-        )
-        tables.start(self, ranks, copied, ignored, options.get("init_sync", True))
-        self._tables = tables
+        request_tables(self, tables)
+        super().__init__(module, process_group=process_group, **options)
+        check_ddp_ignores(self, tables.names())
         for part in parts:
-            is_replica = isinstance(part, HeadBase) and not isinstance(part, ShardedHead)
-            if is_replica and weigh_if_linked not in forward_hooks(part):
-                part.register_forward_hook(weigh_if_linked, with_kwargs=True)
-
-    def forward(self, *inputs: Any, **kwargs: Any) -> Any:
-        if torch.is_grad_enabled():
-            self._tables.syncs = self.require_backward_grad_sync
-        return (super().forward if self._has_dense else self.module)(*inputs, **kwargs)
-
-    def join_hook(self, **kwargs: Any) -> NoReturn:
-        raise NotImplementedError(f"DataParallel has no join(): {INSTEAD_OF_JOIN}")
+            if isinstance(part, HeadBase) and part.placement is LOCAL:
+                part.placement = Replicated()
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("DataParallel cannot be copied or pickled; take its .module")

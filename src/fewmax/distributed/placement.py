@@ -1,76 +1,112 @@
-"""Which rank owns each row of a sharded table, and the all-to-all exchange of rows."""
+"""The placements of a head whose batch is split across ranks."""
 
-from typing import Any
+import functools
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
+from fewmax._compat import active_ddp, own_parameters
+from fewmax._core.catalogue.growth import is_smaller
+from fewmax._core.loss.call import Call
+from fewmax._core.placement import Placement
+from fewmax._core.tables import Table
+from fewmax._peers import link, peers_of
 from fewmax._ranks import Ranks
+from fewmax.distributed.layout import RowLayout
+from fewmax.distributed.sharded_table import ShardedTable
 
-GOLDEN = 0x9E3779B1  # 2³² / φ
-
-
-class Placement:
-    """Each run of `ranks.size` ids is assigned round-robin, starting at a hashed rank.
-
-    Frequent classes are then spread evenly, whether they lie together or at a fixed stride. Class
-    w is row w // size of its rank, so a rank's classes rise, and nothing needs a table.
-    """
-
-    _row_classes: Tensor | None = None
-
-    def __init__(self, num_classes: int, ranks: Ranks) -> None:
-        if num_classes < ranks.size:
-            raise ValueError(f"{num_classes} classes cannot be split across {ranks.size} ranks")
-        self.num_classes, self.ranks = num_classes, ranks
-        whole_runs = num_classes // ranks.size
-        self.num_rows = whole_runs + int(self.classes(whole_runs) < num_classes)
-        self.most_rows = -(-num_classes // ranks.size)
-
-    def owners(self, ids: Tensor) -> Tensor:
-        return (ids + _first_rank(self.rows(ids))) % self.ranks.size
-
-    def rows(self, ids: Tensor) -> Tensor:
-        return ids // self.ranks.size
-
-    def classes(self, rows: Any) -> Any:
-        """The classes of this rank's `rows`."""
-        return rows * self.ranks.size + (self.ranks.rank - _first_rank(rows)) % self.ranks.size
-
-    @torch.inference_mode(False)
-    def row_classes(self, device: torch.device) -> Tensor:
-        """`classes` of all this rank's rows. They are kept, so do not write to them."""
-        if self._row_classes is None or self._row_classes.device != device:
-            self._row_classes = self.classes(torch.arange(self.num_rows, device=device))
-        return self._row_classes
+FAILED = -1
 
 
-def _first_rank(rows: Any) -> Any:
-    return (rows * GOLDEN) >> 16
+class Replicated(Placement):
+    """Every rank has every row, as under `DataParallel`."""
+
+    def observe_loss(self, head: nn.Module, call: Call, loss: Tensor) -> None:
+        """Scale the gradient of a rank's mean loss, so that the ranks' average is the batch's.
+
+        The counts are exchanged in the backward pass, so one rank can still take the loss alone.
+        """
+        if not (peers := peers_of(head)) or call.reduction != "mean" or not loss.requires_grad:
+            return
+        weights = call.has_target() if call.weights is None else call.weights.detach()
+        local = weights.sum(dtype=loss.dtype)
+
+        def scale(grad: Tensor) -> Tensor:
+            mean = peers.gather(local).mean()
+            return grad * (local.where(local != 0, 1) / torch.where(mean == 0, 1, mean))
+
+        loss.register_hook(scale)
 
 
-class Route:
-    """Tells each owner which of its rows the ranks request. A GPU synchronises.
+class Sharded(Replicated):
+    """Each rank has a share of the rows. A class keeps its rank and row at any size."""
 
-    Attributes:
-        ids: the distinct classes, in the order in which their rows arrive.
-        places: where each of the requested classes is in `ids`.
-        own_rows: the rows of this rank that are requested, by one rank after the other.
-    """
+    is_sharded = True
 
-    def __init__(self, placement: Placement, wanted: Tensor) -> None:
-        self._ranks = ranks = placement.ranks
-        keys = placement.owners(wanted) * placement.num_classes + wanted
-        keys, self.places = keys.unique(return_inverse=True)
-        self.ids = keys % placement.num_classes
-        asked = (keys // placement.num_classes).bincount(minlength=ranks.size)
-        ones = [1] * ranks.size
-        self._asked, self._sent = asked.tolist(), ranks.exchange(asked, ones, ones).tolist()
-        self.own_rows = self.to_owners(placement.rows(self.ids))
+    def __init__(self, ranks: Ranks) -> None:
+        self.ranks = ranks
+        # A layout keeps the classes of its rows, which every call needs.
+        self.layout = functools.lru_cache(1)(functools.partial(RowLayout, ranks=ranks))
 
-    def to_owners(self, per_id: Tensor) -> Tensor:
-        """From a value for each of `ids` to one for each of `own_rows`."""
-        return self._ranks.exchange(per_id, self._asked, self._sent)
+    def table(self, head: nn.Module, rows: Table, num_classes: int) -> Table:
+        # This is repeated at each call, since a copy or `to_empty` makes new parameters.
+        for member in (rows.weight, rows.bias, *head.modules()):
+            if member is not None:
+                link(member, self.ranks)
+        return ShardedTable(rows, self.layout(num_classes))
 
-    def from_owners(self, per_row: Tensor) -> Tensor:
-        return self._ranks.exchange(per_row, self._sent, self._asked)
+    def num_rows(self, num_classes: int) -> int:
+        return self.layout(num_classes).num_rows
+
+    def row_classes(self, num_classes: int, device: torch.device) -> Tensor:
+        return self.layout(num_classes).row_classes(device)
+
+    def updated_rows(self, by_class: Tensor, weight: Tensor) -> Tensor:
+        return by_class[self.row_classes(len(by_class), by_class.device)]
+
+    def initializing(self, head: nn.Module) -> AbstractContextManager[torch.Generator | None]:
+        """Ranks with one seed must not start with the same rows."""
+        if (weight := own_parameters(head)["weight"]).is_meta:
+            return nullcontext()
+        seed = int(torch.randint(2**62, (), device="cpu")) + self.ranks.rank
+        return nullcontext(torch.Generator(weight.device).manual_seed(seed))
+
+    def to_state(self, rows: Tensor, num_classes: int) -> Tensor:
+        from fewmax.distributed.blocks import to_blocks  # DTensor is slow to import
+
+        return to_blocks(self.layout(num_classes), rows)
+
+    def from_state(self, name: str, saved: Tensor, shape: tuple[int, ...], like: Tensor) -> Tensor:
+        from fewmax.distributed.blocks import to_shard
+
+        if saved.shape != shape and not is_smaller(saved, shape):
+            raise RuntimeError(f"{name} has shape {tuple(saved.shape)}; expected {shape}")
+        return to_shard(self.layout(len(saved)), saved, like.device)
+
+    @contextmanager
+    def agreeing(self, device: torch.device) -> Iterator[list[int]]:
+        agreed: list[int] = []
+        try:
+            yield agreed
+        except Exception:
+            self.ranks.gather_numbers([FAILED], device)
+            raise
+        (numbers,) = self.ranks.gather_numbers(agreed, device)
+        if FAILED in numbers:
+            raise RuntimeError(f"this failed on rank {numbers.index(FAILED)}; nothing has changed")
+        if len(set(numbers)) > 1:
+            raise ValueError("all ranks must pass the same size or ids; nothing has changed")
+
+    def holds_everywhere(self, condition: bool, device: torch.device) -> bool:
+        return all(self.ranks.gather_numbers([int(condition)], device)[0])
+
+    def observe_loss(self, head: nn.Module, call: Call, loss: Tensor) -> None:
+        if type(active_ddp()) is DistributedDataParallel:
+            raise RuntimeError(
+                "DistributedDataParallel takes a ShardedHead's shards for replicas; "
+                "use fewmax.distributed.DataParallel"
+            )
+        super().observe_loss(head, call, loss)

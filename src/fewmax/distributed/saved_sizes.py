@@ -3,19 +3,15 @@
 import torch
 from torch import Tensor, nn
 
-from fewmax._compat import own_parameters
-from fewmax._core.catalogue.retired import RETIRED
-from fewmax._core.growth import is_smaller
+from fewmax._core.catalogue.growth import is_smaller
 from fewmax._heads import saved_options
 from fewmax._heads.base import HeadBase
-from fewmax._heads.loading import FIXED_BIAS, CatalogueState
+from fewmax._heads.retiring import has_fixed_bias
+from fewmax._heads.state import FIXED_BIAS, RETIRED
 from fewmax._legacy.samplers import fit_keys
 from fewmax.distributed.blocks import empty_blocks
-from fewmax.distributed.placement import Placement
 from fewmax.distributed.sharded_head import ShardedHead
-from fewmax.samplers import HardNegatives
 from fewmax.samplers.table import TableSampler
-from fewmax.two_tower import TwoTowerHead
 
 
 def fit_to_saved(model: nn.Module, state: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
@@ -23,52 +19,39 @@ def fit_to_saved(model: nn.Module, state: dict[str, Tensor], saved: dict[str, Te
 
     A tied table is the same object under each of its names in `saved`.
     """
-    for name, head in model.named_modules(remove_duplicate=False):
+    for name, part in model.named_modules(remove_duplicate=False):
         prefix = f"{name}." if name else ""
-        if isinstance(head, HeadBase):
-            _fit_optional_keys(head, prefix, state, saved)
-        if isinstance(head, TableSampler):
+        if isinstance(part, TableSampler):
             fit_keys(state, saved, prefix)
-        if isinstance(head, TwoTowerHead):
-            _fit_towers(prefix, state, saved)
-        has_table = prefix + "weight" in saved and prefix + "weight" in state
-        if not (isinstance(head, CatalogueState) and has_table):
+        if not isinstance(part, HeadBase):
             continue
-        optional = [prefix + RETIRED, prefix + FIXED_BIAS]
-        if own_parameters(head).get("bias") is None:
-            state.pop(prefix + "bias", None)
-            optional += [prefix + "bias"] * (prefix + FIXED_BIAS in saved)
-        for key in optional:
+        tables = {id(saved.get(prefix + name)) for name in ("weight", "bias")}
+        for key in sorted(_keys_to_follow(part, prefix, state, saved)):
             state.pop(key, None)
-        keys = set(optional)
-        tables = {id(saved.get(prefix + each)) for each in ("weight", "bias")}
-        if is_smaller(saved[prefix + "weight"], state[prefix + "weight"].shape):
-            keys |= {key for key in state if key.startswith(prefix + "sampler.")}
-            keys |= {key for key in state if id(saved.get(key)) in tables}
-        for key in sorted(keys & saved.keys()):
-            if isinstance(head, ShardedHead) and id(like := saved[key]) in tables:
-                row = head.weight.new_empty(0, *like.shape[1:], dtype=like.dtype)
-                state[key] = empty_blocks(Placement(len(like), head._ranks), row)
+            if (like := saved.get(key)) is None:
+                continue
+            if isinstance(part, ShardedHead) and id(like) in tables:
+                row = part.weight.new_empty(0, *like.shape[1:], dtype=like.dtype)
+                state[key] = empty_blocks(part.placement.layout(len(like)), row)
             else:
-                state[key] = torch.empty_like(saved[key], device="cpu")
+                state[key] = torch.empty_like(like, device="cpu")
 
 
-def _fit_towers(prefix: str, state: dict[str, Tensor], saved: dict[str, Tensor]) -> None:
-    state.pop(prefix + RETIRED, None)
-    for key, tensor in saved.items():
-        has_grown = key.startswith(prefix) and key in state and is_smaller(tensor, state[key].shape)
-        if has_grown or key == prefix + RETIRED:
-            state[key] = torch.empty_like(tensor, device="cpu")
-
-
-def _fit_optional_keys(
+def _keys_to_follow(
     head: HeadBase, prefix: str, state: dict[str, Tensor], saved: dict[str, Tensor]
-) -> None:
-    """The head's options, and the keys of a sampler that takes the state of others."""
-    starts = [prefix + saved_options.KEY]
-    if head._has_default_sampler or isinstance(head.sampler, HardNegatives):
-        starts.append(prefix + "sampler.")
-    for key in [key for key in state if key.startswith(tuple(starts))]:
-        del state[key]
-    for key in [key for key in saved if key.startswith(tuple(starts))]:
-        state[key] = torch.empty_like(saved[key], device="cpu")
+) -> set[str]:
+    """The keys that the head loads in whatever shape the checkpoint has, or does without."""
+    keys = {prefix + key for key in (saved_options.KEY, RETIRED, FIXED_BIAS)}
+    of_sampler = {key for key in (*state, *saved) if key.startswith(f"{prefix}sampler.")}
+    if head.has_default_sampler or (head.sampler is not None and head.sampler.is_adaptive):
+        keys |= of_sampler
+    if has_fixed_bias(head) or prefix + FIXED_BIAS in saved:
+        keys.add(prefix + "bias")
+    both = state.keys() & saved.keys()
+    smaller = {key for key in both if is_smaller(saved[key], state[key].shape)}
+    if not head.has_table:
+        keys |= {key for key in smaller if key.startswith(prefix)}
+    elif prefix + "weight" in smaller:
+        tables = {id(saved.get(prefix + name)) for name in ("weight", "bias")}
+        keys |= {key for key in both if key in of_sampler or id(saved[key]) in tables}
+    return keys

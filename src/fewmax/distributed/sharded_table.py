@@ -1,29 +1,30 @@
 """A table of which each rank holds a shard. All ranks call each method together."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from fewmax._core.class_lists import NO_CLASS, Pairs
-from fewmax._core.exact.blocks import SPAN, Scorer
-from fewmax._core.exact.blockwise import Bars
+from fewmax._core.exact.blocks import SPAN, BlockScorer
+from fewmax._core.exact.blockwise import Thresholds
 from fewmax._core.exact.filters import Filter
 from fewmax._core.tables import Table, classes_of, drawn_ids, on_rows
 from fewmax._kernels.problem import Problem
 from fewmax._kernels.reference.scores import gather_rows
 from fewmax._ranks import MappedGradient
-from fewmax.distributed.placement import Placement, Route
+from fewmax.distributed.layout import Route, RowLayout
 
 
 class ShardedTable(Table):
     """A sampled loss fetches its rows. An exact method sends its examples to every shard."""
 
-    def __init__(self, shard: Table, placement: Placement) -> None:
-        super().__init__(shard.weight, shard.bias, shard.sparse, shard.transform)
-        self.num_classes, self._placement = placement.num_classes, placement
-        self._ranks, self.num_shards = placement.ranks, placement.ranks.size
+    def __init__(self, shard: Table, layout: RowLayout) -> None:
+        super().__init__(shard.weight, shard.bias, sparse=shard.sparse, transform=shard.transform)
+        self.num_classes, self._layout = layout.num_classes, layout
+        self._ranks, self.num_shards = layout.ranks, layout.ranks.size
 
     def with_rows(self, problem: Problem) -> Problem:
         # Candidates of padding are not fetched, or their rows would get an optimizer update.
@@ -33,28 +34,29 @@ class ShardedTable(Table):
             (has_target[:, None] if ids.dim() > 1 else has_target.any()).expand_as(ids)
             for ids in drawn_ids(problem)
         ]
-        route = Route(self._placement, classes_of(problem, uses, self.num_classes))
+        route = Route(self._layout, classes_of(problem, uses, self.num_classes))
         return on_rows(problem, uses, route.places, route.ids, *self._fetch(route))
 
     def on_shards(
-        self, function: Callable[..., tuple[Tensor, ...]], hidden: Tensor, *lists: Tensor
-    ) -> tuple[Tensor, ...]:
+        self, function: Callable[..., dict[str, Tensor]], hidden: Tensor, **lists: Tensor
+    ) -> dict[str, Tensor]:
         examples, counts = self._all_examples(hidden.detach())
-        results = function(examples, *(self._all_lists(each, counts, NO_CLASS) for each in lists))
-        return tuple(self._send_back(each, counts) for each in results)
+        lists = {name: self._all_lists(ids, counts, NO_CLASS) for name, ids in lists.items()}
+        results = function(hidden=examples, **lists)
+        return {name: self._send_back(value, counts) for name, value in results.items()}
 
     def rows_of(self, ids: Tensor) -> Tensor:
-        is_own = (ids != NO_CLASS) & (self._placement.owners(ids) == self._ranks.rank)
-        return self._placement.rows(ids).where(is_own, NO_CLASS)
+        is_own = (ids != NO_CLASS) & (self._layout.owners(ids) == self._ranks.rank)
+        return self._layout.rows(ids).where(is_own, NO_CLASS)
 
-    def sum_of_shards(self, own: Tensor) -> Tensor:
-        return self._ranks.sum(own)
+    def sum_of_shards(self, local: Tensor) -> Tensor:
+        return self._ranks.sum(local)
 
     def most_examples(self, count: int) -> int:
         return max(self._ranks.gather_numbers([count], self.weight.device)[0])
 
     def gather(self, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor | None]:
-        route = Route(self._placement, ids[wanted])
+        route = Route(self._layout, ids[wanted])
         places = torch.zeros_like(ids).masked_scatter(wanted, route.places)
         rows, bias = gather_rows(*self._fetch(route), places, sparse=False)
         return rows.where(wanted[..., None], 0), bias
@@ -63,14 +65,7 @@ class ShardedTable(Table):
         return None
 
     def shard_classes(self) -> Tensor:
-        return self._placement.row_classes(self.weight.device)
-
-    def generator(self) -> torch.Generator | None:
-        """Ranks with one seed must not start with the same rows."""
-        if self.weight.is_meta:
-            return None
-        seed = int(torch.randint(2**62, (), device="cpu")) + self._ranks.rank
-        return torch.Generator(self.weight.device).manual_seed(seed)
+        return self._layout.row_classes(self.weight.device)
 
     def replicated(self, parameter: Tensor) -> Tensor:
         """Every rank has it, so its gradient is averaged."""
@@ -79,51 +74,52 @@ class ShardedTable(Table):
         )
 
     def all_scores(self, hidden: Tensor, offsets: Tensor | None) -> Tensor:
-        placement, (examples, counts) = self._placement, self._all_examples(hidden)
+        layout, (examples, counts) = self._layout, self._all_examples(hidden)
         own = self._shard().all_scores(examples, None if offsets is None else self._mean(offsets))
-        parts = self._send_back(F.pad(own, (0, placement.most_rows - placement.num_rows)), counts)
+        parts = self._send_back(F.pad(own, (0, layout.most_rows - layout.num_rows)), counts)
         ids = torch.arange(self.num_classes, device=own.device)
-        return parts.transpose(0, 1)[:, placement.owners(ids), placement.rows(ids)]
+        return parts.transpose(0, 1)[:, layout.owners(ids), layout.rows(ids)]
 
-    def log_partition(self, hidden: Tensor, score: Scorer) -> Tensor:
+    def log_partition(self, hidden: Tensor, score: BlockScorer) -> Tensor:
         examples, counts = self._all_examples(hidden)
         bias = None if score.bias is None else self._mean(score.bias)
-        own = self._shard().log_partition(examples, score._replace(bias=bias))
+        own = self._shard().log_partition(examples, replace(score, bias=bias))
         return self._send_back(own, counts).logsumexp(0)
 
     @torch.no_grad()
     def topk(
-        self, hidden: Tensor, score: Scorer, k: int, left_out: Filter
+        self, hidden: Tensor, score: BlockScorer, k: int, left_out: Filter
     ) -> tuple[Tensor, Tensor, Tensor]:
-        placement, (examples, counts) = self._placement, self._all_examples(hidden)
+        layout, (examples, counts) = self._layout, self._all_examples(hidden)
         most = max(self._ranks.gather_numbers([k], hidden.device)[0])
-        own_k, shard = min(most, placement.num_rows), self._shard()
+        own_k, shard = min(most, layout.num_rows), self._shard()
         found = [
             shard.topk(examples[run], score, own_k, own)
             for run, own in self._all_filters(left_out, counts)
         ]
         scores, rows, log_z = map(torch.cat, zip(*found, strict=True))
-        room = (0, min(most, placement.most_rows) - own_k)
+        room = (0, min(most, layout.most_rows) - own_k)
         scores, ids = (
             self._send_back(each, counts).transpose(0, 1).flatten(1)
             for each in (
                 F.pad(scores, room, value=-torch.inf),
-                F.pad(placement.classes(rows), room),
+                F.pad(layout.classes(rows), room),
             )
         )
         scores, places = scores.topk(k)
         return scores, ids.gather(1, places), self._send_back(log_z, counts).logsumexp(0)
 
     @torch.no_grad()
-    def count_ahead(self, hidden: Tensor, score: Scorer, bars: Bars, left_out: Filter) -> Tensor:
+    def count_ahead(
+        self, hidden: Tensor, score: BlockScorer, thresholds: Thresholds, left_out: Filter
+    ) -> Tensor:
         (examples, counts), shard = self._all_examples(hidden), self._shard()
-        ids, levels, margins = (self._all_lists(each, counts) for each in bars)
-        every = (self.rows_of(ids), levels, margins)
-        found = [
-            shard.count_ahead(examples[run], score, Bars(*(each[run] for each in every)), own)
-            for run, own in self._all_filters(left_out, counts)
-        ]
-        return self._send_back(torch.cat(found), counts).sum(0)[:, : bars.rows.shape[1]]
+        every = {name: self._all_lists(lists, counts) for name, lists in vars(thresholds).items()}
+        every["rows"], found = self.rows_of(every["rows"]), []
+        for run, local in self._all_filters(left_out, counts):
+            part = Thresholds(**{name: lists[run] for name, lists in every.items()})
+            found.append(shard.count_ahead(examples[run], score, part, local))
+        return self._send_back(torch.cat(found), counts).sum(0)[:, : thresholds.rows.shape[1]]
 
     def _all_filters(self, own: Filter, counts: list[int]) -> Iterator[tuple[slice, Filter]]:
         """Runs of all ranks' examples, with the rows of this shard that each run leaves out."""
@@ -134,21 +130,21 @@ class ShardedTable(Table):
             lists = lists.padded(counts[ranks.rank], self.weight.device)
         lists = self.rows_of(self._all_lists(lists, counts, NO_CLASS))
         if not any(ranks.gather_numbers([int(own.mask is not None)], lists.device)[0]):
-            yield slice(None), Filter(None, lists if lists.shape[1] else None)
+            yield slice(None), Filter(lists=lists if lists.shape[1] else None)
             return
         start = 0
         for count, mask in zip(counts, self._all_masks(own.mask), strict=True):
             run, start = slice(start, start + count), start + count
-            yield run, Filter(mask, lists[run] if lists.shape[1] else None)
+            yield run, Filter(mask=mask, lists=lists[run] if lists.shape[1] else None)
 
     def _all_masks(self, mask: Tensor | None) -> Tensor:
         """Each rank's mask of classes, for this shard's rows: (ranks, rows)."""
-        placement, size = self._placement, self._ranks.size
-        parts = self.weight.new_zeros(size, placement.most_rows, dtype=torch.uint8)
+        layout, size = self._layout, self._ranks.size
+        parts = self.weight.new_zeros(size, layout.most_rows, dtype=torch.uint8)
         for index, span in enumerate(() if mask is None else mask.split(SPAN)):
             ids = torch.arange(len(span), device=span.device) + index * SPAN
-            parts[placement.owners(ids), placement.rows(ids)] = span.byte()
-        return self._ranks.exchange(parts, [1] * size, [1] * size)[:, : placement.num_rows].bool()
+            parts[layout.owners(ids), layout.rows(ids)] = span.byte()
+        return self._ranks.exchange(parts, [1] * size, [1] * size)[:, : layout.num_rows].bool()
 
     def _all_lists(self, lists: Tensor, counts: list[int], padding: int = 0) -> Tensor:
         """Every rank's lists, (N, any length), padded to the longest."""

@@ -10,6 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fewmax._checks import check_range
+from fewmax._core.loss.adaptive import PendingDraw
+from fewmax._core.loss.call import make_call
+from fewmax._core.loss.sampled import sampled_loss
+from fewmax._core.scores import Scores
 from fewmax._core.tables import Table, classes_of, drawn_ids, on_rows
 from fewmax._kernels.problem import Problem
 from fewmax._kernels.reference.scores import (
@@ -21,14 +25,12 @@ from fewmax._kernels.reference.scores import (
 )
 from fewmax._ranks import MappedGradient
 from fewmax.candidates import Candidates
-from fewmax.functional import sampled_loss
 from fewmax.hf import noise
 from fewmax.hf.logits import Logits
 from fewmax.losses import ImportanceSampling, SampledSoftmax
 from fewmax.samplers import Sampler
 from fewmax.samplers.base import device_of
-from fewmax.samplers.default import DefaultSampler
-from fewmax.samplers.hard_negatives import BaseDraw
+from fewmax.samplers.hard_negatives import default_sampler
 
 MASKED = 30.0  # a class whose bias is this far below the largest may be masked
 
@@ -51,7 +53,7 @@ class OutputTable(Table):
             if cap is None
             else ScoreTransform(scale=cap, softcap=cap, inner_bias=bias is not None)
         )
-        super().__init__(weight, bias, sparse, transform)
+        super().__init__(weight, bias, sparse=sparse, transform=transform)
         self.num_classes = logits.num_classes
 
     def with_rows(self, problem: Problem) -> Problem:
@@ -151,18 +153,21 @@ class Objective:
         check_range("label", labels, logits.num_classes)
         drawn = self._draw(logits, labels)
         table = self._table(logits, drawn)
-        loss = ImportanceSampling() if isinstance(drawn, BaseDraw) else SampledSoftmax()
-        hidden = torch.cat(logits.hidden, 1)
-        return sampled_loss(hidden, table, labels, drawn, loss=loss, **options), table
+        loss = ImportanceSampling() if isinstance(drawn, PendingDraw) else SampledSoftmax()
+        scores = Scores(table=table, loss=loss)
+        call = make_call(scores, torch.cat(logits.hidden, 1), labels, **options)
+        return sampled_loss(scores, call, drawn, loss), table
 
     def _table(self, logits: Logits, drawn: Candidates) -> OutputTable:
         weight = logits.weights[0]
         sparse = self.sparse or any(weight is table for table in self.looked_up)
-        return OutputTable(logits, sparse and weight.is_leaf, isinstance(drawn, BaseDraw))
+        return OutputTable(logits, sparse and weight.is_leaf, isinstance(drawn, PendingDraw))
 
     def _draw(self, logits: Logits, labels: Tensor) -> Candidates:
+        scores = Scores(table=Table(logits.weights[0], logits.bias), loss=SampledSoftmax())
         if self.num_samples is None:
-            return DefaultSampler(logits.num_classes, None)._without_draw(labels)
+            sampler = default_sampler(logits.num_classes, None)
+            return sampler.draw_from_scores(scores, logits.hidden[0], labels)
         if self.sampler is None:
             return noise.draw(logits, labels, self.num_samples)
         # The sampler is no submodule, so it has not followed the model's moves or a resize.
@@ -170,8 +175,7 @@ class Objective:
             self.sampler = _resized(self.sampler, logits.num_classes)
         if device_of(self.sampler) not in (None, labels.device):
             self.sampler.to(labels.device)
-        Table(logits.weights[0], logits.bias).show_to(self.sampler)
-        return self.sampler(labels, hidden=logits.hidden[0])
+        return self.sampler.draw_from_scores(scores, logits.hidden[0], labels)
 
 
 def _resized(sampler: Sampler, num_classes: int) -> Sampler:

@@ -4,17 +4,19 @@ import functools
 import math
 import os
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fewmax._app.arrays import Arrays
-from fewmax._core.exact.blocks import Scorer
 from fewmax._core.exact.blockwise import with_padding
-from fewmax._core.exact.filters import Filter, examples_of
+from fewmax._core.exact.filters import Filter, examples_of, make_filter
+from fewmax._core.exact.methods import checked_k
+from fewmax._core.scores import HasScores, Scores
 from fewmax._core.tables import Table
 from fewmax._errors import InputError
 from fewmax._io.archive import Format
@@ -23,11 +25,8 @@ from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.reference.scores import PLAIN, without_autocast
 from fewmax.index import lists, queries, shortlist
 from fewmax.index.levels import Level, depth_for, level_for
-from fewmax.index.shortlist import NO_FLAGS, Scores
+from fewmax.index.shortlist import NO_FLAGS, Values
 from fewmax.index.watch import ROUNDING, Watch, describe
-
-if TYPE_CHECKING:
-    from fewmax._core.exact.methods import ExactMethods
 
 FILE = Format(
     name="fewmax-index", version=2, content="index", remedy="Build it again with head.index()"
@@ -54,16 +53,26 @@ class Index:
             They are stand-ins unless `head.index` was given real ones.
     """
 
-    def __init__(self, head: "ExactMethods", settings: dict[str, Any], arrays: Arrays) -> None:
+    def __init__(
+        self,
+        head: HasScores,
+        settings: dict[str, Any],
+        arrays: Arrays,
+        tuning: Tensor | None = None,
+    ) -> None:
+        """`head.index()` and `load` build one. It is tuned on the queries `tuning`, if any."""
         self._head, self._settings, self._arrays = head, settings, arrays
         size, dim = settings["head"]["size"]
         self._offsets = arrays["offsets"]
         if self._offsets.shape != (size,) or self._offsets.dtype not in (np.float32, np.float64):
             raise ValueError("its offsets have the wrong shape or type")
-        self._watch = Watch(head, settings["head"], torch.from_numpy(self._offsets))
+        self._watch = Watch(settings["head"], torch.from_numpy(self._offsets))
         self._lists = lists.Lists(arrays, dim + 1, size) if "codes" in arrays else None
         self._levels = [Level(*map(int, each)) for each in settings["levels"]]
-        if any(not self._lists or min(each) < 1 or each[0] > each[2] for each in self._levels):
+        if any(
+            not self._lists or min(level) < 1 or level.depth > level.shortlist
+            for level in self._levels
+        ):
             raise ValueError("its settings are out of range")
         self.recall = float(settings["recall"])
         # Version 1 has only `recall`, and its first update is a new build.
@@ -71,16 +80,18 @@ class Index:
         self._masked_below = float(settings.get("masked_below", -math.inf))
         self._placed = int(settings.get("placed_since_tuning", 0))
         lists.keep_forks_to_one_thread()
+        if tuning is not None:
+            self._tune(tuning, head.scores_view())
 
     @classmethod
     @torch.no_grad()
-    def load(cls, path: str | os.PathLike[str], head: "ExactMethods") -> Self:
+    def load(cls, path: str | os.PathLike[str], head: HasScores) -> Self:
         """The index that `save` wrote, for a head with the same scores. Nothing is unpickled."""
         lists.load_faiss()
-        table, (settings, arrays) = _whole_table(head), FILE.read(path := Path(path))
+        scores, (settings, arrays) = _whole_scores(head), FILE.read(path := Path(path))
         try:
             index = cls(head, settings, arrays)
-            change = index._watch.change(table)
+            change = index._watch.change(scores)
         except (KeyError, TypeError, ValueError) as error:
             raise FILE.damaged(path, error) from None
         if change:
@@ -121,21 +132,21 @@ class Index:
         The scores are exactly `head.score`'s, so they are not normalised. The arguments are those
         of `Head.topk`. A query that needs more than the 1,024 best is answered exactly.
         """
-        head = self._head
-        k, (flat, table) = head._checked_k(k), head._exact_inputs(hidden)
-        if change := self._watch.change(table):
+        scores = self._head.scores_view()
+        k, flat = checked_k(k, scores.table.num_classes), scores.flat_queries(hidden)
+        if change := self._watch.change(scores):
             raise RuntimeError(
                 f"the head is no longer the one that was indexed: {change}. Call index.update()"
             )
-        left_out = head._filter(hidden, exclude, allowed)
-        found, shape = self._search(flat, table, k, left_out), (*hidden.shape[:-1], k)
-        scores, ids = (torch.from_numpy(each.reshape(shape)) for each in found)
+        left_out = make_filter(hidden, exclude, allowed, len(self._offsets), scores.ignore_index)
+        found, shape = self._search(flat, scores, k, left_out), (*hidden.shape[:-1], k)
+        values, ids = (torch.from_numpy(part.reshape(shape)) for part in found)
         if not flat.is_cpu:
-            scores, ids = scores.to(flat.device), ids.to(flat.device)
-        scores = head.loss.link(scores)
-        if head.loss.log_z is not None:
-            scores = scores - head._log_z(flat, table).detach().view(*shape[:-1], 1)
-        return scores, ids
+            values, ids = values.to(flat.device), ids.to(flat.device)
+        values = scores.loss.link(values)
+        if scores.loss.log_z is not None:
+            values = values - scores.log_z(flat).detach().view(*shape[:-1], 1)
+        return values, ids
 
     def measure_recall(
         self,
@@ -147,10 +158,11 @@ class Index:
     ) -> float:
         """The share of the head's exact `topk` that this finds. Equal scores count alike."""
         ids = self.topk(hidden, k, exclude=exclude, allowed=allowed)[1].reshape(-1, k)
-        head, (flat, table) = self._head, self._head._exact_inputs(hidden)
-        left_out = head._filter(hidden, exclude, allowed)
-        best = self._best_scores(flat, table, k, left_out)
-        hits = _hits(self._scores(flat, table, array(ids)), best)
+        scores = self._head.scores_view()
+        flat = scores.flat_queries(hidden)
+        left_out = make_filter(hidden, exclude, allowed, len(self._offsets), scores.ignore_index)
+        best = self._best_values(flat, scores, k, left_out)
+        hits = _hits(self._values_of(flat, scores.table, array(ids)), best)
         wanted = int((best > -np.inf).sum())
         return int(hits.sum()) / wanted if wanted else 1.0
 
@@ -161,27 +173,25 @@ class Index:
         return f"Index({len(self._offsets)} classes, {how}, recall@10={self.recall:.3f})"
 
     def _search(
-        self, flat: Tensor, table: Table, k: int, left_out: Filter, deeper_than: int = 0
-    ) -> tuple[Scores, Ints]:
-        """The scores are those before the link."""
-        head, keys = self._head, left_out.sorted_keys()
+        self, flat: Tensor, scores: Scores, k: int, left_out: Filter, deeper_than: int = 0
+    ) -> tuple[Values, Ints]:
+        """The best scores before the link, and their classes."""
+        keys = left_out.sorted_keys()
         longest = len(keys) if len(flat) < 2 else int(np.bincount(examples_of(keys)).max(initial=0))
         level = level_for(self._levels, depth_for(k, left_out.mask, longest), deeper_than)
         if level is None or not flat.shape[0]:
-            with torch.no_grad(), without_autocast(flat.device):
-                found = table.topk(flat, _unlinked(head, table), k, left_out)
-            exact, best = with_padding(*found, head.ignore_index)
+            exact, best = with_padding(*_exact_topk(flat, scores, k, left_out), scores.ignore_index)
             return array(exact), array(best)
-        scores, ids, is_short = self._best(flat, table, level, k, left_out.mask, keys)
+        values, ids, is_short = self._best(flat, scores.table, level, k, left_out.mask, keys)
         if is_short:
-            short = np.flatnonzero(scores[:, -1] == -np.inf)
+            short = np.flatnonzero(values[:, -1] == -np.inf)
             rest = left_out.of_examples(short)
-            scores[short], ids[short] = self._search(flat[short], table, k, rest, level.depth)
-        return scores, ids
+            values[short], ids[short] = self._search(flat[short], scores, k, rest, level.depth)
+        return values, ids
 
     def _best(
         self, flat: Tensor, table: Table, level: Level, k: int, mask: Tensor | None, keys: Ints
-    ) -> tuple[Scores, Ints, bool]:
+    ) -> tuple[Values, Ints, bool]:
         """`shortlist.best_of` for one search."""
         assert self._lists is not None
         (count, dim), outliers = flat.shape, self._lists.outliers
@@ -193,57 +203,56 @@ class Index:
             )
             scores, classes, are_short = zip(*parts, strict=True)
             return np.concatenate(scores), np.concatenate(classes), any(are_short)
-        transform, lifted = table.transform or PLAIN, queries.lifted(flat, table)
-        ids = self._lists.search(lifted, level.probes, level.shortlist)
-        if transform.softcap is not None and not transform.inner_bias:
-            more = (queries.lifted(flat, table, slope) for slope in CAPPED_SLOPES)
-            ids = np.concatenate([ids, *(self._lists.search(each, *level[1:]) for each in more)], 1)
+        augmented = queries.augmented(flat, table)
+        ids = self._lists.search(augmented, level.probes, level.shortlist)
+        if (table.transform or PLAIN).softcap is not None:
+            for slope in CAPPED_SLOPES:
+                flattened = queries.augmented(flat, table, slope)
+                ids = np.hstack([ids, self._lists.search(flattened, level.probes, level.shortlist)])
         if len(outliers):
             ids = np.concatenate([ids, np.tile(outliers, (count, 1))], 1)
         dropped = NO_FLAGS
-        for flags in (mask, self._head._retired):
+        for flags in (mask, table.retired):
             if flags is not None:
                 own = shortlist.take(flags, ids)
                 dropped = own if dropped is NO_FLAGS else dropped | own
-        found = shortlist.scored(flat, lifted, table, self._offsets, ids)
+        found = shortlist.scored(flat, augmented, table, self._offsets, ids)
         return shortlist.best_of(found, ids, level.depth, k, dropped, keys)
 
-    def _scores(self, flat: Tensor, table: Table, ids: Ints) -> Scores:
+    def _values_of(self, flat: Tensor, table: Table, ids: Ints) -> Values:
         """As a search scores them, so that equal rows tie exactly."""
         ids = ids.clip(0, len(self._offsets) - 1)
-        return shortlist.scored(flat, queries.lifted(flat, table), table, self._offsets, ids)
+        return shortlist.scored(flat, queries.augmented(flat, table), table, self._offsets, ids)
 
-    @torch.no_grad()
-    def _best_scores(self, flat: Tensor, table: Table, k: int, left_out: Filter) -> Scores:
-        """The exact k best of `_scores`, and −∞ where there are fewer or the query has NaN."""
-        with without_autocast(flat.device):
-            best, ids, _ = map(array, table.topk(flat, _unlinked(self._head, table), k, left_out))
+    def _best_values(self, flat: Tensor, scores: Scores, k: int, left_out: Filter) -> Values:
+        """The exact k best of `_values_of`, and −∞ where there are fewer or the query has NaN."""
+        best, ids, _ = map(array, _exact_topk(flat, scores, k, left_out))
         runs = (slice(start, start + 64) for start in range(0, len(ids), 64))
-        scores = np.concatenate([best[:0], *(self._scores(flat[r], table, ids[r]) for r in runs)])
-        return np.where((best > -np.inf) & (scores > -np.inf), scores, -np.inf)
+        values = np.concatenate(
+            [best[:0], *(self._values_of(flat[r], scores.table, ids[r]) for r in runs)]
+        )
+        return np.where((best > -np.inf) & (values > -np.inf), values, -np.inf)
 
-    def _tune(self, hidden: Tensor, table: Table) -> None:
+    def _tune(self, hidden: Tensor, scores: Scores) -> None:
         """Tune on half of the queries, and measure `recall` on the others."""
-        self._levels = list(self._tuned_levels(self._head._exact_inputs(hidden)[0][::2], table))
+        self._levels = list(self._tuned_levels(scores.flat_queries(hidden)[::2], scores))
         self.recall, self._placed = self.measure_recall(hidden[1::2]), 0
         self._settings.update(levels=self._levels, recall=self.recall, placed_since_tuning=0)
 
-    def _tuned_levels(self, flat: Tensor, table: Table) -> Iterator[Level]:
+    def _tuned_levels(self, flat: Tensor, scores: Scores) -> Iterator[Level]:
         """At each depth, the fewest lists to visit for the recall, with a margin for chance."""
         assert self._lists is not None
         depths = [each for each in DEPTHS if 4 * each <= (self._offsets > -np.inf).sum()]
-        best = self._best_scores(flat, table, max(depths, default=1), Filter())
+        best = self._best_values(flat, scores, max(depths, default=1), Filter())
         before = {level.depth: level.probes for level in self._levels}
-        recall, probes = self._wanted_recall, 4
+        recall, probes, no_keys = self._wanted_recall, 4, np.empty(0, np.int64)
         for depth in depths:
             count = max(queries.MIN_QUERIES // 2, len(flat) * 2 * DEPTHS[0] // depth)
             probes = max(probes, before.get(depth, 0))
             while True:
                 level = Level(depth, probes, round((4 * depth + 48) * max(1, probes / 192)))
-                scores = self._best(flat[:count], table, level, depth, None, np.empty(0, np.int64))[
-                    0
-                ]
-                shares = _hits(scores, best[:count, :depth]) / depth
+                found, _, _ = self._best(flat[:count], scores.table, level, depth, None, no_keys)
+                shares = _hits(found, best[:count, :depth]) / depth
                 if shares.mean() - 2 * shares.std() / math.sqrt(len(shares)) >= recall:
                     break
                 if probes >= self._lists.count:
@@ -253,13 +262,19 @@ class Index:
             yield level
 
     def _updated(self, hidden: Tensor | None) -> "Index":
-        head, table, old = self._head, _whole_table(self._head), self._settings["head"]
-        offsets, old_offsets = _offsets(head, table), torch.from_numpy(self._offsets)
+        head, scores, old = self._head, _whole_scores(self._head), self._settings["head"]
+        table, offsets, old_offsets = (
+            scores.table,
+            _offsets(scores),
+            torch.from_numpy(self._offsets),
+        )
         classes = (offsets > self._masked_below).nonzero()[:, 0]
         can_follow = "centre" in self._arrays and table.weight.shape[1] == old["size"][1]
         if not can_follow or len(classes) < MIN_CLASSES:
-            return build(head, hidden, self._wanted_recall)
-        hidden = None if hidden is None else _sampled(head, hidden)
+            return build_index(head, hidden, self._wanted_recall)
+        hidden = (
+            None if hidden is None else queries.sampled(hidden, len(scores.flat_queries(hidden)))
+        )
         now, shared = describe(table, old_offsets), min(len(offsets), len(old_offsets))
         may_have_moved = torch.ones_like(offsets, dtype=torch.bool)
         if now["weight"] == old["weight"]:
@@ -272,50 +287,41 @@ class Index:
         with without_autocast(table.weight.device), without_autocast(offsets.device):
             arrays, placed = lists.update(self._arrays, vectors, classes, may_have_moved)
             if len(arrays["outliers"]) > MAX_OUTLIER_SHARE * len(classes):
-                return build(head, hidden, self._wanted_recall)
-            settings = {
-                "head": describe(table, offsets),
-                "placed_since_tuning": self._placed + placed,
-            }
-            index = Index(head, self._settings | settings, arrays | {"offsets": offsets.numpy()})
-            if hidden is None and (has_new_options or index._placed > RETUNED_SHARE * len(classes)):
-                hidden = queries.stand_ins(table, offsets, classes, head.scale)
-            if hidden is not None:
-                index._tune(hidden, table)
-        return index
+                return build_index(head, hidden, self._wanted_recall)
+            placed += self._placed
+            if hidden is None and (has_new_options or placed > RETUNED_SHARE * len(classes)):
+                hidden = queries.stand_ins(scores, offsets, classes)
+            settings = {"head": describe(table, offsets), "placed_since_tuning": placed}
+            arrays["offsets"] = offsets.numpy()
+            return Index(head, self._settings | settings, arrays, hidden)
 
 
 @torch.no_grad()
-def build(head: "ExactMethods", hidden: Tensor | None, recall: float) -> Index:
+def build_index(head: HasScores, hidden: Tensor | None, recall: float) -> Index:
     lists.load_faiss()
     if not 0 < recall < 1:
         raise ValueError(f"recall must lie between 0 and 1; got {recall!r}. topk() is exact")
-    offsets = _offsets(head, table := _whole_table(head))
+    scores = _whole_scores(head)
+    table, offsets = scores.table, _offsets(scores)
     classes = (offsets != -torch.inf).nonzero()[:, 0]
     _check_finite(vectors := functools.partial(_vectors, table, offsets), classes)
-    hidden = None if hidden is None else _sampled(head, hidden)
+    hidden = None if hidden is None else queries.sampled(hidden, len(scores.flat_queries(hidden)))
     settings = {"head": describe(table, offsets), "levels": [], "recall": 1.0}
     settings["wanted_recall"], arrays = float(recall), {"offsets": offsets.numpy()}
     if len(classes) < MIN_CLASSES:
         return Index(head, settings, arrays)
     with without_autocast(table.weight.device), without_autocast(offsets.device):
-        hidden = (
-            queries.stand_ins(table, offsets, classes, head.scale) if hidden is None else hidden
-        )
-        lifted = torch.from_numpy(queries.lifted(head._exact_inputs(hidden)[0], table))
-        settings["masked_below"] = floor = _masked_below(vectors, classes, offsets, lifted)
+        hidden = queries.stand_ins(scores, offsets, classes) if hidden is None else hidden
+        augmented = torch.from_numpy(queries.augmented(scores.flat_queries(hidden), table))
+        settings["masked_below"] = floor = _masked_below(vectors, classes, offsets, augmented)
         if len(classes := classes[offsets[classes] > floor]) < MIN_CLASSES:
             return Index(head, settings, arrays)
-        index = Index(head, settings, arrays | lists.build(vectors, classes, lifted))
-        index._tune(hidden, table)
-    return index
+        return Index(head, settings, arrays | lists.build(vectors, classes, augmented), hidden)
 
 
-def _offsets(head: "ExactMethods", table: Table) -> Tensor:
-    offsets = head._class_offsets(table).to("cpu", copy=True)
-    if head._retired is not None:
-        offsets.masked_fill_(head._retired.cpu(), -torch.inf)
-    return offsets
+def _offsets(scores: Scores) -> Tensor:
+    offsets, retired = scores.offsets().to("cpu", copy=True), scores.table.retired
+    return offsets if retired is None else offsets.masked_fill_(retired.cpu(), -torch.inf)
 
 
 def _vectors(table: Table, offsets: Tensor, ids: Tensor) -> Tensor:
@@ -329,24 +335,20 @@ def _check_finite(vectors: lists.VectorsOf, classes: Tensor) -> None:
             raise ValueError(f"class {int(broken[0])} has NaN or infinity in its weight or bias")
 
 
-def _sampled(head: "ExactMethods", hidden: Tensor) -> Tensor:
-    return queries.sampled(hidden, len(head._exact_inputs(hidden)[0]))
-
-
 def _masked_below(
-    vectors: lists.VectorsOf, classes: Tensor, offsets: Tensor, lifted: Tensor
+    vectors: lists.VectorsOf, classes: Tensor, offsets: Tensor, augmented: Tensor
 ) -> float:
-    """An offset so low that no query like `lifted` can bring its class within a search's depth.
+    """An offset so low that no query like `augmented` can bring its class within a search's depth.
 
     Such a mask would use up the precision of the codes, so only an exact search finds the class.
     """
     longest = max(vectors(part)[:, :-1].norm(dim=1).max() for part in classes.split(lists.SPAN))
-    largest_product = longest * (lifted[:, :-1].norm(dim=1) / lifted[:, -1]).max()
+    largest_product = longest * (augmented[:, :-1].norm(dim=1) / augmented[:, -1]).max()
     deepest = offsets.topk(DEPTHS[-1]).values[-1]
     return float(deepest - MASKED_PRODUCTS * largest_product - MASKED_NATS)
 
 
-def _hits(found: Scores, best: Scores) -> Ints:
+def _hits(found: Values, best: Values) -> Ints:
     """For each query, how many of the `best` scores were `found`. Equal scores count alike."""
     is_wanted = best > -np.inf
     last = np.where(is_wanted, best, np.finfo(best.dtype).max).min(1, keepdims=True)
@@ -355,16 +357,19 @@ def _hits(found: Scores, best: Scores) -> Ints:
     return np.asarray((found > last).sum(1) + ties)
 
 
-def _whole_table(head: "ExactMethods") -> Table:
-    if not hasattr(head, "_exact_inputs"):
+def _whole_scores(head: HasScores) -> Scores:
+    if not isinstance(head, HasScores):
         raise TypeError(f"head must be a Head; got {type(head).__name__}")
-    if (table := head._table()).whole() is None:
-        raise TypeError(
-            "an index needs the whole table in one process; load this head's checkpoint into a "
-            "Head, or give each rank's export() to a store of your own"
-        )
-    return table
+    if (scores := head.scores_view()).table.whole() is None:
+        raise TypeError("an index needs the whole table; load this head's checkpoint into a Head")
+    return scores
 
 
-def _unlinked(head: "ExactMethods", table: Table) -> Scorer:
-    return head._scorer(table)._replace(link=lambda scores: scores)
+@torch.no_grad()
+def _exact_topk(
+    flat: Tensor, scores: Scores, k: int, left_out: Filter
+) -> tuple[Tensor, Tensor, Tensor]:
+    """`Table.topk` of the scores before the link."""
+    with without_autocast(flat.device):
+        scorer = replace(scores.block_scorer(), link=lambda values: values)
+        return scores.table.topk(flat, scorer, k, left_out)

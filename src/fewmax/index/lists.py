@@ -2,6 +2,9 @@
 
 A class is the vector [row, offset] and a query is [hidden, 1]. Both go through one linear map that
 keeps their products and whitens the queries, so that an error costs the same in any direction.
+
+A stock "IVF,PQx4fsr,RFlat" index is as fast on 100,000 classes. On the 689,517 of docs/serving.md
+its search takes three times as long for the same recall, and it keeps a copy of the table.
 """
 
 import functools

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fewmax._core.scores import Scores
 from fewmax._core.tables import Table
 from fewmax._kernels.cpu.jit import Floats
 from fewmax._kernels.cpu.threads import array
@@ -14,13 +15,13 @@ from fewmax.index.lists import SPAN
 MIN_QUERIES, MAX_QUERIES = 100, 1024
 
 
-def lifted(flat: Tensor, table: Table, slope: float = 1.0) -> Floats:
+def augmented(flat: Tensor, table: Table, slope: float = 1.0) -> Floats:
     """[query, 1] on the CPU, whose product with [row, offset] is the score before any cap."""
     transform = table.transform or PLAIN
     queries = np.empty((flat.shape[0], flat.shape[1] + 1), np.float32)
     is_ready = table.transform is None and flat.dtype == torch.float32
     queries[:, :-1] = array(flat if is_ready else transform.queries(flat))
-    queries[:, -1] = (transform.scale if transform.inner_bias else 1) / slope
+    queries[:, -1] = 1 / slope
     return queries
 
 
@@ -32,9 +33,12 @@ def sampled(hidden: Tensor, count: int) -> Tensor:
     return hidden.reshape(count, -1)[order[:MAX_QUERIES]]
 
 
-def stand_ins(table: Table, offsets: Tensor, classes: Tensor, scale: Tensor | float) -> Tensor:
+def stand_ins(scores: Scores, offsets: Tensor, classes: Tensor) -> Tensor:
     """Queries near a row, whose products spread by 1.5 to 4 nats, as trained models' do."""
-    generator = torch.Generator().manual_seed(0)
+    table, generator = scores.table, torch.Generator().manual_seed(0)
+    scale = (
+        (table.transform or PLAIN).scale if scores.learned_scale is None else scores.learned_scale
+    )
     pool = classes[torch.randint(len(classes), (SPAN,), generator=generator, device="cpu")]
     rows = widen(table.weight[pool.to(table.weight.device)]).cpu()
     rows, popularity = rows - rows.mean(0), offsets[pool].softmax(0)

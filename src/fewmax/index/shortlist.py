@@ -17,7 +17,7 @@ from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.cpu.vector import dot, prefetch_row
 from fewmax._kernels.reference.scores import paired_scores, without_autocast
 
-Scores = NDArray[Any]  # float32, or float64 for such a head
+Values = NDArray[Any]  # scores: float32, or float64 for such a head
 Flags = NDArray[np.bool_]
 KERNEL_TYPES = (torch.float32, torch.bfloat16)
 NO_FLAGS = np.empty((0, 0), np.bool_)
@@ -30,13 +30,13 @@ def take(table: Tensor, ids: Ints) -> NDArray[Any]:
     return array(table.detach()[torch.from_numpy(ids).to(table.device)])
 
 
-def scored(flat: Tensor, lifted: Floats, table: Table, offsets: Scores, ids: Ints) -> Scores:
-    """The scores of `ids`, (N, M), before the link. `lifted` starts with `flat`, on the host."""
+def scored(flat: Tensor, augmented: Floats, table: Table, offsets: Values, ids: Ints) -> Values:
+    """The scores of `ids`, (N, M), before the link. `augmented` starts with `flat`, on the host."""
     weight = table.weight
     is_plain = table.transform is None and weight.is_cpu and weight.is_contiguous()
     if is_plain and weight.dtype in KERNEL_TYPES and flat.dtype != torch.float64:
         scores = np.empty(ids.shape, np.float32)
-        _score_rows(lifted, array(weight), offsets, ids, scores)
+        _score_rows(augmented, array(weight), offsets, ids, scores)
         return scores
     places, own = (torch.from_numpy(each).to(flat.device) for each in (ids, offsets.take(ids)))
     with torch.no_grad(), without_autocast(flat.device):
@@ -44,8 +44,8 @@ def scored(flat: Tensor, lifted: Floats, table: Table, offsets: Scores, ids: Int
 
 
 def best_of(
-    scores: Scores, ids: Ints, depth: int, k: int, dropped: Flags, keys: Ints
-) -> tuple[Scores, Ints, bool]:
+    scores: Values, ids: Ints, depth: int, k: int, dropped: Flags, keys: Ints
+) -> tuple[Values, Ints, bool]:
     """Of the best `depth` distinct classes, the first k that are neither `dropped` nor listed.
 
     Args:
@@ -61,7 +61,7 @@ def best_of(
 
 
 @serial
-def _score_rows(queries: Floats, weight: Rows, offsets: Scores, ids: Ints, scores: Floats) -> None:
+def _score_rows(queries: Floats, weight: Rows, offsets: Values, ids: Ints, scores: Floats) -> None:
     for n in range(len(ids)):
         for row in ids[n]:
             prefetch_row(weight, row)
@@ -82,12 +82,12 @@ def _holds(keys: Ints, key: int) -> bool:
 
 @serial
 def _keep_best(
-    scores: Scores,
+    scores: Values,
     ids: Ints,
     dropped: Flags,
     keys: Ints,
     places: Ints,
-    best: Scores,
+    best: Values,
     classes: Ints,
 ) -> bool:
     """An insertion sort, since faiss gives nearly the right order. NaN is never among the best."""

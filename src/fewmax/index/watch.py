@@ -1,19 +1,17 @@
 """Whether a head still has the scores that an index was built from."""
 
 import zlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fewmax._compat import write_count
+from fewmax._core.scores import Scores
 from fewmax._core.tables import Table
 from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.reference.scores import PLAIN
 from fewmax.index.shortlist import take
-
-if TYPE_CHECKING:
-    from fewmax._core.exact.methods import ExactMethods
 
 SAMPLED_ROWS, SPAN = 16, 1 << 16
 ROUNDING = 1e-5  # `retire_` may move a part of each offset between log Q and the bias
@@ -37,40 +35,41 @@ class Watch:
     A write through `.data` or NumPy is not counted, so a few rows are compared at each check.
     """
 
-    def __init__(self, head: "ExactMethods", description: dict[str, Any], offsets: Tensor) -> None:
-        self._head, self._description, self._offsets = head, description, offsets
+    def __init__(self, description: dict[str, Any], offsets: Tensor) -> None:
+        self._description, self._offsets = description, offsets
         indexed = (offsets > -torch.inf).nonzero()[:, 0]
         self._rows = indexed[:: max(1, len(indexed) // SAMPLED_ROWS)].numpy().copy()
-        self._seen: tuple[list[object], list[bytes], list[Tensor]] = ([], [], [])
+        self._stamp: list[object] = []
+        self._samples: list[bytes] = []
 
-    def change(self, table: Table) -> str | None:
-        """What differs, if anything. To retire more classes is no change."""
-        head, (old_stamp, old_samples, _) = self._head, self._seen
-        own = [table.weight] if table.bias is None else [table.weight, table.bias]
-        tensors = own if head._retired is None else [*own, head._retired]
-        if head.sampler is not None and head.loss.omits_log_q:
-            tensors = [*tensors, *head.sampler.buffers(), *head.sampler.parameters()]
-        stamp: list[object] = [(each.data_ptr(), each.shape, write_count(each)) for each in tensors]
-        stamp += [table.transform, head.loss]
-        if stamp == old_stamp and self._samples(own) == old_samples:
+    def change(self, scores: Scores) -> str | None:
+        """What differs, if anything. Retiring more classes is no change."""
+        table = scores.table
+        tables = [table.weight] if table.bias is None else [table.weight, table.bias]
+        tensors = tables if table.retired is None else [*tables, table.retired]
+        if scores.noise is not None:
+            tensors = [*tensors, *scores.noise.buffers(), *scores.noise.parameters()]
+        stamp: list[object] = [(t.data_ptr(), t.shape, write_count(t)) for t in tensors]
+        stamp += [table.transform, scores.loss]
+        if stamp == self._stamp and self._sample(tables) == self._samples:
             return None
-        return self._compare(table, stamp, own, tensors)
-
-    @torch.no_grad()
-    def _compare(
-        self, table: Table, stamp: list[object], own: list[Tensor], tensors: list[Tensor]
-    ) -> str | None:
-        head = self._head
-        for name, value in describe(table, self._offsets).items():
-            if value != self._description[name]:
-                return f"its {name} changed"
-        offsets = head._class_offsets(table).to("cpu", self._offsets.dtype)
-        is_same = offsets.isclose(self._offsets, ROUNDING, ROUNDING)
-        if not (is_same if head._retired is None else is_same | head._retired.cpu()).all():
-            return "its bias or its sampler changed, or a retired class came back"
+        if change := self._compare(scores):
+            return change
+        self._stamp, self._samples = stamp, self._sample(tables)
         # While this memory is held, no new tensor can have its address.
-        self._seen = stamp, self._samples(own), [each.data for each in tensors[1:]]
+        self._held = [tensor.data for tensor in tensors if tensor is not table.weight]
         return None
 
-    def _samples(self, tables: list[Tensor]) -> list[bytes]:
-        return [take(each, self._rows).tobytes() for each in tables]
+    @torch.no_grad()
+    def _compare(self, scores: Scores) -> str | None:
+        for name, value in describe(scores.table, self._offsets).items():
+            if value != self._description[name]:
+                return f"its {name} changed"
+        offsets, retired = scores.offsets().to("cpu", self._offsets.dtype), scores.table.retired
+        is_same = offsets.isclose(self._offsets, ROUNDING, ROUNDING)
+        if not (is_same if retired is None else is_same | retired.cpu()).all():
+            return "its bias or its sampler changed, or a retired class came back"
+        return None
+
+    def _sample(self, tables: list[Tensor]) -> list[bytes]:
+        return [take(table, self._rows).tobytes() for table in tables]

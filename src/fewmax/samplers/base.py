@@ -12,6 +12,7 @@ from torch import distributed as dist
 
 from fewmax._checks import as_ids, as_size, check_range
 from fewmax._compat import hold_across_forks, never_compiled
+from fewmax._core.scores import Scores
 from fewmax._kernels.cpu.alias import RANDOM_RANGE
 from fewmax._peers import is_running
 from fewmax.candidates import Candidates
@@ -124,6 +125,28 @@ class Sampler(nn.Module, ABC):
         """
         return self.log_q(ids)
 
+    def draw_from_scores(
+        self,
+        scores: Scores,
+        hidden: Tensor,
+        target: Tensor,
+        generator: torch.Generator | None = None,
+    ) -> Candidates:
+        """The draw that a head asks for. By default it runs `observe_table` and then the sampler.
+
+        An adaptive sampler overrides it, to draw from `scores.log_prob(hidden)` or `scores.table`.
+        """
+        if self.training and self.reads_table and not (table := scores.table).is_computed:
+            bias = None if table.bias is None else table.bias.detach()
+            self.observe_table(table.weight.detach(), bias, table.shard_classes())
+        return self(target, hidden=hidden, **drawing_from(generator))
+
+    def create_state(self, weight: Tensor) -> None:
+        """A hook before a head saves its state, for keys whose shape depends on its table."""
+
+    def take_over(self, earlier: "Sampler") -> None:
+        """A hook that gets the sampler whose place this one takes in `resize_`."""
+
     def observe_table(self, weight: Tensor, bias: Tensor | None, class_ids: Tensor | None) -> None:
         """A hook that gets a head's detached table before each draw in train mode.
 
@@ -150,6 +173,11 @@ class Sampler(nn.Module, ABC):
 
     def extra_repr(self) -> str:
         return f"{self.num_classes}, num_samples={self.num_samples}"
+
+    @property
+    def is_adaptive(self) -> bool:
+        """Whether it defines `draw_from_scores`, so that it needs a table and has no shared Q."""
+        return self._defines("draw_from_scores")
 
     @property
     def reads_table(self) -> bool:

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from fewmax.candidates import Candidates
 from fewmax.samplers.base import Sampler, count_examples, drawing_from
-from fewmax.samplers.hard_negatives import HardNegatives
 
 
 class Mixed(Sampler):
@@ -30,8 +29,8 @@ class Mixed(Sampler):
     def __init__(self, *parts: Sampler) -> None:
         if not parts or not all(isinstance(part, Sampler) for part in parts):
             raise TypeError(f"Mixed takes one or more samplers; got {parts!r:.200}")
-        if any(isinstance(part, HardNegatives) for part in parts):
-            raise TypeError("HardNegatives goes around a mixture: HardNegatives(Mixed(...))")
+        if any(part.is_adaptive for part in parts):
+            raise TypeError("an adaptive sampler goes around a mixture: HardNegatives(Mixed(...))")
         if len(sizes := {part.num_classes for part in parts}) > 1:
             raise ValueError(f"the samplers must have the same classes; they have {sorted(sizes)}")
         super().__init__(parts[0].num_classes, sum(part.num_samples for part in parts))

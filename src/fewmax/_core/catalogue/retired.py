@@ -12,26 +12,15 @@ from fewmax._checks import as_ids, can_read, check_device, check_range, is_check
 from fewmax._compat import assert_on_device
 from fewmax._core.class_lists import with_removed
 from fewmax.candidates import Candidates
-from fewmax.samplers.base import lookup
-
-RETIRED = "retired"  # a key that a state has only while some class is
 
 
 def as_classes(ids: Tensor | Iterable[int], num_classes: int) -> Tensor:
-    """Flat, checked and on the CPU."""
-    is_array = isinstance(ids, Tensor | np.ndarray | np.integer)  # a `Series` is none
+    """The ids as a flat tensor on the CPU, checked for range."""
+    is_array = isinstance(ids, Tensor | np.ndarray | np.integer)  # a pandas Series is not
     ids = torch.as_tensor(ids if is_array else list(ids), device="cpu")
     ids = as_ids("ids", ids if ids.numel() else ids.long()).reshape(-1)
     check_range("class", ids, num_classes)
     return ids
-
-
-def marked(flags: Tensor, ids: Tensor, is_retired: bool) -> Tensor:
-    """`flags`, which are changed in place."""
-    flags[ids.to(flags.device)] = is_retired
-    if flags.all():
-        raise ValueError(f"that would retire all {len(flags)} classes")
-    return flags
 
 
 @torch.inference_mode(False)
@@ -39,18 +28,6 @@ def resized_flags(retired: Tensor | None, size: int) -> Tensor | None:
     if retired is None or len(retired) == size:
         return retired
     return F.pad(retired, (0, size - len(retired))) if retired[:size].any() else None
-
-
-@torch.inference_mode(False)
-def saved_flags(
-    retired: Tensor | None, prefix: str, size: int, device: torch.device | None
-) -> Tensor | None:
-    """A copy of a state's flags, or None if they mark nothing."""
-    if retired is None:
-        return None
-    if retired.shape != (size,) or retired.all():
-        raise RuntimeError(f"{prefix}{RETIRED} must mark some of {size} classes, not all")
-    return retired.to(device or retired.device, torch.bool, copy=True) if retired.any() else None
 
 
 def check_new_size(size: int, retired: Tensor, ignore_index: int) -> None:
@@ -72,7 +49,8 @@ def check_new_size(size: int, retired: Tensor, ignore_index: int) -> None:
 def is_retired(ids: Tensor, retired: Tensor) -> Tensor:
     """False for an id out of range, which is left for the loss to name."""
     known = ids.clamp(0, retired.shape[0] - 1)
-    return lookup(retired, known) & (known == ids)
+    # Indexing by a single id would synchronise.
+    return retired.index_select(0, known.reshape(-1)).view(ids.shape) & (known == ids)
 
 
 def check_live(target: Tensor, retired: Tensor, ignore_index: int) -> None:

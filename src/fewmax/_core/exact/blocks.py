@@ -1,7 +1,7 @@
 """A table in blocks of rows, with their corrected scores."""
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -15,11 +15,12 @@ SPAN = 1 << 22
 MINUS_INFINITY = -1 << 23  # the bits of a float32
 
 
-class Block(NamedTuple):
+@dataclass(kw_only=True, eq=False)
+class Block:
     first: int
     weight: Tensor
     offsets: Tensor | None  # the bias and the loss's correction
-    dropped: Tensor | None  # booleans
+    dropped: Tensor | None = None  # booleans
 
     @property
     def rows(self) -> slice:
@@ -27,10 +28,11 @@ class Block(NamedTuple):
 
     def in_float64(self, rows: Tensor) -> "Block":
         """Some of its rows, of which none is dropped."""
-        return Block(0, self.weight[rows].double(), _part(self.offsets, rows), None)
+        return Block(first=0, weight=self.weight[rows].double(), offsets=_part(self.offsets, rows))
 
 
-class Scorer(NamedTuple):
+@dataclass(kw_only=True, eq=False)
+class BlockScorer:
     """How a table's products become corrected scores, and which back end sums them."""
 
     bias: Tensor | None
@@ -53,9 +55,10 @@ class Scorer(NamedTuple):
         scores.view(torch.int32).bitwise_and_(is_dropped - 1).add_(is_dropped, alpha=MINUS_INFINITY)
         return scores
 
-    def of(self, rows: Tensor) -> "Scorer":
+    def of(self, rows: Tensor) -> "BlockScorer":
         """For a table of those rows alone."""
-        return self._replace(
+        return replace(
+            self,
             bias=_part(self.bias, rows),
             classes=rows if self.classes is None else self.classes[rows],
         )
@@ -70,7 +73,7 @@ def score_type(hidden: Tensor, weight: Tensor) -> torch.dtype:
 
 
 def class_blocks(
-    weight: Tensor, score: Scorer, width: int, mask: Tensor | None = None
+    weight: Tensor, score: BlockScorer, width: int, mask: Tensor | None = None
 ) -> Iterator[Block]:
     """Blocks of `width` rows. `mask` drops rows."""
     span = width * max(1, SPAN // width)
@@ -88,4 +91,9 @@ def class_blocks(
         for first in range(start, rows.stop, width):
             part = slice(first - start, first - start + width)
             block = weight[first : first + width]
-            yield Block(first, block, _part(offsets, part), _part(dropped, part))
+            yield Block(
+                first=first,
+                weight=block,
+                offsets=_part(offsets, part),
+                dropped=_part(dropped, part),
+            )

@@ -1,14 +1,15 @@
 """Sums and searches over all V classes, a block of scores at a time."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fewmax._checks import check_same_shapes, is_plain_array, refuse_second_derivatives
-from fewmax._core.exact.blocks import Block, Scorer, class_blocks, score_type
+from fewmax._core.exact.blocks import Block, BlockScorer, class_blocks, score_type
 from fewmax._core.exact.filters import Filter
 from fewmax._kernels.reference.scores import PLAIN, paired_scores, without_autocast
 
@@ -19,10 +20,12 @@ DEVICE_BLOCK = (4096, 8192)
 TRACED_BLOCKS, MIN_TRACED_WIDTH = 16, 1 << 14
 # A mask that leaves this share of the rows, and this many numbers, has them gathered.
 MAX_GATHERED_SHARE, MAX_GATHERED = 1 / 4, 1 << 24
-MAX_COMPARISONS = 1 << 20  # of near ties with their bars, at once
+MAX_COMPARISONS = 1 << 20  # of near ties with their thresholds, at once
 
 
-def _layout(hidden: Tensor, weight: Tensor, score: Scorer, k: int = 0) -> tuple[list[slice], int]:
+def _layout(
+    hidden: Tensor, weight: Tensor, score: BlockScorer, k: int = 0
+) -> tuple[list[slice], int]:
     """The runs of examples, and the number of classes in a block, which is several times `k`."""
     if torch.compiler.is_compiling():
         return [slice(None)], max(MIN_TRACED_WIDTH, -(-len(weight) // TRACED_BLOCKS), 4 * k)
@@ -44,7 +47,7 @@ class _LogPartition(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, score: Scorer
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, score: BlockScorer
     ) -> Tensor:
         log_z, (runs, width) = _lowest(hidden, weight), _layout(hidden, weight, score)
         for block in class_blocks(weight, score, width):
@@ -61,7 +64,7 @@ class _LogPartition(torch.autograd.Function):
         *inputs, log_z = ctx.saved_tensors
         check_same_shapes(inputs, ctx.shapes)
         hidden, weight, *bias = inputs
-        score = ctx.score._replace(bias=bias[0] if bias else None)
+        score = replace(ctx.score, bias=bias[0] if bias else None)
         wanted = [index for index in range(3) if ctx.needs_input_grad[index]]
         totals = {i: torch.zeros_like(inputs[i], dtype=log_z.dtype) for i in wanted}
         runs, width = _layout(hidden, weight, score)
@@ -71,7 +74,7 @@ class _LogPartition(torch.autograd.Function):
                 parts = [None if part is None else part.detach() for part in parts]
                 leaves = [parts[index].requires_grad_() for index in wanted]
                 with torch.enable_grad(), without_autocast(log_z.device):
-                    scores = score(parts[0], block._replace(weight=parts[1], offsets=parts[2]))
+                    scores = score(parts[0], replace(block, weight=parts[1], offsets=parts[2]))
                 # d log Z / d score is the class's probability.
                 shares = (scores - log_z[examples, None]).exp_().mul_(upstream[examples, None])
                 grads = torch.autograd.grad(scores, leaves, shares)
@@ -80,7 +83,7 @@ class _LogPartition(torch.autograd.Function):
         return totals.get(0), totals.get(1), totals.get(2), None
 
 
-def log_partition(hidden: Tensor, weight: Tensor, score: Scorer) -> Tensor:
+def log_partition(hidden: Tensor, weight: Tensor, score: BlockScorer) -> Tensor:
     """log Σ_w exp(score(w)) for each row of `hidden`."""
     if not torch.compiler.is_compiling():
         return _LogPartition.apply(hidden, weight, score.bias, score)
@@ -105,7 +108,7 @@ def _traced_log_sums(scores: Tensor) -> Tensor:
 
 @torch.no_grad()
 def topk(
-    hidden: Tensor, weight: Tensor, score: Scorer, k: int, left_out: Filter
+    hidden: Tensor, weight: Tensor, score: BlockScorer, k: int, left_out: Filter
 ) -> tuple[Tensor, Tensor, Tensor]:
     """For each row of `hidden`: the k largest scores, their rows, and log Z."""
     if (rows := _few_rows(weight, left_out.mask, k)) is not None:
@@ -133,7 +136,12 @@ def with_padding(best: Tensor, ids: Tensor, log_z: Tensor, padding: int) -> tupl
 
 
 def _filtered(
-    hidden: Tensor, weight: Tensor, score: Scorer, left_out: Filter, runs: list[slice], width: int
+    hidden: Tensor,
+    weight: Tensor,
+    score: BlockScorer,
+    left_out: Filter,
+    runs: list[slice],
+    width: int,
 ) -> Iterator[tuple[Block, int, Tensor]]:
     """Each block's scores for each run of examples, with −∞ for what is left out."""
     drops = [left_out.dropper(examples) for examples in runs]
@@ -154,73 +162,60 @@ def _few_rows(weight: Tensor, mask: Tensor | None, k: int) -> Tensor | None:
     return is_kept.nonzero()[:, 0]
 
 
-class Bars(NamedTuple):
+@dataclass(kw_only=True, eq=False)
+class Thresholds:
     """For each target, (N, T): the score before the link that a class must reach to be ahead."""
 
-    rows: Tensor  # the target's own, which is not counted
+    rows: Tensor  # the target's own row, which is not counted
     levels: Tensor  # in float64 where near ties are scored again in float64
     margins: Tensor  # how far rounding may move a score
 
 
 @torch.no_grad()
 def count_ahead(
-    hidden: Tensor, weight: Tensor, score: Scorer, bars: Bars, left_out: Filter
+    hidden: Tensor, weight: Tensor, score: BlockScorer, thresholds: Thresholds, left_out: Filter
 ) -> Tensor:
-    """How many other rows reach each bar, (N, T). A NaN reaches every bar."""
-    score = score._replace(link=_finite)
-    (runs, width), counts = _layout(hidden, weight, score), torch.zeros_like(bars.rows)
+    """How many other rows reach each threshold, (N, T). A NaN reaches every one."""
+    score, rows, levels = replace(score, link=_finite), thresholds.rows, thresholds.levels
+    (runs, width), counts = _layout(hidden, weight, score), torch.zeros_like(rows)
     blocks = _filtered(hidden, weight, score, left_out, runs, width)
-    if bars.levels.dtype == (dtype := score_type(hidden, weight)):
+    if levels.dtype == (dtype := score_type(hidden, weight)):
         for block, run, scores in blocks:
             for place in range(counts.shape[1]):
-                row, level, _ = (part[runs[run], place, None] for part in bars)
+                row, level = rows[runs[run], place, None], levels[runs[run], place, None]
                 counts[runs[run], place] += (
                     _reaching(scores, level, row - block.first).sum(1).long()
                 )
         return counts
-    highs, order = (bars.levels + bars.margins).to(dtype).sort()
-    rows, levels, margins = (part.gather(1, order) for part in bars)
+
+    # Sort each example's thresholds. A score from a low to below its high is too near to tell.
+    highs, order = (levels + thresholds.margins).to(dtype).sort()
+    rows, levels, margins = (part.gather(1, order) for part in (rows, levels, thresholds.margins))
     lows = (levels - margins).to(dtype).flip(1).cummin(1).values.flip(1)
-    ordered = _Intervals(rows, levels, lows, highs)
     for block, run, scores in blocks:
-        own = _Intervals(*(part[runs[run]] for part in ordered))
-        _count_precisely(counts[runs[run]], hidden[runs[run]], block, scores, score, own)
+        part = runs[run]
+        count, low, high, columns = counts[part], lows[part], highs[part], rows[part] - block.first
+        near = score.backend.count_reaching(count, scores, columns, low, high)
+        for examples, places in near.split(MAX_COMPARISONS // max(1, counts.shape[1]) + 1, 1):
+            if len(places):  # these are scored again, in float64
+                precise = _in_float64(hidden[part], block, score, examples, places)[:, None]
+                rough = scores[examples, places, None]
+                is_ahead = (rough >= low[examples]) & (rough < high[examples])
+                is_ahead &= precise >= levels[part][examples]
+                is_ahead &= columns[examples] != places[:, None]
+                count.index_add_(0, examples, is_ahead.long())
     return torch.empty_like(counts).scatter_(1, order, counts)
 
 
-class _Intervals(NamedTuple):
-    """`Bars` in rising order. A score from `lows` to below `highs` is too near to tell."""
-
-    rows: Tensor
-    levels: Tensor
-    lows: Tensor
-    highs: Tensor
-
-
-def _count_precisely(
-    counts: Tensor, hidden: Tensor, block: Block, scores: Tensor, score: Scorer, bars: _Intervals
-) -> None:
-    """Add one block to `counts`. What is near a bar is scored again, in float64."""
-    own = bars.rows - block.first
-    near = score.backend.count_reaching(counts, scores, own, bars.lows, bars.highs)
-    for examples, columns in near.split(MAX_COMPARISONS // max(1, counts.shape[1]) + 1, 1):
-        if len(columns):
-            precise = _in_float64(hidden, block, score, examples, columns)[:, None]
-            rough = scores[examples, columns, None]
-            is_ahead = (rough >= bars.lows[examples]) & (rough < bars.highs[examples])
-            is_ahead &= (precise >= bars.levels[examples]) & (own[examples] != columns[:, None])
-            counts.index_add_(0, examples, is_ahead.long())
-
-
 def _in_float64(
-    hidden: Tensor, block: Block, score: Scorer, examples: Tensor, columns: Tensor
+    hidden: Tensor, block: Block, score: BlockScorer, examples: Tensor, columns: Tensor
 ) -> Tensor:
     """The scores of some pairs. Where many rows tie, one product of matrices is quicker."""
     if len(columns) > len(block.weight):
         distinct, places = columns.unique(return_inverse=True)
         return score(hidden.double(), block.in_float64(distinct))[examples, places]
-    _, rows, offsets, _ = block.in_float64(columns)
-    offsets = None if offsets is None else offsets[:, None]
+    chosen = block.in_float64(columns)
+    rows, offsets = chosen.weight, None if chosen.offsets is None else chosen.offsets[:, None]
     return _finite(
         paired_scores(hidden[examples].double(), rows[:, None], offsets, score.transform)
     )[:, 0]

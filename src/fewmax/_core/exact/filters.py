@@ -1,7 +1,7 @@
 """The classes that `topk` and `rank` leave out: `exclude` and `allowed`, checked and applied."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -16,29 +16,32 @@ MAX_REPEATED_LIST = 256  # a longer list that the batch shares becomes a mask
 EXAMPLE_BITS = 31
 
 
-class Filter(NamedTuple):
+@dataclass(kw_only=True, eq=False)
+class Filter:
     """The rows that a call leaves out."""
 
     mask: Tensor | None = None  # booleans, true for what the whole batch leaves out
     lists: Tensor | Pairs | None = None  # each example's own. A tensor is padded with NO_CLASS
 
     def of(self, rows: Tensor) -> "Filter":
-        """For a table of those rows alone, which rise, on a CPU."""
+        """For a table of those rows alone. They are sorted, and on a CPU."""
         mask = None if self.mask is None else self.mask[rows]
         if self.lists is None:
-            return Filter(mask)
+            return Filter(mask=mask)
         (examples, old), known = Pairs.of(self.lists), rows.numpy()
         places = known.searchsorted(old).clip(max=len(known) - 1)
         is_known = known[places] == old
-        return Filter(mask, Pairs(examples[is_known], places[is_known]))
+        return Filter(mask=mask, lists=Pairs(examples[is_known], places[is_known]))
 
     def of_examples(self, chosen: Ints) -> "Filter":
-        """For some of the examples, which rise."""
+        """For some of the examples, given in order."""
         if self.lists is None:
             return self
         examples, rows = Pairs.of(self.lists)
         is_chosen = np.isin(examples, chosen)
-        return Filter(self.mask, Pairs(chosen.searchsorted(examples[is_chosen]), rows[is_chosen]))
+        return Filter(
+            mask=self.mask, lists=Pairs(chosen.searchsorted(examples[is_chosen]), rows[is_chosen])
+        )
 
     def sorted_keys(self) -> Ints:
         """`row << EXAMPLE_BITS | example` for all that the lists hold."""
@@ -57,10 +60,10 @@ class Filter(NamedTuple):
         if isinstance(lists, Pairs):
             part = slice(*lists.examples.searchsorted([run.start, run.stop]))
             keys = Filter(
-                None, Pairs(lists.examples[part] - run.start, lists.rows[part])
+                lists=Pairs(lists.examples[part] - run.start, lists.rows[part])
             ).sorted_keys()
         elif is_plain_array(lists):
-            keys = Filter(None, lists[run]).sorted_keys()
+            keys = Filter(lists=lists[run]).sorted_keys()
         else:
             return lambda scores, first: without_excluded(scores, lists[run] - first)
 
@@ -92,7 +95,7 @@ def make_filter(
         _check_allowed(allowed, num_classes, hidden)
         mask = ~allowed
     if exclude is None:
-        return Filter(mask)
+        return Filter(mask=mask)
     if isinstance(exclude, Tensor) and exclude.layout != torch.strided:
         lists = Pairs.of_sparse("exclude", exclude, hidden, num_classes)
         if is_shared := len(exclude) == 1 != hidden.shape[:-1].numel():
@@ -105,10 +108,10 @@ def make_filter(
     if 0 <= ignore_index < num_classes:
         lists = _with_class(lists, ignore_index, hidden)
     if not is_shared:
-        return Filter(mask, lists)
+        return Filter(mask=mask, lists=lists)
     ids = (lists.padded(1, hidden.device) if isinstance(lists, Pairs) else lists)[0]
     listed = ids.new_zeros(num_classes + 1, dtype=torch.bool).scatter_(0, ids - NO_CLASS, True)[1:]
-    return Filter(listed if mask is None else listed | mask)
+    return Filter(mask=listed if mask is None else listed | mask)
 
 
 def _dense_lists(

@@ -1,7 +1,6 @@
 """A loss over every class."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -10,14 +9,13 @@ from torch import Tensor
 from fewmax._core.class_lists import (
     NO_CLASS,
     find_excluded,
-    flatten_lists,
     with_removed,
     without_excluded,
     without_targets,
 )
+from fewmax._core.loss.call import Call, check_smoothing
 from fewmax._core.loss.target_lists import TargetLists
-from fewmax._core.options import check_margin, check_smoothing, with_target_weights
-from fewmax._core.shapes import finish_loss, flatten_hidden, flatten_target
+from fewmax._core.scores import Scores
 from fewmax._core.tables import Table
 from fewmax._kernels import backends
 from fewmax._kernels.padding import Batch
@@ -27,82 +25,60 @@ from fewmax.losses import ExhaustiveLoss, SampledSoftmax, Softmax
 from fewmax.losses.base import fused_formula
 
 
-def full_loss(
-    hidden: Tensor,
-    table: Table,
-    target: Tensor,
-    *,
-    loss: ExhaustiveLoss,
-    weights: Tensor | None = None,
-    exclude: Tensor | None = None,
-    target_weights: Tensor | None = None,
-    label_smoothing: float = 0.0,
-    ignore_index: int,
-    reduction: str,
-    backend: str,
-) -> Tensor:
-    """The arguments are those of `functional.sampled_loss`."""
-    flat, given, size = flatten_hidden(hidden, table.weight), target, table.num_classes
-    target = flatten_target(given, hidden, ignore_index)
-    check_smoothing(label_smoothing, loss)
-    check_margin(table.transform, target, loss)
-    if target_weights is not None:
-        soft = (target_weights, given, target, hidden, loss, ignore_index)
-        target, target_weights = with_target_weights(*soft)
-    batch = (
-        Batch(target, size, ignore_index)
-        if target.dim() == 1
-        else TargetLists(target, size, ignore_index, target_weights)
-    )
-    flat, whole, kernels = batch.select(flat), table.whole(), backends.select(hidden, backend)
-    if exclude is not None:
-        exclude = flatten_lists("exclude", exclude, hidden, size, ignore_index)
-        exclude = batch.select(without_targets(exclude, target))
-    is_plain = type(loss) is Softmax and target.dim() == 1 and table.retired is None
-    if is_plain and whole and kernels.fuses_softmax(flat, whole.weight, whole.bias):
-        problem = _every_class_drawn(flat, whole, batch.target, exclude)
-        losses = kernels.sampled_loss(
-            replace(problem, label_smoothing=label_smoothing, num_classes=size)
-        )
+def full_loss(scores: Scores, call: Call, loss: ExhaustiveLoss) -> Tensor:
+    table, target, smoothing = scores.table, call.target, call.label_smoothing
+    check_smoothing(smoothing, loss)
+    size, lists = table.num_classes, None
+    if target.dim() > 1:
+        lists = TargetLists(target, size, call.ignore_index, call.target_weights)
+    batch = lists or Batch(target, size, call.ignore_index)
+    hidden, whole, excluded = batch.select(call.hidden), table.whole(), call.excluded
+    if excluded is not None:
+        excluded = batch.select(without_targets(excluded, target))
+    backend = backends.select(hidden, scores.backend)
+    is_plain = type(loss) is Softmax and lists is None and table.retired is None
+    if is_plain and whole and backend.fuses_softmax(hidden, whole.weight, whole.bias):
+        problem = _every_class_drawn(hidden, whole, batch.target, excluded, smoothing)
+        return call.finish(batch.reduce(backend.sampled_loss(problem), call.unweighted_reduction))
+
+    values = (whole or table).all_scores(hidden, table.bias)
+    if table.retired is not None:
+        values = values.masked_fill(table.retired, -torch.inf)
+    if excluded is not None:
+        values = without_excluded(values, excluded)
+    losses_of = partial(_target_losses, loss, smoothing, size - table.num_retired)
+    if lists is None:
+        losses = _with_margins(losses_of, values, batch.target[:, None], hidden, whole or table)[
+            :, 0
+        ]
+    elif loss.multi_label:
+        losses = _multi_label(loss, values, lists)
     else:
-        scores = (whole or table).all_scores(flat, table.bias)
-        if table.retired is not None:
-            scores = scores.masked_fill(table.retired, -torch.inf)
-        if exclude is not None:
-            scores = without_excluded(scores, exclude)
-        each = partial(_target_losses, loss, label_smoothing, size - table.num_retired)
-        lists = batch if isinstance(batch, TargetLists) else None
-        ids = batch.target[:, None] if lists is None else lists.ids
-        if lists is not None and loss.multi_label:
-            losses = _multi_label(loss, scores, lists)
-        else:
-            losses = _with_margins(each, scores, ids, flat, whole or table)
-            losses = losses[:, 0] if lists is None else lists.mean(losses)
-    losses = batch.reduce(losses, reduction if weights is None else "none")
-    return finish_loss(losses, hidden, target, weights, ignore_index, reduction)
+        losses = lists.mean(_with_margins(losses_of, values, lists.ids, hidden, whole or table))
+    return call.finish(batch.reduce(losses, call.unweighted_reduction))
 
 
 def _every_class_drawn(
-    hidden: Tensor, table: Table, target: Tensor, excluded: Tensor | None
+    hidden: Tensor, table: Table, target: Tensor, excluded: Tensor | None, smoothing: float
 ) -> Problem:
     """With each class as a stratum, sampled softmax is the full one. Its kernel holds N·V once."""
-    ids, loss = table.row_classes(), SampledSoftmax()
+    ids, loss, zeros = table.row_classes(), SampledSoftmax(), table.weight.new_zeros
     drawn = Candidates(
-        ids, table.weight.new_zeros(len(ids)), table.weight.new_zeros(len(target)), target
+        ids=ids, log_q=zeros(len(ids)), target_log_q=zeros(len(target)), replaces=target
     )
-    if excluded is not None:
-        drawn = with_removed(drawn, find_excluded(ids, excluded))
     return Problem(
         hidden=hidden,
         weight=table.weight,
         bias=table.bias,
         transform=table.transform,
         target=target,
-        candidates=drawn,
+        candidates=drawn if excluded is None else with_removed(drawn, find_excluded(ids, excluded)),
         loss=loss,
         formula=fused_formula(loss),
         ignore_index=NO_CLASS,
         reduction="none",
+        label_smoothing=smoothing,
+        num_classes=table.num_classes,
     )
 
 

@@ -4,8 +4,8 @@ The loss is that of both lists joined. Where the formula allows, a shared draw k
 products, and the example's own candidates are added to their result.
 """
 
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,12 +14,12 @@ from torch.nn import functional as F
 from fewmax._core.catalogue.retired import without_retired
 from fewmax._core.class_lists import (
     NO_CLASS,
+    as_lists,
     find_excluded,
     with_removed,
     with_replaced,
     without_targets,
 )
-from fewmax._core.tables import Table
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import OwnCandidates, Problem
 from fewmax._kernels.reference.backend import Backend
@@ -30,15 +30,16 @@ from fewmax.losses.base import fused_formula
 PARTITION = ImportanceSampling()  # its loss is log Ẑ − s(t)
 
 
-class ClassLists(NamedTuple):
+@dataclass(kw_only=True, eq=False)
+class ClassLists:
     """A call's `include` and `exclude`, as (N, any length) with NO_CLASS for padding."""
 
     included: Tensor | None = None
     excluded: Tensor | None = None
 
 
-def with_lists(problem: Problem, table: Table, lists: ClassLists) -> Problem:
-    """Apply the lists and the table's retired classes to a plain draw."""
+def with_lists(problem: Problem, retired: Tensor | None, lists: ClassLists) -> Problem:
+    """Apply the lists and the retired classes to a plain draw."""
     drawn, target, loss = problem.candidates, problem.target, problem.loss
     smooths = isinstance(loss, SampledSoftmax) and loss.remove_hits is None
     if lists.included is not None or (smooths and problem.label_smoothing > 0):
@@ -46,8 +47,8 @@ def with_lists(problem: Problem, table: Table, lists: ClassLists) -> Problem:
     if lists.excluded is not None:
         excluded = without_targets(lists.excluded, target)
         drawn = with_removed(drawn, find_excluded(drawn.ids, excluded))
-    if table.retired is not None:
-        drawn = without_retired(drawn, table.retired, target, problem.ignore_index)
+    if retired is not None:
+        drawn = without_retired(drawn, retired, target, problem.ignore_index)
     problem = replace(problem, candidates=drawn)
     return problem if lists.included is None else with_included(problem, lists.included)
 
@@ -76,13 +77,13 @@ def with_stratum(
 def with_included(problem: Problem, included: Tensor) -> Problem:
     """Each of `included`, (N, M) with NO_CLASS for padding, has Q = 1 and replaces itself."""
     included, target, drawn = included.sort().values, problem.target, problem.candidates
-    targets = target[:, None] if target.dim() == 1 else target
+    targets = as_lists(target)
     places = torch.searchsorted(included, targets.contiguous()).clamp(max=included.shape[1] - 1)
     places = places.where(included.gather(1, places) == targets, -1).view(target.shape)
     is_repeat = F.pad(included[:, 1:] == included[:, :-1], (1, 0))
     problem = replace(problem, candidates=with_removed(drawn, find_excluded(drawn.ids, included)))
-    certain = (drawn.log_q.new_zeros(included.shape), places, drawn.target_log_q.new_zeros(()))
-    return with_stratum(problem, included.masked_fill(is_repeat, NO_CLASS), *certain)
+    ids, zeros = included.masked_fill(is_repeat, NO_CLASS), drawn.log_q.new_zeros(included.shape)
+    return with_stratum(problem, ids, zeros, places, drawn.target_log_q.new_zeros(()))
 
 
 def joined_if_needed(problem: Problem) -> Problem:
@@ -100,13 +101,13 @@ def joined(problem: Problem) -> Problem:
     shape = (len(own.ids), k := drawn.ids.shape[-1])
     assert drawn.removed is not None
     both = Candidates(
-        torch.cat([drawn.ids.expand(shape), own.ids], 1),
-        torch.cat([drawn.log_q.expand(shape), own.log_q], 1),
-        drawn.target_log_q,
-        (k + own.replaces).where(
+        ids=torch.cat([drawn.ids.expand(shape), own.ids], 1),
+        log_q=torch.cat([drawn.log_q.expand(shape), own.log_q], 1),
+        target_log_q=drawn.target_log_q,
+        replaces=(k + own.replaces).where(
             own.replaces >= 0, 0 if drawn.replaces is None else drawn.replaces
         ),
-        torch.cat([drawn.removed, own.removed], 1),
+        removed=torch.cat([drawn.removed, own.removed], 1),
     )
     return replace(problem, candidates=both, own=None)
 

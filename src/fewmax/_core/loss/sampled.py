@@ -1,4 +1,4 @@
-"""Check the arguments of a sampled loss, and build its flat `Problem`."""
+"""The sampled loss: build the `Problem` of a call and a draw, and hand it to a back end."""
 
 import math
 
@@ -7,116 +7,107 @@ from torch import Tensor
 
 from fewmax._checks import as_ids, check_device
 from fewmax._core.catalogue.retired import is_retired
-from fewmax._core.class_lists import (
-    NO_CLASS,
-    find_excluded,
-    flatten_lists,
-    without_targets,
-)
-from fewmax._core.loss.own_candidates import ClassLists, joined_if_needed, with_lists
-from fewmax._core.options import check_margin, check_smoothing, with_target_weights
-from fewmax._core.screening.draw import screened
-from fewmax._core.shapes import flatten_hidden, flatten_target
-from fewmax._core.tables import Table
+from fewmax._core.class_lists import NO_CLASS, find_excluded, without_targets
+from fewmax._core.loss.adaptive import PendingDraw
+from fewmax._core.loss.call import Call, check_smoothing
+from fewmax._core.loss.own_candidates import ClassLists, joined_if_needed, single_loss, with_lists
+from fewmax._core.loss.target_lists import list_loss
+from fewmax._core.scores import Scores
+from fewmax._kernels import backends
 from fewmax._kernels.problem import Problem
 from fewmax.candidates import Candidates
 from fewmax.losses.base import SampledLoss, fused_formula
-from fewmax.samplers.hard_negatives import BaseDraw
 
 
-def make_problem(
-    hidden: Tensor,
-    table: Table,
-    given: Tensor,
+def sampled_loss(
+    scores: Scores,
+    call: Call,
     candidates: Candidates,
     loss: SampledLoss,
-    log_z: Tensor | float | None,
-    include: Tensor | None,
-    exclude: Tensor | None,
-    ignore_index: int,
-    reduction: str,
-    target_weights: Tensor | None = None,
-    label_smoothing: float = 0.0,
-    backend: str = "auto",
-) -> Problem:
-    """Its ids are still classes: `table.with_rows` makes them row numbers."""
-    flat, target = flatten_hidden(hidden, table.weight), flatten_target(given, hidden, ignore_index)
-    check_smoothing(label_smoothing, loss, is_screened := isinstance(candidates, BaseDraw))
-    check_margin(table.transform, target, loss)
-    if target_weights is not None:
-        soft = (target_weights, given, target, hidden, loss, ignore_index)
-        target, target_weights = with_target_weights(*soft)
-    if include is not None and loss.omits_log_q:
-        raise ValueError(
-            f"{loss!r} is corrected by a Q that all examples share, so takes no include="
-        )
-    included = excluded = None
-    if exclude is not None:
-        excluded = flatten_lists("exclude", exclude, hidden, table.num_classes, ignore_index)
-    if include is not None:
-        included = flatten_lists("include", include, hidden, table.num_classes, ignore_index)
-        included = _still_wanted(included, excluded, target, table) if included.shape[1] else None
+    log_z: Tensor | float | None = None,
+) -> Tensor:
+    """Without `log_z`, a loss that learns it takes that of `scores`."""
+    table = scores.table
+    check_smoothing(call.label_smoothing, loss, isinstance(candidates, PendingDraw))
+    if log_z is None and isinstance(loss.log_z, str) and scores.log_z_bias is not None:
+        log_z = scores.log_z(call.hidden)
     problem = Problem(
-        hidden=flat,
+        hidden=call.hidden,
         weight=table.weight,
         bias=table.bias,
-        log_z=_flatten_log_z(log_z, loss, hidden),
-        target=target,
-        candidates=_flatten_candidates(candidates, hidden, given, target),
+        log_z=_flat_log_z(log_z, loss, call),
+        target=call.target,
+        candidates=_flat_candidates(candidates, call),
         loss=loss,
         formula=fused_formula(loss),
         sparse=table.sparse,
-        ignore_index=ignore_index,
-        reduction=reduction,
+        ignore_index=call.ignore_index,
+        reduction=call.unweighted_reduction,
         transform=table.transform,
-        target_weights=target_weights,
-        label_smoothing=label_smoothing,
+        target_weights=call.target_weights,
+        label_smoothing=call.label_smoothing,
         num_classes=table.num_classes - table.num_retired,
     )
-    if is_screened:
-        assert isinstance(candidates, BaseDraw)
-        lists = ClassLists(included, excluded)
-        problem = screened(problem, candidates, table, lists, backend)
+    lists = ClassLists(included=_included(call, loss, table.retired), excluded=call.excluded)
+    if isinstance(candidates, PendingDraw):
+        problem = candidates.complete(problem, scores, lists)
     else:
-        problem = with_lists(problem, table, ClassLists(included, excluded))
-    return problem if problem.own is None else joined_if_needed(problem)
+        problem = with_lists(problem, table.retired, lists)
+    problem = table.with_rows(problem if problem.own is None else joined_if_needed(problem))
+
+    backend, has_lists = backends.select(call.hidden, scores.backend), problem.target.dim() > 1
+    if has_lists or problem.own is not None:
+        backend = backend.for_several_reads(problem)
+    losses = list_loss(backend, problem) if has_lists else single_loss(backend, problem)
+    if problem.kept is not None and losses.grad_fn is not None:  # it lives as long as the graph
+        losses.grad_fn.metadata["fewmax"] = problem.kept  # type: ignore[index]
+    return call.finish(losses)
 
 
-def _still_wanted(
-    included: Tensor, excluded: Tensor | None, target: Tensor, table: Table
-) -> Tensor:
-    if excluded is not None:
-        excluded = without_targets(excluded, target)
+def _included(call: Call, loss: SampledLoss, retired: Tensor | None) -> Tensor | None:
+    """The included classes that are neither excluded nor retired."""
+    if call.included is not None and loss.omits_log_q:
+        raise ValueError(
+            f"{loss!r} is corrected by a Q that all examples share, so takes no include="
+        )
+    if (included := call.included) is None or not included.shape[1]:
+        return None
+    if call.excluded is not None:
+        excluded = without_targets(call.excluded, call.target)
         included = included.masked_fill(find_excluded(included, excluded), NO_CLASS)
-    if table.retired is not None:
-        included = included.masked_fill(is_retired(included, table.retired), NO_CLASS)
+    if retired is not None:
+        included = included.masked_fill(is_retired(included, retired), NO_CLASS)
     return included
 
 
-def _per_example(name: str, values: Tensor, hidden: Tensor, *tail: int) -> Tensor:
+def _per_example(name: str, values: Tensor, call: Call, *tail: int) -> Tensor:
     """Check that `values` has an entry for each example, and flatten it to (N, *tail)."""
-    check_device(name, values, hidden)
-    shape = hidden.shape[:-1]
-    flat_shape = (math.prod(shape), *tail)
+    check_device(name, values, call.hidden)
+    shape, flat_shape = (*call.batch_shape, *tail), (call.hidden.shape[0], *tail)
     if values.shape == flat_shape:
         return values
-    if values.shape != (*shape, *tail):
-        raise ValueError(f"{name} has shape {tuple(values.shape)}; expected {(*shape, *tail)}")
+    if values.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(values.shape)}; expected {shape}")
     return values.reshape(flat_shape)
 
 
-def _flatten_candidates(
-    candidates: Candidates, hidden: Tensor, given: Tensor, target: Tensor
-) -> Candidates:
-    """For the `given` targets, whose flat form is `target`."""
-    ids, log_q = as_ids("candidates.ids", candidates.ids), candidates.log_q
+def _per_target(name: str, values: Tensor, call: Call) -> Tensor:
+    target, shape = call.target, call.target_shape
+    if values.shape == shape == target.shape and values.device == target.device:
+        return values
+    values = _per_example(name, values, call, *shape[len(call.batch_shape) :])
+    return values.view(target.shape) if math.prod(shape) else values.new_zeros(target.shape)
+
+
+def _flat_candidates(candidates: Candidates, call: Call) -> Candidates:
+    ids, log_q, target = as_ids("candidates.ids", candidates.ids), candidates.log_q, call.target
     if ids.dim() == 0 or log_q.shape != ids.shape:
         raise ValueError(
             "candidates.ids and candidates.log_q must both be (k,) or both (N, k); "
             f"got {tuple(ids.shape)} and {tuple(log_q.shape)}"
         )
-    check_device("candidates.ids", ids, hidden)
-    check_device("candidates.log_q", log_q, hidden)
+    check_device("candidates.ids", ids, call.hidden)
+    check_device("candidates.log_q", log_q, call.hidden)
     k, replaces, removed = ids.shape[-1], candidates.replaces, candidates.removed
     if removed is not None and removed.dtype != torch.bool:
         raise TypeError(f"candidates.removed must hold booleans, not {removed.dtype}")
@@ -125,28 +116,22 @@ def _flatten_candidates(
         ids, log_q = ids[:: target.shape[1]], log_q[:: target.shape[1]]
     if target.dim() > 1 and removed is not None and removed.shape == (target.numel(), k):
         removed = removed.reshape(*target.shape, k).any(1)
-
-    def per_target(name: str, values: Tensor) -> Tensor:
-        if values.shape == given.shape == target.shape and values.device == target.device:
-            return values
-        values = _per_example(name, values, hidden, *given.shape[hidden.dim() - 1 :])
-        return values.view(target.shape) if given.numel() else values.new_zeros(target.shape)
-
     if ids.dim() > 1:
-        log_q = _per_example("candidates.ids", log_q, hidden, k)
+        log_q = _per_example("candidates.ids", log_q, call, k)
         ids = ids.reshape(log_q.shape)
     if replaces is not None:
-        replaces = per_target("candidates.replaces", as_ids("candidates.replaces", replaces))
+        replaces = _per_target("candidates.replaces", as_ids("candidates.replaces", replaces), call)
     if removed is not None:
-        removed = _per_example("candidates.removed", removed, hidden, k)
-    target_log_q = per_target("candidates.target_log_q", candidates.target_log_q)
-    return Candidates(ids, log_q, target_log_q, replaces, removed)
+        removed = _per_example("candidates.removed", removed, call, k)
+    target_log_q = _per_target("candidates.target_log_q", candidates.target_log_q, call)
+    return Candidates(
+        ids=ids, log_q=log_q, target_log_q=target_log_q, replaces=replaces, removed=removed
+    )
 
 
-def _flatten_log_z(
-    log_z: Tensor | float | None, loss: SampledLoss, hidden: Tensor
-) -> Tensor | None:
+def _flat_log_z(log_z: Tensor | float | None, loss: SampledLoss, call: Call) -> Tensor | None:
     """log Z for each example, or None where there is nothing to subtract."""
+    hidden = call.hidden
     if log_z is None:
         if isinstance(loss.log_z, str):
             raise ValueError(f"{loss!r} learns its log Z: pass the current value as log_z=")
@@ -158,5 +143,5 @@ def _flatten_log_z(
     if not isinstance(log_z, Tensor):
         log_z = hidden.new_full((), log_z, dtype=torch.promote_types(hidden.dtype, torch.float32))
     if log_z.numel() == 1:
-        return log_z.to(hidden.device).reshape(1).expand(math.prod(hidden.shape[:-1]))
-    return _per_example("log_z", log_z, hidden)
+        return log_z.to(hidden.device).reshape(1).expand(hidden.shape[0])
+    return _per_example("log_z", log_z, call)

@@ -71,8 +71,13 @@ class TargetLists(Batch):
 def list_loss(backend: Backend, problem: Problem) -> Tensor:
     """For `target` (N, T), and candidates whose per-target fields are (N, T)."""
     drawn, reduction = problem.candidates, problem.reduction
-    weights = (problem.target_weights, problem.num_uniform > 0)
-    lists = TargetLists(problem.target, len(problem.weight), problem.ignore_index, *weights)
+    lists = TargetLists(
+        problem.target,
+        len(problem.weight),
+        problem.ignore_index,
+        problem.target_weights,
+        is_normalized=problem.num_uniform > 0,
+    )
     replaces = None if drawn.replaces is None else lists.fill(drawn.replaces)
     drawn = replace(drawn, target_log_q=lists.fill(drawn.target_log_q), replaces=replaces)
     own = problem.own and replace(problem.own, replaces=lists.fill(problem.own.replaces))
@@ -120,8 +125,8 @@ def _logistic(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor:
     scores = backend.paired_scores(problem, ids)
     scores = (scores if problem.log_z is None else scores - problem.log_z[:, None]).flatten()
     log_q = drawn.target_log_q.flatten().to(scores.dtype)
-    no_draw, no_scores = Candidates(ids.new_empty(0), log_q[:0], log_q), scores[:, None][:, :0]
-    own = problem.evaluate(scores, no_scores, ids.flatten(), no_draw).view_as(ids)
+    no_draw = Candidates(ids=ids.new_empty(0), log_q=log_q[:0], target_log_q=log_q)
+    own = problem.evaluate(scores, scores[:, None][:, :0], ids.flatten(), no_draw).view_as(ids)
     noise = first - own[:, 0]
     return noise + lists.sum(own) if is_multi_label else lists.mean(noise[:, None] + own)
 
@@ -174,7 +179,10 @@ def _estimates(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor
         plain = replace(problem, candidates=base, own=None, damps_missed=False)
         shared = _for_first_target(backend, plain, lists)
         drawn = Candidates(
-            problem.own.ids, problem.own.log_q, base.target_log_q, None, problem.own.removed
+            ids=problem.own.ids,
+            log_q=problem.own.log_q,
+            target_log_q=base.target_log_q,
+            removed=problem.own.removed,
         )
     every, count = torch.cat([ids, drawn.ids], 1), ids.shape[1]
     if problem.has_margin:
@@ -230,11 +238,11 @@ def _pair_by_pair(backend: Backend, problem: Problem, lists: TargetLists) -> Ten
         log_z=None if problem.log_z is None else repeat(problem.log_z),
         target=lists.ids.masked_fill(~lists.present, NO_CLASS).flatten(),
         candidates=Candidates(
-            repeat(drawn.ids) if drawn.ids.dim() > 1 else drawn.ids,
-            repeat(drawn.log_q) if drawn.ids.dim() > 1 else drawn.log_q,
-            drawn.target_log_q.flatten(),
-            None if drawn.replaces is None else drawn.replaces.flatten(),
-            None if drawn.removed is None else repeat(drawn.removed),
+            ids=repeat(drawn.ids) if drawn.ids.dim() > 1 else drawn.ids,
+            log_q=repeat(drawn.log_q) if drawn.ids.dim() > 1 else drawn.log_q,
+            target_log_q=drawn.target_log_q.flatten(),
+            replaces=None if drawn.replaces is None else drawn.replaces.flatten(),
+            removed=None if drawn.removed is None else repeat(drawn.removed),
         ),
     )
     return lists.mean(single_loss(backend, pairs).view_as(lists.ids))

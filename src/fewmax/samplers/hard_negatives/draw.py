@@ -1,7 +1,9 @@
-"""Give a problem its screened candidates, in place of the base draw that it came with."""
+"""Give a problem its screened candidates, in place of or beside the base sampler's draw."""
 
+import weakref
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,16 +14,15 @@ from fewmax._compat import backward_pass_id, never_compiled
 from fewmax._core.catalogue.retired import is_retired
 from fewmax._core.class_lists import (
     NO_CLASS,
+    as_lists,
     find_excluded,
     with_removed,
     with_replaced,
     without_targets,
 )
+from fewmax._core.loss.adaptive import PendingDraw, check_adaptive
 from fewmax._core.loss.own_candidates import ClassLists, with_included, with_lists, with_stratum
-from fewmax._core.screening import pools, upkeep
-from fewmax._core.screening.plan import Route, check_loss, choose_route
-from fewmax._core.screening.pools import Drawn, Request
-from fewmax._core.screening.recomputation import earlier_draw
+from fewmax._core.scores import Scores
 from fewmax._core.tables import Table
 from fewmax._kernels import backends
 from fewmax._kernels.problem import KeptDraw, Problem
@@ -31,42 +32,55 @@ from fewmax.candidates import Candidates
 from fewmax.losses import ImportanceSampling, SampledSoftmax
 from fewmax.losses.base import fused_formula
 from fewmax.samplers.base import LOCK, random_integers
-from fewmax.samplers.cluster_tree import Level
-from fewmax.samplers.hard_negatives import BaseDraw
+from fewmax.samplers.hard_negatives import pools, upkeep
+from fewmax.samplers.hard_negatives.cluster_tree import ClusterTree, Level
+from fewmax.samplers.hard_negatives.pools import Drawn, Request
+from fewmax.samplers.hard_negatives.routes import scans_clusters, takes_exact_loss
 
 NUM_HARD, NUM_HARD_WITH_CLUSTERS = 32, 16
 FEWEST_FROM_A_SHARD = 8
 PROBES = 8  # clusters that an example scans
 NUM_UNIFORM = 4  # targets that stand for the uniform part of a smoothed label
+# The draws from clusters whose loss still has its autograd graph, by their `id`.
+_kept_draws: "weakref.WeakValueDictionary[int, KeptDraw]" = weakref.WeakValueDictionary()
 
 
-def screened(
-    problem: Problem, draw: BaseDraw, table: Table, lists: ClassLists, backend: str
-) -> Problem:
-    sampler, hidden = draw.sampler, problem.hidden
-    check_loss(problem.loss)
+@dataclass(frozen=True, eq=False, kw_only=True)
+class ScreenedDraw(PendingDraw):
+    """The base sampler's draw, with what screening needs of the `HardNegatives` that made it."""
+
+    sampler: Any
+    tree_for: Callable[[Tensor], ClusterTree] | None  # from a weight. None scans every class
+    generator: torch.Generator | None
+
+    def complete(self, problem: Problem, scores: Scores, lists: ClassLists) -> Problem:
+        return _screened(problem, self, scores, lists)
+
+
+def _screened(problem: Problem, draw: ScreenedDraw, scores: Scores, lists: ClassLists) -> Problem:
+    sampler, table, hidden = draw.sampler, scores.table, problem.hidden
+    check_adaptive(problem.loss)
     if sampler.num_classes != table.num_classes:
         raise ValueError(
             f"the sampler has {sampler.num_classes} classes, but the weight has {table.num_classes}"
         )
-    route = choose_route(sampler, table, hidden, hidden.shape[0])
-    if route is Route.EXACT:
-        return with_lists(_every_class(problem, table), table, ClassLists(None, lists.excluded))
+    has_clusters = draw.tree_for is not None and scans_clusters(table, hidden)
+    if not has_clusters and takes_exact_loss(table, hidden, sampler.num_hard):
+        lists = ClassLists(included=None, excluded=lists.excluded)
+        return with_lists(_every_class(problem, table), table.retired, lists)
     problem = replace(problem, is_screened=True)
     if lists.excluded is not None and not _is_estimate(problem):
-        lists = lists._replace(excluded=without_targets(lists.excluded, problem.target))
-    if route is Route.CLUSTERS and _is_estimate(problem):
+        lists = replace(lists, excluded=without_targets(lists.excluded, problem.target))
+    if has_clusters and _is_estimate(problem):
         problem = _with_chances_of_targets(problem)
     if problem.label_smoothing > 0:
         problem = _with_uniform_targets(problem, draw, table, lists.excluded)
     seed = random_integers((), hidden.device, draw.generator)
-    if route is Route.CLUSTERS:
-        return _with_clusters(problem, draw, table, lists, seed, backend)
+    if has_clusters:
+        return _with_clusters(problem, draw, scores, lists, seed)
     count = _count_for_shard(sampler.num_hard or NUM_HARD, table)
     request = _request(problem, table, lists)
-    drawn = _on_shards(
-        table, request, lambda own: pools.from_table(table, own, count, seed, backend)
-    )
+    drawn = _on_shards(table, request, lambda part: pools.from_table(scores, part, count, seed))
     return _with_candidates(problem, table, drawn, lists)
 
 
@@ -79,8 +93,12 @@ def _every_class(problem: Problem, table: Table) -> Problem:
     """With each class as a stratum of its own, sampled softmax is the cross-entropy."""
     target, size = problem.target, table.num_classes
     zeros = problem.candidates.log_q.new_zeros(size + target.numel())  # one launch on a GPU
-    log_qs = zeros[:size], zeros[: target.numel()].view(target.shape)
-    drawn = Candidates(torch.arange(size, device=target.device), *log_qs, target.clamp(0, size - 1))
+    drawn = Candidates(
+        ids=torch.arange(size, device=target.device),
+        log_q=zeros[:size],
+        target_log_q=zeros[: target.numel()].view(target.shape),
+        replaces=target.clamp(0, size - 1),
+    )
     loss = SampledSoftmax() if _is_estimate(problem) else problem.loss
     return replace(problem, candidates=drawn, loss=loss, formula=fused_formula(loss))
 
@@ -94,10 +112,10 @@ def _with_chances_of_targets(problem: Problem) -> Problem:
 
 
 def _with_uniform_targets(
-    problem: Problem, draw: BaseDraw, table: Table, excluded: Tensor | None
+    problem: Problem, draw: ScreenedDraw, table: Table, excluded: Tensor | None
 ) -> Problem:
-    """Smoothing as soft targets. The candidates cannot stand for it, as they are rarely rare."""
-    target, size, smoothing = _as_lists(problem.target), table.num_classes, problem.label_smoothing
+    """Label smoothing as extra, uniform targets. Screened candidates would miss rare classes."""
+    target, size, smoothing = as_lists(problem.target), table.num_classes, problem.label_smoothing
     is_real = target != problem.ignore_index
     check_range("target", target.masked_fill(~is_real, 0), size)
     target = target.masked_fill(~is_real, NO_CLASS)
@@ -120,8 +138,8 @@ def _with_uniform_targets(
         if drawn.replaces is not None:
             strata = draw.sampler.base.draw_before_update(uniform, None, draw.generator).replaces
             assert strata is not None
-            places = torch.cat([_as_lists(drawn.replaces), strata], 1)
-    log_q = torch.cat([_as_lists(drawn.target_log_q), log_q], 1)
+            places = torch.cat([as_lists(drawn.replaces), strata], 1)
+    log_q = torch.cat([as_lists(drawn.target_log_q), log_q], 1)
     return replace(
         problem,
         target=target,
@@ -133,13 +151,9 @@ def _with_uniform_targets(
     )
 
 
-def _as_lists(target: Tensor) -> Tensor:
-    return target[:, None] if target.dim() == 1 else target
-
-
 def _known_targets(problem: Problem, table: Table) -> Tensor:
     """(N, T), padded with NO_CLASS. A target out of range is left for the loss to name."""
-    targets = _as_lists(problem.target)
+    targets = as_lists(problem.target)
     is_padding = targets == problem.ignore_index
     return targets.clamp(0, table.num_classes - 1).masked_fill(is_padding, NO_CLASS)
 
@@ -148,12 +162,14 @@ def _request(problem: Problem, table: Table, lists: ClassLists) -> Request:
     """For a scan of the whole table."""
     targets = _known_targets(problem, table)
     visits = targets.amax(1, keepdim=True) if targets.shape[1] > 1 else targets
-    skipped = [each for each in lists if each is not None]
+    skipped = [ids for ids in (lists.included, lists.excluded) if ids is not None]
     if _is_estimate(problem):
         skipped, targets = [targets, *skipped], targets[:, :0]
     skipped = skipped or [targets[:, :0]]
     joined = torch.cat(skipped, 1) if len(skipped) > 1 else skipped[0]
-    return Request(problem.hidden.detach(), visits.clamp(max=0), joined, targets)
+    return Request(
+        hidden=problem.hidden.detach(), visits=visits.clamp(max=0), skipped=joined, targets=targets
+    )
 
 
 def _count_for_shard(count: int, table: Table) -> int:
@@ -165,17 +181,25 @@ def _on_shards(table: Table, request: Request, screen: Callable[[Request], Drawn
     """Each shard draws from its own rows. Together they make one stratified draw."""
     if table.num_shards == 1:
         return screen(request)
-    ids, log_q, groups, target_log_q = table.on_shards(lambda *own: screen(Request(*own)), *request)
-    firsts = ids.shape[2] * torch.arange(len(ids), device=ids.device)[:, None, None]
-    groups, width = (groups + firsts).where(groups >= 0, groups), request.targets.shape[1]
-    ids, log_q = (each.transpose(0, 1).flatten(1) for each in (ids, log_q))
-    return Drawn(ids, log_q, groups.amax(0)[:, :width], target_log_q.sum(0)[:, :width])
+    parts = Drawn(**table.on_shards(lambda **part: vars(screen(Request(**part))), **vars(request)))
+    shards, _, count = parts.ids.shape
+    firsts = count * torch.arange(shards, device=parts.ids.device)[:, None, None]
+    groups, width = (
+        (parts.groups + firsts).where(parts.groups >= 0, parts.groups),
+        request.targets.shape[1],
+    )
+    return Drawn(
+        ids=parts.ids.transpose(0, 1).flatten(1),
+        log_q=parts.log_q.transpose(0, 1).flatten(1),
+        groups=groups.amax(0)[:, :width],
+        target_log_q=parts.target_log_q.sum(0)[:, :width],
+    )
 
 
 def _with_candidates(problem: Problem, table: Table, drawn: Drawn, lists: ClassLists) -> Problem:
     target, is_empty = problem.target, drawn.ids == NO_CLASS
     # An empty group borrows a target, or another row would get a spurious optimizer update.
-    spare = _as_lists(target)
+    spare = as_lists(target)
     if spare.shape[1] > 1:
         spare = spare.masked_fill(spare == problem.ignore_index, 0).amax(1, keepdim=True)
     ids = spare.clamp(0, table.num_classes - 1).where(is_empty, drawn.ids)
@@ -185,7 +209,10 @@ def _with_candidates(problem: Problem, table: Table, drawn: Drawn, lists: ClassL
         target_log_q = drawn.target_log_q.view(target.shape)
         groups = drawn.groups.clamp(min=0).view(target.shape)
     problem = replace(
-        problem, candidates=Candidates(ids, drawn.log_q, target_log_q, groups, is_empty)
+        problem,
+        candidates=Candidates(
+            ids=ids, log_q=drawn.log_q, target_log_q=target_log_q, replaces=groups, removed=is_empty
+        ),
     )
     return problem if lists.included is None else with_included(problem, lists.included)
 
@@ -193,30 +220,44 @@ def _with_candidates(problem: Problem, table: Table, drawn: Drawn, lists: ClassL
 @never_compiled
 @torch.no_grad()
 def _with_clusters(
-    problem: Problem, draw: BaseDraw, table: Table, lists: ClassLists, seed: Tensor, name: str
+    problem: Problem, draw: ScreenedDraw, scores: Scores, lists: ClassLists, seed: Tensor
 ) -> Problem:
-    sampler, hidden = draw.sampler, problem.hidden
-    backend, is_repeat = backends.select(hidden, name), backward_pass_id() != -1
+    assert draw.tree_for is not None
+    sampler, table, hidden = draw.sampler, scores.table, problem.hidden
+    backend, is_repeat = backends.select(hidden, scores.backend), backward_pass_id() != -1
     count = _count_for_shard(sampler.num_hard or NUM_HARD_WITH_CLUSTERS, table)
     with LOCK, without_autocast(hidden.device):
-        tree, request = sampler._tree_for(table.weight), _request(problem, table, lists)
+        tree, request = draw.tree_for(table.weight), _request(problem, table, lists)
         upkeep.fit_if_new(tree, table, backend)
         visits = tree.search(backend, hidden.float(), request.visits[:, 0] == 0, PROBES)
         drawn = _on_shards(
             table,
-            request._replace(visits=visits),
-            lambda own: pools.from_clusters(table, own, tree.levels[0], count, seed, name),
+            replace(request, visits=visits),
+            lambda part: pools.from_clusters(scores, part, tree.levels[0], count, seed),
         )
         problem = _beside_base(problem, table, drawn, lists, tree.levels[0], visits)
         if sampler.training and not is_repeat:  # last, so that no pool depends on these targets
             targets, peers = _known_targets(problem, table).flatten(), peers_of(sampler)
             targets = peers.concatenate(targets) if peers else targets  # ranks keep one tree
             upkeep.take_step(tree, table, backend, targets)
-    kept = earlier_draw(seed, problem.target) if is_repeat else None
+    kept = _earlier_draw(seed, problem.target) if is_repeat else None
     kept = kept or KeptDraw(
         seed=seed, target=problem.target, candidates=problem.candidates, own=problem.own
     )
+    _kept_draws[id(kept)] = kept
     return replace(problem, candidates=kept.candidates, own=kept.own, kept=kept)
+
+
+def _earlier_draw(seed: Tensor, target: Tensor) -> KeptDraw | None:
+    """A checkpointed function must get the same draw again, though the clusters have moved.
+
+    Checkpointing restores the random state, so the seed identifies the draw. A reentrant
+    checkpoint finds none: its first pass has no graph, and needs no match.
+    """
+    for kept in reversed(list(_kept_draws.values())):
+        if kept.seed.device == seed.device and kept.seed.equal(seed) and kept.target.equal(target):
+            return kept
+    return None
 
 
 def _beside_base(
@@ -229,9 +270,11 @@ def _beside_base(
         is_found = (nodes[..., None] == visits[:, None]).any(2).view_as(target)
         base = replace(base, target_log_q=base.target_log_q.masked_fill(is_found, 0))
     is_covered = find_excluded(clusters.node_of(base.ids.clamp(0, table.num_classes - 1)), visits)
-    problem = with_lists(replace(problem, candidates=with_replaced(base, target)), table, lists)
+    problem = with_lists(
+        replace(problem, candidates=with_replaced(base, target)), table.retired, lists
+    )
     problem = replace(problem, candidates=with_removed(problem.candidates, is_covered))
-    missing = (0, _as_lists(target).shape[1] - drawn.groups.shape[1])  # an estimate asks for none
+    missing = (0, as_lists(target).shape[1] - drawn.groups.shape[1])  # an estimate asks for none
     groups = F.pad(drawn.groups, missing, value=NO_CLASS).view(target.shape)
     if problem.own is not None:  # an included target has Q = 1, wherever it lies
         groups = groups.masked_fill(problem.own.replaces >= 0, NO_CLASS)

@@ -12,7 +12,6 @@ from fewmax._app.system import usable_memory
 from fewmax._compat import own_parameters
 from fewmax._kernels.cpu import memory
 from fewmax._kernels.reference.scores import unit_length, widen
-from fewmax.samplers import Sampler
 
 SAMPLE_ROWS, NUMBERS_AT_ONCE = 1 << 14, 1 << 22
 NOISE = 0.1  # of the old rows' spread: enough to break ties
@@ -67,20 +66,6 @@ def _on_sphere(sample: Tensor, noise: Tensor) -> Tensor:
     return rows * sample.norm(dim=1).mean()
 
 
-def sampler_for(size: int, given: Sampler | None, old: Sampler | None) -> Sampler:
-    """The `given` one, checked, or else the `old` one, resized."""
-    if given is None and old is not None:
-        try:
-            given = old.with_num_classes(size)
-        except NotImplementedError as error:
-            raise NotImplementedError(f"{error}; or pass a new one as sampler=") from None
-    if not isinstance(given, Sampler):
-        raise TypeError(f"sampler must be a sampler object; got {given!r:.80}")
-    if given.num_classes != size:
-        raise ValueError(f"the sampler has {given.num_classes} classes; expected {size}")
-    return given
-
-
 def is_smaller(saved: object, shape: tuple[int, ...]) -> bool:
     """Whether it is a table of this `shape` but for having fewer rows."""
     if not isinstance(saved, Tensor) or not saved.dim():
@@ -89,32 +74,32 @@ def is_smaller(saved: object, shape: tuple[int, ...]) -> bool:
 
 
 def loaded_into(
-    own: Tensor, saved: Tensor, typical: Tensor, cosine: bool, metadata: dict[str, Any]
+    table: Tensor, saved: Tensor, typical: Tensor, cosine: bool, metadata: dict[str, Any]
 ) -> Tensor:
-    """What a state is to hold for `own`. Unless it is to be assigned, it is `own`, filled now."""
+    """`saved`, grown to the size of `table`. Unless it will be assigned, it is built in `table`."""
     is_assigned = metadata.get("assign_to_params_buffers")
-    return with_rows(saved, len(own), typical, cosine, None if is_assigned else own.detach())
+    return with_rows(saved, len(table), typical, cosine, None if is_assigned else table.detach())
 
 
 @torch.no_grad()
 def load_fewer_rows(
-    layer: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any], *_: Any
+    layer: nn.Module, state: dict[str, Any], prefix: str, metadata: dict[str, Any]
 ) -> None:
-    """A hook that lets a tied layer load a smaller table, as its head does.
+    """Let a tied layer load a smaller table, as its head does.
 
     Only the head knows how new rows should start, so what it has already loaded stays.
     """
     bias = state.get(prefix + "bias")
     for name in ("weight", "bias"):
-        own, saved = own_parameters(layer).get(name), state.get(prefix + name)
-        if own is None or saved is None or not is_smaller(saved, own.shape):
+        table, saved = own_parameters(layer).get(name), state.get(prefix + name)
+        if table is None or saved is None or not is_smaller(saved, table.shape):
             continue
-        pairs = zip(own[: len(saved)].split(SAMPLE_ROWS), saved.split(SAMPLE_ROWS), strict=True)
-        if not own.is_meta and all(ours.equal(theirs.to(ours)) for ours, theirs in pairs):
-            state[prefix + name] = own.detach()
+        pairs = zip(table[: len(saved)].split(SAMPLE_ROWS), saved.split(SAMPLE_ROWS), strict=True)
+        if not table.is_meta and all(rows.equal(loaded.to(rows)) for rows, loaded in pairs):
+            state[prefix + name] = table.detach()
         else:
             typical = typical_rows(saved, bias)
-            state[prefix + name] = loaded_into(own, saved, typical, False, metadata)
+            state[prefix + name] = loaded_into(table, saved, typical, False, metadata)
 
 
 def replace_data(tensor: Tensor, data: Tensor, grad: Tensor | None) -> None:

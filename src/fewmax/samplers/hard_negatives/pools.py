@@ -1,22 +1,24 @@
 """Build the pool over this process's rows, scan it, and choose each example's candidates."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from fewmax._core.scores import Scores
 from fewmax._core.tables import Table
 from fewmax._kernels import backends
 from fewmax._kernels.problem import Factors
 from fewmax._kernels.reference.scores import PLAIN, ScoreTransform, without_autocast
 from fewmax._kernels.strata import NONE, Pool
-from fewmax.samplers.cluster_tree import WIDTH, Level
+from fewmax.samplers.hard_negatives.cluster_tree import WIDTH, Level
 
 TABLE_WIDTH = 256  # strata
 
 
-class Request(NamedTuple):
-    """Each has a row for every example. The lists are padded with NONE."""
+@dataclass(kw_only=True, eq=False)
+class Request:
+    """What each example asks of a scan. The lists are padded with NONE."""
 
     hidden: Tensor
     visits: Tensor  # its clusters, or the one block of the whole table. Padding has none
@@ -24,26 +26,37 @@ class Request(NamedTuple):
     targets: Tensor  # the classes whose Q it needs
 
 
-class Drawn(NamedTuple):
+@dataclass(kw_only=True, eq=False)
+class Drawn:
     ids: Tensor  # (N, m), with NONE where a group is empty
     log_q: Tensor
     groups: Tensor  # (N, T): the candidate that each target replaces, or NONE outside the pool
     target_log_q: Tensor
 
 
-def from_table(table: Table, request: Request, count: int, seed: Tensor, backend: str) -> Drawn:
+def from_table(scores: Scores, request: Request, count: int, seed: Tensor) -> Drawn:
     """The pool is every row."""
-    hidden, visits, skipped, targets = request
-    tensors = (hidden, table.weight, table.bias, _retired_rows(table), visits)
-    lists = (table.rows_of(skipped), table.rows_of(targets))
-    transform = table.transform or PLAIN
-    options = [
-        transform.scale,
-        transform.softcap or 0.0,
-        *map(float, (transform.cosine, transform.inner_bias, transform.scaled_queries)),
-    ]
+    table, transform = scores.table, scores.table.transform or PLAIN
     scan = _from_rows_operator if torch.compiler.is_compiling() else _from_rows
-    return _with_classes(table, Drawn(*scan(*tensors, *lists, seed, count, options, backend)))
+    ids, log_q, groups, target_log_q = scan(
+        hidden=request.hidden,
+        weight=table.weight,
+        bias=table.bias,
+        retired=table.retired_rows(),
+        visits=request.visits,
+        skipped=table.rows_of(request.skipped),
+        targets=table.rows_of(request.targets),
+        seed=seed,
+        count=count,
+        scale=transform.scale,
+        softcap=transform.softcap,
+        cosine=transform.cosine,
+        inner_bias=transform.inner_bias,
+        scaled_queries=transform.scaled_queries,
+        backend=scores.backend,
+    )
+    drawn = Drawn(ids=ids, log_q=log_q, groups=groups, target_log_q=target_log_q)
+    return _with_classes(table, drawn)
 
 
 def _from_rows(
@@ -56,21 +69,26 @@ def _from_rows(
     targets: Tensor,
     seed: Tensor,
     count: int,
-    options: list[float],
+    scale: float,
+    softcap: float | None,
+    cosine: bool,
+    inner_bias: bool,
+    scaled_queries: bool,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    scale, softcap, cosine, inner_bias, scaled_queries = options
+    """An operator takes only tensors and numbers."""
     transform = ScoreTransform(
         scale=scale,
-        softcap=softcap or None,
-        cosine=bool(cosine),
-        inner_bias=bool(inner_bias),
-        scaled_queries=bool(scaled_queries),
+        softcap=softcap,
+        cosine=cosine,
+        inner_bias=inner_bias,
+        scaled_queries=scaled_queries,
     )
     pool = Pool(width=TABLE_WIDTH, visits=visits, skipped=skipped, probes=targets, retired=retired)
     strata = (targets % TABLE_WIDTH).where(targets != NONE, NONE) if targets.numel() else targets
     factors = Factors(hidden=hidden, weight=weight, bias=bias, transform=transform)
-    return tuple(_screen(factors, pool, strata, count, seed, backend))  # type: ignore[return-value]
+    drawn = _screen(factors, pool, strata, count, seed, backend)
+    return drawn.ids, drawn.log_q, drawn.groups, drawn.target_log_q
 
 
 # As an operator, the kernels run inside a compiled graph.
@@ -78,19 +96,33 @@ _from_rows_operator = torch.library.custom_op("fewmax::screen", _from_rows, muta
 
 
 @_from_rows_operator.register_fake
-def _(hidden: Tensor, *arguments: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    targets, count = arguments[5], arguments[7]
+def _(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    retired: Tensor | None,
+    visits: Tensor,
+    skipped: Tensor,
+    targets: Tensor,
+    seed: Tensor,
+    count: int,
+    *options: object,
+) -> tuple[Tensor, ...]:
     shapes = ((hidden.shape[0], count), targets.shape)
     kinds = (torch.long, torch.float32)
-    return tuple(hidden.new_empty(shape, dtype=kind) for shape in shapes for kind in kinds)  # type: ignore
+    return tuple(hidden.new_empty(shape, dtype=kind) for shape in shapes for kind in kinds)
 
 
 def from_clusters(
-    table: Table, request: Request, clusters: Level, count: int, seed: Tensor, backend: str
+    scores: Scores, request: Request, clusters: Level, count: int, seed: Tensor
 ) -> Drawn:
     """The pool is the example's clusters."""
-    hidden, visits, skipped, targets = request
-    members, retired = clusters.members, _retired_rows(table)
+    table, visits, targets, members = (
+        scores.table,
+        request.visits,
+        request.targets,
+        clusters.members,
+    )
     if table.num_shards > 1:  # only the visited clusters are read
         visited, members = visits.clamp(min=0).unique(), torch.empty_like(members)
         members[visited] = table.rows_of(clusters.members[visited].long()).int()
@@ -99,17 +131,17 @@ def from_clusters(
         width=WIDTH,
         members=members,
         visits=visits,
-        skipped=clusters.slots[skipped].long(),
+        skipped=clusters.slots[request.skipped].long(),
         probes=probes,
-        retired=retired,
+        retired=table.retired_rows(),
     )
     is_there = ((probes // clusters.capacity)[..., None] == visits[:, None]).byte()
     strata = is_there.argmax(2) * WIDTH + probes % WIDTH
     strata = strata.where(is_there.amax(2).bool() & (probes != NONE), NONE)
     factors = Factors(
-        hidden=hidden, weight=table.weight, bias=table.bias, transform=table.transform
+        hidden=request.hidden, weight=table.weight, bias=table.bias, transform=table.transform
     )
-    return _with_classes(table, _screen(factors, pool, strata, count, seed, backend))
+    return _with_classes(table, _screen(factors, pool, strata, count, seed, scores.backend))
 
 
 def _screen(
@@ -120,27 +152,21 @@ def _screen(
     with without_autocast(seed.device):
         winners, probed = backend.scan(factors, pool, seed)
         chosen = backend.choose(winners, count, strata, seed)
-    ids, log_q, groups, log_scales = chosen.ids, chosen.log_q, chosen.groups, chosen.log_scales
-    if not strata.numel():
-        return Drawn(ids, log_q.float(), groups, log_scales.float())
-    # A masked target has û = 0. Any finite Q then leaves its loss as large as its score is low.
-    target_log_q = (probed - log_scales).nan_to_num(torch.nan, 0, 0)
-    is_outside = strata == NONE
+    groups, target_log_q = chosen.groups, chosen.log_scales
+    if strata.numel():
+        # A masked target has û = 0. Any finite Q then leaves its loss as large as its score is low.
+        target_log_q = (probed - chosen.log_scales).nan_to_num(torch.nan, 0, 0)
+        is_outside = strata == NONE
+        groups, target_log_q = (
+            groups.masked_fill(is_outside, NONE),
+            target_log_q.masked_fill(is_outside, 0),
+        )
     return Drawn(
-        ids,
-        log_q.float(),
-        groups.masked_fill(is_outside, NONE),
-        target_log_q.masked_fill(is_outside, 0).float(),
+        ids=chosen.ids, log_q=chosen.log_q.float(), groups=groups, target_log_q=target_log_q.float()
     )
-
-
-def _retired_rows(table: Table) -> Tensor | None:
-    if table.retired is None or (classes := table.shard_classes()) is None:
-        return table.retired
-    return table.retired[classes]
 
 
 def _with_classes(table: Table, drawn: Drawn) -> Drawn:
     if (classes := table.shard_classes()) is None:
         return drawn
-    return drawn._replace(ids=classes[drawn.ids].where(drawn.ids != NONE, NONE))
+    return replace(drawn, ids=classes[drawn.ids].where(drawn.ids != NONE, NONE))

@@ -1,19 +1,19 @@
 """Sharing another layer's parameters: which layers allow it, and what if they replace one."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NoReturn, Self
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from fewmax._compat import forward_hooks, own_parameters
-from fewmax._core.growth import load_fewer_rows
 from fewmax._heads.base import HeadBase
 from fewmax._kernels.reference.scores import without_autocast
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Tie:
     """Holds the layer's dict of parameters, which is copied and pickled along with either side."""
 
@@ -21,16 +21,6 @@ class Tie:
     name: str
     shared: nn.Parameter | None
     layer: nn.Module | None = None
-
-    @classmethod
-    def to(cls, layer: object, *names: str) -> tuple[Self, ...]:
-        ties = []
-        for part in layer.modules() if isinstance(layer, nn.Module) else ():
-            own = own_parameters(part)
-            if shared := [name for name in names if own.get(name, False) is getattr(layer, name)]:
-                part.register_load_state_dict_pre_hook(load_fewer_rows)
-                ties += [cls(own, name, own[name], part) for name in shared]
-        return tuple(ties)
 
     def follow(self, head: nn.Module) -> None:
         """Take the layer's new parameter, unless the head has been given another of its own."""
@@ -43,6 +33,23 @@ class Tie:
                 "pruning or a parametrization; use functional.sampled_loss on the computed one"
             )
         self.shared = own_parameters(head)[self.name] = theirs
+
+    def report_size(self, weight: Tensor) -> None:
+        """Tell the layer how many rows the head's `weight` has now."""
+        for name in ("num_embeddings", "out_features"):
+            if self.shared is weight and name in getattr(self.layer, "__dict__", ()):
+                setattr(self.layer, name, len(weight))
+
+
+def ties_to(layer: object, names: tuple[str, ...], load_hook: Callable[..., None]) -> list[Tie]:
+    """Whichever part of the layer owns the parameters gets `load_hook` too."""
+    ties = []
+    for part in layer.modules() if isinstance(layer, nn.Module) else ():
+        held = own_parameters(part)
+        if shared := [name for name in names if held.get(name, False) is getattr(layer, name)]:
+            part.register_load_state_dict_pre_hook(load_hook)
+            ties += [Tie(parameters=held, name=n, shared=held[n], layer=part) for n in shared]
+    return ties
 
 
 def check_linear(layer: nn.Linear) -> None:

@@ -29,8 +29,16 @@ BEAM, CHOICES = 8, 4
 TOP_WIDTH = 64
 SHARPNESS = 2000.0  # cosines times this leave the scan's draws no choice but the best
 RECENTRINGS = 16  # of each node in a sweep, since a cluster's rows move together
-RECENT = 4096  # targets. Their rows have just moved the most, so they are refreshed out of turn
+RECENT = 4096  # targets whose rows are refreshed early, since they have just moved the most
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+# The keys of a tree's state, and the number of dimensions of each tensor.
+STATE_KEYS = {
+    "cluster_slots": 1,
+    "parent_slots": 1,
+    "cluster_centroids": 2,
+    "cluster_progress": 0,
+    "cluster_queue": 1,
+}
 
 
 class Vectors(NamedTuple):
@@ -79,7 +87,7 @@ class Level:
 
     def move(self, items: Tensor, choices: Tensor) -> None:
         """Each of the distinct `items` goes to its first choice with room, or else stays."""
-        if can_read(items):  # most are at home, and here it costs nothing to pick the rest
+        if can_read(items):  # most items stay, and a CPU can drop those for free
             is_away = choices[:, 0] != self.node_of(items)
             items, choices = items[is_away], choices[is_away]
         old = self.slots[items].long()
@@ -153,6 +161,33 @@ class ClusterTree:
         progress = torch.zeros((), dtype=torch.long, device=device)
         return cls(levels, progress, progress.new_full((RECENT,), NONE))
 
+    @classmethod
+    def from_state(cls, state: dict[str, Tensor], num_classes: int) -> "ClusterTree":
+        """The state may be of any number of classes: clusters and levels are cut or added."""
+        classes, centroids = state["cluster_slots"], state["cluster_centroids"]
+        sizes = [count for count, _ in layout(len(classes))]
+        all_slots = torch.cat([classes, state["parent_slots"]]).split([len(classes), *sizes[:-1]])
+        saved = zip(all_slots, centroids.split(sizes), strict=True)
+        levels, items = [], num_classes
+        for count, size in layout(num_classes):
+            slots, means = next(saved, (classes[:0], centroids[:0]))
+            slots = F.pad(slots, (0, items - len(slots)), value=NONE)
+            levels.append(Level(slots, F.pad(means.float(), (0, 0, 0, count - len(means))), size))
+            items = count
+        recent = state["cluster_queue"].long()
+        recent = recent.where((recent >= 0) & (recent < num_classes), NONE)
+        return cls(levels, state["cluster_progress"].long().clamp(min=0), recent)
+
+    def state(self) -> dict[str, Tensor]:
+        classes, *upper = (level.slots[:-1] for level in self.levels)
+        return {
+            "cluster_slots": classes.clone(),
+            "parent_slots": torch.cat([classes[:0], *upper]),
+            "cluster_centroids": torch.cat([level.centroids for level in self.levels]),
+            "cluster_progress": self.progress.clone(),
+            "cluster_queue": self.recent.clone(),
+        }
+
     def search(
         self, backend: Backend, queries: Tensor, wanted: Tensor, count: int, level: int = 0
     ) -> Tensor:
@@ -189,8 +224,17 @@ class ClusterTree:
             belongs = queries.any(1)
             level.remove(items.where(~belongs, NONE))
             level.move(items, self.search(backend, queries, belongs, CHOICES, index))
-            # Upper levels get more than their share: a misplaced node hides all its classes.
+            # Refresh upper levels more often: a misplaced node makes its classes unreachable.
             start, count = start // 4, math.ceil(count / 4)
+
+
+def is_whole_state(state: dict[str, Tensor]) -> bool:
+    if {key: value.dim() for key, value in state.items()} != STATE_KEYS:
+        return False
+    sizes = [count for count, _ in layout(len(state["cluster_slots"]))]
+    lengths = {"parent_slots": sum(sizes[:-1]), "cluster_centroids": sum(sizes)}
+    lengths["cluster_queue"] = RECENT
+    return sizes[0] > 0 and all(len(state[key]) == length for key, length in lengths.items())
 
 
 def _without_repeats(items: Tensor) -> Tensor:

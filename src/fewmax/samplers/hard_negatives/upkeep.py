@@ -10,9 +10,15 @@ from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import without_autocast
 from fewmax._kernels.strata import NONE
 from fewmax.samplers.base import lookup
-from fewmax.samplers.cluster_tree import RECENT, ClusterTree, Vectors, in_turn, row_sums
+from fewmax.samplers.hard_negatives.cluster_tree import (
+    RECENT,
+    ClusterTree,
+    Vectors,
+    in_turn,
+    row_sums,
+)
 
-FITTING_TURNS, MOST_A_TURN = 16, 16_384  # of a sweep, at least, and the classes of each
+MIN_TURNS, MAX_CLASSES_A_TURN = 16, 16_384  # a sweep over all classes is taken in turns
 FIRST_SWEEPS, MOST_FIRST_FITTED = 3, 1 << 22  # the rest of a larger table joins during training
 CENTRE_ROWS = 256
 
@@ -20,7 +26,7 @@ CENTRE_ROWS = 256
 @torch.no_grad()
 def fit_clusters(tree: ClusterTree, table: Table, backend: Backend, classes: int) -> None:
     """Refresh that many classes at once, which may be several sweeps."""
-    count = min(MOST_A_TURN, math.ceil(table.num_classes / FITTING_TURNS))
+    count = min(MAX_CLASSES_A_TURN, math.ceil(table.num_classes / MIN_TURNS))
     with without_autocast(table.weight.device):
         rows = _centred_rows(table)
         for _ in range(math.ceil(classes / count)):
@@ -44,13 +50,13 @@ def take_step(tree: ClusterTree, table: Table, backend: Backend, targets: Tensor
 
 
 def _centred_rows(table: Table) -> Vectors:
-    """What all rows share changes no ranking, and would make their directions alike."""
+    """The rows less their mean, which changes no ranking and would make all directions alike."""
 
     def sums(ids: Tensor) -> Tensor:
         if table.retired is not None:
             ids = ids.masked_fill(lookup(table.retired, ids.clamp(min=0)), NONE)
-        own = row_sums(table.weight, table.rows_of(ids)).nan_to_num_(0, 0, 0)
-        return table.sum_of_shards(own).sub_((ids != NONE).sum(1, keepdim=True) * centre)
+        local = row_sums(table.weight, table.rows_of(ids)).nan_to_num_(0, 0, 0)
+        return table.sum_of_shards(local).sub_((ids != NONE).sum(1, keepdim=True) * centre)
 
     centre = table.weight.new_zeros((), dtype=torch.float32)
     sample = in_turn(centre.long(), CENTRE_ROWS, table.num_classes)

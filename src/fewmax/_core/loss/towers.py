@@ -60,8 +60,8 @@ class RowFinder:
             assert_on_device(~missing.any(), f"fewmax: a {name} has no vector")
         elif not missing.is_meta and missing.any():
             first = int(classes[missing][0])
-            mend = "Encode it too, and pass the classes of all vectors as ids="
+            remedy = "Encode it too, and pass the classes of all vectors as ids="
             raise ValueError(
-                f"{name} {first} has no vector. {PADDING_HINT if first == -100 else mend}"
+                f"{name} {first} has no vector. {PADDING_HINT if first == -100 else remedy}"
             )
         return rows.clamp(min=0)

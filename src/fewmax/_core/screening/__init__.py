@@ -1,1 +1,0 @@
-"""Screening: draw each example's negatives from rough scores of a wide pool of classes."""

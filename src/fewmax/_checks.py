@@ -75,6 +75,14 @@ def is_checked_on_device(tensor: Tensor) -> bool:
     return tensor.is_cuda or (tensor.is_cpu and not can_read(tensor))
 
 
+def check_holds(condition: Tensor, message: str) -> None:
+    """Raise a `ValueError` unless it is true. CUDA asserts it without synchronising."""
+    if is_checked_on_device(condition):
+        assert_on_device(condition, f"fewmax: {message}")
+    elif not condition.is_meta and not condition:
+        raise ValueError(message)
+
+
 def check_range(name: str, ids: Tensor, limit: int) -> None:
     """Raise unless 0 <= ids < limit. CUDA asserts it without synchronising."""
     if is_checked_on_device(ids):

@@ -14,6 +14,7 @@ from fewmax._core.tables import ComputedTable
 from fewmax._heads import resizing, retiring
 from fewmax._heads.base import HeadBase, create_log_z, device_of_head, start_log_z
 from fewmax._heads.state import add_to_state, loading
+from fewmax._torch_hooks.model_tables import HeadTables, head_tables
 from fewmax.candidates import Candidates
 from fewmax.head import Head, head_on
 from fewmax.losses import ExhaustiveLoss, SampledLoss
@@ -185,3 +186,7 @@ class EncodedHead(Head):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__class__ = Head  # type: ignore[assignment]
         self.__setstate__(state | {"is_encoded": True})
+
+
+# It has no table, but DDP must still link it to the other ranks.
+head_tables.register(TwoTowerHead, lambda _: HeadTables())

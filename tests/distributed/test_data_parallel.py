@@ -189,3 +189,15 @@ def test_mistakes_are_named():
     if SIZE > 1:
         with pytest.raises(ValueError, match="weight must have one size on all ranks"):
             DataParallel(nn.Embedding(5 + dist.get_rank(), 2, sparse=True, device=DEVICE))
+
+
+def test_a_two_tower_heads_mean_is_that_of_the_whole_batch():
+    whole = fewmax.TwoTowerHead(DIM, CLASSES, nn.Embedding(CLASSES, DIM)).to(DEVICE)
+    wrapped = DataParallel(copy.deepcopy(whole))
+    hidden, target = torch.randn(SIZE + 3, DIM, device=DEVICE), random_ids(SIZE + 3)
+    rank = dist.get_rank()
+    own = slice(rank, None if rank == SIZE - 1 else rank + 1)  # the last rank has four examples
+    for head, rows in ((whole, slice(None)), (wrapped, own)):
+        drawn = whole.sampler(target[rows], generator=torch.Generator(DEVICE).manual_seed(0))
+        head(hidden[rows], target[rows], candidates=drawn).backward()
+    assert_close(*(next(head.parameters()).grad for head in (wrapped, whole)))

@@ -320,12 +320,13 @@ def test_second_derivatives_are_refused_and_never_zero(method):
         torch.autograd.grad(value, hidden, create_graph=True)
 
 
-def test_negative_sampling_warns_of_candidates_with_another_q():
-    hidden, target = torch.randn(2, 4), torch.arange(2)
-    with pytest.warns(UserWarning, match="head's own sampler"):
-        Head(4, V, loss=losses.NegativeSampling())(
-            hidden, target, candidates=samplers.Unigram(COUNTS, 9)(target)
-        )
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("loss", [losses.NegativeSampling(), losses.GBCE()], ids=repr)
+def test_a_corrected_loss_refuses_candidates_with_another_q_than_the_default_samplers(loss):
+    head, hidden, target = Head(4, V, loss=loss), torch.randn(2, 4), torch.arange(2)
+    assert head(hidden, target, candidates=head.sampler(target)).isfinite()
+    with pytest.raises(ValueError, match="head's own sampler"):
+        head(hidden, target, candidates=samplers.Unigram(COUNTS, 9)(target))
 
 
 def test_initialisation_can_be_deferred():

@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from fewmax._checks import as_ids, as_size, check_choice
+from fewmax._checks import as_ids, as_size, check_choice, check_holds
 from fewmax._core.catalogue.retired import check_live
 from fewmax._core.loss.adaptive import NEEDS_TABLE, PendingDraw, check_adaptive, why_not_adaptive
 from fewmax._core.loss.call import check_smoothing, make_call
@@ -28,7 +28,7 @@ from fewmax.candidates import Candidates
 from fewmax.losses import ExhaustiveLoss, ImportanceSampling, SampledLoss, SampledSoftmax
 from fewmax.losses.base import fused_formula
 from fewmax.samplers import Sampler, Uniform
-from fewmax.samplers.base import moved_flags
+from fewmax.samplers.base import device_of, moved_flags
 from fewmax.samplers.hard_negatives import NUM_SAMPLES, default_sampler
 
 CROSS_ENTROPY_ESTIMATE = ImportanceSampling()
@@ -120,11 +120,7 @@ class HeadBase(nn.Module):
             if candidates is None:
                 candidates = self._draw(scores, hidden, target)
             elif loss.omits_log_q and self.has_default_sampler:
-                warnings.warn(
-                    f"after {loss!r}, scores are corrected by the Q of the head's own sampler; "
-                    f"pass the sampler of these candidates as {type(self).__name__}(sampler=...)",
-                    stacklevel=5,  # past `forward` and torch's two wrappers
-                )
+                self._check_same_q(candidates)
             if isinstance(candidates, PendingDraw) and estimates_cross_entropy(self):
                 loss = CROSS_ENTROPY_ESTIMATE
             result = sampled_loss(scores, call, candidates, loss)
@@ -140,6 +136,20 @@ class HeadBase(nn.Module):
                 "draws them; give each head a sampler of its own"
             )
         return sampler.draw_from_scores(scores, hidden, targets_for(sampler, scores, target))
+
+    def _check_same_q(self, candidates: Candidates) -> None:
+        """Scores are corrected by the Q of the default sampler, so candidates must have that Q."""
+        ids, log_q = getattr(candidates, "ids", None), getattr(candidates, "log_q", None)
+        if not (isinstance(ids, Tensor) and isinstance(log_q, Tensor) and ids.shape == log_q.shape):
+            return  # the loss names that mistake
+        assert self.sampler is not None
+        expected = self.sampler.log_q(ids.to(device_of(self.sampler)))
+        agrees = log_q.to(expected).isclose(expected, rtol=2**-7, atol=1e-3).all()  # in 16 bits too
+        check_holds(
+            agrees,
+            f"after {self.loss!r}, scores are corrected by the Q of the head's own sampler, and "
+            f"these candidates have another; pass their sampler as {type(self).__name__}(sampler=)",
+        )
 
     def _scores(self, table: Table) -> Scores:
         """The view of `table`, under this head's loss and without its retired classes."""

@@ -50,6 +50,7 @@ def test_format_version_1_opens_and_scores_as_it_did():
         ),
         (3, "lstm"),
         (4, "lstm"),
+        (6, "lstm"),
     ],
 )
 def test_later_format_versions_open_score_and_resume(version, model, tmp_path):

@@ -55,7 +55,7 @@ MODEL_HELP = {
     loss=f"One of {', '.join(LOSSES)}.",
     samples="Noise words in a step, k.",
     hard_negatives="Screen: draw each token's noise words from the model's own probabilities. "
-    "Steps are slower, so it pays only where text is scarcer than time.",
+    "Steps take much longer, so in the same time the default draw gives the better model.",
     bfloat16="Multiply in bfloat16 inside the network: faster where the hardware has it.",
     epochs=f"Passes over the text. {BY_SIZE}",
     patience="Stop early after this many epochs without a better model; 0 never does. "

@@ -51,7 +51,7 @@ FAULTS = {
         "samplers/in_batch.py", "(is_class.sum() - 1)", "is_class.sum()", "learning_samplers"
     ),
     "definition: score lacks negative sampling's log Q": Fault(
-        "_core/exact/methods.py", "scores + self._missing_log_q(table, ids)", "scores", "head"
+        "_core/exact/methods.py", "link(scores.corrected(values, ids))", "link(values)", "head"
     ),
     "definition: log Z's gradient ignores the upstream one": Fault(
         "_core/exact/blockwise.py", ".mul_(upstream[examples, None])", "", "head"
@@ -123,7 +123,10 @@ FAULTS = {
         "screening_kernels",
     ),
     "eval mode: the loss stays sampled": Fault(
-        "head.py", "None and not head.training", "None and head.training is None", "default_head"
+        "_heads/base.py",
+        "None and not self.training",
+        "None and self.training is None",
+        "default_head",
     ),
     "numba: the sign of log Q": Fault(
         "_kernels/cpu/batch_loss.py",

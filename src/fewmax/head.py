@@ -212,8 +212,8 @@ class Head(HeadBase):
             target_weights: (..., T), soft targets, such as a teacher's probabilities for its top
                 classes. The mean over an example's targets takes these weights, whatever their sum.
         """
-        has_options = not (weights is include is exclude is target_weights is candidates is None)
-        if not has_options and (loss := tiny_loss(self, hidden, target)) is not None:
+        is_plain = weights is include is exclude is target_weights is None and candidates is None
+        if is_plain and (loss := tiny_loss(self, hidden, target)) is not None:
             return loss
         scores, sampler = self.scores_view(), self.sampler
         # The loss skips padding by itself, but whatever reads `hidden` before it does not.

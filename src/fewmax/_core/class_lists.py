@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +13,14 @@ from fewmax._kernels.cpu.jit import Ints
 from fewmax.candidates import Candidates
 
 NO_CLASS = -1
+EXAMPLE_BITS = 31
 
 
-class Pairs(NamedTuple):
-    """Lists with no padding, on the host: each listed row and its example, by rising example.
+@dataclasses.dataclass(kw_only=True, eq=False)
+class Pairs:
+    """Lists with no padding, on the host: each listed row and its example, sorted by example.
 
-    A GPU synchronises to make them, and so does it only for a sparse tensor or an index.
+    A GPU must synchronise to make them, so it does that only for a sparse tensor or an index.
     """
 
     examples: Ints
@@ -29,7 +30,7 @@ class Pairs(NamedTuple):
     def without(cls, padding: int, lists: Ints) -> "Pairs":
         ids = lists.ravel()
         places = (ids != padding).nonzero()[0]
-        return cls(places // max(1, lists.shape[-1]), ids[places])
+        return cls(examples=places // max(1, lists.shape[-1]), rows=ids[places])
 
     @classmethod
     def of(cls, lists: "Tensor | Pairs") -> "Pairs":
@@ -49,7 +50,13 @@ class Pairs(NamedTuple):
         check_range(f"{name}d class", classes := matrix.col_indices().long(), num_classes)
         examples = np.arange(len(matrix)).repeat(np.diff(matrix.crow_indices().numpy()))
         is_listed = (matrix.values() != 0).numpy()
-        return cls(examples[is_listed], classes.numpy()[is_listed])
+        return cls(examples=examples[is_listed], rows=classes.numpy()[is_listed])
+
+    def sorted_keys(self) -> Ints:
+        """`row << EXAMPLE_BITS | example` for each pair."""
+        keys = self.rows << EXAMPLE_BITS | self.examples
+        keys.sort()
+        return keys
 
     def padded(self, count: int, device: torch.device) -> Tensor:
         """(N, E), with NO_CLASS for padding."""

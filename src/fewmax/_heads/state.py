@@ -50,7 +50,8 @@ def loading(head: HeadBase, state: State, prefix: str, metadata: State) -> Itera
         retiring.set_fixed_bias(head, is_fixed is not None)
     if size < head.num_classes:
         retiring.check_bias_can_shift(head, "load a state of fewer classes")
-        device = getattr(state.get(prefix + "weight"), "device", "cpu") if is_meta else device
+        if is_meta:  # the state will be assigned, and the sampler needs a real device now
+            device = state.get(prefix + "weight", torch.empty(0, device="cpu")).device
         smaller_sampler = load_grown(
             head.sampler, state, f"{prefix}sampler.", size, device, is_meta
         )

@@ -20,7 +20,7 @@ def empty_blocks(layout: RowLayout, like: Tensor) -> DTensor:
     group, shape = layout.ranks.group, (layout.num_classes, *like.shape[1:])
     assert dist.group.WORLD is not None
     return DTensor.from_local(
-        like.new_empty(len(_own_block(layout)), *like.shape[1:]),
+        like.new_empty(len(_local_block(layout)), *like.shape[1:]),
         DeviceMesh.from_group(group or dist.group.WORLD, like.device.type),
         [Shard(0)],
         shape=torch.Size(shape),
@@ -32,7 +32,7 @@ def empty_blocks(layout: RowLayout, like: Tensor) -> DTensor:
 def to_blocks(layout: RowLayout, shard: Tensor) -> DTensor:
     blocks = empty_blocks(layout, shard)
     for piece, route in _pieces(layout, blocks.to_local()):
-        piece.copy_(route.from_owners(shard[route.own_rows])[route.places])
+        piece.copy_(route.from_owners(shard[route.local_rows])[route.places])
     return blocks
 
 
@@ -42,22 +42,22 @@ def to_shard(layout: RowLayout, table: Tensor, device: torch.device) -> Tensor:
     if not isinstance(table, DTensor):
         return table[layout.row_classes(table.device)]
     block = table.redistribute(placements=[Shard(0)]).to_local().to(device)
-    if len(block) != len(_own_block(layout)):
+    if len(block) != len(_local_block(layout)):
         raise ValueError("the DTensor is split across other ranks than the ShardedHead")
     shard = memory.empty_like(block.new_empty(layout.num_rows, *block.shape[1:]))
     for piece, route in _pieces(layout, block):
-        shard[route.own_rows] = route.to_owners(piece[route.places.argsort()])
+        shard[route.local_rows] = route.to_owners(piece[route.places.argsort()])
     return shard
 
 
-def _own_block(layout: RowLayout) -> range:
+def _local_block(layout: RowLayout) -> range:
     start = layout.ranks.rank * layout.most_rows
     return range(layout.num_classes)[start : start + layout.most_rows]
 
 
 def _pieces(layout: RowLayout, block: Tensor) -> Iterator[tuple[Tensor, Route]]:
     """The block in pieces, to bound memory. Every rank has the same number."""
-    first, rows = _own_block(layout).start, NUMBERS_AT_ONCE // math.prod(block.shape[1:]) + 1
+    first, rows = _local_block(layout).start, NUMBERS_AT_ONCE // math.prod(block.shape[1:]) + 1
     for start in range(0, layout.most_rows, rows):
         piece = block[start : start + rows]
         yield piece, Route(layout, first + start + torch.arange(len(piece), device=block.device))

@@ -53,19 +53,19 @@ def save(
     state = model.state_dict(keep_vars=True)  # first, since FSDP then puts its shards back
     layouts, names = _layouts(model), _names(model, "")
     first_names: dict[int, str] = {}
-    aliases = {name: first_names.setdefault(id(each), name) for name, each in state.items()}
+    aliases = {name: first_names.setdefault(id(value), name) for name, value in state.items()}
     whole = {f"model.{name}": _tensor(name, state[name]) for name in first_names.values()}
     described, shards = [], {}
     for number, optimizer in enumerate(optimizers):
         plain: dict[str, dict[str, Any]] = {}
         for parameter, entries in optimizer.state.items():
-            own = plain[names[parameter]] = {"tensors": [], "others": {}}
+            entry = plain[names[parameter]] = {"tensors": [], "others": {}}
             for key, value in entries.items():
                 name = f"optimizer.{number}.{names[parameter]}.{key}"
                 if not isinstance(value, Tensor):
-                    own["others"][key] = value
+                    entry["others"][key] = value
                     continue
-                own["tensors"].append(key)
+                entry["tensors"].append(key)
                 if parameter not in layouts or not value.dim():
                     whole[name] = _tensor(name, value)
                 elif len(value) == len(parameter):
@@ -73,7 +73,10 @@ def save(
                 else:
                     raise TypeError(f"{name} has no entry for each row, so it cannot be resharded")
         groups = [
-            {key: each.item() if isinstance(each, Tensor) else each for key, each in group.items()}
+            {
+                key: value.item() if isinstance(value, Tensor) else value
+                for key, value in group.items()
+            }
             | {"params": [names[parameter] for parameter in group["params"]]}
             for group in optimizer.param_groups
         ]
@@ -111,7 +114,7 @@ def load(
 
     model = _unwrapped(model)
     layouts = _layouts(model)
-    stored = Stored(Path(folder), next((each.ranks for each in layouts.values()), None))
+    stored = Stored(Path(folder), next((layout.ranks for layout in layouts.values()), None))
     state = model.state_dict()
     names = _names(model, prefix)  # after `state_dict`, at which FSDP puts its shards back
     with stored.reading():
@@ -120,10 +123,10 @@ def load(
             for name, first in stored.index["model"].items()
             if name.startswith(prefix)
         }
-        shapes = {name: tuple(stored.tensors[each].shape) for name, each in aliases.items()}
-        fit_to_saved(model, state, {name: stored.tensors[each] for name, each in aliases.items()})
+        shapes = {name: tuple(stored.tensors[first].shape) for name, first in aliases.items()}
+        fit_to_saved(model, state, {name: stored.tensors[first] for name, first in aliases.items()})
         saved, extra = list(stored.index["optimizers"]), stored.index["extra"]
-    _check_same(folder, shapes, {name: tuple(each.shape) for name, each in state.items()})
+    _check_same(folder, shapes, {name: tuple(value.shape) for name, value in state.items()})
     if len(optimizers) > len(saved):
         raise InputError(f"{folder} holds {len(saved)} optimizers, not {len(optimizers)}")
     read = {aliases[name]: torch.empty_like(state.pop(name)) for name in list(state)}
@@ -135,9 +138,9 @@ def load(
             _read_optimizer(stored, number, optimizer, names, layouts)
             for number, optimizer in enumerate(optimizers)
         ]
-    model.load_state_dict({name: read[each] for name, each in aliases.items()})
-    for optimizer, each in zip(optimizers, states, strict=True):
-        optimizer.load_state_dict(each)
+    model.load_state_dict({name: read[first] for name, first in aliases.items()})
+    for optimizer, loaded in zip(optimizers, states, strict=True):
+        optimizer.load_state_dict(loaded)
     return extra
 
 
@@ -156,13 +159,13 @@ def _read_optimizer(
         raise InputError(f"the saved optimizer is {saved['kind']}, not {type(optimizer).__name__}")
     settings, state = [], {}
     for group in groups:
-        own = [names[parameter] for parameter in group["params"]]
-        fitting = [each for each in saved["groups"] if set(own) <= set(each["params"])]
+        members = [names[parameter] for parameter in group["params"]]
+        fitting = [old for old in saved["groups"] if set(members) <= set(old["params"])]
         if not fitting:
-            raise InputError(f"the saved optimizer has no group with all of {own!s:.300}")
-        settings.append({key: _like(group.get(key), each) for key, each in fitting[0].items()})
-        settings[-1]["params"] = own
-        for parameter, name in zip(group["params"], own, strict=True):
+            raise InputError(f"the saved optimizer has no group with all of {members!s:.300}")
+        settings.append({key: _like(group.get(key), value) for key, value in fitting[0].items()})
+        settings[-1]["params"] = members
+        for parameter, name in zip(group["params"], members, strict=True):
             if name not in saved["state"]:
                 continue
             state[name] = dict(saved["state"][name]["others"])

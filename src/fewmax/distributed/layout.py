@@ -14,7 +14,7 @@ class RowLayout:
     """Each run of `ranks.size` ids is assigned round-robin, starting at a hashed rank.
 
     Frequent classes are then spread evenly, whether they lie together or at a fixed stride. Class
-    w is row w // size of its rank, so a rank's classes rise, and nothing needs a table.
+    w is row w // size of its rank, so a rank's classes are sorted, and no lookup table is needed.
     """
 
     _row_classes: Tensor | None = None
@@ -55,7 +55,7 @@ class Route:
     Attributes:
         ids: the distinct classes, in the order in which their rows arrive.
         places: where each of the requested classes is in `ids`.
-        own_rows: the rows of this rank that are requested, by one rank after the other.
+        local_rows: the rows of this rank that are requested, by one rank after the other.
     """
 
     def __init__(self, layout: RowLayout, wanted: Tensor) -> None:
@@ -66,10 +66,10 @@ class Route:
         asked = (keys // layout.num_classes).bincount(minlength=ranks.size)
         ones = [1] * ranks.size
         self._asked, self._sent = asked.tolist(), ranks.exchange(asked, ones, ones).tolist()
-        self.own_rows = self.to_owners(layout.rows(self.ids))
+        self.local_rows = self.to_owners(layout.rows(self.ids))
 
     def to_owners(self, per_id: Tensor) -> Tensor:
-        """From a value for each of `ids` to one for each of `own_rows`."""
+        """From a value for each of `ids` to one for each of `local_rows`."""
         return self._ranks.exchange(per_id, self._asked, self._sent)
 
     def from_owners(self, per_row: Tensor) -> Tensor:

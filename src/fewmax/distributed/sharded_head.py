@@ -49,7 +49,7 @@ class ShardedHead(Head):
     """
 
     placement: Sharded
-    from_linear, from_embedding, load, save, index = (_Absent() for _ in range(5))  # type: ignore[assignment]
+    from_linear, from_embedding, load, save, index = (_Absent() for _ in range(5))
 
     def __init__(
         self,

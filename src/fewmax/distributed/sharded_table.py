@@ -46,8 +46,8 @@ class ShardedTable(Table):
         return {name: self._send_back(value, counts) for name, value in results.items()}
 
     def rows_of(self, ids: Tensor) -> Tensor:
-        is_own = (ids != NO_CLASS) & (self._layout.owners(ids) == self._ranks.rank)
-        return self._layout.rows(ids).where(is_own, NO_CLASS)
+        is_local = (ids != NO_CLASS) & (self._layout.owners(ids) == self._ranks.rank)
+        return self._layout.rows(ids).where(is_local, NO_CLASS)
 
     def sum_of_shards(self, local: Tensor) -> Tensor:
         return self._ranks.sum(local)
@@ -75,16 +75,16 @@ class ShardedTable(Table):
 
     def all_scores(self, hidden: Tensor, offsets: Tensor | None) -> Tensor:
         layout, (examples, counts) = self._layout, self._all_examples(hidden)
-        own = self._shard().all_scores(examples, None if offsets is None else self._mean(offsets))
-        parts = self._send_back(F.pad(own, (0, layout.most_rows - layout.num_rows)), counts)
-        ids = torch.arange(self.num_classes, device=own.device)
+        local = self._shard().all_scores(examples, None if offsets is None else self._mean(offsets))
+        parts = self._send_back(F.pad(local, (0, layout.most_rows - layout.num_rows)), counts)
+        ids = torch.arange(self.num_classes, device=local.device)
         return parts.transpose(0, 1)[:, layout.owners(ids), layout.rows(ids)]
 
     def log_partition(self, hidden: Tensor, score: BlockScorer) -> Tensor:
         examples, counts = self._all_examples(hidden)
         bias = None if score.bias is None else self._mean(score.bias)
-        own = self._shard().log_partition(examples, replace(score, bias=bias))
-        return self._send_back(own, counts).logsumexp(0)
+        local = self._shard().log_partition(examples, replace(score, bias=bias))
+        return self._send_back(local, counts).logsumexp(0)
 
     @torch.no_grad()
     def topk(
@@ -92,16 +92,16 @@ class ShardedTable(Table):
     ) -> tuple[Tensor, Tensor, Tensor]:
         layout, (examples, counts) = self._layout, self._all_examples(hidden)
         most = max(self._ranks.gather_numbers([k], hidden.device)[0])
-        own_k, shard = min(most, layout.num_rows), self._shard()
+        local_k, shard = min(most, layout.num_rows), self._shard()
         found = [
-            shard.topk(examples[run], score, own_k, own)
-            for run, own in self._all_filters(left_out, counts)
+            shard.topk(examples[run], score, local_k, local)
+            for run, local in self._all_filters(left_out, counts)
         ]
         scores, rows, log_z = map(torch.cat, zip(*found, strict=True))
-        room = (0, min(most, layout.most_rows) - own_k)
+        room = (0, min(most, layout.most_rows) - local_k)
         scores, ids = (
-            self._send_back(each, counts).transpose(0, 1).flatten(1)
-            for each in (
+            self._send_back(values, counts).transpose(0, 1).flatten(1)
+            for values in (
                 F.pad(scores, room, value=-torch.inf),
                 F.pad(layout.classes(rows), room),
             )
@@ -121,19 +121,19 @@ class ShardedTable(Table):
             found.append(shard.count_ahead(examples[run], score, part, local))
         return self._send_back(torch.cat(found), counts).sum(0)[:, : thresholds.rows.shape[1]]
 
-    def _all_filters(self, own: Filter, counts: list[int]) -> Iterator[tuple[slice, Filter]]:
+    def _all_filters(self, local: Filter, counts: list[int]) -> Iterator[tuple[slice, Filter]]:
         """Runs of all ranks' examples, with the rows of this shard that each run leaves out."""
-        ranks, lists = self._ranks, own.lists
+        ranks, lists = self._ranks, local.lists
         if lists is None:
             lists = self.weight.new_empty(counts[ranks.rank], 0, dtype=torch.long)
         elif isinstance(lists, Pairs):
             lists = lists.padded(counts[ranks.rank], self.weight.device)
         lists = self.rows_of(self._all_lists(lists, counts, NO_CLASS))
-        if not any(ranks.gather_numbers([int(own.mask is not None)], lists.device)[0]):
+        if not any(ranks.gather_numbers([int(local.mask is not None)], lists.device)[0]):
             yield slice(None), Filter(lists=lists if lists.shape[1] else None)
             return
         start = 0
-        for count, mask in zip(counts, self._all_masks(own.mask), strict=True):
+        for count, mask in zip(counts, self._all_masks(local.mask), strict=True):
             run, start = slice(start, start + count), start + count
             yield run, Filter(mask=mask, lists=lists[run] if lists.shape[1] else None)
 
@@ -156,7 +156,7 @@ class ShardedTable(Table):
 
     def _fetch(self, route: Route) -> tuple[Tensor, Tensor | None]:
         """The weights and biases of `route.ids`, or a row of zeros if there are none."""
-        rows, bias = gather_rows(self.weight, self.bias, route.own_rows, self.sparse)
+        rows, bias = gather_rows(self.weight, self.bias, route.local_rows, self.sparse)
         rows = route.from_owners(self._mean(rows))
         bias = None if bias is None else route.from_owners(self._mean(bias))
         if len(rows):
@@ -165,8 +165,8 @@ class ShardedTable(Table):
 
     def _all_examples(self, hidden: Tensor) -> tuple[Tensor, list[int]]:
         """Every rank's examples, and how many each has."""
-        own = [len(hidden), int(hidden.requires_grad)]
-        counts, need_gradient = self._ranks.gather_numbers(own, hidden.device)
+        local = [len(hidden), int(hidden.requires_grad)]
+        counts, need_gradient = self._ranks.gather_numbers(local, hidden.device)
         if any(need_gradient) and not hidden.requires_grad:  # all must join the backward pass
             hidden = hidden.detach().requires_grad_()
         return self._ranks.concatenate(hidden, counts), counts

@@ -65,7 +65,7 @@ def write(
         place = folder / on_first_rank(begin)
         counts: dict[str, int] = {}
         for number, tensors in enumerate(parts, 1):
-            counts |= {name: each.numel() for name, each in tensors.items()}
+            counts |= {name: tensor.numel() for name, tensor in tensors.items()}
             files = dict.fromkeys(tensors, number)
             with _explaining(failure):
                 writer = dcp.HuggingFaceStorageWriter(str(place), files, save_distributed=True)
@@ -88,8 +88,8 @@ class Stored:
             if wrong := sizes.items() ^ self.index["sizes"].items():
                 raise ValueError(f"{min(wrong)[0]} is missing, cut short or no part of it")
             self.tensors = {
-                name: torch.empty(each.size, dtype=each.properties.dtype, device="meta")
-                for name, each in _describe(self._place).items()
+                name: torch.empty(stored.size, dtype=stored.properties.dtype, device="meta")
+                for name, stored in _describe(self._place).items()
             }
 
     def reading(self) -> Any:
@@ -109,14 +109,14 @@ def _describe(place: Path) -> dict[str, Any]:
 def _with_pairs(value: Any) -> Any:
     """JSON would turn a key such as a scheduler's milestone into a string."""
     if isinstance(value, list | tuple):
-        return [_with_pairs(each) for each in value]
+        return [_with_pairs(item) for item in value]
     if not isinstance(value, dict):
         return value
     if all(isinstance(key, str) and key != PAIRS for key in value):
-        return {key: _with_pairs(each) for key, each in value.items()}
+        return {key: _with_pairs(item) for key, item in value.items()}
     if any(isinstance(key, tuple) for key in value):
         raise TypeError("a checkpoint cannot hold a dict with tuples as its keys")
-    return {PAIRS: [[key, _with_pairs(each)] for key, each in value.items()]}
+    return {PAIRS: [[key, _with_pairs(item)] for key, item in value.items()]}
 
 
 def _from_pairs(value: Any) -> Any:

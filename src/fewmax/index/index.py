@@ -68,7 +68,10 @@ class Index:
             raise ValueError("its offsets have the wrong shape or type")
         self._watch = Watch(settings["head"], torch.from_numpy(self._offsets))
         self._lists = lists.Lists(arrays, dim + 1, size) if "codes" in arrays else None
-        self._levels = [Level(*map(int, each)) for each in settings["levels"]]
+        self._levels = [
+            Level(depth=int(depth), probes=int(probes), shortlist=int(length))
+            for depth, probes, length in settings["levels"]
+        ]
         if any(
             not self._lists or min(level) < 1 or level.depth > level.shortlist
             for level in self._levels
@@ -214,8 +217,8 @@ class Index:
         dropped = NO_FLAGS
         for flags in (mask, table.retired):
             if flags is not None:
-                own = shortlist.take(flags, ids)
-                dropped = own if dropped is NO_FLAGS else dropped | own
+                taken = shortlist.take(flags, ids)
+                dropped = taken if dropped is NO_FLAGS else dropped | taken
         found = shortlist.scored(flat, augmented, table, self._offsets, ids)
         return shortlist.best_of(found, ids, level.depth, k, dropped, keys)
 
@@ -242,7 +245,7 @@ class Index:
     def _tuned_levels(self, flat: Tensor, scores: Scores) -> Iterator[Level]:
         """At each depth, the fewest lists to visit for the recall, with a margin for chance."""
         assert self._lists is not None
-        depths = [each for each in DEPTHS if 4 * each <= (self._offsets > -np.inf).sum()]
+        depths = [depth for depth in DEPTHS if 4 * depth <= (self._offsets > -np.inf).sum()]
         best = self._best_values(flat, scores, max(depths, default=1), Filter())
         before = {level.depth: level.probes for level in self._levels}
         recall, probes, no_keys = self._wanted_recall, 4, np.empty(0, np.int64)
@@ -250,7 +253,11 @@ class Index:
             count = max(queries.MIN_QUERIES // 2, len(flat) * 2 * DEPTHS[0] // depth)
             probes = max(probes, before.get(depth, 0))
             while True:
-                level = Level(depth, probes, round((4 * depth + 48) * max(1, probes / 192)))
+                level = Level(
+                    depth=depth,
+                    probes=probes,
+                    shortlist=round((4 * depth + 48) * max(1, probes / 192)),
+                )
                 found, _, _ = self._best(flat[:count], scores.table, level, depth, None, no_keys)
                 shares = _hits(found, best[:count, :depth]) / depth
                 if shares.mean() - 2 * shares.std() / math.sqrt(len(shares)) >= recall:

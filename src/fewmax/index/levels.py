@@ -33,6 +33,8 @@ def level_for(tuned: list[Level], depth: int, deeper_than: int) -> Level | None:
             way = math.log(depth / below.depth) / math.log(level.depth / below.depth)
             probes = below.probes + way * (level.probes - below.probes)
             size = below.shortlist + way * (level.shortlist - below.shortlist)
-            return Level(depth, math.ceil(probes), max(depth, math.ceil(size)))
+            return Level(
+                depth=depth, probes=math.ceil(probes), shortlist=max(depth, math.ceil(size))
+            )
         below = level
     return None

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fewmax._core.exact.filters import EXAMPLE_BITS
+from fewmax._core.class_lists import EXAMPLE_BITS
 from fewmax._core.tables import Table
 from fewmax._kernels.cpu.jit import Floats, Ints, Rows, helper, serial
 from fewmax._kernels.cpu.threads import array
@@ -38,9 +38,9 @@ def scored(flat: Tensor, augmented: Floats, table: Table, offsets: Values, ids: 
         scores = np.empty(ids.shape, np.float32)
         _score_rows(augmented, array(weight), offsets, ids, scores)
         return scores
-    places, own = (torch.from_numpy(each).to(flat.device) for each in (ids, offsets.take(ids)))
+    places, bias = (torch.from_numpy(part).to(flat.device) for part in (ids, offsets.take(ids)))
     with torch.no_grad(), without_autocast(flat.device):
-        return array(paired_scores(flat, weight[places], own, table.transform))
+        return array(paired_scores(flat, weight[places], bias, table.transform))
 
 
 def best_of(
@@ -93,23 +93,25 @@ def _keep_best(
     """An insertion sort, since faiss gives nearly the right order. NaN is never among the best."""
     is_short, depth, k = False, len(places), best.shape[1]
     for n in range(len(ids)):
-        own, own_ids, count = scores[n], ids[n], 0
-        for j in range(len(own)):
-            is_new = own_ids[j] >= 0 and own[j] > (own[places[-1]] if count == depth else -np.inf)
+        values, found, count = scores[n], ids[n], 0
+        for j in range(len(values)):
+            is_new = found[j] >= 0 and values[j] > (
+                values[places[-1]] if count == depth else -np.inf
+            )
             for rank in range(count if is_new else 0):
-                is_new &= own_ids[places[rank]] != own_ids[j]
+                is_new &= found[places[rank]] != found[j]
             if is_new:
                 count = min(count + 1, depth)
                 rank = count - 1
-                while rank and own[places[rank - 1]] < own[j]:
+                while rank and values[places[rank - 1]] < values[j]:
                     places[rank] = places[rank - 1]
                     rank -= 1
                 places[rank] = j
         kept = 0
         for j in places[:count]:
             is_dropped = len(dropped) and dropped[n, j]
-            if kept < k and not is_dropped and not _holds(keys, own_ids[j] << EXAMPLE_BITS | n):
-                best[n, kept], classes[n, kept] = own[j], own_ids[j]
+            if kept < k and not is_dropped and not _holds(keys, found[j] << EXAMPLE_BITS | n):
+                best[n, kept], classes[n, kept] = values[j], found[j]
                 kept += 1
         for rank in range(kept, k):
             best[n, rank], classes[n, rank], is_short = -np.inf, -1, True

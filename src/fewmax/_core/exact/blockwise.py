@@ -54,7 +54,7 @@ class _LogPartition(torch.autograd.Function):
             for examples in runs:
                 score.backend.add_to_log_sums(log_z[examples], score(hidden[examples], block))
         inputs = [hidden, weight] if bias is None else [hidden, weight, bias]
-        ctx.score, ctx.shapes = score, [each.shape for each in inputs]
+        ctx.score, ctx.shapes = score, [tensor.shape for tensor in inputs]
         ctx.save_for_backward(*inputs, log_z)
         return log_z
 

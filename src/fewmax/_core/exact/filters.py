@@ -9,11 +9,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fewmax._checks import as_ids, check_device, is_plain_array
-from fewmax._core.class_lists import NO_CLASS, Pairs, flatten_lists, without_excluded
+from fewmax._core.class_lists import EXAMPLE_BITS, NO_CLASS, Pairs, flatten_lists, without_excluded
 from fewmax._kernels.cpu.jit import Ints
 
 MAX_REPEATED_LIST = 256  # a longer list that the batch shares becomes a mask
-EXAMPLE_BITS = 31
 
 
 @dataclass(kw_only=True, eq=False)
@@ -28,42 +27,36 @@ class Filter:
         mask = None if self.mask is None else self.mask[rows]
         if self.lists is None:
             return Filter(mask=mask)
-        (examples, old), known = Pairs.of(self.lists), rows.numpy()
-        places = known.searchsorted(old).clip(max=len(known) - 1)
-        is_known = known[places] == old
-        return Filter(mask=mask, lists=Pairs(examples[is_known], places[is_known]))
+        pairs, known = Pairs.of(self.lists), rows.numpy()
+        places = known.searchsorted(pairs.rows).clip(max=len(known) - 1)
+        is_known = known[places] == pairs.rows
+        kept = Pairs(examples=pairs.examples[is_known], rows=places[is_known])
+        return Filter(mask=mask, lists=kept)
 
     def of_examples(self, chosen: Ints) -> "Filter":
         """For some of the examples, given in order."""
         if self.lists is None:
             return self
-        examples, rows = Pairs.of(self.lists)
-        is_chosen = np.isin(examples, chosen)
-        return Filter(
-            mask=self.mask, lists=Pairs(chosen.searchsorted(examples[is_chosen]), rows[is_chosen])
-        )
+        pairs = Pairs.of(self.lists)
+        is_chosen = np.isin(pairs.examples, chosen)
+        examples = chosen.searchsorted(pairs.examples[is_chosen])
+        return Filter(mask=self.mask, lists=Pairs(examples=examples, rows=pairs.rows[is_chosen]))
 
     def sorted_keys(self) -> Ints:
-        """`row << EXAMPLE_BITS | example` for all that the lists hold."""
-        if self.lists is None:
-            return np.empty(0, np.int64)
-        examples, rows = Pairs.of(self.lists)
-        keys = rows << EXAMPLE_BITS | examples
-        keys.sort()
-        return keys
+        return np.empty(0, np.int64) if self.lists is None else Pairs.of(self.lists).sorted_keys()
 
     def dropper(self, run: slice) -> Callable[[Tensor, int], Tensor]:
-        """From a run of examples' scores and a block's first row, to −∞ for what they exclude."""
+        """A function of a block's scores and first row, which sets what the run excludes to −∞."""
         lists = self.lists
         if lists is None:
             return lambda scores, first: scores
         if isinstance(lists, Pairs):
             part = slice(*lists.examples.searchsorted([run.start, run.stop]))
-            keys = Filter(
-                lists=Pairs(lists.examples[part] - run.start, lists.rows[part])
+            keys = Pairs(
+                examples=lists.examples[part] - run.start, rows=lists.rows[part]
             ).sorted_keys()
         elif is_plain_array(lists):
-            keys = Filter(lists=lists[run]).sorted_keys()
+            keys = Pairs.of(lists[run]).sorted_keys()
         else:
             return lambda scores, first: without_excluded(scores, lists[run] - first)
 
@@ -146,7 +139,8 @@ def _with_class(lists: Tensor | Pairs, row: int, hidden: Tensor) -> Tensor | Pai
     count = hidden.shape[:-1].numel()
     examples = np.concatenate([lists.examples, np.arange(count)])
     order = examples.argsort(kind="stable")  # it merges two sorted runs in linear time
-    return Pairs(examples[order], np.concatenate([lists.rows, np.full(count, row)])[order])
+    rows = np.concatenate([lists.rows, np.full(count, row)])
+    return Pairs(examples=examples[order], rows=rows[order])
 
 
 def _check_allowed(allowed: Tensor, num_classes: int, hidden: Tensor) -> None:

@@ -89,11 +89,11 @@ def _target_losses(
     if type(loss) is not Softmax or (smoothing == 0 and ids.shape[1] == 1):
         return torch.stack([loss(scores, column) for column in ids.unbind(1)], 1)
     log_p = scores.log_softmax(1)
-    own = -log_p.gather(1, ids)
+    nll = -log_p.gather(1, ids)
     if smoothing == 0:
-        return own
+        return nll
     uniform = -log_p.masked_fill(log_p == -torch.inf, 0).sum(1, keepdim=True) / num_live
-    return (1 - smoothing) * own + smoothing * uniform
+    return (1 - smoothing) * nll + smoothing * uniform
 
 
 def _with_margins(
@@ -108,14 +108,14 @@ def _with_margins(
         return losses_of(scores, ids)
     rows, bias = table.gather(ids, torch.ones_like(ids, dtype=torch.bool))
     products = (transform.queries(hidden)[:, None] * transform.rows(rows)).sum(2)
-    own = transform.finish(transform.with_margin(products), bias).to(scores.dtype)
-    columns = zip(ids.split(1, 1), own.split(1, 1), strict=True)
+    with_margin = transform.finish(transform.with_margin(products), bias).to(scores.dtype)
+    columns = zip(ids.split(1, 1), with_margin.split(1, 1), strict=True)
     return torch.cat([losses_of(scores.scatter(1, at, score), at) for at, score in columns], 1)
 
 
 def _multi_label(loss: ExhaustiveLoss, scores: Tensor, lists: TargetLists) -> Tensor:
     ids = lists.ids
     # A target's own term is its loss as the only class, and a certain target leaves the others'.
-    own = loss(scores.gather(1, ids).view(-1, 1), ids.new_zeros(ids.numel())).view_as(ids)
+    positive = loss(scores.gather(1, ids).view(-1, 1), ids.new_zeros(ids.numel())).view_as(ids)
     others = scores.scatter(1, ids, -torch.inf).scatter(1, ids[:, :1], torch.inf)
-    return lists.sum(own) + loss(others, ids[:, 0])
+    return lists.sum(positive) + loss(others, ids[:, 0])

@@ -97,9 +97,9 @@ def _list_losses(backend: Backend, problem: Problem, lists: TargetLists) -> Tens
     if formula.removes_hits or formula.z_penalty or formula.blackout:
         return _pair_by_pair(backend, problem, lists)
     if smoothing > 0:  # its term is the same for every target
-        own = _list_losses(backend, replace(problem, label_smoothing=0.0), lists)
+        unsmoothed = _list_losses(backend, replace(problem, label_smoothing=0.0), lists)
         uniform = _for_first_target(backend, replace(problem, label_smoothing=1.0), lists)
-        return (1 - smoothing) * own + smoothing * lists.mean(uniform[:, None])
+        return (1 - smoothing) * unsmoothed + smoothing * lists.mean(uniform[:, None])
     if formula.softmax:
         return _softmax(backend, problem, lists, formula.removes_replaced)
     return _logistic(backend, problem, lists)
@@ -126,9 +126,9 @@ def _logistic(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor:
     scores = (scores if problem.log_z is None else scores - problem.log_z[:, None]).flatten()
     log_q = drawn.target_log_q.flatten().to(scores.dtype)
     no_draw = Candidates(ids=ids.new_empty(0), log_q=log_q[:0], target_log_q=log_q)
-    own = problem.evaluate(scores, scores[:, None][:, :0], ids.flatten(), no_draw).view_as(ids)
-    noise = first - own[:, 0]
-    return noise + lists.sum(own) if is_multi_label else lists.mean(noise[:, None] + own)
+    positive = problem.evaluate(scores, scores[:, None][:, :0], ids.flatten(), no_draw).view_as(ids)
+    noise = first - positive[:, 0]
+    return noise + lists.sum(positive) if is_multi_label else lists.mean(noise[:, None] + positive)
 
 
 def _softmax(backend: Backend, problem: Problem, lists: TargetLists, replacing: bool) -> Tensor:
@@ -193,7 +193,7 @@ def _estimates(backend: Backend, problem: Problem, lists: TargetLists) -> Tensor
         products = backend.paired_scores(factors, every)
         bias = None if problem.bias is None else gather_bias(problem.bias, every, problem.sparse)
         scores, marked = (
-            transform.finish(each, bias) for each in (products, transform.with_margin(products))
+            transform.finish(part, bias) for part in (products, transform.with_margin(products))
         )
     else:
         scores = marked = backend.paired_scores(problem, every)

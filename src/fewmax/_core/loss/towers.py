@@ -1,4 +1,4 @@
-"""An encoder's vectors as a small table, and class ids as its rows. No synchronisation."""
+"""Turn an encoder's vectors into a small table, and class ids into its row numbers."""
 
 import math
 
@@ -49,8 +49,8 @@ class RowFinder:
         if not len(self._ids):
             return torch.full_like(classes, NO_CLASS)
         places = torch.searchsorted(self._ids, classes.contiguous()).clamp(max=len(self._ids) - 1)
-        ids, rows = (each[places.reshape(-1)].view_as(places) for each in (self._ids, self._rows))
-        return torch.where(ids == classes, rows, NO_CLASS)
+        ids, rows = self._ids[places.reshape(-1)], self._rows[places.reshape(-1)]
+        return torch.where(ids.view_as(places) == classes, rows.view_as(places), NO_CLASS)
 
     def require(self, name: str, classes: Tensor, needed: Tensor) -> Tensor:
         """`find`, with row 0 for a missing class that is not `needed`."""

@@ -49,7 +49,7 @@ class Vectors(NamedTuple):
 
     @classmethod
     def rows_of(cls, table: Tensor) -> "Vectors":
-        return cls(lambda items: row_sums(table, items[:, None]), partial(row_sums, table))
+        return cls(of=lambda items: row_sums(table, items[:, None]), sums=partial(row_sums, table))
 
 
 def row_sums(table: Tensor, rows: Tensor) -> Tensor:

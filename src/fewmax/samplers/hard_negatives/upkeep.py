@@ -61,4 +61,4 @@ def _centred_rows(table: Table) -> Vectors:
     centre = table.weight.new_zeros((), dtype=torch.float32)
     sample = in_turn(centre.long(), CENTRE_ROWS, table.num_classes)
     centre = sums(sample[None]) / len(sample)
-    return Vectors(lambda ids: sums(ids[:, None]), sums)
+    return Vectors(of=lambda ids: sums(ids[:, None]), sums=sums)

@@ -5,6 +5,7 @@ import torch
 from reference import assert_near
 from torch import nn
 
+import fewmax
 from fewmax import Candidates, Head, TwoTowerHead
 from fewmax.samplers import InBatch, LogUniform, Mixed, Online, Sampler, Uniform, Unigram
 
@@ -174,3 +175,24 @@ def test_mistakes_are_named():
         Uniform(V, 2).with_num_classes(3)
     with pytest.raises(ValueError, match="the limit is 2147483647"):
         Online(V, 2, memory=9).with_num_classes(2**31)
+
+
+class Adaptive(samplers.Uniform):
+    reads_hidden = True
+
+    def draw_from_scores(self, scores, hidden, target, generator=None):
+        self.log_p = scores.log_prob(hidden)
+        return self(target, generator=generator)
+
+
+def test_an_adaptive_sampler_sees_the_heads_own_probabilities_and_has_the_limits_of_screening():
+    scale, hidden = torch.nn.Parameter(torch.tensor(3.0)), torch.randn(2, 4)
+    head = fewmax.Head(4, 9, sampler=Adaptive(9, 3), cosine=True, scale=scale).retire_([5])
+    head(hidden, torch.tensor([1, 2]))
+    scores = 3 * torch.cosine_similarity(hidden[:, None], head.weight, 2) + head.bias
+    expected = scores.index_fill(1, torch.tensor([5]), -torch.inf).log_softmax(1)
+    torch.testing.assert_close(head.sampler.log_p, expected)
+    with pytest.raises(ValueError, match="a Q that all examples share"):
+        fewmax.Head(4, 9, sampler=Adaptive(9, 3), loss=fewmax.losses.NegativeSampling())
+    with pytest.raises(TypeError, match="goes around a mixture"):
+        samplers.Mixed(Adaptive(9, 3))

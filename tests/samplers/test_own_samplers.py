@@ -177,7 +177,7 @@ def test_mistakes_are_named():
         Online(V, 2, memory=9).with_num_classes(2**31)
 
 
-class Adaptive(samplers.Uniform):
+class Adaptive(fewmax.samplers.Uniform):
     reads_hidden = True
 
     def draw_from_scores(self, scores, hidden, target, generator=None):
@@ -195,4 +195,4 @@ def test_an_adaptive_sampler_sees_the_heads_own_probabilities_and_has_the_limits
     with pytest.raises(ValueError, match="a Q that all examples share"):
         fewmax.Head(4, 9, sampler=Adaptive(9, 3), loss=fewmax.losses.NegativeSampling())
     with pytest.raises(TypeError, match="goes around a mixture"):
-        samplers.Mixed(Adaptive(9, 3))
+        fewmax.samplers.Mixed(Adaptive(9, 3))

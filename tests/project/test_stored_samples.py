@@ -100,6 +100,28 @@ def test_a_head_and_its_optimizer_open_and_train_on(name, stored_as, version):
     assert sum(head(hidden, target).item() for _ in range(20)) < 0.95 * before
 
 
+@pytest.mark.parametrize("name", stored_heads.FOURTH_HEADS)
+@pytest.mark.parametrize("stored_as", ["pickle", "state_dict"])
+def test_a_fourth_version_opens_whole(name, stored_as):
+    saved = torch.load(SAMPLES / "torch-4.pt", weights_only=False)[name]
+    head, optimizer, hidden, target = map(saved.get, ["head", "optimizer", "hidden", "target"])
+    if stored_as == "state_dict":
+        head = stored_heads.FOURTH_HEADS[name]()
+        optimizer = stored_heads.optimizer_for(name, head)
+        head.load_state_dict(saved["head_state"])
+        optimizer.load_state_dict(saved["optimizer_state"])
+    assert head.retired.nonzero()[:, 0].tolist() == stored_heads.RETIRED
+    assert_near(head.log_prob(hidden).exp(), saved["probabilities"])
+    torch.testing.assert_close(head.state_dict(), saved["head_state"])
+    torch.testing.assert_close(optimizer.state_dict(), saved["optimizer_state"])
+    before = head.nll(hidden, target).sum()
+    for _ in range(10):
+        head(hidden, target).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert head.nll(hidden, target).sum() < before
+
+
 def test_a_new_pickle_names_only_public_classes(monkeypatch):
     """So private modules can move."""
     monkeypatch.setattr("fewmax.samplers.hard_negatives.sampler.MIN_CLUSTERED", 1)

@@ -310,6 +310,19 @@ def test_an_old_state_loads_in_place_from_a_distributed_checkpoint(name, tmp_pat
     assert_near(head.sampler.log_q(torch.arange(23)), saved["log_q"])
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+def test_an_old_distributed_checkpoint_converts_without_its_counts(tmp_path):
+    from torch.distributed.checkpoint import format_utils, save
+
+    saved = old_sample("independent")
+    save(saved["head_state"], checkpoint_id=tmp_path / "old", no_dist=True)
+    format_utils.dcp_to_torch_save(tmp_path / "old", tmp_path / "whole.pt")
+    sampler = Unigram([1] * 23, 4, power=0.5, draw="independent", per_example=True)
+    head = Head(4, 23, loss=losses.NegativeSampling(), sampler=sampler)
+    head.load_state_dict(torch.load(tmp_path / "whole.pt"))
+    assert_near(head.log_prob(saved["hidden"]), saved["log_prob"])
+
+
 @pytest.mark.parametrize(("name", "k"), [("unigram", 5), ("independent", 4), ("log-uniform", 6)])
 def test_an_old_states_q_outlives_other_counts_retiring_and_saving_again(name, k):
     def build():

@@ -45,6 +45,20 @@ LATER_HEADS = {
 }
 
 
+def _clustered():
+    sampler = samplers.HardNegatives(samplers.Online(300, 8, memory=40), num_hard=4)
+    sampler.min_clustered = 1
+    return Head(DIM, 300, sampler=sampler, sparse=True)
+
+
+# Those of `torch-4.pt`, with the same classes retired.
+FOURTH_HEADS = {name: HEADS[name] for name in ("default", "unigram", "independent", "mixed")} | {
+    "options": LATER_HEADS["options"],
+    "learned-scale": lambda: Head(DIM, CLASSES, cosine=True, scale=nn.Parameter(torch.tensor(4.0))),
+    "clustered": _clustered,
+}
+
+
 def optimizer_for(name, head):
     if name in ("fixed-bias", "bfloat16"):
         return optim.RowAdam(head.parameters(), lr=0.02, weight_decay=0.3)

@@ -1,13 +1,13 @@
 """SASRec (Kang & McAuley 2018): predict a user's next item, ranked over the whole catalogue.
 
-    python examples/sasrec.py Beauty.txt --losses full hard-negatives uniform
+    python examples/sasrec.py Beauty.txt --heads default full
 
 A line of the file is `user item item …` in time order, with items counted from 1. Each user's
-last item is the test, and the one before it chooses the best epoch.
+last item is the test, and the one before it the validation.
 """
 
 import argparse
-import copy
+import lzma
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -19,33 +19,27 @@ from torch.nn.utils.rnn import pad_sequence
 import fewmax
 from fewmax import losses, samplers
 
-DIM, LENGTH, EVENTS_IN_A_BATCH, PADDING = 64, 50, 512, 0
-LOSSES = {
-    "full": losses.Softmax(),  # its sampler only sets the first bias
-    "hard-negatives": losses.ImportanceSampling(),
-    "importance": losses.ImportanceSampling(),
-    "sampled-softmax": losses.SampledSoftmax(),
-    # What is usually written by hand: binary cross-entropy on uniform negatives, with no log Q.
-    "uniform": losses.NegativeSampling(),
+DIM, LENGTH, EVENTS_IN_A_BATCH, PADDING = 64, 50, 1024, 0
+SCALE, DROPOUT, RATE = 12.0, 0.3, 5e-3
+HEADS = {
+    "default": lambda counts: {},
+    "dot": lambda counts: {"cosine": False, "scale": 1.0},
+    "full": lambda counts: {"loss": losses.Softmax()},
+    "shared": lambda counts: {"sampler": samplers.Unigram(counts, 512)},
 }
 
 
-def new_sampler(counts: Tensor, loss_name: str, k: int) -> samplers.Sampler:
-    sampler = samplers.Unigram(counts, k, power=0 if loss_name == "uniform" else 0.75)
-    return samplers.HardNegatives(sampler) if loss_name == "hard-negatives" else sampler
-
-
 class SASRec(nn.Module):
-    def __init__(self, counts: Tensor, loss_name: str, k: int) -> None:
+    def __init__(self, counts: Tensor, head_name: str) -> None:
         super().__init__()
-        self.items = nn.Embedding(len(counts), DIM, PADDING, sparse=loss_name != "full")
+        self.items = nn.Embedding(len(counts), DIM, PADDING, sparse=head_name != "full")
         nn.init.normal_(self.items.weight, std=0.02)
         self.positions = nn.Parameter(0.02 * torch.randn(LENGTH, DIM))
-        self.entry = nn.Sequential(nn.LayerNorm(DIM), nn.Dropout(0.5))
-        layer = nn.TransformerEncoderLayer(DIM, 2, 2 * DIM, 0.5, "gelu", batch_first=True)
+        self.entry = nn.Sequential(nn.LayerNorm(DIM), nn.Dropout(DROPOUT))
+        layer = nn.TransformerEncoderLayer(DIM, 2, 2 * DIM, DROPOUT, "gelu", batch_first=True)
         self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
-        loss, sampler = LOSSES[loss_name], new_sampler(counts, loss_name, k)
-        self.head = fewmax.Head.from_embedding(self.items, bias=True, loss=loss, sampler=sampler)
+        options = {"cosine": True, "scale": SCALE} | HEADS[head_name](counts)
+        self.head = fewmax.Head.from_embedding(self.items, bias=True, **options)
 
     def forward(self, items: Tensor) -> Tensor:
         length = items.shape[1]
@@ -79,50 +73,46 @@ def ndcg_at_10(model: SASRec, sequences: list[Tensor]) -> float:
     return total / len(sequences)
 
 
-def train(users: list[Tensor], loss_name: str, options: argparse.Namespace) -> tuple[float, float]:
-    """The test NDCG@10, and the seconds of CPU spent on training steps."""
+def train(users: list[Tensor], head_name: str, epochs: int) -> tuple[SASRec, float]:
+    """A model of all but each user's last two items, and the seconds of CPU that it took."""
     training = [items[:-2][-LENGTH - 1 :] for items in users if len(items) > 3]
     counts = torch.cat(training).bincount(minlength=int(torch.cat(users).max()) + 1)
-    model = SASRec(counts, loss_name, options.samples)
-    optimizer = fewmax.optim.AdamW(model.parameters(), lr=3e-3)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, options.epochs)
-    seconds, best, best_state = 0.0, -1.0, {}
-    for epoch in range(1, options.epochs + 1):
-        start = time.process_time()
-        model.train()
-        for items in batches(training):
+    model = SASRec(counts, head_name)
+    optimizer = fewmax.optim.AdamW(model.parameters(), RATE)
+    start = time.process_time()
+    for epoch in range(epochs):
+        steps = list(batches(training))
+        for step, items in enumerate(steps):
+            progress = (epoch + step / len(steps)) / epochs
+            optimizer.param_groups[0]["lr"] = RATE * min(1, 2 * (1 - progress))
             inputs, target = items[:, :-1], items[:, 1:]
             optimizer.zero_grad()
-            model.head(model(inputs), target).backward()
+            model.head(model(inputs), target, exclude=inputs[:, None]).backward()
             optimizer.step()
-        seconds += time.process_time() - start
-        schedule.step()
-        if epoch % 5 == 0 or epoch == options.epochs:
-            ndcg = ndcg_at_10(model, [items[:-1] for items in users])
-            print(f"  epoch {epoch}: validation NDCG@10 {ndcg:.4f}", flush=True)
-            if ndcg > best:
-                best, best_state = ndcg, copy.deepcopy(model.state_dict())
-    model.load_state_dict(best_state)
-    return ndcg_at_10(model, users), seconds
+    return model, time.process_time() - start
+
+
+def read_users(path: Path) -> list[Tensor]:
+    with (lzma.open if path.suffix == ".xz" else open)(path, "rt", encoding="utf-8") as file:
+        rows = [line.split() for line in file if line.strip()]
+    if len({row[0] for row in rows}) < len(rows):  # such as `user item rating time`
+        raise SystemExit("a user has several lines; give one line of `user item item …` for each")
+    return [torch.tensor([int(item) for item in row[1:]]) for row in rows if len(row) > 3]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", type=Path)
-    parser.add_argument("--losses", nargs="+", choices=LOSSES, default=list(LOSSES))
-    parser.add_argument("--samples", type=int, default=512)
-    parser.add_argument("--epochs", type=int, default=20)
-    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--heads", nargs="+", choices=HEADS, default=["default"])
+    parser.add_argument("--epochs", type=int, default=7)
     options = parser.parse_args()
-    rows = [line.split() for line in options.file.read_text().splitlines() if line.strip()]
-    if len({row[0] for row in rows}) < len(rows):  # such as `user item rating time`
-        parser.error("a user has several lines; give one line of `user item item …` for each")
-    lines = [row[1:] for row in rows]
-    users = [torch.tensor([int(item) for item in line]) for line in lines if len(line) >= 3]
-    for name in options.losses:
-        torch.manual_seed(options.seed)
-        ndcg, seconds = train(users, name, options)
-        print(f"{name}: test NDCG@10 {ndcg:.4f}, trained in {seconds:.0f} s of CPU", flush=True)
+    users = read_users(options.file)
+    for name in options.heads:
+        torch.manual_seed(0)
+        model, seconds = train(users, name, options.epochs)
+        validation = ndcg_at_10(model, [items[:-1] for items in users])
+        figures = f"test NDCG@10 {ndcg_at_10(model, users):.4f}, validation {validation:.4f}"
+        print(f"{name}: {figures}, trained in {seconds:.0f} s of CPU", flush=True)
 
 
 if __name__ == "__main__":

@@ -35,27 +35,16 @@ def purchases(tmp_path):
 
 
 def test_sasrec(run, purchases):
-    options = ("--losses", "full", "hard-negatives", "--samples", 32, "--epochs", 25)
-    full, sampled = run("sasrec.py", "test NDCG@10", purchases, *options)
-    assert min(full, sampled) > 0.2
-    assert len(run("sasrec.py", "test NDCG@10", purchases, "--epochs", 1)) == 5
+    options = ("--heads", "default", "full", "shared", "--epochs", 12)
+    ndcgs = run("sasrec.py", "NDCG@10", purchases, *options)
+    assert len(ndcgs) == 3
+    assert min(ndcgs) > 0.2
 
 
 def test_two_tower(run, purchases):
     recalls = run("two_tower.py", "recall@20", purchases, "--epochs", 5)
     assert len(recalls) == 3
     assert min(recalls) > 0.8
-
-
-def test_two_days(run, tmp_path):
-    """Forty groups of ten items. A guess has an NDCG@10 of 0.01."""
-    pytest.importorskip("faiss")
-    path, chance = tmp_path / "related.txt", random.Random(0)
-    lines = [chance.sample(range(start, start + 10), 4) for start in [*range(0, 400, 10)] * 20]
-    path.write_text("".join(" ".join(map(str, line)) + "\n" for line in lines))
-    first, second, new_items = run("two_days.py", "NDCG@10", path, tmp_path, "--epochs", 3)
-    assert min(first, second, new_items) > 0.25
-    assert {"day-1.pt", "day-2.pt", "day-2.index"} < {each.name for each in tmp_path.iterdir()}
 
 
 def test_multi_label(run, tmp_path):

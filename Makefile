@@ -4,8 +4,13 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --constraint constraints.txt $(PIP_FLAGS)
 OLDEST_TRITON := 3.6.0
 PACKAGE ?= --editable .
+RECOMMENDERS ?= $(VENV)/recommenders
 
-.PHONY: demo lesson test test-slow test-all test-newest oldest-triton floors mutations gpu lint format docs names install
+# Lets the environment of a rule's target import whatever it lacks from $(VENV).
+SHARE_PACKAGES = $(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+	> "$$(echo $(@D)/lib/*/site-packages)/rest.pth"
+
+.PHONY: demo lesson test test-slow test-all test-newest test-recommenders oldest-triton floors mutations gpu lint format docs names install
 
 demo: install
 	$(BIN)/fewmax demo --out build/demo --overwrite
@@ -30,8 +35,20 @@ $(VENV)/newest/.installed: constraints-newest.txt $(VENV)/.dev
 	$(PIP) uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(@D)
 	$(BIN)/uv pip install --quiet --no-cache --python $(@D) --constraint $< torch
-	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
-		> "$$(echo $(@D)/lib/*/site-packages)/rest.pth"
+	$(SHARE_PACKAGES)
+	@touch $@
+
+# The recipes for RecTools and RePlay. Each pins older packages, so each has its own environment.
+test-recommenders: $(RECOMMENDERS)/rectools/.installed $(RECOMMENDERS)/replay/.installed
+	$(RECOMMENDERS)/rectools/bin/python -m pytest -q tests/docs/test_recommender_recipes.py -k rectools
+	$(RECOMMENDERS)/replay/bin/python -m pytest -q tests/docs/test_recommender_recipes.py -k replay
+
+$(RECOMMENDERS)/rectools/.installed: RELEASE := rectools[torch]==0.19.0
+$(RECOMMENDERS)/replay/.installed: RELEASE := replay-rec==0.22.0
+$(RECOMMENDERS)/%/.installed: $(VENV)/.dev
+	$(BIN)/python -m venv --clear --without-pip $(@D)
+	$(SHARE_PACKAGES)
+	$(@D)/bin/python -m pip install --quiet --no-compile --no-warn-conflicts '$(RELEASE)'
 	@touch $@
 
 # The other tests compile the kernels with the newest Triton.

@@ -43,6 +43,7 @@ nav:
           - 教程: lesson.zh-CN.md
   - Guides:
       - library.md
+      - recommenders.md
       - catalogue.md
       - serving.md
       - gpu.md

@@ -18,6 +18,7 @@ from fewmax import functional, lm, losses, samplers, vectors
 
 DOCSTRINGS = doc_examples.docstrings()
 ELSEWHERE = {**doc_examples.for_ranks(), **doc_examples.for_a_gpu()}  # in distributed/ and gpu/
+ELSEWHERE |= doc_examples.for_recommender_libraries()
 ELSEWHERE |= dict.fromkeys(name for name in blocks("python") if name.startswith("lesson."))
 
 

@@ -32,6 +32,10 @@ def for_a_gpu():
     return {name: code for name, code in blocks("python").items() if 'device="cuda"' in code}
 
 
+def for_recommender_libraries():
+    return {name: code for name, code in blocks("python").items() if "class Screened" in code}
+
+
 def docstrings():
     package, prompt = ROOT / "src" / "fewmax", r"^ *(?:>>>|\.\.\.) "
     return {

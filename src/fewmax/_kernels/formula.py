@@ -29,7 +29,7 @@ class Formula(NamedTuple):
     z_penalty: float = 0.0
     exempts_target: bool = False  # the target's score has no log Q subtracted
     calibration: float = 0.0  # gBCE's, for a logistic loss
-    blackout: bool = False  # BlackOut's variant of the softmax, which no kernel computes
+    blackout: bool = False  # BlackOut's variant of the softmax
 
     def target_log_q(self, log_q: "Tensor") -> "Tensor | None":
         """What is subtracted from the targets' scores, if anything."""

@@ -145,7 +145,8 @@ def _options(problem: Problem, count: int, k: int) -> Options | None:
     assert problem.formula is not None
     transform, smooths = problem.transform or PLAIN, problem.label_smoothing > 0
     curve = transform.curve()
-    if not (transform.cosine or curve or smooths or problem.formula.z_penalty):
+    is_variant = problem.formula.blackout or problem.formula.z_penalty
+    if not (transform.cosine or curve or smooths or is_variant):
         return None  # a scale alone is already in the queries
     return Options(
         cosine=transform.cosine,

@@ -40,7 +40,7 @@ _apply_loss = never_compiled(direct_apply(SampledLoss))
 class NumbaBackend(Backend):
     def sampled_loss(self, problem: Problem) -> Tensor:
         obstacle = common_obstacle(problem) or _obstacle(problem.weight) or _obstacle(problem.bias)
-        if self._declines(obstacle) or (problem.formula and problem.formula.blackout):
+        if self._declines(obstacle):
             return super().sampled_loss(problem)
         if torch.compiler.is_compiling():
             if not (problem.sparse or self.required):  # a kernel would break the graph

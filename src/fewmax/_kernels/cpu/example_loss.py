@@ -6,6 +6,12 @@
     softmax     logsumexp(x_t, x_j…) − x_t          ∂/∂x_j = p_j       ∂/∂x_t = −Σ p_j
     z penalty   λ·L², L = logsumexp(s_t, x_j…)      ∂/∂x_j = 2λL·p′_j  ∂/∂s_t = 2λL·(1 − Σ p′_j)
 
+BlackOut sets the highest negative m apart, since 1 − p_m may round to 0. With p′ for the softmax
+without m, g = x_m − logsumexp(the rest), r_j = p_j / (1 − p_j) ≤ 1, and R = Σ r_j over j ≠ m:
+
+    −log p′_t + 2·softplus(g) + Σ log(1 + r_j)      ∂/∂x_j = (2 − R)·p_j + r_j − p′_j
+                                                    ∂/∂x_m = (2 − R)·p_m
+
 Label smoothing scales the target's term by β, and adds each candidate's by its share a_j:
 
     logistic    Σ a_j·softplus(−x_j)                ∂/∂x_j = −a_j·σ(−x_j)
@@ -66,6 +72,31 @@ def _softmax(positive: f32, noise: Floats) -> tuple[f32, f32]:
 
 
 @helper
+def _blackout(positive: f32, noise: Floats) -> tuple[f32, f32]:
+    """The loss and ∂/∂positive. `noise` becomes its own gradient."""
+    top, best = largest(f32(-np.inf), noise), 0
+    while best < len(noise) - 1 and noise[best] != top:
+        best += 1
+    top, noise[best] = noise[best], -np.inf
+    loss, _ = _softmax(positive, noise)
+    gap = (top - positive) - loss
+    softplus, top_share = _softplus_and_sigmoid(gap)
+    _, rest_share = _softplus_and_sigmoid(-gap)
+    loss, factor = loss + f32(2) * softplus, f32(2)
+    for j in range(len(noise)):
+        odds = rest_share * noise[j] / (f32(1) - rest_share * noise[j])
+        loss += log1p_unit(odds)
+        factor -= odds
+    total = factor * top_share
+    for j in range(len(noise)):
+        share = rest_share * noise[j]
+        noise[j] = factor * share + share / (f32(1) - share) - noise[j]
+        total += noise[j]
+    noise[best] = factor * top_share
+    return loss, -total
+
+
+@helper
 def smoothing_loss(formula: Formula, shares: Floats, noise: Floats, grads: Floats) -> f32:
     """The candidates' terms as targets. `grads` gets their gradient by `noise`."""
     use_widest_vectors()
@@ -112,7 +143,7 @@ def example_loss(
 
     `noise` holds the candidates' scores less their log Q, and becomes their gradient.
     `replaces` is the position that the target stands in for, or −1.
-    Where `options` is None, the z penalty is not compiled.
+    Where `options` is None, BlackOut and the z penalty are not compiled.
     """
     if options is not None:  # noqa: SIM102  Numba drops the branch only for a bare test
         if formula.z_penalty:
@@ -123,6 +154,9 @@ def example_loss(
         noise[replaces] = -np.inf
     if not formula.softmax:
         return _logistic(target_score - target_log_q, target_weight, noise)
+    if options is not None:  # noqa: SIM102
+        if formula.blackout and len(noise):
+            return _blackout(target_score - target_log_q, noise)
     loss, grad = _softmax(target_score - target_log_q, noise)
     if target_weight != 1:
         loss, grad = target_weight * loss, target_weight * grad

@@ -10,7 +10,7 @@ from fewmax._app.arrays import Arrays
 def upgrade_checkpoint(arrays: Arrays) -> Arrays:
     """Versions 1 to 3 have no counts and no user dictionary."""
     counts = np.ones(len(arrays["outputs"]), np.int64)
-    return {"counts": counts, "user_dict": np.frombuffer(b"[]", np.uint8)} | arrays
+    return {"counts": counts, "user_dict": np.frombuffer(b"[]", np.uint8), **arrays}
 
 
 def upgrade_tokenizer_file(document: dict[str, Any]) -> dict[str, Any]:

@@ -2,17 +2,15 @@
 
 import weakref
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from fewmax._compat import never_compiled
 from fewmax.hf import trl_head
-
-if TYPE_CHECKING:
-    from fewmax.hf.patching import SampledForward
+from fewmax.hf.objective import Objective
 
 BYPASSED = (
     "this model is patched by fewmax, but is being trained without its sampled loss. That needs a "
@@ -22,16 +20,27 @@ BYPASSED = (
 )
 
 
+class PatchedForward(Protocol):
+    """What a watch needs of the patched `forward`."""
+
+    model: nn.Module
+    objective: Objective | None
+
+    def sparse_lookups(self) -> AbstractContextManager[None]: ...
+
+    def trains_table(self, weight: Tensor) -> bool: ...
+
+
 class Watch:
     """Hooks on the model's body. In a copy of the body alone, they do nothing."""
 
-    forward: "SampledForward | None" = None
+    forward: PatchedForward | None = None
     is_suspended = False  # while the patched `forward` runs the body itself
     lookups: ExitStack | None = None
     # The id of the model's `forward` when it last gave a sampled loss. Each trainer wraps it anew.
     served_id: int | None = None
 
-    def __init__(self, forward: "SampledForward", body: nn.Module) -> None:
+    def __init__(self, forward: PatchedForward, body: nn.Module) -> None:
         self.forward = forward
         self.hooks = [
             body.register_forward_pre_hook(self._before),

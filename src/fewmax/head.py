@@ -22,7 +22,7 @@ from fewmax._heads.base import HeadBase, create_log_z, new_default_sampler, star
 from fewmax._heads.state import add_to_state, loading
 from fewmax._heads.tiny_loss import tiny_loss
 from fewmax._kernels.cpu import memory
-from fewmax._peers import is_dtensor, is_running
+from fewmax._peers import is_dtensor
 from fewmax._torch_hooks.model_tables import HeadTables, head_tables
 from fewmax.candidates import Candidates
 from fewmax.index.index import Index, build_index
@@ -127,7 +127,6 @@ class Head(HeadBase):
         self.register_parameter("bias", new_parameter(rows) if bias else None)
         create_log_z(self, self.weight)
         self.reset_parameters()
-        self._install_hooks()
 
     @classmethod
     def from_linear(cls, linear: nn.Linear, **options: Any) -> Self:
@@ -392,11 +391,6 @@ class Head(HeadBase):
                 shown.append(f"{name}={value if name == 'cosine' else float(value)}")
         return ", ".join(shown)
 
-    def _install_hooks(self) -> None:
-        """A dense head needs them only so that DDP notices a resize."""
-        if self.sparse or is_running():
-            _torch_hooks.install()
-
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         table.follow_ties(self)
         super()._save_to_state_dict(state, prefix, keep_vars)
@@ -418,6 +412,8 @@ class Head(HeadBase):
     def __setattr__(self, name: str, value: Any) -> None:
         if name in ("weight", "bias") and is_dtensor(value):
             self.placement = under_fsdp(self.placement, value)
+        elif name == "sparse":
+            _torch_hooks.install(has_sparse=value)
         super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -428,7 +424,7 @@ class Head(HeadBase):
         self.ties = [tying.Tie(**fields) for fields in self.ties]
         if self.retired_flags is not None:
             watch(self, retiring.retired_rows)
-        self._install_hooks()
+        _torch_hooks.install(has_sparse=self.sparse)
 
 
 def head_on(kind: type[AnyHead], weight: Tensor, options: dict[str, Any]) -> AnyHead:

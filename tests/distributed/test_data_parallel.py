@@ -201,3 +201,21 @@ def test_a_two_tower_heads_mean_is_that_of_the_whole_batch():
         drawn = whole.sampler(target[rows], generator=torch.Generator(DEVICE).manual_seed(0))
         head(hidden[rows], target[rows], candidates=drawn).backward()
     assert_close(*(next(head.parameters()).grad for head in (wrapped, whole)))
+
+
+def test_a_sparse_table_may_lie_on_another_kind_of_device_than_the_body():
+    """DDP compares the devices of all parameters that it has not been told to ignore."""
+    model = nn.ModuleList([nn.Embedding(9, 4, sparse=True), nn.Linear(4, 4, device="meta")])
+    seen = []
+
+    def note_ignored(ddp, module, **_):
+        seen.extend(module._ddp_params_and_buffers_to_ignore)
+        raise InterruptedError
+
+    with (
+        mock.patch.object(nn.parallel.DistributedDataParallel, "__init__", note_ignored),
+        pytest.raises(InterruptedError),
+    ):
+        DataParallel(model)
+    assert "0.weight" in seen
+    assert "1.weight" not in seen

@@ -262,3 +262,13 @@ def test_a_compiled_head_screens_inside_one_graph(route):
     expected = with_gradients(cross_entropy(head, hidden, target), head, hidden)
     assert abs(found[0] - expected[0]) < 0.02
     assert (found[1] - expected[1]).norm() < 0.15 * expected[1].norm()
+
+
+def test_a_default_loss_that_is_put_back_estimates_the_cross_entropy_again():
+    head = fewmax.Head(
+        8, 3000, sampler=samplers.HardNegatives(samplers.Uniform(3000, 8), num_hard=32)
+    )
+    hidden, target, own = 5 * torch.randn(64, 8), torch.randint(3000, (64,)), head.loss
+    head.loss = losses.NCE()
+    head.loss = own
+    assert abs(head(hidden, target) - head.nll(hidden, target, reduction="mean")) < 0.05

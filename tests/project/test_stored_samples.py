@@ -167,6 +167,12 @@ def test_a_comparison_still_has_every_figure(toy_text, tmp_path, monkeypatch):
     assert dataclasses.asdict(lm.Outcome(**stored | {"validation": validation})) == stored
 
 
+@pytest.mark.parametrize("name", ["subwords", "mapped", "mapped fastText", "user dictionary"])
+def test_pickled_vectors_open_whole(name):
+    model, words, rows = pickle.loads((SAMPLES / "vectors-1.pickle").read_bytes())[name]
+    assert model.get_mean_vector(words).tolist() == pytest.approx(rows, abs=1e-6)
+
+
 def test_pickled_models_and_their_parts_open_and_work():
     saved = pickle.loads((SAMPLES / "objects-1.pickle").read_bytes())
     for name in ("lstm", "transformer", "log-bilinear"):

@@ -63,6 +63,13 @@ def test_a_zip_is_read_as_a_folder_is(text_of, method):
     assert text_of(zipped(members, method), "text") == "one\ntwo\nthree\nfour\n"
 
 
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_members_of_one_name_are_each_read(text_of):
+    with zipfile.ZipFile(content := io.BytesIO(zipped({"a": "first"})), "a") as archive:
+        archive.writestr("a", "second")
+    assert text_of(content.getvalue()) == "first\nsecond\n"
+
+
 def with_password(content):
     flags = content.index(b"PK\1\2") + 8
     return content[:flags] + b"\1" + content[flags + 1 :]
@@ -85,6 +92,7 @@ NOT_TEXT = {
     "PDF": b"%PDF-1.4\n1 0 obj\n",
     "RTF": rb"{\rtf1\ansi words}",
     "pickle": pickle.dumps(LINES),
+    "pickle of protocol 0": pickle.dumps(["a b"], 0),
     "NumPy": saved_by(lambda file: np.savez(file, np.ones(3))),
     "PyTorch": saved_by(lambda file: torch.save(torch.ones(3), file)),
     "safetensors": safetensors.numpy.save({"a": np.ones(3)}),

@@ -29,12 +29,15 @@ for name in fewmax.__all__:
     for member in getattr(module := getattr(fewmax, name), "__all__", ()):
         getattr(module, member)
 importlib.import_module("fewmax.cli")
-fewmax.Head(4, 9)
 assert look() == before
 
-head = fewmax.Head(4, 9, sparse=True)
+head = fewmax.Head(4, 9)  # DDP must notice a resize, even if its process group starts later
+dense = look()
+assert dense[0] != before[0] and dense[1:] == before[1:]
+
+head.sparse = True
 installed = look()
-assert installed[0] != before[0] and installed[1] != before[1] and installed[2:] == before[2:]
+assert installed[0] == dense[0] and installed[1] != before[1] and installed[2:] == before[2:]
 fewmax.optim.AdamW(head.parameters())
 assert look() == installed
 """

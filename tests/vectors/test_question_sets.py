@@ -69,6 +69,10 @@ def test_under_a_section_an_answer_may_be_a_number(read):
     assert read(": digits\none two six 7\n").words == [["one", "two", "six", "7"]]
 
 
+def test_rated_pairs_may_stand_under_a_section(read):
+    assert read(": nouns\na b 1.5\nc d 2\n").words == [["a", "b"], ["c", "d"]]
+
+
 def test_a_word_may_be_a_quote(read):
     assert read('" quote 3\nsay " 2\n').words == [['"', "quote"], ["say", '"']]
 

@@ -85,7 +85,8 @@ class HeadBase(nn.Module):
         vars(self).setdefault("placement", LOCAL)
         self.loss = SampledSoftmax() if loss is None else loss
         self.sampler = new_default_sampler(self) if sampler is None else sampler
-        self.has_default_loss, self.has_default_sampler = loss is None, sampler is None
+        self.default_loss = self.loss if loss is None else None
+        self.has_default_sampler = sampler is None
         self._check_sampler_size()
         check_sampler(self, self.sampler)
         is_adaptive = self.sampler is not None and self.sampler.is_adaptive
@@ -93,6 +94,10 @@ class HeadBase(nn.Module):
         backends.select(torch.empty(0), backend).check_formula(fused_formula(self.loss))
         self.label_smoothing, self.ignore_index = float(label_smoothing), ignore_index
         self.reduction, self.backend = reduction, backend
+
+    @property
+    def has_default_loss(self) -> bool:
+        return self.loss is self.default_loss
 
     def _loss(
         self,
@@ -179,8 +184,8 @@ class HeadBase(nn.Module):
             )
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name in ("loss", "sampler") and value is not getattr(self, name, None):
-            vars(self)[f"has_default_{name}"] = False
+        if name == "sampler" and value is not getattr(self, name, None):
+            self.has_default_sampler = False
         super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:

@@ -25,7 +25,7 @@ def follow_ties(head: HeadBase) -> None:
     """Take up any parameter that a tied layer has replaced, as `fully_shard` does too."""
     for tie in head.ties:
         tie.follow(head)
-    if head.ties and is_dtensor(head.weight):
+    if is_dtensor(head.weight):
         head.placement = under_fsdp(head.placement, head.weight)
 
 

@@ -11,6 +11,13 @@ _MOVED = {
     "fewmax.samplers.cluster_tree": dict.fromkeys(["ClusterTree", "Level"], f"{__name__}:Record"),
     "fewmax.distributed.means": {"weigh_if_linked": f"{__name__}:unused_hook"},
     "fewmax.distributed.ranks": {"Ranks": "fewmax._ranks:Ranks"},
+    "fewmax.vectors.history": {"History": "fewmax.vectors.store:History"},
+    "fewmax.vectors.rows": {"ScatteredRows": "fewmax.vectors.formats.binary_file:ScatteredRows"},
+    "fewmax.vectors.fasttext": {"_Mapped": f"{__name__}:Record"},
+    "fewmax.vectors.ngrams": {
+        "Ngrams": "fewmax.vectors.subwords.ngrams:Ngrams",
+        "Subwords": f"{__name__}:Record",
+    },
 }
 # Release 0.1 kept finer clusters. They are derived from the table, so they are made anew.
 OLD_CLUSTER_KEYS = ("class_slots", "node_slots", "centroids", "progress")
@@ -44,7 +51,7 @@ def upgraded_head(state: dict[str, Any]) -> dict[str, Any]:
     has_table = "encoder" not in state["_modules"]
     upgraded = {
         "has_table": has_table,
-        "has_default_loss": False,
+        "default_loss": None,
         "has_default_sampler": state.pop("_has_default_sampler"),
         "retired_flags": state.pop("_retired", None),
         "num_retired": state.pop("_num_retired", 0),

@@ -9,15 +9,18 @@ from fewmax._compat import wrap_total_norm
 from fewmax._torch_hooks import ddp, shard_norms, sparse_ops
 
 
-def install(*, has_shards: bool = False) -> None:
+def install(*, has_sparse: bool = True, has_shards: bool = False) -> None:
     """Let torch's clipping and DDP take sparse tables. Calling it again changes nothing.
 
     Args:
+        has_sparse: without sparse tables, only let DDP notice that a head is resized.
         has_shards: also make torch's clipping take the norm of a table that is split across ranks.
     """
     if torch.compiler.is_compiling():
         return
-    _hook_sparse_tables()
+    _hook_ddp()
+    if has_sparse:
+        _hook_sparse_tables()
     if has_shards:
         _hook_shards()
 
@@ -25,6 +28,10 @@ def install(*, has_shards: bool = False) -> None:
 @functools.cache
 def _hook_sparse_tables() -> None:
     sparse_ops.register()
+
+
+@functools.cache
+def _hook_ddp() -> None:
     register_module_module_registration_hook(ddp.notice_ddp)
 
 

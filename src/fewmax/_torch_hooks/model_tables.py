@@ -43,6 +43,7 @@ class ModelTables:
 
     Attributes:
         syncs: whether a backward pass ends by averaging the sparse tables' gradients.
+        announced: the names that fewmax, and not the user, has told DDP to ignore in advance.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class ModelTables:
         buffers = (part.buffers() for part in parts if isinstance(part, Sampler))
         self.outside_ddp = self.sparse.union(self.shards, *buffers)
         self.syncs = False
+        self.announced: set[str] = set()
         self._changed: set[Tensor] = set()
         self._last_pass: int | None = None
 

@@ -9,7 +9,7 @@ from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from fewmax import _torch_hooks
-from fewmax._compat import check_ddp_ignores
+from fewmax._compat import DDP_IGNORED, check_ddp_ignores
 from fewmax._core.placement import LOCAL
 from fewmax._heads.base import HeadBase
 from fewmax._ranks import Ranks
@@ -69,7 +69,16 @@ class DataParallel(DistributedDataParallel):
                 stacklevel=2,
             )
         request_tables(self, tables)
-        super().__init__(module, process_group=process_group, **options)
+        # DDP compares its parameters' devices before the hook can take the tables from it.
+        ignored = set(getattr(module, DDP_IGNORED, ()))
+        trained = {name for name, value in module.named_parameters() if value.requires_grad}
+        if trained - ignored - tables.names():
+            tables.announced = tables.names() - ignored
+        vars(module)[DDP_IGNORED] = ignored | tables.announced
+        try:
+            super().__init__(module, process_group=process_group, **options)
+        finally:
+            vars(module)[DDP_IGNORED] = ignored
         check_ddp_ignores(self, tables.names())
         for part in parts:
             if isinstance(part, HeadBase) and part.placement is LOCAL:

@@ -4,6 +4,7 @@ import functools
 import math
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -40,6 +41,10 @@ class LanguageModel:
         self._network = network.eval()
         self._vocabulary = vocabulary
         self._tokenizer = vocabulary.tokenizer(settings.tokenizer)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Cached scorers are made anew, since those of another release may not work."""
+        vars(self).update({key: state[key] for key in state.keys() - {"_scorer", "_id_scorers"}})
 
     def __repr__(self) -> str:
         model, loss, dim = self.settings.model, self.settings.loss, self.settings.dim

@@ -34,9 +34,9 @@ _ZIP = (b"PK\3\4", b"PK\5\6")
 _ZIP_ERRORS = (zipfile.BadZipFile, NotImplementedError, ValueError, OverflowError)
 _HIDDEN_MEMBER = re.compile(r"(^|/)(\.(?!\.?/)|__MACOSX/|$)")
 # A binary file fails to decode. These formats would not, so they are recognised: Office and EPUB
-# documents by a member of their zip archive, and PDF, RTF and ARPA files by their start.
+# documents by a member of their zip archive, and PDF, RTF, ARPA and pickle files by their start.
 _DOCUMENT_MEMBERS = {"[Content_Types].xml", "mimetype"}
-_DOCUMENT_START = re.compile(rb"%PDF-\d|\{\\rtf1|\s*\\data\\\s+ngram +1 *=")
+_DOCUMENT_START = re.compile(rb"%PDF-\d|\{\\rtf1|\s*\\data\\\s+ngram +1 *=|\([dl]p[01]\n")
 _EXPORT = "Unpack an archive, and export a document or a table as plain text"
 _BYTE_ORDER_MARKS = {  # UTF-32's begins with UTF-16's, so it comes first
     (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
@@ -95,7 +95,8 @@ def open_files(source: Source, only_one: bool = False) -> Iterator[tuple[str, io
         with _explaining(subject, *_ZIP_ERRORS), zipfile.ZipFile(stream) as archive:
             if _DOCUMENT_MEMBERS.intersection(archive.namelist()):
                 raise InputError(f"{name} is not plain text. {_EXPORT}")
-            paths = [path for path in archive.namelist() if not _HIDDEN_MEMBER.search(path)]
+            entries = [e for e in archive.infolist() if not _HIDDEN_MEMBER.search(e.filename)]
+            paths = [entry.filename for entry in entries]  # appending may have repeated one
             if not paths:
                 raise InputError(f"there are no files to read in {subject}")
             if only_one and len(paths) > 1:
@@ -103,13 +104,13 @@ def open_files(source: Source, only_one: bool = False) -> Iterator[tuple[str, io
                     f"{name} is a zip archive of {len(paths):,} files; unpack the one that you "
                     f"want: {', '.join(sorted(paths))!r:.300}"
                 )
-            for path in sorted(paths, key=lambda path: path.split("/")):
+            for entry in sorted(entries, key=lambda entry: entry.filename.split("/")):
                 try:
-                    member = archive.open(path)
+                    member = archive.open(entry)
                 except RuntimeError as error:  # a password, or a rare kind of compression
                     raise InputError(f"cannot read {name}: {error}; unpack it first") from None
                 with member, _decompressed(member) as content:
-                    yield f"{name}/{path}", content
+                    yield f"{name}/{entry.filename}", content
 
 
 def read_documents(source: Source, encoding: str) -> Iterator[tuple[str, Iterator[str]]]:

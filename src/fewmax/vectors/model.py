@@ -13,6 +13,7 @@ from fewmax._errors import InputError
 from fewmax.text.reader import Source
 from fewmax.vectors.evaluation.questions import Pairs, read_questions
 from fewmax.vectors.evaluation.scores import score_analogies, score_pairs
+from fewmax.vectors.old_pickles import store_of_old_pickle
 from fewmax.vectors.results import AnalogyEvaluation, PairEvaluation
 from fewmax.vectors.search import Floats, unit
 from fewmax.vectors.spellings import unknown_word
@@ -40,8 +41,7 @@ class Vectors:
             raise InputError(f"the word {Counter(spelt).most_common(1)[0][0]!r} is repeated")
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """A pickle of the first release has no store."""
-        self.store = state.get("store") or Store(words=state["words"], table=state["matrix"])
+        self.store = state["store"] if "store" in state else store_of_old_pickle(state)
 
     @property
     def words(self) -> list[str]:

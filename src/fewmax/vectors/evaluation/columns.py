@@ -99,7 +99,8 @@ def by_layout(rows: list[Row]) -> list[int]:
     width, numbers = len(widest.fields), [as_number(row.at(0)) for row in rows]
     if width < 3:
         raise widest.refuse(FORMS)
-    if width <= 4 and rows[-1].section is not None:
+    is_rated = width == 3 and _holds_numbers(rows, 2)
+    if width <= 4 and rows[-1].section is not None and not is_rated:
         return [0, 1, 2, 3]
     is_counted = any(numbers == list(range(start, start + len(rows))) for start in (0, 1))
     first = int(is_counted and width > 3 and len(rows) > 1)

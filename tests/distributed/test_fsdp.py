@@ -91,6 +91,14 @@ def test_a_head_that_was_tied_to_a_layer_follows_its_shards():
     assert_close(layer.weight.grad.full_tensor(), whole.weight.grad)
 
 
+def test_a_copy_of_a_head_still_gathers_its_shards():
+    head = fewmax.Head(DIM, CLASSES, device=DEVICE)
+    hidden, target = torch.randn(3, DIM).to(DEVICE), random_ids(3)
+    expected = head.nll(hidden, target)
+    shard(nn.Sequential(head))
+    assert_close(copy.deepcopy(head).nll(hidden, target), expected)
+
+
 def test_a_head_starts_on_the_meta_device_and_takes_bfloat16():
     expected, head = new_head(fewmax.Head), new_head(fewmax.Head, device="meta")
     shard(head, mp_policy=MixedPrecisionPolicy(torch.bfloat16, torch.float32))

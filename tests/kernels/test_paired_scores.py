@@ -44,7 +44,7 @@ def test_a_bfloat16_head_starts_and_trains_without_a_float32_table(monkeypatch):
     sampler, hidden = samplers.LogUniform(5000, 8), torch.randn(4, 8)
     options = {"sampler": sampler, "loss": losses.GBCE(), "sparse": True}
     whole = Head(8, 5000, **options)
-    monkeypatch.setattr("fewmax.head.PIECE", 700)
+    monkeypatch.setattr("fewmax._heads.table.PIECE", 700)
     with LargestTensors(5000 * 8) as made:
         head = Head(8, 5000, dtype=torch.bfloat16, backend="numba", **options)
         head(hidden, torch.arange(8).view(4, 2)).backward()

@@ -187,7 +187,8 @@ def test_one_line_of_a_million_words_is_kept_whole(tmp_path):
 
 @given(st.lists(st.integers(0, 400), min_size=1, max_size=30))
 def test_some_text_is_always_held_out_and_most_is_kept(tmp_path_factory, lengths):
-    text = "".join("w " * length + "\n" for length in [30, *lengths])
-    corpus = corpus_of(write(tmp_path_factory.mktemp("text"), text))
+    # No passage recurs, since a copy of the held-out text would be left out.
+    lines = (" ".join(f"w{n}x{i}" for i in range(size)) for n, size in enumerate([30, *lengths]))
+    corpus = corpus_of(write(tmp_path_factory.mktemp("text"), "\n".join(lines) + "\n"), None, 1)
     assert len(corpus.train) + len(corpus.valid) == sum(lengths) + len(lengths) + 31
     assert 0 < len(corpus.valid) < len(corpus.train) / 5

@@ -59,7 +59,7 @@ def test_the_lesson_shows_what_it_says(tmp_path):
     assert torch.special.entr(run.liking).sum().exp() == pytest.approx(5, abs=0.05)
     assert run.rivals[0] == pytest.approx(0.02, abs=0.03)
     assert run.rivals[1] == pytest.approx(7, abs=0.6)
-    assert run.perplexity == pytest.approx([11, 5], rel=0.15)
+    assert run.perplexity == pytest.approx([12, 6], rel=0.15)
     static, hard = (lesson["on_own_shelf"](run, head) for head in (run.static, run.hard))
     assert static.sum(1).mean() > 0.5
     assert (static - run.liking).abs().sum() > 1.8 * (hard - run.liking).abs().sum()

@@ -253,13 +253,14 @@ def test_compiling_leaves_the_garbage_collector_as_it_was(collects):
 
 @pytest.mark.slow
 def test_kernels_load_from_disk_and_leave_torchs_threads_alone():
-    loss_and_gradients(False)
     code = """
         import torch, fewmax
         torch.set_num_threads(1)
-        fewmax.Head(4, 10)(torch.ones(2, 4), torch.arange(2)).backward()
+        head = fewmax.Head(4, 10, sampler=fewmax.samplers.Uniform(10, 10))
+        head(torch.ones(2, 4), torch.arange(2)).backward()
         assert torch.get_num_threads() == 1
     """
+    run_python(code)
     output = run_python(code, NUMBA_DEBUG_CACHE="1")
     assert any("data loaded" in line and "shared_losses" in line for line in output.splitlines())
     assert "data saved" not in output

@@ -4,6 +4,7 @@ python tests/support/doc_examples.py distributed.md-0
 """
 
 import ast
+import gc
 import re
 import sys
 from pathlib import Path
@@ -75,4 +76,7 @@ def run(code, names=None, constants=None, every_line=True):
 
 
 if __name__ == "__main__":
-    run(blocks("python")[sys.argv[1]])
+    run(blocks("python")[sys.argv[1]]).clear()
+    # Gloo's threads abort the process if they still free tensors while Python shuts down. They
+    # end with their process group, which a DDP keeps alive.
+    gc.collect()

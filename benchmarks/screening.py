@@ -136,7 +136,7 @@ def lstm(arguments: argparse.Namespace) -> None:
         for words in (texts[0], texts[1][: 64 * 700])
     )
     rows = []
-    for optimizer, name in itertools.product(arguments.optimizers, ("full", "default")):
+    for optimizer, name in itertools.product(arguments.optimizers, arguments.losses):
         runs = [_train_lstm(train, valid, name, optimizer, seed) for seed in range(arguments.seeds)]
         perplexities, seconds = zip(*runs, strict=True)
         each = ", ".join(f"{value:.1f}" for value in perplexities)
@@ -275,6 +275,7 @@ if __name__ == "__main__":
     part.add_argument("valid", type=Path)
     part.add_argument("--seeds", type=int, default=3)
     part.add_argument("--optimizers", nargs="+", default=["torch", "fewmax"])
+    part.add_argument("--losses", nargs="+", default=["full", "default"])
     part = parts.add_parser("sizes")
     part.set_defaults(run=sizes)
     part.add_argument("shapes", nargs="*", default=SHAPES.split(), metavar="N,V,d")

@@ -274,9 +274,9 @@ def ddp_ignored_names(ddp: Any) -> set[str] | None:
     return None if "reducer" in vars(ddp) else _ddp_ignored(ddp)
 
 
-def check_ddp_ignores(ddp: Any, names: set[str]) -> None:
+def check_ddp_ignores(ddp: Any, names: set[str], has_hook_run: bool = True) -> None:
     """Raise unless DDP has read `DDP_IGNORED`. It would otherwise mix up the ranks' shards."""
-    if not names <= _ddp_ignored(ddp):
+    if not (has_hook_run and names <= _ddp_ignored(ddp)):
         _refuse(DDP_IGNORED)
 
 

@@ -105,6 +105,7 @@ def test_every_link_leads_somewhere():
         for path, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", text):
             target = (page.parent / path).resolve() if path else page
             assert target.exists(), (page.name, path)
-            headings = re.findall(r"^#+ (.*)", pages[target.resolve()], re.M) if anchor else []
+            linked = (pages.get(target) or target.read_text("utf-8")) if anchor else ""
+            headings = re.findall(r"^#+ (.*)", linked, re.M)
             anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
             assert not anchor or anchor in anchors, (page.name, path, anchor)

@@ -56,6 +56,7 @@ def take_over_tables(ddp: DistributedDataParallel, module: nn.Module) -> None:
     if (ignored := ddp_ignored_names(ddp)) is None:
         return
     ignored -= tables.announced
+    tables.announced.clear()
     left_to_user = {p for name, p in module.named_parameters() if name in ignored}
     tables.sparse -= left_to_user
     dense = tables.dense - left_to_user

@@ -43,7 +43,8 @@ class ModelTables:
 
     Attributes:
         syncs: whether a backward pass ends by averaging the sparse tables' gradients.
-        announced: the names that fewmax, and not the user, has told DDP to ignore in advance.
+        announced: the names that fewmax, and not the user, has told DDP to ignore, until the
+            hook takes the tables over.
     """
 
     def __init__(

@@ -79,7 +79,7 @@ class DataParallel(DistributedDataParallel):
             super().__init__(module, process_group=process_group, **options)
         finally:
             vars(module)[DDP_IGNORED] = ignored
-        check_ddp_ignores(self, tables.names())
+        check_ddp_ignores(self, tables.names(), has_hook_run=not tables.announced)
         for part in parts:
             if isinstance(part, HeadBase) and part.placement is LOCAL:
                 part.placement = Replicated()

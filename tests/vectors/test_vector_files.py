@@ -98,7 +98,7 @@ def test_every_form_is_told_by_its_content(load, monkeypatch, form, in_pieces):
 def test_a_file_cut_anywhere_is_noticed(load, form):
     content = FORMS[form]
     for size in range(4, len(content) - (form != "binary without newlines")):
-        with pytest.raises((InputError, UserWarning), match="cut short"):
+        with pytest.raises(InputError, match="cut short"):
             load(content[:size])
 
 
@@ -106,7 +106,7 @@ def test_a_file_cut_anywhere_is_noticed(load, form):
 def test_glove_cut_inside_a_line_is_noticed(load):
     start = ROWS.index("\n#") + 1
     for size in range(start + 1, ROWS.index("\n", start)):
-        with pytest.raises((InputError, UserWarning), match=r"inside line 5|its last number"):
+        with pytest.raises(InputError, match=r"inside line 5|its last number"):
             load(ROWS[:size])
 
 
@@ -160,8 +160,36 @@ def test_a_bad_file_is_explained(load, content, message):
 def test_a_short_last_number_is_read(load):
     last = "b 0.12345 0.12345 0.12345 0.5"
     assert load("a 1.25 2.125 3.75 0.418\n" + ROWS + last)["b"][3] == 0.5
-    with pytest.warns(UserWarning, match="may be cut short"):  # every other has five decimals
-        assert load(ROWS + last)["b"][3] == 0.5
+    with pytest.raises(InputError, match=r"cut short.*add a line end"):
+        load(ROWS + last)  # every other number has five decimals
+    for whole in (ROWS + last + "\n", ROWS + last + " ", "a 1.0 2.0 3.0 4.0\nb 1.0 2.0 3 0.5"):
+        assert load(whole)["b"][3] == 0.5
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("write", "most_error"),
+    [("{:.6f}".format, 0), ("{:.18e}".format, 0), ("{:#.9g}".format, 0), (str, 1e-3)],
+    ids=["word2vec", "savetxt", "fewmax", "gensim"],
+)
+def test_a_cut_in_the_last_number_is_refused_unless_it_is_negligible(load, write, most_error):
+    matrix = np.random.default_rng(0).normal(size=(30, 50)).astype(np.float32)
+    text = "\n".join(f"w{n} {' '.join(map(write, row))}" for n, row in enumerate(matrix))
+    whole = load(text).matrix
+    assert whole == pytest.approx(matrix, abs=1e-6)
+    for size in range(text.rindex(" "), len(text)):
+        with contextlib.suppress(InputError):
+            assert load(text[:size]).matrix[-1, -1] == pytest.approx(whole[-1, -1], rel=most_error)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("write", ["{:.5g}".format, str], ids=["GloVe", "gensim"])
+def test_numbers_of_varying_length_need_no_final_line_end(load, write):
+    matrix = np.random.default_rng(0).normal(size=(60, 10)).astype(np.float32)
+    matrix[-1] = 0
+    lines = [f"w{n} {' '.join(map(write, row))}" for n, row in enumerate(matrix)]
+    for count in range(5, 61):
+        assert len(load("\n".join(lines[:count]))) == count
 
 
 @pytest.mark.parametrize("word", [" ", "  ", "", "\t", "new york", "a b c", "big cat", "北京 大学"])

@@ -59,12 +59,9 @@ class BinaryFile:
     def unpack(self, layout: struct.Struct) -> tuple[Any, ...]:
         return layout.unpack(self._read(layout.size))
 
-    def until_nul(self, most: int) -> bytes:
-        """The bytes before the next NUL. It gives up once it has more than `most`."""
-        found = b""
-        while (end := (ahead := self.stream.peek(64)).find(0)) < 0 and len(found) <= most:
-            found += self._read(len(ahead) or 1)
-        return found + self.stream.read(end + 1)[:-1]
+    def ahead(self) -> bytes:
+        """Some of the bytes that come next, which stay unread."""
+        return self.stream.peek(io.DEFAULT_BUFFER_SIZE) or self._read(1)
 
     def table(self, rows: int, kept: int, dim: int) -> Floats:
         """The first `kept` rows of a table of floats. The others are skipped."""

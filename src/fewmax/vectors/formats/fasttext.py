@@ -6,6 +6,7 @@ inputs    a byte for "quantised", int64 rows and columns, and float32s: words, t
 outputs   the same, with a row for each word
 """
 
+import re
 import struct
 import warnings
 from collections.abc import Iterator
@@ -32,6 +33,7 @@ _MODELS = {1: "cbow", 2: "skipgram", 3: "supervised"}
 _LOSSES = {1: "hs", 2: "ns", 3: "softmax", 4: "ova"}
 _COPIED = ("tokens", "window", "epochs", "min_count", "samples", "subsample")  # in `History` too
 _HEADER, _ENTRY, _TABLE = map(struct.Struct, ("<4s13id3i2q", "<qb", "<?2q"))
+_ENTRIES = re.compile(rb"([^\0]*+)\0(.{%d})|.+" % _ENTRY.size, re.DOTALL)  # or an unfinished one
 
 
 class _Header(NamedTuple):
@@ -151,17 +153,24 @@ def _read_entries(
     file: BinaryFile, header: _Header, kept: int
 ) -> tuple[list[bytes], NDArray[np.int64]]:
     """Labels come last. An unsupervised model has them if its text had `__label__` in it."""
-    spellings, counts = [], []
-    for index in range(header.entries):
-        if len(spelling := file.until_nul(MAX_TOKEN_BYTES)) > MAX_TOKEN_BYTES:
-            cause = f"word {index + 1:,} is longer than {MAX_TOKEN_BYTES:,} bytes"
+    spellings: list[bytes] = []
+    numbers, unfinished, left = bytearray(), b"", header.entries
+    while left:
+        block = unfinished + file.ahead()
+        found = [entry for entry in _ENTRIES.findall(block) if entry[1]][:left]
+        used = sum(len(spelling) for spelling, _ in found) + len(found) * (1 + _ENTRY.size)
+        spellings += [spelling for spelling, _ in found[: kept - len(spellings)]]
+        numbers += b"".join([packed for _, packed in found])
+        if len(block.partition(b"\0")[0]) > MAX_TOKEN_BYTES:
+            cause = f"word {header.entries - left + 1:,} is longer than {MAX_TOKEN_BYTES:,} bytes"
             raise _damaged(file.name, cause)
-        count, kind = file.unpack(_ENTRY)
-        if count < 0 or kind != (index >= header.words):
-            raise _damaged(file.name, f"entry {index + 1:,} does not fit its header's counts")
-        if index < kept:
-            spellings.append(spelling)
-            counts.append(count)
+        left -= len(found)
+        file.stream.read((len(block) if left else used) - len(unfinished))
+        unfinished = block[used:]
+    entries = np.frombuffer(numbers, [("count", "<i8"), ("is_label", "i1")])
+    is_label = np.arange(header.entries) >= header.words
+    if len(wrong := np.flatnonzero((entries["count"] < 0) | (entries["is_label"] != is_label))):
+        raise _damaged(file.name, f"entry {wrong[0] + 1:,} does not fit its header's counts")
     if file.stream.peek(1)[:1] == b"\1":
         raise _quantised(file.name)
     if _MODELS[header.model] == "supervised":
@@ -169,7 +178,7 @@ def _read_entries(
             f"{file.name} is a supervised fastText model, a classifier, which fewmax does not "
             "open; for its words' vectors, give the .vec file that fastText wrote beside it"
         )
-    return spellings, np.array(counts, np.int64)
+    return spellings, entries["count"][:kept].astype(np.int64)
 
 
 def _check_table(file: BinaryFile, rows: int, dim: int, may_be_flagged: bool = False) -> None:

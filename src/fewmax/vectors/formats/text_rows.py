@@ -1,8 +1,6 @@
 """Parse the rows of word2vec text and GloVe files: a word and its numbers on each line."""
 
 import re
-import warnings
-from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
@@ -13,7 +11,8 @@ from fewmax._errors import InputError
 from fewmax.text.reader import split_lines
 from fewmax.vectors.search import Floats
 
-MIN_NUMBERS_TO_COMPARE = 16
+MIN_NUMBERS_TO_COMPARE, MAX_NUMBERS_TO_COMPARE = 16, 2000
+ODDS_OF_A_CUT = 1000  # against a whole number being so short, at which a file is refused
 # Only these separate fields. Any other space, such as a no-break one, belongs to a word.
 _GAP = re.compile("[ \t]+")
 _NUMBER = re.compile(r"[-+]?((\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?|nan|inf|infinity)", re.I | re.A)
@@ -30,7 +29,7 @@ def not_vectors(name: str, cause: str) -> InputError:
 def text_rows(blocks: Iterable[str], name: str, dim: int) -> Iterator[tuple[list[str], Floats]]:
     """Batches of words and their rows. If `dim` is 0, the first row sets it."""
     lines_read, end = 0, "\0"  # no text holds a NUL, so it can mark the end of the last line
-    recent: deque[str] = deque(maxlen=20)
+    recent: list[str] = []
     for lines in split_lines(chain(blocks, [end + "\n"]), name):
         if is_last := lines[-1].endswith(end):
             lines[-1] = lines[-1].removesuffix(end)
@@ -39,7 +38,7 @@ def text_rows(blocks: Iterable[str], name: str, dim: int) -> Iterator[tuple[list
         if not rows:
             continue
         dim = dim or _count_numbers(*next(iter(rows.items())), name)
-        recent.extend(rows.values())
+        recent = [*recent, *rows.values()][-1 - MAX_NUMBERS_TO_COMPARE // dim :]
         if is_last and lines_read in rows:
             _check_last_line(recent, dim, name, lines_read)
         with suppress(ValueError):  # nearly always, the word is what precedes the first space
@@ -96,15 +95,27 @@ def _check_last_line(last_lines: Sequence[str], dim: int, name: str, number: int
     fields = _fields(last_lines[-1])
     if len(fields) + last_lines[-1].startswith("  ") <= dim or not _NUMBER.fullmatch(fields[-1]):
         raise InputError(f"{name} is cut short: it ends inside line {number:,}")
-    numbers = [field for line in last_lines for field in _fields(line)[-dim:]]
-    if len(numbers) <= MIN_NUMBERS_TO_COMPARE or last_lines[-1][-1] in " \t":
-        return
-    # A short number is evidence only if the writer used a fixed count of decimals or digits.
-    decimals = [len(field.partition(".")[2]) for field in numbers]
-    digits = [len(field.replace(".", "").lstrip("-0")) for field in numbers]
-    if any(last < min(others) == max(others) for *others, last in (decimals, digits)):
-        warnings.warn(
-            f"{name} may be cut short: its last number, {fields[-1]:.60}, is shorter than those "
-            "before it, and no line end follows",
-            stacklevel=2,
+    *others, last = (field for line in last_lines for field in _fields(line)[-dim:])
+    if last_lines[-1][-1] not in " \t" and _is_cut(last, others):
+        raise InputError(
+            f"{name} is cut short: its last number, {last:.60}, is shorter than those before it, "
+            "and no line end follows. If that number is whole, add a line end after it"
         )
+
+
+def _is_cut(last: str, others: list[str]) -> bool:
+    """Whether the program that wrote `others` would hardly have written a number as short."""
+    if last.strip("-0."):  # programs shorten a zero that they would write in full otherwise
+        others = [number for number in others if number.strip("-0.")]
+    is_padded = any(re.search(r"\.\d+0$", number) for number in others)
+    decimals = [len(number.partition(".")[2]) for number in (last, *others)]
+    digits = [len(number.replace(".", "").lstrip("-0")) for number in (last, *others)]
+    for length, *lengths in (decimals, digits):
+        if (missing := min(lengths, default=0) - length) > 0:
+            is_fixed = len(set(lengths)) == 1 and (
+                is_padded or len(lengths) >= MIN_NUMBERS_TO_COMPARE
+            )
+            # Where final zeros are dropped, each digit fewer is ten times as rare.
+            if is_fixed or len(lengths) * 10 ** (missing - 1) >= ODDS_OF_A_CUT:
+                return True
+    return last.lower().endswith("e-0")

@@ -11,7 +11,7 @@ from fewmax._legacy.pickles import register_moved_modules
 
 register_moved_modules()
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Candidates",
     "Diagnosis",

@@ -1,17 +1,16 @@
 """Exact validation perplexity on WikiText-2 after each sampled loss, beside the full softmax.
 
     python -m benchmarks.language_models.quality TRAIN VALID OUT [--epochs 4]
-        [--only nce sampled-softmax peer] [--device cuda]
+        [--only nce sampled-softmax softmax] [--device cuda]
 
-The models are saved under OUT. On two cores a sampled loss takes about 10 minutes, and the peer
-about two hours. `--only softmax` is fewmax's own full softmax; the peer always runs on the CPU.
+The models are saved under OUT. `make gpu` runs this. On two cores a sampled loss takes about 10
+minutes, and the full softmax about two hours.
 """
 
 import argparse
 from pathlib import Path
 
 from benchmarks.common import describe_machine, print_table
-from benchmarks.language_models import full_softmax_lm as peer
 from fewmax import lm
 
 
@@ -19,12 +18,12 @@ def recipe(loss: str, epochs: int) -> lm.Settings:
     return lm.Settings(
         loss=loss,
         samples=1024,
-        dim=peer.DIM,
-        dropout=peer.DROPOUT,
+        dim=256,
+        dropout=0.3,
         epochs=epochs,
-        batch_size=peer.STREAMS,
-        sequence_length=peer.WINDOW,
-        learning_rate=peer.LEARNING_RATE,
+        batch_size=64,
+        sequence_length=35,
+        learning_rate=3e-3,
         min_count=1,
         tokenizer="whitespace",
     )
@@ -51,20 +50,16 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("train", "valid", "out"):
         parser.add_argument(name, type=Path)
-    parser.add_argument("--only", nargs="+", default=["nce", "sampled-softmax", "peer"])
+    parser.add_argument("--only", nargs="+", default=["nce", "sampled-softmax", "softmax"])
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     print(describe_machine(arguments.device))
     rows = []
     for name in arguments.only:
-        if name == "peer":
-            result = peer.run(arguments.train, arguments.valid, arguments.epochs)
-        else:
-            settings = recipe(name, arguments.epochs)
-            files = (arguments.train, arguments.valid, arguments.out / name)
-            result = run_fewmax(settings, *files, arguments.device)
+        files = (arguments.train, arguments.valid, arguments.out / name)
+        result = run_fewmax(recipe(name, arguments.epochs), *files, arguments.device)
         log_z = f"{result['log_z_mean']:+.2f} ± {result['log_z_std']:.2f}"
-        speed = f"{result['speed']:,.0f}" if "speed" in result else ""
+        speed = f"{result['speed']:,.0f}"
         rows.append((name, f"{result['perplexity']:.1f}", log_z, speed))
     print_table(["loss", "perplexity", "log Z", "tokens a second"], rows)

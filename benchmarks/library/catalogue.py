@@ -1,15 +1,12 @@
 """What growth, bfloat16 rows and `RowAdam` cost in quality.
 
-    python -m benchmarks.library.catalogue related related.txt.xz adamw adamw-grown rowadam
-    python -m benchmarks.library.catalogue wikitext FOLDER rowadam rowadam-bfloat16
+    python -m benchmarks.library.catalogue related.txt.xz adamw adamw-grown rowadam
 
 A run names the tables' optimizer, and then any of "bfloat16" and "grown".
 """
 
 import argparse
-import lzma
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,11 +14,10 @@ from torch import Tensor, nn
 import fewmax
 from benchmarks import related
 from benchmarks.common import describe_machine, print_table
-from benchmarks.related import BATCH, DIM, EPOCHS, RATE
+from benchmarks.related import BATCH, EPOCHS, RATE
 from fewmax import optim, samplers
 
 SAMPLES, NEW_SHARE = 1024, 1 / 11
-CONTEXT = 4  # of the language model
 
 
 class Optimizers(list[torch.optim.Optimizer]):
@@ -71,71 +67,30 @@ def without_new_items(examples: Tensor, first_new: int) -> Tensor:
 
 
 def train_at_a_rate(
-    model: Any, examples: Tensor, optimizers: Optimizers, steps: int, falls: bool
+    model: related.Model, examples: Tensor, optimizers: Optimizers, steps: int, falls: bool
 ) -> None:
     """Half of `related.train`'s schedule: a constant rate, or one that falls to zero."""
     batches: list[Tensor] = []
     for step in range(steps):
         batches = batches or list(torch.randperm(len(examples)).split(BATCH)[:-1])
         context, target = (batch := examples[batches.pop()])[:, :-1], batch[:, -1]
-        exclude = context if isinstance(model, related.Model) else None
-        model.head(model(context), target, exclude=exclude).backward()
+        model.head(model(context), target, exclude=context).backward()
         optimizers.step(RATE * (1 - falls * step / steps))
-
-
-class LanguageModel(nn.Module):
-    """Feed-forward, over the last few words, with one table for input and output."""
-
-    def __init__(self, counts: Tensor) -> None:
-        super().__init__()
-        self.words = nn.Embedding(len(counts), DIM, sparse=True)
-        nn.init.normal_(self.words.weight, std=0.05)
-        sampler = samplers.Unigram(counts, SAMPLES)
-        self.head = fewmax.Head.from_embedding(self.words, bias=True, sampler=sampler)
-        layers = nn.Linear(CONTEXT * DIM, 2 * DIM), nn.GELU(), nn.Linear(2 * DIM, DIM)
-        self.layers = nn.Sequential(nn.LayerNorm(CONTEXT * DIM), *layers, nn.LayerNorm(DIM))
-
-    def forward(self, context: Tensor) -> Tensor:
-        return self.layers(self.words(context).float().flatten(1))
-
-
-def read_wikitext(folder: Path) -> list[Tensor]:
-    ids: dict[str, int] = {}
-    parts = []
-    for name in ("train", "valid"):
-        with lzma.open(folder / f"wiki.{name}.tokens.xz", "rt", encoding="utf-8") as lines:
-            words = [word for line in lines for word in [*line.split(), "\n"]]
-        stream = torch.tensor([ids.setdefault(word, len(ids)) for word in words])
-        parts.append(stream.unfold(0, CONTEXT + 1, 1))
-    return parts
-
-
-def model_language(data: list[Tensor], run: str) -> list[str]:
-    (train, valid), steps = data, EPOCHS * (len(data[0]) // BATCH) // 2
-    model = LanguageModel(train[:, -1].bincount())
-    optimizers = Optimizers(model, model.head, run, RATE)
-    for falls in (False, True):
-        train_at_a_rate(model, train, optimizers, steps, falls)
-    with torch.no_grad():
-        nll = model.float().head.nll(model(valid[:, :-1]), valid[:, -1], reduction="mean")
-    return [run, f"{nll.exp():.1f}"]
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("task", choices=["related", "wikitext"])
     parser.add_argument("data", type=Path)
     parser.add_argument("runs", nargs="+")
     parser.add_argument("--seed", type=int, default=0)
     given = parser.parse_args()
     torch.set_flush_denormal(True)
-    is_related = given.task == "related"
-    data: Any = (related.load if is_related else read_wikitext)(given.data)
+    data = related.load(given.data)
 
     def run(name: str) -> list[str]:
         torch.manual_seed(given.seed)
-        return (recommend if is_related else model_language)(data, name)
+        return recommend(data, name)
 
     print(describe_machine(), end="\n\n")
-    header = ["run", "perplexity", *["NDCG@10", "of the last eleventh of the items"] * is_related]
+    header = ["run", "perplexity", "NDCG@10", "of the last eleventh of the items"]
     print_table(header, map(run, given.runs))

@@ -1,7 +1,6 @@
 """One training step of the output layer on a CPU: draw, forward, backward and Adam.
 
-    python -m benchmarks.library.cpu_step [shared] [tiny] [per-example] [exact] [evaluation]
-        [small-head] [tables]
+    python -m benchmarks.library.cpu_step [shared] [per-example] [exact] [evaluation] [small-head]
 
 It needs about 17 GB of memory. `steps.py` has the peers.
 """
@@ -9,7 +8,6 @@ It needs about 17 GB of memory. `steps.py` has the peers.
 from dataclasses import replace
 from functools import partial
 
-import numpy as np
 import torch
 from torch.nn import functional as F
 
@@ -22,35 +20,23 @@ from benchmarks.library.steps import (
     full_softmax_step,
     hand_written_step,
     three_products,
-    zipf,
 )
-from fewmax import Head, losses, samplers
+from fewmax import Head, losses
 
 SHARED = Task(batch=2048, dim=256, classes=1_000_000, samples=1024)
 PER_EXAMPLE = replace(SHARED, samples=64, per_example=True)
 TINY = Task(batch=16, dim=16, classes=1000, samples=16)
-SCORE_OPTIONS = {
-    "": {},
-    " with `scale`": {"scale": 0.5},
-    " with `cosine`": {"cosine": True, "scale": 20},
-    " with `softcap`": {"softcap": 30},
-    " with all three": {"cosine": True, "scale": 20, "softcap": 30},
-    " on bfloat16": {"dtype": torch.bfloat16},
-}
 
 
-def report(title: str, seconds: dict[str, float], digits: int = 1) -> None:
+def report(title: str, seconds: dict[str, float]) -> None:
     unit_name, unit = next(iter(seconds.items()))
-    rows = [
-        (name, f"{1e3 * time:,.{digits}f}", f"{time / unit:,.2f}") for name, time in seconds.items()
-    ]
+    rows = [(name, f"{1e3 * time:,.1f}", f"{time / unit:,.2f}") for name, time in seconds.items()]
     print_table([title, "ms a step", f"× {unit_name}"], rows)
 
 
 def shared() -> None:
     steps = {
         "three matrix products": three_products(SHARED),
-        "the products in NumPy": three_products(SHARED, in_numpy=True),
         "fewmax, sampled softmax": fewmax_step(SHARED),
         "fewmax, NCE": fewmax_step(SHARED, losses.NCE()),
         "fewmax, sampled softmax, V = 100k": fewmax_step(replace(SHARED, classes=100_000)),
@@ -58,17 +44,6 @@ def shared() -> None:
         "the same, compiled": hand_written_step(SHARED, compiled=True),
     }
     report("V = 1M, k = 1,024, shared", median_seconds(steps, rounds=15, burst=7))
-
-
-def tiny() -> None:
-    """So small that the time is all overhead."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    for bias in (True, False):
-        task = replace(TINY, bias=bias)
-        steps = {"fewmax": fewmax_step(task), "hand-written, SparseAdam": hand_written_step(task)}
-        report(f"{task}, {bias=}", median_seconds(steps, rounds=30, burst=100), digits=3)
-    torch.set_num_threads(threads)
 
 
 def per_example() -> None:
@@ -103,31 +78,15 @@ def evaluation() -> None:
     scores, parts = torch.empty(SHARED.batch, 2000), head.weight.detach().split(2000)
     tasks = {
         "its matrix product": lambda: [torch.mm(hidden, part.T, out=scores) for part in parts],
-        "the product in NumPy": lambda: [
-            np.matmul(hidden.numpy(), part.numpy().T, out=scores.numpy()) for part in parts
-        ],
+        "`nll`": partial(head.nll, hidden, target),
         "`F.cross_entropy`, 256 examples at a time": lambda: [
             F.cross_entropy(F.linear(rows, head.weight, head.bias), classes)
             for rows, classes in zip(hidden.split(256), target.split(256), strict=True)
         ],
     }
-    for name, options in SCORE_OPTIONS.items():
-        tasks[f"`nll`{name}"] = partial(Head(SHARED.dim, size, **options).nll, hidden, target)
     report("exact evaluation at V = 100k", median_seconds(tasks, rounds=5, warm_up=1))
-
-
-def tables() -> None:
-    counts = zipf(10**7)[torch.randperm(10**7)]
-    builds = {
-        draw: partial(samplers.Unigram, counts, SHARED.samples, draw=draw)
-        for draw in ("stratified", "independent")
-    }
-    seconds = median_seconds(builds, rounds=1, warm_up=0)
-    print_table(
-        ["`Unigram`, 10M classes", "seconds"], [(k, f"{v:.1f}") for k, v in seconds.items()]
-    )
 
 
 if __name__ == "__main__":
     spare_peers_page_faults()
-    run_parts(__doc__, [shared, tiny, per_example, exact, evaluation, small_head, tables])
+    run_parts(__doc__, [shared, per_example, exact, evaluation, small_head])

@@ -8,7 +8,6 @@ import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -178,7 +177,7 @@ def adaptive_softmax_step(task: Task) -> Step:
     return Step(task, lambda hidden, target: layer(hidden, target).loss, optimizer)
 
 
-def three_products(task: Task, in_numpy: bool = False) -> Callable[[], None]:
+def three_products(task: Task) -> Callable[[], None]:
     """The floor: the step's matrix products, into buffers that already exist."""
     dtype = torch.float32 if task.device == "cpu" else torch.bfloat16
     hidden, rows = (
@@ -191,12 +190,9 @@ def three_products(task: Task, in_numpy: bool = False) -> Callable[[], None]:
         (logits, rows, hidden_grad),
         (logits.T, hidden, rows_grad),
     ]
-    multiply: Callable[..., object] = torch.mm
-    if in_numpy:  # another library's products, which on some processors are faster
-        multiply, products = np.matmul, [[each.numpy() for each in one] for one in products]
 
     def step() -> None:
         for left, right, out in products:
-            multiply(left, right, out=out)
+            torch.mm(left, right, out=out)
 
     return step

@@ -85,7 +85,7 @@ def commands() -> str:
         items = []
         for each in command.params:
             label = each.opts[0] if each.param_type_name == "option" else each.metavar
-            label = label.strip("[]")
+            label = re.sub(r"[][]", "", label)
             is_unset = each.default is None or each.default is False or each.default == ""
             default = "" if is_unset else f" (default: `{each.default}`)"
             note = " (required)" if each.required else default

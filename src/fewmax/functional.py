@@ -6,7 +6,6 @@ from torch import Tensor
 
 from fewmax import _torch_hooks
 from fewmax._checks import as_ids, check_bias, check_device
-from fewmax._core.class_lists import NO_CLASS
 from fewmax._core.loss import sampled
 from fewmax._core.loss.adaptive import NEEDS_TABLE, PendingDraw
 from fewmax._core.loss.call import make_call
@@ -15,6 +14,7 @@ from fewmax._core.scores import Scores
 from fewmax._core.shapes import without_padding
 from fewmax._core.tables import Table
 from fewmax._core.transform import checked_transform
+from fewmax._kernels.ragged import NO_CLASS
 from fewmax.candidates import Candidates
 from fewmax.losses.base import SampledLoss
 

@@ -55,6 +55,27 @@ def test_with_every_class_drawn_it_is_cross_entropy_over_the_rest(loss, reductio
     assert_near(head(hidden, target, weights=weights, exclude=history), expected)
 
 
+@pytest.mark.parametrize("min_clustered", [1, 10_000], ids=["clusters", "every class"])
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_screening_never_draws_from_histories_of_any_length(backend, min_clustered, is_sparse):
+    size, lengths = 3000, torch.tensor([2000, 0, 1, 40])
+    sampler = samplers.HardNegatives(samplers.Uniform(size, 64), num_hard=16)
+    sampler.min_clustered = min_clustered
+    head = fewmax.Head(D, size, sampler=sampler, backend=backend, reduction="none")
+    hidden, target = 5 * torch.randn(4, D), torch.randint(size, (4,))
+    best = head.topk(hidden, 2000)[1]
+    # Padding may stand anywhere in a list.
+    history = best.masked_fill(torch.arange(2000) >= lengths[:, None], -100)[
+        :, torch.randperm(2000)
+    ]
+    is_seen = torch.zeros(4, size + 100).scatter(1, history % (size + 100), 1)[:, :size]
+    losses = head(hidden, target, exclude=is_seen.to_sparse_csr() if is_sparse else history)
+    for n, loss in enumerate(losses):
+        is_used = torch.autograd.grad(loss, head.bias, retain_graph=True)[0] != 0
+        assert is_used.sum() > 8
+        assert set((is_used & is_seen[n].bool()).nonzero()[:, 0].tolist()) <= {int(target[n])}
+
+
 def test_no_weight_and_no_exclusion():
     head, hidden, target = fewmax.Head(D, V), torch.randn(N, D), torch.arange(N)
     assert head(hidden, target, weights=torch.zeros(N)) == 0

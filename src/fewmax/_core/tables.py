@@ -11,11 +11,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fewmax._checks import check_range
-from fewmax._core.class_lists import NO_CLASS
 from fewmax._core.exact import blockwise
 from fewmax._core.exact.blocks import BlockScorer
 from fewmax._core.exact.filters import Filter
 from fewmax._kernels.problem import Problem
+from fewmax._kernels.ragged import NO_CLASS
 from fewmax._kernels.reference.scores import ScoreTransform, all_scores, gather_rows
 
 

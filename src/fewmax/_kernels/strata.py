@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from fewmax._kernels.ragged import Lists
+
 NONE = -1  # no row, block or position
 
 
@@ -21,7 +23,7 @@ class Pool:
     width: int  # a power of two, and at least 16
     members: Tensor | None = None  # (B, S) int32, padded with NONE. None is one block of all rows
     visits: Tensor  # (N, P): each example's distinct blocks, followed by NONE
-    skipped: Tensor  # (N, E): positions that an example leaves out, or NONE
+    skipped: Lists  # positions that an example leaves out
     probes: Tensor  # (N, T): positions whose log û is wanted, or NONE
     retired: Tensor | None = None  # booleans for the table's rows
 

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewmax._core.class_lists import NO_CLASS, Pairs
 from fewmax._core.exact.blocks import SPAN, BlockScorer
 from fewmax._core.exact.blockwise import Thresholds
 from fewmax._core.exact.filters import Filter
 from fewmax._core.tables import Table, classes_of, drawn_ids, on_rows
 from fewmax._kernels.problem import Problem
+from fewmax._kernels.ragged import NO_CLASS, padded
 from fewmax._kernels.reference.scores import gather_rows
 from fewmax._ranks import MappedGradient
 from fewmax.distributed.layout import Route, RowLayout
@@ -126,9 +126,7 @@ class ShardedTable(Table):
         ranks, lists = self._ranks, local.lists
         if lists is None:
             lists = self.weight.new_empty(counts[ranks.rank], 0, dtype=torch.long)
-        elif isinstance(lists, Pairs):
-            lists = lists.padded(counts[ranks.rank], self.weight.device)
-        lists = self.rows_of(self._all_lists(lists, counts, NO_CLASS))
+        lists = self.rows_of(self._all_lists(padded(lists, self.weight.device), counts, NO_CLASS))
         if not any(ranks.gather_numbers([int(local.mask is not None)], lists.device)[0]):
             yield slice(None), Filter(lists=lists if lists.shape[1] else None)
             return

@@ -10,11 +10,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fewmax._core.class_lists import EXAMPLE_BITS
 from fewmax._core.tables import Table
 from fewmax._kernels.cpu.jit import Floats, Ints, Rows, helper, serial
 from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.cpu.vector import dot, prefetch_row
+from fewmax._kernels.ragged import EXAMPLE_BITS
 from fewmax._kernels.reference.scores import paired_scores, without_autocast
 
 Values = NDArray[Any]  # scores: float32, or float64 for such a head

@@ -6,11 +6,19 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fewmax._checks import as_number, can_read, check_choice, check_device, is_checked_on_device
+from fewmax._checks import (
+    as_number,
+    can_read,
+    check_choice,
+    check_device,
+    is_checked_on_device,
+    is_plain_array,
+)
 from fewmax._compat import assert_on_device
 from fewmax._core.class_lists import as_lists, flatten_lists
 from fewmax._core.scores import Scores
 from fewmax._core.shapes import REDUCTIONS, flatten_hidden, flatten_target
+from fewmax._kernels.ragged import Lists, padded
 from fewmax.losses import NCE, ImportanceSampling, NegativeSampling, SampledSoftmax, Softmax
 from fewmax.losses.base import Loss
 
@@ -23,10 +31,10 @@ class Call:
     target_shape: tuple[int, ...]
     hidden: Tensor  # (N, d)
     target: Tensor  # (N,), or (N, T) for lists
-    weights: Tensor | None  # (N,), zero for padding
-    target_weights: Tensor | None  # (N, T), zero for padding
-    included: Tensor | None  # (N, any length), padded with NO_CLASS
-    excluded: Tensor | None
+    weights: Tensor | None = None  # (N,), zero for padding
+    target_weights: Tensor | None = None  # (N, T), zero for padding
+    included: Tensor | None = None  # (N, any length), padded with NO_CLASS
+    excluded: Lists | None = None
     label_smoothing: float
     ignore_index: int
     reduction: str
@@ -82,23 +90,21 @@ def make_call(
     """The arguments are those of `functional.sampled_loss`."""
     table, loss, ignore_index = scores.table, scores.loss, scores.ignore_index
     check_choice("reduction", reduction, REDUCTIONS)
-    if include is not None:
-        include = flatten_lists("include", include, hidden, table.num_classes, ignore_index)
-    if exclude is not None:
-        exclude = flatten_lists("exclude", exclude, hidden, table.num_classes, ignore_index)
     call = Call(
         hidden=flatten_hidden(hidden, table.weight),
         target=flatten_target(target, hidden, ignore_index),
         batch_shape=hidden.shape[:-1],
         target_shape=target.shape,
-        weights=None,
-        target_weights=None,
-        included=include,
-        excluded=exclude,
         label_smoothing=label_smoothing,
         ignore_index=ignore_index,
         reduction=reduction,
     )
+    if include is not None:
+        lists = flatten_lists("include", include, hidden, table.num_classes, ignore_index)
+        call.included = padded(lists, hidden.device)
+    if exclude is not None:
+        lists = flatten_lists("exclude", exclude, hidden, table.num_classes, ignore_index)
+        call.excluded = lists if is_plain_array(call.target) else padded(lists, hidden.device)
     has_margin = table.transform is not None and table.transform.has_margin
     if has_margin and call.target.dim() > 1 and loss.multi_label:
         raise ValueError(

@@ -6,13 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fewmax._core.class_lists import (
-    NO_CLASS,
-    find_excluded,
-    with_removed,
-    without_excluded,
-    without_targets,
-)
+from fewmax._core.class_lists import find_excluded, with_removed, without_excluded, without_targets
 from fewmax._core.loss.call import Call, check_smoothing
 from fewmax._core.loss.target_lists import TargetLists
 from fewmax._core.scores import Scores
@@ -20,6 +14,7 @@ from fewmax._core.tables import Table
 from fewmax._kernels import backends
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Problem
+from fewmax._kernels.ragged import NO_CLASS, Lists
 from fewmax.candidates import Candidates
 from fewmax.losses import ExhaustiveLoss, SampledSoftmax, Softmax
 from fewmax.losses.base import fused_formula
@@ -59,7 +54,7 @@ def full_loss(scores: Scores, call: Call, loss: ExhaustiveLoss) -> Tensor:
 
 
 def _every_class_drawn(
-    hidden: Tensor, table: Table, target: Tensor, excluded: Tensor | None, smoothing: float
+    hidden: Tensor, table: Table, target: Tensor, excluded: Lists | None, smoothing: float
 ) -> Problem:
     """With each class as a stratum, sampled softmax is the full one. Its kernel holds N·V once."""
     ids, loss, zeros = table.row_classes(), SampledSoftmax(), table.weight.new_zeros

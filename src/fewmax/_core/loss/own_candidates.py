@@ -13,7 +13,6 @@ from torch.nn import functional as F
 
 from fewmax._core.catalogue.retired import without_retired
 from fewmax._core.class_lists import (
-    NO_CLASS,
     as_lists,
     find_excluded,
     with_removed,
@@ -22,6 +21,7 @@ from fewmax._core.class_lists import (
 )
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import OwnCandidates, Problem
+from fewmax._kernels.ragged import NO_CLASS, Lists
 from fewmax._kernels.reference.backend import Backend
 from fewmax.candidates import Candidates
 from fewmax.losses import ImportanceSampling, SampledSoftmax
@@ -32,10 +32,10 @@ PARTITION = ImportanceSampling()  # its loss is log Ẑ − s(t)
 
 @dataclass(kw_only=True, eq=False)
 class ClassLists:
-    """A call's `include` and `exclude`, as (N, any length) with NO_CLASS for padding."""
+    """A call's `include` and `exclude`, for each of its examples."""
 
     included: Tensor | None = None
-    excluded: Tensor | None = None
+    excluded: Lists | None = None
 
 
 def with_lists(problem: Problem, retired: Tensor | None, lists: ClassLists) -> Problem:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fewmax._checks import as_ids, check_device
 from fewmax._core.catalogue.retired import is_retired
-from fewmax._core.class_lists import NO_CLASS, find_excluded, without_targets
+from fewmax._core.class_lists import find_excluded, without_targets
 from fewmax._core.loss.adaptive import PendingDraw
 from fewmax._core.loss.call import Call, check_smoothing
 from fewmax._core.loss.own_candidates import ClassLists, joined_if_needed, single_loss, with_lists
@@ -15,6 +15,7 @@ from fewmax._core.loss.target_lists import list_loss
 from fewmax._core.scores import Scores
 from fewmax._kernels import backends
 from fewmax._kernels.problem import Problem
+from fewmax._kernels.ragged import NO_CLASS
 from fewmax.candidates import Candidates
 from fewmax.losses.base import SampledLoss, fused_formula
 

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fewmax._checks import check_range
-from fewmax._core.class_lists import NO_CLASS, find_excluded, with_removed
+from fewmax._core.class_lists import find_excluded, with_removed
 from fewmax._core.loss.own_candidates import (
     damped,
     joined,
@@ -22,6 +22,7 @@ from fewmax._core.loss.own_candidates import (
 )
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Factors, OwnCandidates, Problem
+from fewmax._kernels.ragged import NO_CLASS
 from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import PLAIN, gather_bias
 from fewmax.candidates import Candidates

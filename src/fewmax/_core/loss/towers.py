@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from fewmax._checks import PADDING_HINT, as_ids, can_read, is_checked_on_device
 from fewmax._compat import assert_on_device
-from fewmax._core.class_lists import NO_CLASS
+from fewmax._kernels.ragged import NO_CLASS
 from fewmax._kernels.reference.scores import unit_length, widen
 
 MIN_LEARNED_TEMPERATURE = 0.01

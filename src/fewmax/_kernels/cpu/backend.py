@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,7 +11,7 @@ from fewmax._kernels.cpu import ranks, reductions, rows, updates
 from fewmax._kernels.cpu.autograd import SampledLoss
 from fewmax._kernels.cpu.block_scores import block_scores, few_products
 from fewmax._kernels.cpu.draw import draw
-from fewmax._kernels.cpu.ids import all_within, mark_listed
+from fewmax._kernels.cpu.ids import all_within
 from fewmax._kernels.cpu.jit import Ints
 from fewmax._kernels.cpu.pairs import PairedScores
 from fewmax._kernels.cpu.screening import calls as screening
@@ -72,13 +71,6 @@ class NumbaBackend(Backend):
         if is_plain_array(scores):  # NumPy sorts short rows in vector registers
             return torch.from_numpy(array(-scores).argsort(1)[:, :count])
         return super().best_places(scores, count)
-
-    def mark_listed(self, ids: Tensor, lists: Tensor) -> Tensor:
-        if not (is_plain_array(ids) and is_plain_array(lists)):
-            return super().mark_listed(ids, lists)
-        order, marks = array(ids).argsort(), np.zeros((len(lists), len(ids)), bool)
-        mark_listed(array(ids)[order], order, array(lists), marks)
-        return torch.from_numpy(marks)
 
     def fuses_softmax(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         """The kernel copies the table and always finds gradients, which a large batch repays."""

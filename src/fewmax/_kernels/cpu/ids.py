@@ -79,13 +79,19 @@ def _count_below(ordered: Ints, wanted: int) -> int:
 
 
 @serial
-def mark_listed(ordered: Ints, order: Ints, lists: Ints, marks: NDArray[np.bool_]) -> None:
-    """marks[n, j] is set where ids[j] is in lists[n], for `ordered` = ids[order], rising."""
-    for n in range(len(lists)):
-        for wanted in lists[n]:
-            low = _count_below(ordered, wanted)
-            while low < len(ordered) and ordered[low] == wanted:
-                marks[n, order[low]] = True
+def mark_listed(
+    ordered: Ints, order: Ints, listed: Ints, bounds: Ints, marks: NDArray[np.bool_]
+) -> None:
+    """Set marks[n, j] where candidate j is in `listed[bounds[n] : bounds[n + 1]]`.
+
+    `ordered` has the sorted candidates, in one row or one for each example, and `order` their j.
+    """
+    for n in range(len(marks)):
+        drawn, places = ordered[n % len(ordered)], order[n % len(order)]
+        for wanted in listed[bounds[n] : bounds[n + 1]]:
+            low = _count_below(drawn, wanted)
+            while low < len(drawn) and drawn[low] == wanted:
+                marks[n, places[low]] = True
                 low += 1
 
 

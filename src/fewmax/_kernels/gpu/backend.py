@@ -16,6 +16,7 @@ from fewmax._kernels.gpu import joining, self_check
 from fewmax._kernels.gpu.arguments import build_settings, describe, make_arguments
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Factors, Problem
+from fewmax._kernels.ragged import padded
 from fewmax._kernels.reference.backend import (
     AliasTables,
     Backend,
@@ -88,7 +89,7 @@ class TritonBackend(Backend):
             tensors=describe(hidden=hidden, weight=weight, bias=factors.bias, retired=pool.retired),
             dim=weight.shape[1],
             width=pool.width,
-            skips=pool.skipped.numel() > 0,
+            skips=padded(pool.skipped, seed.device).numel() > 0,
             probes=pool.probes.numel() > 0,
             softcap=transform.softcap and 3.0,  # any cap has the same build
             cosine=transform.cosine,

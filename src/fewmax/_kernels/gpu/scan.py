@@ -20,6 +20,7 @@ from fewmax._kernels.gpu.launch import ceil_div, launch, launch_rows, next_power
 from fewmax._kernels.gpu.rounding import Rounded, Side, find_centre, round_side
 from fewmax._kernels.gpu.transform import capped
 from fewmax._kernels.problem import Factors
+from fewmax._kernels.ragged import padded
 from fewmax._kernels.reference import screening
 from fewmax._kernels.reference.scores import PLAIN
 from fewmax._kernels.strata import Pool, Strata
@@ -235,10 +236,10 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
             queries.keys,
             *row_terms,
             rows.keys,
-            _sorted_positions(pool.skipped),
+            _sorted_positions(skipped := padded(pool.skipped, seed.device)),
             *results,
         ),
-        (softcap, count, pool.skipped.shape[1], depth, part_depth),
+        (softcap, count, skipped.shape[1], depth, part_depth),
         (dim, width, EXAMPLES, strata, dim if dim <= RESIDENT_COLUMNS else COLUMNS),
         REGISTERS,
         WARPS,

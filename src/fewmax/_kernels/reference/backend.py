@@ -89,15 +89,6 @@ class Backend:
         """The columns of each row's largest scores, best first. Near ties may go either way."""
         return scores.topk(count).indices
 
-    def mark_listed(self, ids: Tensor, lists: Tensor) -> Tensor:
-        """Which of `ids`, (k,), are in each example's list, (N, E): (N, k)."""
-        # Looking each entry up in the draw costs N·E searches, where the reverse costs N·k.
-        ordered, count, k = ids.sort().values, lists.shape[0], ids.shape[0]
-        places = torch.searchsorted(ordered, lists.contiguous())
-        places = torch.where(ordered[places.clamp(max=k - 1)] == lists, places, k)
-        marks = lists.new_zeros(count, k + 1, dtype=torch.bool).scatter_(1, places, True)
-        return marks.gather(1, torch.searchsorted(ordered, ids.contiguous()).expand(count, k))
-
     def fuses_softmax(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
         """Whether `sampled_loss`, with every class as a candidate, beats a plain full softmax."""
         return False

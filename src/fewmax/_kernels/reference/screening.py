@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fewmax._kernels.problem import Factors
+from fewmax._kernels.ragged import padded
 from fewmax._kernels.reference.scores import PLAIN, all_scores, paired_scores, widen
 from fewmax._kernels.strata import NONE, Chosen, Pool, Strata
 
@@ -69,7 +70,8 @@ def _scan_examples(factors: Factors, pool: Pool, depth: int, seed: Tensor) -> tu
     kept = levels.new_zeros(count, visits, depth, width)
     probed = levels.new_full(pool.probes.shape, -torch.inf)
     origins = pool.visits[..., None] * size
-    probes, skipped = pool.probes[:, None] - origins, pool.skipped[:, None] - origins
+    probes = pool.probes[:, None] - origins
+    skipped = padded(pool.skipped, probes.device)[:, None] - origins
     firsts = range(0, size, depth * width)
     # An odd factor permutes the keys, so each example's numbers are uniform and independent.
     keys = _random_bits(seed, 2, len(firsts) + 1, visits, 1, width)

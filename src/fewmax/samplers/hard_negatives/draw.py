@@ -13,8 +13,8 @@ from fewmax._checks import check_range
 from fewmax._compat import backward_pass_id, never_compiled
 from fewmax._core.catalogue.retired import is_retired
 from fewmax._core.class_lists import (
-    NO_CLASS,
     as_lists,
+    extended,
     find_excluded,
     with_removed,
     with_replaced,
@@ -26,6 +26,7 @@ from fewmax._core.scores import Scores
 from fewmax._core.tables import Table
 from fewmax._kernels import backends
 from fewmax._kernels.problem import KeptDraw, Problem
+from fewmax._kernels.ragged import NO_CLASS, Lists, padded
 from fewmax._kernels.reference.scores import without_autocast
 from fewmax._peers import peers_of
 from fewmax.candidates import Candidates
@@ -112,7 +113,7 @@ def _with_chances_of_targets(problem: Problem) -> Problem:
 
 
 def _with_uniform_targets(
-    problem: Problem, draw: ScreenedDraw, table: Table, excluded: Tensor | None
+    problem: Problem, draw: ScreenedDraw, table: Table, excluded: Lists | None
 ) -> Problem:
     """Label smoothing as extra, uniform targets. Screened candidates would miss rare classes."""
     target, size, smoothing = as_lists(problem.target), table.num_classes, problem.label_smoothing
@@ -162,13 +163,14 @@ def _request(problem: Problem, table: Table, lists: ClassLists) -> Request:
     """For a scan of the whole table."""
     targets = _known_targets(problem, table)
     visits = targets.amax(1, keepdim=True) if targets.shape[1] > 1 else targets
-    skipped = [ids for ids in (lists.included, lists.excluded) if ids is not None]
+    skipped, counted = lists.excluded, [] if lists.included is None else [lists.included]
     if _is_estimate(problem):
-        skipped, targets = [targets, *skipped], targets[:, :0]
-    skipped = skipped or [targets[:, :0]]
-    joined = torch.cat(skipped, 1) if len(skipped) > 1 else skipped[0]
+        counted, targets = [targets, *counted], targets[:, :0]
+    for ids in counted:
+        skipped = ids if skipped is None else extended(skipped, ids)
+    skipped = targets[:, :0] if skipped is None else skipped
     return Request(
-        hidden=problem.hidden.detach(), visits=visits.clamp(max=0), skipped=joined, targets=targets
+        hidden=problem.hidden.detach(), visits=visits.clamp(max=0), skipped=skipped, targets=targets
     )
 
 
@@ -181,7 +183,8 @@ def _on_shards(table: Table, request: Request, screen: Callable[[Request], Drawn
     """Each shard draws from its own rows. Together they make one stratified draw."""
     if table.num_shards == 1:
         return screen(request)
-    parts = Drawn(**table.on_shards(lambda **part: vars(screen(Request(**part))), **vars(request)))
+    fields = vars(request) | {"skipped": padded(request.skipped, request.hidden.device)}
+    parts = Drawn(**table.on_shards(lambda **part: vars(screen(Request(**part))), **fields))
     shards, _, count = parts.ids.shape
     firsts = count * torch.arange(shards, device=parts.ids.device)[:, None, None]
     groups, width = (

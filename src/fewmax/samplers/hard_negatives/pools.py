@@ -1,14 +1,17 @@
 """Build the pool over this process's rows, scan it, and choose each example's candidates."""
 
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fewmax._core.class_lists import mapped
 from fewmax._core.scores import Scores
 from fewmax._core.tables import Table
 from fewmax._kernels import backends
 from fewmax._kernels.problem import Factors
+from fewmax._kernels.ragged import Lists
 from fewmax._kernels.reference.scores import PLAIN, ScoreTransform, without_autocast
 from fewmax._kernels.strata import NONE, Pool
 from fewmax.samplers.hard_negatives.cluster_tree import WIDTH, Level
@@ -22,7 +25,7 @@ class Request:
 
     hidden: Tensor
     visits: Tensor  # its clusters, or the one block of the whole table. Padding has none
-    skipped: Tensor  # the classes that it must not draw
+    skipped: Lists  # the classes that it must not draw
     targets: Tensor  # the classes whose Q it needs
 
 
@@ -37,14 +40,14 @@ class Drawn:
 def from_table(scores: Scores, request: Request, count: int, seed: Tensor) -> Drawn:
     """The pool is every row."""
     table, transform = scores.table, scores.table.transform or PLAIN
-    scan = _from_rows_operator if torch.compiler.is_compiling() else _from_rows
+    scan: Any = _from_rows_operator if torch.compiler.is_compiling() else _from_rows
     ids, log_q, groups, target_log_q = scan(
         hidden=request.hidden,
         weight=table.weight,
         bias=table.bias,
         retired=table.retired_rows(),
         visits=request.visits,
-        skipped=table.rows_of(request.skipped),
+        skipped=mapped(request.skipped, table.rows_of),
         targets=table.rows_of(request.targets),
         seed=seed,
         count=count,
@@ -131,7 +134,7 @@ def from_clusters(
         width=WIDTH,
         members=members,
         visits=visits,
-        skipped=clusters.slots[request.skipped].long(),
+        skipped=mapped(request.skipped, lambda ids: clusters.slots[ids].long()),
         probes=probes,
         retired=table.retired_rows(),
     )

@@ -8,10 +8,12 @@ from fewmax._kernels.cpu.aligned import aligned_empty, padded, recycled
 from fewmax._kernels.cpu.ids import group_rows
 from fewmax._kernels.cpu.jit import Floats, Ints
 from fewmax._kernels.cpu.screening.choice import Choice, choose_one
+from fewmax._kernels.cpu.screening.products import STRIP
 from fewmax._kernels.cpu.screening.rounding import fit_frame, round_queries, sample_of
 from fewmax._kernels.cpu.screening.scan import Blocks, Results, Table, new_scratch, scan_tasks
 from fewmax._kernels.cpu.threads import array, parallel, thread_count
 from fewmax._kernels.problem import Factors
+from fewmax._kernels.ragged import Ragged
 from fewmax._kernels.reference.scores import PLAIN
 from fewmax._kernels.strata import Chosen, Pool, Strata
 
@@ -38,6 +40,7 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
     members = _NO_MEMBERS if pool.members is None else array(pool.members)
     count = max(1, len(members))
     by_block = group_rows(np.where(visits < 0, count, visits).ravel(), count + 1)
+    skipped = _by_strip(Ragged.of(pool.skipped), pool.width)
     blocks = Blocks(
         width=pool.width,
         size=len(weight) if pool.members is None else members.shape[1],
@@ -45,7 +48,8 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
         visited=by_block.rows,
         visits=by_block.positions,
         bounds=by_block.bounds,
-        skipped=array(pool.skipped),
+        skipped=skipped.ids,
+        skipped_bounds=skipped.bounds,
         probes=array(pool.probes),
     )
     wanted, rows = np.flatnonzero(visits[:, 0] >= 0), weight[sample_of(len(weight))]
@@ -64,6 +68,16 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
         chances=torch.from_numpy(out.chances).flatten(1),
     )
     return strata, torch.from_numpy(probed)
+
+
+def _by_strip(skipped: Ragged, width: int) -> Ragged:
+    """A list for each example and strip of strata, so that a task reads only its own part."""
+    if width == STRIP:
+        return skipped
+    firsts = np.arange(len(skipped) * (width // STRIP) + 1) * STRIP
+    strata = skipped.spread(np.arange(len(skipped)) * width) + (skipped.ids & width - 1)
+    keys = np.sort(strata << 32 | skipped.ids)
+    return Ragged(ids=keys & 0xFFFFFFFF, bounds=keys.searchsorted(firsts << 32))
 
 
 @parallel

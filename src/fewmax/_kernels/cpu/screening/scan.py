@@ -77,7 +77,8 @@ class Blocks(NamedTuple):
     visited: Ints  # the blocks. One past the last stands for padding
     visits: Ints  # those of visited[i] are visits[bounds[i] : bounds[i + 1]], as n · P + visit
     bounds: Ints
-    skipped: Ints
+    skipped: Ints  # as the `ids` and `bounds` of a `Ragged`, with a list for each example and strip
+    skipped_bounds: Ints
     probes: Ints
 
 
@@ -306,8 +307,9 @@ def scan_tasks(
                         place = _place_of(blocks.probes[n, t] - origin, width, start, end)
                         if place >= 0:
                             out.probed[n, t] = log_weight(row[place]) + _log_unit(table, queries, n)
-                    for e in range(blocks.skipped.shape[1]):
-                        gone = _place_of(blocks.skipped[n, e] - origin, width, start, end)
+                    ends = blocks.skipped_bounds[n * strips + left // STRIP :]
+                    for e in range(ends[0], ends[1]):
+                        gone = _place_of(blocks.skipped[e] - origin, width, start, end)
                         if gone >= 0:
                             row[gone] = -np.inf
                 for i in range(height + -height % ROWS_AT_ONCE):

@@ -103,19 +103,37 @@ def test_sums_do_not_overflow_where_every_product_is_as_large_as_can_be():
     torch.testing.assert_close(probed.double(), exact_scores(factors), rtol=0.02, atol=ROUGH)
 
 
-def test_each_example_scans_the_blocks_that_it_visits(backend):
-    factors = random_factors(20, 300, 10)
+@pytest.mark.parametrize(
+    ("dim", "dtype", "transform"),
+    [
+        (10, torch.float32, None),
+        (37, torch.float32, ScoreTransform(scale=4.0, cosine=True)),
+        (32, torch.float32, ScoreTransform(softcap=1.5)),
+        (24, torch.bfloat16, ScoreTransform(scale=2.0, softcap=2.0, inner_bias=True)),
+    ],
+)
+def test_each_example_scans_the_blocks_that_it_visits(backend, dim, dtype, transform):
+    factors, retired = random_factors(20, 300, dim, transform=transform), torch.rand(300) < 0.1
+    factors.weight, factors.bias = factors.weight.to(dtype), factors.bias.to(dtype)
     members = torch.randint(-100, 300, (6, 48)).clamp(min=-1).int()
     visits, skipped = torch.rand(20, 6).argsort()[:, :3], torch.randint(-1, 6 * 48, (20, 30))
-    visits[0], visits[1, 1:] = -1, -1
-    scores = exact_scores(factors)[:, members.long()].masked_fill(members < 0, -math.inf)
+    visits[0], visits[1, 1:], members[2], members[3, 19:] = -1, -1, -1, -1
+    scores = exact_scores(factors).masked_fill(retired, -math.inf)
+    scores = scores[:, members.long()].masked_fill(members < 0, -math.inf)
     is_skipped = (skipped[..., None] == torch.arange(6 * 48)).any(1).view(20, 6, 48)
     expected = by_stratum(scores.masked_fill(is_skipped, -math.inf), 16)
     expected = torch.cat([expected, torch.full((20, 1, 16), -math.inf)], 1)
     strata, _ = scan(
         backend,
         factors,
-        Pool(width=16, members=members, visits=visits, skipped=skipped, probes=skipped[:, :0]),
+        Pool(
+            width=16,
+            members=members,
+            visits=visits,
+            skipped=skipped,
+            probes=skipped[:, :0],
+            retired=retired,
+        ),
     )
     assert_masses(strata, expected[torch.arange(20)[:, None], visits].flatten(1))
 
@@ -151,10 +169,11 @@ def test_hard_scores_are_estimated_as_well_as_easy_ones(backend, change):
 
 @pytest.mark.parametrize("part", ["hidden", "weight", "bias"])
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_a_value_that_is_not_finite_spoils_q_and_no_id(backend, part, value):
+@pytest.mark.parametrize("members", [None, torch.arange(3008).int()[None] % 3000])
+def test_a_value_that_is_not_finite_spoils_q_and_no_id(backend, part, value, members):
     factors = random_factors(8, 3000, 12)
     getattr(factors, part).view(-1)[14] = value
-    strata, _ = scan(backend, factors, whole_pool(8))
+    strata, _ = scan(backend, factors, whole_pool(8, 16, members=members))
     none = torch.zeros(8, 0, dtype=torch.long)
     chosen = backends.select(none, backend).choose(strata, 4, none, torch.tensor(1))
     assert ((chosen.ids >= -1) & (chosen.ids < 3000)).all()
@@ -243,7 +262,6 @@ def test_the_products_compile_for_each_processor(index, cpu, instruction):
     assert instruction in machine.emit_assembly(binding.parse_assembly(str(module)))
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "features",

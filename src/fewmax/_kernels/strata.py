@@ -20,7 +20,7 @@ class Pool:
     A class's position is block · S + slot. Its stratum is visit · width + slot % width.
     """
 
-    width: int  # a power of two, and at least 16
+    width: int  # a power of two, and at least 16. With `members` it is 16, and divides S
     members: Tensor | None = None  # (B, S) int32, padded with NONE. None is one block of all rows
     visits: Tensor  # (N, P): each example's distinct blocks, followed by NONE
     skipped: Lists  # positions that an example leaves out

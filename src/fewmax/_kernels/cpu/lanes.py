@@ -29,10 +29,11 @@ class Lanes:
         return cls(builder, builder.load(home, align=4))
 
     @classmethod
-    def load_bfloat16(cls, builder: Any, address: Any) -> "Lanes":
-        home = builder.bitcast(address, ir.VectorType(ir.IntType(16), LANES).as_pointer())
-        bits = builder.shl(builder.zext(builder.load(home, align=2), _INTS), _INTS([16] * LANES))
-        return cls(builder, builder.bitcast(bits, _FLOATS))
+    def load_bfloat16(cls, builder: Any, address: Any, size: int = LANES) -> "Lanes":
+        home = builder.bitcast(address, ir.VectorType(ir.IntType(16), size).as_pointer())
+        words = ir.VectorType(_INT, size)
+        bits = builder.shl(builder.zext(builder.load(home, align=2), words), words([16] * size))
+        return cls(builder, builder.bitcast(bits, ir.VectorType(ir.FloatType(), size)))
 
     @classmethod
     def repeat(cls, builder: Any, number: Any, size: int = LANES) -> "Lanes":

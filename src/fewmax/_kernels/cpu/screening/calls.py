@@ -7,23 +7,20 @@ from torch import Tensor
 from fewmax._kernels.cpu.aligned import aligned_empty, padded, recycled
 from fewmax._kernels.cpu.ids import group_rows
 from fewmax._kernels.cpu.jit import Floats, Ints
+from fewmax._kernels.cpu.screening import blocks
 from fewmax._kernels.cpu.screening.choice import Choice, choose_one
+from fewmax._kernels.cpu.screening.common import Positions, Results, Table
 from fewmax._kernels.cpu.screening.products import STRIP
 from fewmax._kernels.cpu.screening.rounding import fit_frame, round_queries, sample_of
-from fewmax._kernels.cpu.screening.scan import Blocks, Results, Table, new_scratch, scan_tasks
+from fewmax._kernels.cpu.screening.scan import new_scratch, scan_table
 from fewmax._kernels.cpu.threads import array, parallel, thread_count
 from fewmax._kernels.problem import Factors
 from fewmax._kernels.ragged import Ragged
 from fewmax._kernels.reference.scores import PLAIN
+from fewmax._kernels.reference.screening import LOWEST
 from fewmax._kernels.strata import Chosen, Pool, Strata
 
-_NO_MEMBERS = np.empty((0, 0), np.int32)
 _NO_BIAS, _NONE_RETIRED = np.empty(0, np.float32), np.empty(0, bool)
-
-
-@parallel
-def _scan(thread: int, threads: int, arguments: tuple[object, ...]) -> None:
-    scan_tasks(thread, threads, *arguments)  # type: ignore[arg-type]
 
 
 def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
@@ -37,35 +34,36 @@ def scan(factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
         softcap=transform.softcap or 0.0,
         inner_scale=transform.scale * transform.inner_bias,
     )
-    members = _NO_MEMBERS if pool.members is None else array(pool.members)
-    count = max(1, len(members))
-    by_block = group_rows(np.where(visits < 0, count, visits).ravel(), count + 1)
     skipped = _by_strip(Ragged.of(pool.skipped), pool.width)
-    blocks = Blocks(
-        width=pool.width,
-        size=len(weight) if pool.members is None else members.shape[1],
-        members=members,
-        visited=by_block.rows,
-        visits=by_block.positions,
-        bounds=by_block.bounds,
-        skipped=skipped.ids,
-        skipped_bounds=skipped.bounds,
-        probes=array(pool.probes),
-    )
-    wanted, rows = np.flatnonzero(visits[:, 0] >= 0), weight[sample_of(len(weight))]
-    frame = fit_frame(queries[wanted[sample_of(len(wanted))]], array(transform.rows(rows).float()))
-    levels, masses, winners, chances = recycled(4, *visits.shape, pool.width)
+    positions = Positions(skipped=skipped.ids, bounds=skipped.bounds, probes=array(pool.probes))
+    levels, masses, winners, chances = fields = recycled(4, visits.size, pool.width)
+    fields[:, visits.ravel() < 0] = np.array([LOWEST, 0, 0, 0])[:, None, None]
     probed = np.full(pool.probes.shape, -np.inf, np.float32)
     out = Results(
         levels=levels, masses=masses, winners=winners.view(np.int32), chances=chances, probed=probed
     )
-    scratch = new_scratch(threads, weight.shape[1], int(np.diff(blocks.bounds).max(initial=0)))
-    _scan(threads, (table, frame, round_queries(queries, frame), blocks, int(seed), out, scratch))
+    wanted = np.flatnonzero(visits >= 0)
+    if pool.members is None:
+        rows = transform.rows(weight[sample_of(len(weight))]).float()
+        frame = fit_frame(queries[wanted[sample_of(len(wanted))]], array(rows))
+        rounded, scratch = (
+            round_queries(queries, frame),
+            new_scratch(threads, weight.shape[1], len(wanted)),
+        )
+        scan_table(threads, table, frame, rounded, wanted, positions, int(seed), out, scratch)
+    else:
+        members, groups = array(pool.members), group_rows(visits.take(wanted), len(pool.members))
+        groups = groups._replace(positions=wanted[groups.positions])
+        room = blocks.new_scratch(threads, members.shape[1])
+        blocks.scan_blocks(
+            threads, table, queries, members, groups, positions, int(seed), out, room
+        )
+    shape = len(visits), visits.shape[1] * pool.width
     strata = Strata(
-        levels=torch.from_numpy(out.levels).flatten(1),
-        masses=torch.from_numpy(out.masses).flatten(1),
-        winners=torch.from_numpy(out.winners).flatten(1),
-        chances=torch.from_numpy(out.chances).flatten(1),
+        levels=torch.from_numpy(out.levels).view(shape),
+        masses=torch.from_numpy(out.masses).view(shape),
+        winners=torch.from_numpy(out.winners).view(shape),
+        chances=torch.from_numpy(out.chances).view(shape),
     )
     return strata, torch.from_numpy(probed)
 

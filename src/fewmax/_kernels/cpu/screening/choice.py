@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from fewmax._kernels.cpu.jit import Floats, Ints, helper, inlined
+from fewmax._kernels.cpu.screening.common import hash32, u32, uniform
 from fewmax._kernels.cpu.screening.rounding import Words
-from fewmax._kernels.cpu.screening.scan import hash32, u32, uniform
 from fewmax._kernels.cpu.vector import (
     exp_nonpositive,
     f32,

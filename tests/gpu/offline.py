@@ -36,7 +36,7 @@ from fewmax._kernels.reference.scores import ScoreTransform
 from fewmax._kernels.reference.updates import Update
 from fewmax._kernels.strata import Pool
 from fewmax.losses.base import fused_formula
-from fewmax.vectors.training.gpu import subwords, word2vec
+from fewmax.vectors.training.gpu import word2vec
 
 MAX_SHARED_BYTES = 99 * 1024  # what consumer cards give a program; only a launch would check it
 MAX_SPILLED_BYTES = 128
@@ -170,13 +170,6 @@ def word2vec_step(dim, is_cbow, has_offsets):
     word2vec.train_tiles(model, word2vec.Text(ids, ids, ids), plan, numbers.double(), is_cbow, 132)
 
 
-def subwords_step(dim):
-    table, numbers, ids = torch.empty(10**7, dim), torch.empty(999), torch.empty(999).long()
-    model = subwords.Model(table, table, table, ids, ids.int(), numbers, numbers)
-    subwords.compose(model)
-    subwords.spread(model, ids, numbers, numbers, 64)
-
-
 def usual_steps():
     """The common losses at the benchmarks' size."""
     for loss in (losses.SampledSoftmax(), losses.SampledSoftmax(remove_hits=True), losses.NCE()):
@@ -221,8 +214,6 @@ def every_kernel():
         screening_step(1024, dim, 4 * 10**6, single, 50, 3, retires=True, transform=options)
     word2vec_step(112, is_cbow=False, has_offsets=False)
     word2vec_step(304, is_cbow=True, has_offsets=True)
-    subwords_step(112)
-    subwords_step(1040)
 
 
 if __name__ == "__main__":

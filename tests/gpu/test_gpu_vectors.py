@@ -6,14 +6,12 @@ import numpy as np
 import pytest
 import torch
 import toy_topics
-from reference_vectors import gradients, swept
+from reference_vectors import gradients
 from scipy.special import expit
 
 from fewmax import InputError, vectors
 from fewmax._kernels.cpu.aligned import padded
 from fewmax.vectors import Epoch, Settings, Start
-from fewmax.vectors.subwords.ngrams import Ngrams
-from fewmax.vectors.subwords.sharing import Sharing
 from fewmax.vectors.training.corpus import load_corpus
 from fewmax.vectors.training.gpu.device import choose_gpu
 from fewmax.vectors.training.schedule import Schedule
@@ -129,29 +127,6 @@ def test_training_learns_and_a_cpu_resumes_it(name, tmp_path, options):
     assert [event.device for event in events if isinstance(event, Start)] == [name]
     assert toy_topics.knows_the_topics(vectors.load(f"{out}.checkpoint"))
     assert toy_topics.knows_the_topics(vectors.train(lines, out, settings=settings, resume=True))
-
-
-def test_a_sweep_of_subwords_follows_its_formula(device):
-    from fewmax.vectors.training.gpu import subwords
-
-    words = ["a", "banana", "bandana", "play", "plays", "abcdefghijklmnopqrstuvwxyz", "defghijk"]
-    random, sharing = (
-        np.random.default_rng(0),
-        Sharing.of(words, Ngrams(shortest=1, longest=6, buckets=60)),
-    )
-    table, changes = (random.normal(size=(n, 304)).astype("f") for n in (len(sharing.members), 7))
-    order, overlaps = random.permutation(7), random.random((7, 2), "f")
-    changes[3], direction = 0, np.full(304, 304**-0.5, np.float32)
-    parts = table, changes, changes, sharing.starts, sharing.rows, sharing.shares, sharing.steps
-    model = subwords.Model(*(torch.tensor(part, device=device) for part in parts))
-    subwords.compose(model)
-    model.vectors.add_(torch.tensor(changes, device=device))
-    given = (torch.tensor(part, device=device) for part in (order, overlaps, direction))
-    subwords.spread(model, *given, programs=1)
-    subwords.compose(model)
-    expected = swept(sharing, table, changes, order, overlaps, direction)
-    assert model.table.cpu().numpy() == pytest.approx(expected[0], abs=1e-4)
-    assert model.vectors.cpu().numpy() == pytest.approx(expected[1], abs=1e-4)
 
 
 @pytest.mark.parametrize("model", ["skipgram", "cbow"])

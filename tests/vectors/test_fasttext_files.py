@@ -16,7 +16,6 @@ import toy_topics
 from fewmax import InputError, vectors
 from fewmax.text import reader
 from fewmax.vectors import Settings, Vectors, search
-from fewmax.vectors.subwords import ngrams
 
 SAMPLES = Path(__file__).parents[1] / "samples" / "fasttext"
 RECORDED = json.loads((SAMPLES / "recorded.json").read_text("utf-8"))
@@ -47,7 +46,6 @@ def load(tmp_path):
 @pytest.mark.parametrize("way", ["read", "mapped", "compressed", "piped", "pickled"])
 def test_seen_and_unseen_words_get_fasttexts_vectors(load, monkeypatch, name, way):
     monkeypatch.setattr(reader, "CHUNK_BYTES", 7)
-    monkeypatch.setattr(ngrams, "BYTES_AT_ONCE", 20)
     content = (SAMPLES / name).read_bytes()
     if way == "piped":
         monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(content)))

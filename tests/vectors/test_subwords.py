@@ -2,7 +2,6 @@
 
 import dataclasses
 import random
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,7 +15,6 @@ from fewmax.vectors.subwords.ngrams import Ngrams
 from fewmax.vectors.subwords.sharing import Sharing
 from fewmax.vectors.training import sweeps
 from fewmax.vectors.training.corpus import load_corpus
-from fewmax.vectors.training.cpu.sweeper import CpuSweeper
 
 WORDS = ["a", "banana", "bandana", "play", "plays", "playing", "saying", "aaaaaaa", "北京", "né"]
 SMALL = Settings(dim=12, epochs=3, subsample=0, ngrams="3-6", buckets=50_000)
@@ -76,25 +74,24 @@ def test_a_sweep_follows_its_formula():
         Sharing.of(WORDS, Ngrams(shortest=2, longest=4, buckets=40)),
     )
     trained = np.zeros((len(WORDS), 32), np.float32)
-    sweeper, order = CpuSweeper(sharing, trained), chance.permutation(len(WORDS))
+    corpus = load_corpus([], [WORDS] * 5, SMALL, "utf-8")
+    sweeper = sweeps.Sweeper(sharing, corpus, SMALL, trained, threads=1)
+    order = chance.permutation(len(WORDS))
     sweeper.table[:] = chance.normal(size=sweeper.table.shape)
     changes, overlaps = chance.normal(size=trained.shape), chance.random((len(WORDS), 2), "f")
     changes[3], changes[4, :-1], direction = 0, 0, np.full(32, 32**-0.5, np.float32)
     expected = swept(sharing, sweeper.table, changes, order, overlaps, direction)
-    with ThreadPoolExecutor(2) as pool:
-        sweeper.compose(pool)
-        trained += changes
-        sweeper.spread(pool, order, overlaps, direction, 1)
-        sweeper.compose(pool)
+    sweeper.compose()
+    trained += changes
+    sweeper.spread(order, overlaps, direction)
     assert sweeper.table == pytest.approx(expected[0], abs=1e-5)
     assert trained == pytest.approx(expected[1], abs=1e-5)
 
 
 def test_overlaps_follow_the_outputs_two_largest_eigenvalues():
     corpus = load_corpus([], [["a", "b"] * 1400, list("cdefgh") * 5], SMALL, "utf-8")
-    plan = sweeps.Sweeps(
-        Sharing.of(corpus.words, Ngrams(shortest=3, longest=6, buckets=99_999)), corpus, SMALL
-    )
+    sharing = Sharing.of(corpus.words, Ngrams(shortest=3, longest=6, buckets=99_999))
+    plan = sweeps.Sweeper(sharing, corpus, SMALL, np.zeros((8, 16), np.float32), threads=1)
     outputs = np.diag([1, 6, 0.5, 3]).astype(np.float32)
     overlaps, direction = plan.overlaps(outputs, 0.001)
     uses = 1400 / plan.count

@@ -1,7 +1,7 @@
 """fastText's subwords: a word's vector is the mean of its own row and its n-grams' rows."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,6 @@ Ids = NDArray[np.int32]
 Starts = NDArray[np.int64]
 
 END_OF_SENTENCE = "</s>"  # fastText gives it no n-grams
-BYTES_AT_ONCE = 1 << 17
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,21 +35,16 @@ class Ngrams:
     def spell(self, word: str) -> bytes:
         return self.misspelt.get(word) or word.encode(self.encoding, "backslashreplace")
 
-    def hash(self, words: Sequence[str]) -> Iterator[tuple[slice, Starts, Ids]]:
-        """Yield `part, starts, found`: word i of a part has `found[starts[i]:starts[i + 1]]`."""
+    def hash(self, words: Sequence[str]) -> tuple[Starts, Ids]:
+        """Returns `starts, found`: word i has the buckets `found[starts[i]:starts[i + 1]]`."""
         from fewmax.vectors.subwords.kernels import hash_ngrams
 
         spelt = [b"" if word == END_OF_SENTENCE else b"<%b>" % self.spell(word) for word in words]
         bounds = np.append(0, np.fromiter(map(len, spelt), np.int64, len(spelt)).cumsum())
-        text, first = np.frombuffer(b"".join(spelt), np.int8), 0
-        while first < len(words):
-            last = max(first + 1, int(bounds.searchsorted(bounds[first] + BYTES_AT_ONCE)) - 1)
-            starts = np.zeros(last - first + 1, np.int64)
-            most = (bounds[last] - bounds[first]) * (self.longest - self.shortest + 1)
-            found, lengths = np.empty(most, np.int32), (self.shortest, self.longest)
-            hash_ngrams(text, bounds[first : last + 1], lengths, self.buckets, starts, found)
-            yield slice(first, last), starts, found[: starts[-1]]
-            first = last
+        text, starts = np.frombuffer(b"".join(spelt), np.int8), np.zeros_like(bounds)
+        found = np.empty(len(text) * (self.longest - self.shortest + 1), np.int32)
+        hash_ngrams(text, bounds, (self.shortest, self.longest), self.buckets, starts, found)
+        return starts, found[: starts[-1]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,13 +81,10 @@ class SubwordTable:
         """Add each word's n-grams to its row of `totals`. Returns their numbers, as a column."""
         from fewmax.vectors.subwords.kernels import add_rows
 
-        counts, table = np.empty((len(words), 1), np.float32), self.shared.view()
+        (starts, found), table = self.ngrams.hash(words), self.shared.view()
         table.flags.writeable = False  # as a mapped one is, so that one kernel serves both
-        for part, starts, found in self.ngrams.hash(words):
-            rows = found if self.places is None else self.places[found]
-            add_rows(table, starts, rows, totals[part])
-            counts[part, 0] = np.diff(starts)
-        return counts
+        add_rows(table, starts, found if self.places is None else self.places[found], totals)
+        return np.diff(starts).astype(np.float32)[:, None]
 
     def bucket_rows(self, buckets: Any) -> Floats:
         if self.places is None:

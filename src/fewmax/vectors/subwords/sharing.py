@@ -6,7 +6,7 @@ and a bucket that no word has takes no memory.
 """
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -48,9 +48,8 @@ class Sharing:
 
     @classmethod
     def of(cls, words: list[str], ngrams: Ngrams) -> Self:
-        parts = [(np.diff(starts), found.copy()) for _, starts, found in ngrams.hash(words)]
-        counts, found = map(np.concatenate, zip(*parts, strict=True))
-        word_ids = np.arange(len(words))
+        starts, found = ngrams.hash(words)
+        word_ids, counts = np.arange(len(words)), np.diff(starts)
         owners = np.repeat(word_ids, counts)
         buckets, uses = np.unique(found, return_inverse=True)
         # Hash each bucket's set of words, as the sum of a random number for each word.
@@ -82,10 +81,6 @@ class Sharing:
             bucket_rows=bucket_rows.astype(np.int32),
             members=members,
         )
-
-    def csr(self) -> dict[str, Any]:
-        """The arrays that the sweeps' kernels take."""
-        return {name: getattr(self, name) for name in ("starts", "rows", "shares", "steps")}
 
     def largest_overlap(self) -> float:
         """The mean fraction of a random word's change that reaches a word, at its largest."""

@@ -212,7 +212,7 @@ def _new_trainer(
         return CpuTrainer(corpus, settings, threads, sharing)
     from fewmax.vectors.training.gpu.trainer import GpuTrainer
 
-    return GpuTrainer(corpus, settings, gpu, sharing)
+    return GpuTrainer(corpus, settings, gpu, threads, sharing)
 
 
 def _result(state: Checkpoint, sharing: Sharing | None, warm_start: WarmStart | None) -> Store:

@@ -16,17 +16,23 @@ where H is the loss's curvature for one use, which is proportional to E[y yᵀ] 
 One eigenvalue of that is far above the rest, so H is taken as that one along its direction, and as
 the second across it. For a frequent word the factor is 1, and the step is Kaczmarz's projection.
 A word whose factor is far below 1 is far from converged, so its own change counts up to twice.
+
+Sweeps run on the CPU's cores, Hogwild-style, whichever device trains the words.
 """
 
 import math
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fewmax._kernels.cpu.aligned import aligned_zeros
 from fewmax.vectors.search import Floats
 from fewmax.vectors.settings import Settings
 from fewmax.vectors.subwords.sharing import Sharing
 from fewmax.vectors.training.corpus import Corpus
+from fewmax.vectors.training.cpu import subwords
 
 # A sweep costs about as much as training on six tokens for each word of the vocabulary.
 TOKENS_PER_WORD, MIN_TOKENS, MIN_SWEEPS = 16, 1 << 19, 40
@@ -34,12 +40,29 @@ TOKENS_PER_WORD, MIN_TOKENS, MIN_SWEEPS = 16, 1 << 19, 40
 # and lets more of what a word has learned reach its relatives.
 CURVATURE = 0.3
 SAMPLED_OUTPUTS, POWER_ITERATIONS = 512, 12
+WORDS_AT_ONCE = 1 << 12
 
 
-class Sweeps:
-    """The plan of an epoch's `count` sweeps. `overlaps` needs the outputs of the words `sample`."""
+class Sweeper:
+    """Keeps `table`, the rows, in step with `vectors`, which has a padded row for each word.
 
-    def __init__(self, sharing: Sharing, corpus: Corpus, settings: Settings) -> None:
+    An epoch has `count` sweeps. Each needs the output vectors of the words `sample`.
+    """
+
+    def __init__(
+        self, sharing: Sharing, corpus: Corpus, settings: Settings, vectors: Floats, threads: int
+    ) -> None:
+        self.table = aligned_zeros(len(sharing.members), vectors.shape[1])
+        self._model = subwords.Model(
+            table=self.table,
+            vectors=vectors,
+            before=aligned_zeros(*vectors.shape),
+            starts=sharing.starts,
+            rows=sharing.rows,
+            shares=sharing.shares,
+            steps=sharing.steps,
+        )
+        self._parts = list(pairwise([*range(0, len(vectors), WORDS_AT_ONCE), len(vectors)]))
         kept = corpus.kept_counts(settings)
         wanted = int(kept.sum() // max(TOKENS_PER_WORD * len(kept), MIN_TOKENS))
         self.count = max(wanted, math.ceil(MIN_SWEEPS / settings.epochs))
@@ -53,10 +76,29 @@ class Sweeps:
             (np.arange(SAMPLED_OUTPUTS) + 0.5) / SAMPLED_OUTPUTS
         )
         # Words that are swept at once cannot see each other's shifts, which must sum to under 1.
-        self.concurrency = max(1, int(1 / overlap))
+        self._concurrency = min(threads, max(1, int(1 / overlap)))
+        self._pool = ThreadPoolExecutor(threads)  # its threads end when it is collected
 
-    def order(self, key: int, number: int) -> NDArray[np.int64]:
-        return np.random.default_rng([key, number]).permutation(len(self._uses))
+    def sweep(self, outputs: Floats, rate: float, key: int, number: int) -> None:
+        order = np.random.default_rng([key, number]).permutation(len(self._uses))
+        self.spread(order, *self.overlaps(outputs, rate))
+
+    def spread(self, order: NDArray[np.int64], overlaps: Floats, direction: Floats) -> None:
+        """Add the words' changes to their rows, and then make the vectors anew."""
+        is_changed = np.empty(len(order), bool)
+
+        def find(part: tuple[int, int]) -> None:
+            subwords.find_changed(self._model, *part, is_changed)
+
+        def run(words: NDArray[np.int64]) -> None:
+            subwords.spread(self._model, words, overlaps, direction, np.empty_like(direction))
+
+        list(self._pool.map(find, self._parts))
+        list(self._pool.map(run, np.array_split(order[is_changed[order]], self._concurrency)))
+        self.compose()
+
+    def compose(self) -> None:
+        list(self._pool.map(lambda part: subwords.compose(self._model, *part), self._parts))
 
     def overlaps(self, outputs: Floats, rate: float) -> tuple[Floats, Floats]:
         """Each word's factors of e, along a direction and across it, and that direction."""

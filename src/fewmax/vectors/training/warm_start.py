@@ -8,7 +8,6 @@ words they share. Then each of those words keeps a part of its old vector.
 import dataclasses
 import functools
 import hashlib
-from concurrent.futures import ThreadPoolExecutor
 from typing import cast
 
 import numpy as np
@@ -22,7 +21,7 @@ from fewmax.vectors.store import History, Store
 from fewmax.vectors.subwords.ngrams import Ids, SubwordTable
 from fewmax.vectors.subwords.sharing import Sharing
 from fewmax.vectors.training.corpus import Corpus
-from fewmax.vectors.training.cpu.sweeper import CpuSweeper
+from fewmax.vectors.training.sweeps import Sweeper
 
 OLD_SHARE = 0.25
 # The lengths of word2vec's vectors lie in about this range, which its learning rates suit.
@@ -51,7 +50,7 @@ class WarmStart:
     def __init__(
         self, old: Store, corpus: Corpus, settings: Settings, sharing: Sharing | None
     ) -> None:
-        self._old, self._corpus, self._sharing = old, corpus, sharing
+        self._old, self._corpus, self._settings, self._sharing = old, corpus, settings, sharing
         found = np.array([-1 if (i := old.find(word)) is None else i for word in corpus.words])
         # Two spellings can find one old word. The later of them is then new.
         old_ids, firsts = np.unique(found, return_index=True)
@@ -123,13 +122,12 @@ class WarmStart:
     def _fit_rows(self, sharing: Sharing, table: Floats) -> None:
         """Give whole words subwords, by Kaczmarz's method: each word in turn is made to fit."""
         vectors = np.zeros((len(self._corpus.words), table.shape[1]), np.float32)
-        sweeper, random = CpuSweeper(sharing, vectors), np.random.default_rng(0)
+        sweeper = Sweeper(sharing, self._corpus, self._settings, vectors, threads=1)
+        random = np.random.default_rng(0)
         whole, wanted = np.ones((len(vectors), 2), np.float32), self._vectors * self._scale
-        with ThreadPoolExecutor(1) as pool:
-            for _ in range(FITTING_SWEEPS):
-                vectors[self._known, : self._old.dim] = wanted
-                sweeper.spread(pool, random.permutation(len(vectors)), whole, 0 * vectors[0], 1)
-                sweeper.compose(pool)
+        for _ in range(FITTING_SWEEPS):
+            vectors[self._known, : self._old.dim] = wanted
+            sweeper.spread(random.permutation(len(vectors)), whole, 0 * vectors[0])
         table[:] = sweeper.table
         errors = wanted - vectors[self._known, : self._old.dim]
         table[self._known, : self._old.dim] += (

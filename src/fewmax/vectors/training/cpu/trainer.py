@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Generator, Iterator
-from concurrent.futures import FIRST_EXCEPTION, Executor, ThreadPoolExecutor, wait
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from itertools import pairwise
 
 import numpy as np
@@ -14,10 +14,9 @@ from fewmax.vectors.settings import Settings
 from fewmax.vectors.subwords.sharing import Sharing
 from fewmax.vectors.training.corpus import Corpus
 from fewmax.vectors.training.cpu import word2vec
-from fewmax.vectors.training.cpu.sweeper import CpuSweeper
 from fewmax.vectors.training.cpu.windows import Text
 from fewmax.vectors.training.schedule import Schedule, Totals, even_stride
-from fewmax.vectors.training.sweeps import Sweeps
+from fewmax.vectors.training.sweeps import Sweeper
 
 # A job is short enough to end within a second or so of Ctrl-C. Work is counted in multiplications.
 JOB_IDS, JOB_WORK = 1 << 16, 1 << 32
@@ -68,8 +67,8 @@ class CpuTrainer:
             )
             for thread in range(threads)
         ]
-        self._sweeps = sharing and Sweeps(sharing, corpus, settings)
-        self._sweeper = sharing and CpuSweeper(sharing, self._model.inputs[: self._size])
+        vectors = self._model.inputs[: self._size]
+        self._sweeper = sharing and Sweeper(sharing, corpus, settings, vectors, threads)
         self._lock = threading.Lock()
         self._totals = Totals()
 
@@ -81,9 +80,8 @@ class CpuTrainer:
         """Compile the kernel, or load it, so that no epoch's time includes that."""
         self._run(range(0), Schedule(), self._workers[0])
         if self._sweeper:
-            with ThreadPoolExecutor(self.threads) as pool:
-                self._sweeper.compose(pool)
-                self._sweep(pool, Schedule(), 0)
+            self._sweeper.compose()
+            self._sweep(Schedule(), 0)
 
     def epoch(self, schedule: Schedule) -> Generator[Totals, None, None]:
         stop, self._totals = threading.Event(), Totals()
@@ -98,26 +96,23 @@ class CpuTrainer:
                         for thread in ended:
                             thread.result()
                         yield self._totals
-                    self._sweep(pool, schedule, number)
+                    self._sweep(schedule, number)
             finally:
                 stop.set()
 
     def _periods(self) -> Iterator[Iterator[range]]:
         """The jobs between one sweep and the next. Without subwords, those of the whole epoch."""
-        if not self._sweeps:
+        if not self._sweeper:
             yield _cut([*range(0, self._chunks, self._job_chunks), self._chunks])
             return
-        for period in _cut(_evenly(range(self._chunks), self._sweeps.count)):
+        for period in _cut(_evenly(range(self._chunks), self._sweeper.count)):
             rounds = -(-len(period) // (self._job_chunks * self.threads))
             yield _cut(_evenly(period, rounds * self.threads))  # so that no thread waits long
 
-    def _sweep(self, pool: Executor, schedule: Schedule, number: int) -> None:
-        if (sweeps := self._sweeps) and self._sweeper:
-            rate = schedule.rate((number + 0.5) / sweeps.count)
-            overlaps = sweeps.overlaps(self._model.outputs[sweeps.sample], rate)
-            threads = min(self.threads, sweeps.concurrency)
-            self._sweeper.spread(pool, sweeps.order(schedule.key, number), *overlaps, threads)
-            self._sweeper.compose(pool)
+    def _sweep(self, schedule: Schedule, number: int) -> None:
+        if sweeper := self._sweeper:
+            rate = schedule.rate((number + 0.5) / sweeper.count)
+            sweeper.sweep(self._model.outputs[sweeper.sample], rate, schedule.key, number)
 
     def _work(
         self,

@@ -1,1 +1,1 @@
-"""Training on a GPU: the trainer, and its Triton kernels. Only this package imports torch."""
+"""Training on a GPU: the trainer, and its Triton kernel. Only this package imports torch."""

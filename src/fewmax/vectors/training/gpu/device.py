@@ -1,6 +1,5 @@
-"""Choose a GPU on which the kernels work. This module can be imported without Triton."""
+"""Choose a GPU on which the kernel works. This module can be imported without Triton."""
 
-import functools
 import warnings
 
 import torch
@@ -44,10 +43,7 @@ def _working_gpu(name: DeviceName, settings: Settings) -> torch.device:
         raise unusable(device, f"{needs}, and it has {found[0]}.{found[1]}")
     dim = padded(settings.dim)
     build = {"dim": dim, "is_cbow": settings.model == "cbow", "has_offsets": settings.loss == "nce"}
-    find_fault = functools.partial(self_check.find_fault, package=__package__)
     with explaining_out_of_memory(*MEMORY_SETTINGS):
-        if fault := find_fault("word2vec", device, build):
-            raise unusable(device, fault)
-        if settings.ngrams and (fault := find_fault("subwords", device, {"dim": dim})):
+        if fault := self_check.find_fault("word2vec", device, build, __package__):
             raise unusable(device, fault)
     return device

@@ -6,19 +6,17 @@ from collections.abc import Generator
 import numpy as np
 import torch
 
-from fewmax._app.devices import (
-    explaining_out_of_memory,
-)
-from fewmax._kernels.cpu.aligned import padded
+from fewmax._app.devices import explaining_out_of_memory
+from fewmax._kernels.cpu.aligned import aligned_zeros, padded
 from fewmax.vectors.search import Floats
 from fewmax.vectors.settings import Settings
 from fewmax.vectors.subwords.sharing import Sharing
 from fewmax.vectors.training.corpus import Corpus
 from fewmax.vectors.training.cpu.windows import LINE_END
-from fewmax.vectors.training.gpu import subwords, word2vec
+from fewmax.vectors.training.gpu import word2vec
 from fewmax.vectors.training.gpu.device import MEMORY_SETTINGS
 from fewmax.vectors.training.schedule import Schedule, Totals, even_stride
-from fewmax.vectors.training.sweeps import Sweeps
+from fewmax.vectors.training.sweeps import Sweeper
 
 SEGMENT_IDS = 1 << 24
 # A small text gets fewer programs, since it needs many sequential updates.
@@ -35,14 +33,14 @@ class GpuTrainer:
         corpus: Corpus,
         settings: Settings,
         device: torch.device,
+        threads: int = 1,
         sharing: Sharing | None = None,
     ) -> None:
-        self.device, self.threads = str(device), 1
+        self.device, self.threads = str(device), threads if sharing else 1
         self._device, self._corpus, self._settings = device, corpus, settings
         shape = (len(corpus.words), padded(settings.dim))
-        rows = len(sharing.members) if sharing else shape[0]
-        self._tables = (np.zeros((rows, shape[1]), np.float32), np.zeros(shape, np.float32))
-        self._sharing, self._sweeps = sharing, sharing and Sweeps(sharing, corpus, settings)
+        self._inputs, self._outputs = aligned_zeros(*shape), aligned_zeros(*shape)
+        self._sweeper = sharing and Sweeper(sharing, corpus, settings, self._inputs, threads)
         self._resident: torch.Tensor | None = None
         segments = -(-len(corpus.ids) // SEGMENT_IDS)
         self._bounds = [len(corpus.ids) * i // segments for i in range(segments + 1)]
@@ -50,11 +48,11 @@ class GpuTrainer:
         if device.type == "cuda":
             cores = torch.cuda.get_device_properties(device).multi_processor_count
         turns = int(corpus.kept_counts(settings).sum()) // (word2vec.TILE * MIN_SEQUENTIAL_TILES)
-        self.programs, self._cores = max(1, min(cores, turns)), cores
+        self.programs = max(1, min(cores, turns))
 
     def tables(self) -> tuple[Floats, Floats]:
-        """Copies on the host, as they were after the last whole epoch."""
-        return self._tables
+        """They are on the host, and are up to date between epochs."""
+        return self._sweeper.table if self._sweeper else self._inputs, self._outputs
 
     def prepare(self) -> None:
         corpus, settings = self._corpus, self._settings
@@ -64,11 +62,13 @@ class GpuTrainer:
         self._examples = 1 if settings.model == "cbow" else corpus.context_size(settings.window)
         concurrency = self.programs * word2vec.TILE * self._examples / MAX_CONCURRENT_STEP
         offsets = corpus.offsets(settings)
+        if self._sweeper:
+            self._sweeper.compose()
         with explaining_out_of_memory(*MEMORY_SETTINGS):
             self._keep = self._upload(np.append(corpus.keep_probabilities(settings), 0))
             self._model = word2vec.Model(
-                inputs=self._upload(self._tables[0][: len(corpus.words)]),
-                outputs=self._upload(self._tables[1]),
+                inputs=self._upload(self._inputs),
+                outputs=self._upload(self._outputs),
                 input_loads=self._upload(concurrency * shares * (1 + settings.samples)),
                 output_loads=self._upload(concurrency * (shares + settings.samples * noise)),
                 offsets=None if offsets is None else self._upload(offsets),
@@ -76,22 +76,6 @@ class GpuTrainer:
                     corpus.alias_table(settings).astype(np.int64), device=self._device
                 ),
             )
-            self._trained = self._model.inputs, self._model.outputs
-            if self._sharing:
-                self._prepare_subwords(self._sharing)
-
-    def _prepare_subwords(self, sharing: Sharing) -> None:
-        self._subwords = subwords.Model(
-            table=self._upload(self._tables[0]),
-            vectors=self._model.inputs,
-            before=torch.empty_like(self._model.inputs),
-            **{
-                name: torch.tensor(part, device=self._device)
-                for name, part in sharing.csr().items()
-            },
-        )
-        self._trained = self._subwords.table, self._model.outputs
-        subwords.compose(self._subwords)
 
     def epoch(self, schedule: Schedule) -> Generator[Totals, None, None]:
         segments, self._draws = len(self._bounds) - 1, schedule.key
@@ -104,8 +88,8 @@ class GpuTrainer:
                 self._train(ids, part, running_totals)
                 loss, examples = running_totals.tolist()
                 yield Totals(done=(turn + 1) / segments, loss=loss, examples=round(examples))
-        for copy, table in zip(self._tables, self._trained, strict=True):
-            torch.from_numpy(copy).copy_(table)
+        torch.from_numpy(self._inputs).copy_(self._model.inputs)
+        torch.from_numpy(self._outputs).copy_(self._model.outputs)
 
     def _upload(self, values: np.ndarray) -> torch.Tensor:
         return torch.tensor(values, dtype=torch.float32, device=self._device)
@@ -147,18 +131,17 @@ class GpuTrainer:
         self._draws += plan.tiles * plan.rounds
         text = word2vec.Text(words=ids[kept], lines=lines, reaches=reaches)
         is_cbow = settings.model == "cbow"
-        parts = math.ceil(self._sweeps.count / (len(self._bounds) - 1)) if self._sweeps else 1
+        parts = math.ceil(self._sweeper.count / (len(self._bounds) - 1)) if self._sweeper else 1
         for part in range(parts):
             first, last = tiles * part // parts, tiles * (part + 1) // parts
             plan = plan._replace(first_turn=first, last_turn=last)
             word2vec.train_tiles(self._model, text, plan, running_totals, is_cbow, self.programs)
-            if self._sweeps and first < last:
-                self._sweep(self._sweeps, schedule.rate((part + 0.5) / parts), schedule.key, part)
+            if self._sweeper and first < last:
+                self._sweep(self._sweeper, schedule.rate((part + 0.5) / parts), schedule.key, part)
 
-    def _sweep(self, sweeps: Sweeps, rate: float, key: int, number: int) -> None:
-        outputs = self._model.outputs[torch.tensor(sweeps.sample, device=self._device)]
-        overlaps, direction = map(self._upload, sweeps.overlaps(outputs.cpu().numpy(), rate))
-        order = torch.tensor(sweeps.order(key, number), device=self._device)
-        programs = min(self._cores, sweeps.concurrency)
-        subwords.spread(self._subwords, order, overlaps, direction, programs)
-        subwords.compose(self._subwords)
+    def _sweep(self, sweeper: Sweeper, rate: float, key: int, number: int) -> None:
+        """The vectors go to the host, where the n-grams' rows are, and back."""
+        outputs = self._model.outputs[torch.tensor(sweeper.sample, device=self._device)]
+        torch.from_numpy(self._inputs).copy_(self._model.inputs)
+        sweeper.sweep(outputs.cpu().numpy(), rate, key, number)
+        self._model.inputs.copy_(torch.from_numpy(self._inputs))

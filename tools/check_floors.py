@@ -54,7 +54,8 @@ def walk(command, words):
         walk(inner, [*words, name])
 
 walk(typer.main.get_command(cli.app), [])
-expect(["vectors", "train", f"{folder}/text.txt", "--out", f"{folder}/vectors.txt"], 0, "━")
+cli.status.TICK = cli.status.QUIET_ON_A_TERMINAL = 0.001
+expect(["vectors", "train", f"{folder}/text.txt", "--out", f"{folder}/vectors.txt"], 0, "─")
 """
 
 

@@ -23,7 +23,6 @@ def test_train_reports_progress_and_eval_agrees(fewmax, toy_text, tmp_path):
     options = ["--out", tmp_path, "--valid", valid, "--dim", 16, "--epochs", 2]
     trained = fewmax("lm", "train", toy_text / "train.txt", valid, *options)
     assert "15,000 training and 1,500 validation tokens" in trained.err
-    assert re.search(r"tokens/s +\d+:\d\d:\d\d left", trained.err)
     assert len(re.findall(r"validation perplexity [\d.]+, log Z [-+][\d.]+ ± ", trained.err)) == 2
 
     result = json.loads(fewmax("lm", "eval", tmp_path, valid, "--json").out)

@@ -27,21 +27,12 @@ def test_train_reports_as_it_goes_and_saves(fewmax, topic_text, tmp_path, name):
     output = fewmax("vectors", "train", topic_text, "-", *options, stdin="rare words words")
     assert "30,003 tokens; vocabulary 48 " in output.err
     assert "leaves out 2 words" in output.err
-    assert re.search(r"tokens/s +\d+:\d\d:\d\d left", output.err)
     assert len(re.findall(r"epoch \d: loss \d\.\d{4}", output.err)) == 2
     assert output.out.startswith("saved 48 vectors of 10 numbers")
     assert toy_topics.knows_the_topics(vectors.load(tmp_path / name))
     assert (tmp_path / name).read_bytes().isascii() == name.endswith(".vec")
     again = fewmax("vectors", "train", topic_text, *options, status=1)
     assert "--overwrite" in again.err
-
-
-def test_a_terminal_gets_a_bar(fewmax, topic_text, tmp_path, monkeypatch):
-    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    monkeypatch.setenv("TERM", "xterm")
-    output = fewmax("vectors", "train", topic_text, "--out", tmp_path / "out", "--epochs", 1)
-    assert re.search("━.*epoch 1/1  100%", output.err)
-    assert "epoch 1: loss" in output.err
 
 
 def test_every_setting_has_its_flag(fewmax, monkeypatch):

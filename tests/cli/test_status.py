@@ -2,15 +2,15 @@
 
 import gzip
 import io
-import os
 import random
+import re
 import sys
 import threading
 
 import pytest
 
 from fewmax._app import activity
-from fewmax.cli import status
+from fewmax.cli import progress, status
 
 
 class Stream(io.StringIO):
@@ -33,8 +33,9 @@ class Stream(io.StringIO):
 
 @pytest.fixture
 def attach(monkeypatch):
-    for name in ("TICK", "QUIET_ON_A_TERMINAL", "QUIET_IN_A_LOG", "BRIEF"):
+    for name in ("TICK", "QUIET_ON_A_TERMINAL", "QUIET_IN_A_LOG"):
         monkeypatch.setattr(status, name, 0.01)
+    monkeypatch.setattr(status, "IDLE", -1)
     monkeypatch.setenv("TERM", "xterm")
     monkeypatch.setenv("COLUMNS", "80")
 
@@ -55,6 +56,7 @@ def test_work_is_shown_whether_or_not_it_has_a_name(attach, is_terminal):
             for item in activity.tracked("scoring", range(4)):
                 assert stream.shows(f"reading [/red]\\x1b[2J  50%, scoring  {25 * item}%")
     assert ("\x1b" in stream.getvalue()) == is_terminal
+    assert ("━━━━━───── reading" in stream.getvalue()) == is_terminal
     assert sys.stderr is sys.stdout is stream
     assert not activity.current()
 
@@ -69,14 +71,24 @@ def test_a_result_erases_the_bar_first(attach):
     assert before.count("\n") == 1
 
 
-def test_waiting_for_a_pipe_is_no_news(attach, monkeypatch):
+def test_waiting_for_input_is_no_news(attach, monkeypatch):
+    monkeypatch.setattr(status, "IDLE", 0.02)
     monkeypatch.setattr(status.time, "process_time", lambda: 0.0)
-    stream, (source, sink) = attach(False), os.pipe()
-    with os.fdopen(source) as pipe, os.fdopen(sink, "w"), activity.reading("-", pipe):  # noqa: SIM117
-        with status.showing():
-            assert not stream.shows("reading", 0.2)
-            monkeypatch.setattr(status.time, "process_time", status.time.monotonic)
-            assert stream.shows("reading -  (0:00:")
+    stream = attach(False)
+    with status.showing(), activity.doing("reading -"):
+        assert not stream.shows("reading", 0.2)
+        monkeypatch.setattr(status.time, "process_time", status.time.monotonic)
+        assert stream.shows("reading -  (0:00:")
+
+
+@pytest.mark.parametrize("command", ["lm", "vectors"])
+def test_training_says_its_speed_and_the_time_left(
+    fewmax, topic_text, tmp_path, monkeypatch, command
+):
+    seen = []
+    monkeypatch.setattr(progress, "note", lambda _: seen.append(activity.current()[0].what))
+    fewmax(command, "train", topic_text, "--out", tmp_path / "out", "--epochs", 1, "--dim", 4)
+    assert re.fullmatch(r"epoch 1/1  [\d,]+ tokens/s  0:00:00 left", seen[-1])
 
 
 def test_a_compressed_file_is_measured_by_its_own_bytes(tmp_path):

@@ -1,7 +1,6 @@
 """What every writer may replace, what it leaves behind, and whom it keeps out."""
 
 import dataclasses
-import io
 import json
 import os
 import shutil
@@ -15,7 +14,6 @@ import torch
 
 from fewmax import InputError, distributed, lm, vectors
 from fewmax._io.files import locked
-from fewmax.cli import lm_training, output
 from fewmax.lm.storage import folder as model_files
 from fewmax.lm.training import plots
 
@@ -287,24 +285,3 @@ def test_save_removes_the_replaced_runs_files_and_no_others(writers, tmp_path):
     (folder / "metrics.jsonl").write_text("mine")
     writers["lm.save"](folder)
     assert (folder / "metrics.jsonl").read_text() == "mine"
-
-
-@pytest.mark.parametrize("size", [1.5, 999.0, 99_999.0, 9_999_999.0, 1e30])
-def test_the_comparisons_table_fits_80_columns(size, monkeypatch):
-    validation = lm.Evaluation(
-        perplexity=size, tokens=1, unknown=0, log_z_mean=-size, log_z_std=size
-    )
-    outcome = lm.Outcome(
-        loss="negative-sampling",
-        samples=int(size),
-        corrected=False,
-        seconds=size,
-        tokens_per_second=size,
-        validation=validation,
-        log_z_percentiles=(),
-        curve=(),
-        seconds_to_softmax=size,
-    )
-    monkeypatch.setattr(sys, "stdout", printed := io.StringIO())
-    output.print_table(lm_training.HEADER, [lm_training._row(outcome)])
-    assert max(map(len, printed.getvalue().splitlines())) <= 80

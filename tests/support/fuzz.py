@@ -123,7 +123,7 @@ def text_case(folder, chance):
     wanted = chance.choice(["auto", *TOKENIZERS])
     path = folder / "text"
     path.write_bytes(mutate_and_pack(text.encode(encoding, "ignore"), chance))
-    stream, tokenizer = stream_text(read_text([path], encoding, field), wanted, 1, marks)
+    stream, tokenizer = stream_text(read_text([path], encoding, field), wanted, marks)
     lines = "".join(read_text([path], encoding, field)).split("\n")[:-1]
     expected = [token for line in lines for token in [*tokenizer.split(line), "\n"]]
     assert [stream.tokens[index] for index in stream.ids] == expected

@@ -15,8 +15,8 @@ import safetensors.numpy
 import torch
 
 from fewmax import InputError
-from fewmax.text import reader, sources
-from fewmax.text.sources import read_entries, read_text
+from fewmax.text import sources
+from fewmax.text.sources import read_files, read_text
 
 LINES = ["the café is open", 'a "cat" sat']
 TEXT = "".join(line + "\n" for line in LINES)
@@ -125,16 +125,15 @@ def test_text_in_another_encoding_needs_its_name(text_of, encoding):
 
 
 @pytest.mark.parametrize("indent", [None, 0, 2, "\t"])
-@pytest.mark.parametrize("chunk_bytes", [1, 1000])
-def test_json_needs_a_field_and_is_then_read(text_of, tmp_path, monkeypatch, indent, chunk_bytes):
-    monkeypatch.setattr(reader, "CHUNK_BYTES", chunk_bytes)
+def test_json_needs_a_field_and_is_then_read(text_of, tmp_path, monkeypatch, indent):
     monkeypatch.setattr(sources, "RECORDS_AT_ONCE", 1)
     for value in (RECORDS, RECORDS[0], {"data": RECORDS}, LINES, [LINES], [[*range(20)]]):
         with pytest.raises(InputError, match=r"is JSON.*field"):
             text_of("\n" + json.dumps(value, indent=indent))
     assert text_of(json.dumps(RECORDS[0], indent=indent), "text") == LINES[0] + "\n"
     assert text_of(json.dumps(RECORDS, indent=indent), "text") == TEXT
-    assert [*read_entries(tmp_path / "data", "utf-8", "text")] == [[line] for line in LINES]
+    documents = read_files([tmp_path / "data"], "utf-8", "text")
+    assert [*next(documents).entries()] == [[line] for line in LINES]
 
 
 def test_json_that_cannot_be_read_is_explained(text_of, monkeypatch):

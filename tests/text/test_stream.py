@@ -30,7 +30,7 @@ PIECES = [
 
 def scanned(name, blocks, marks=True):
     scanner = Scanner(make_tokenizer(name, marks, marks))
-    ids = np.concatenate(list(scanner.encode(blocks, threads=1 + len(blocks) % 2)))
+    ids = np.concatenate(list(scanner.encode(blocks)))
     tokens = scanner.tokens()
     assert scanner.counts().tolist() == np.bincount(ids, minlength=len(tokens)).tolist()
     assert len(set(tokens)) == len(tokens)
@@ -109,9 +109,9 @@ def test_lists_of_tokens_are_taken_as_they_are(lines):
     [
         ([["a"], "b c"], "line 1 must be a list of tokens; got 'b c'"),
         ([3], "line 0 must be a list"),
-        ([[1.5]], "a string or a whole number; got 1.5"),
+        ([[1.5]], r"a string or a whole number; got \[1.5"),
         ([[b"a"]], "a string or a whole number"),
-        ([[["a"]]], "line 0 .* a string or a whole number"),
+        ([[["a"]]], "line 0: .* a string or a whole number"),
     ],
 )
 def test_anything_else_is_refused(lines, message):

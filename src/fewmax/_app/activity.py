@@ -1,10 +1,9 @@
 """What the process is busy with. Long work says so here, and the command line shows it."""
 
 import os
-import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import IO, Any, TypeVar
 
 Item = TypeVar("Item")
@@ -12,16 +11,10 @@ Item = TypeVar("Item")
 
 @dataclass(eq=False)
 class Activity:
-    """A piece of long work. The status thread calls `fraction` for the share that is done.
-
-    Work that `may_wait` reads from a terminal or a pipe, so no status is shown while it is idle.
-    """
+    """A piece of long work. The status thread calls `fraction` for the share that is done."""
 
     what: str
-    fraction: Callable[[], float | None] = lambda: None
-    may_wait: bool = False
-    detail: str = ""
-    began: float = field(default_factory=time.monotonic)
+    fraction: Callable[[], float | None]
 
 
 _open: list[Activity] = []
@@ -33,10 +26,8 @@ def current() -> list[Activity]:
 
 
 @contextmanager
-def doing(
-    what: str, fraction: Callable[[], float | None] = lambda: None, may_wait: bool = False
-) -> Iterator[Activity]:
-    _open.append(activity := Activity(what, fraction, may_wait))
+def doing(what: str, fraction: Callable[[], float | None] = lambda: None) -> Iterator[Activity]:
+    _open.append(activity := Activity(what, fraction))
     try:
         yield activity
     finally:
@@ -60,4 +51,4 @@ def reading(name: str, file: IO[Any]) -> AbstractContextManager[Activity]:
         except (OSError, ValueError, ZeroDivisionError):  # a pipe, or closed by now
             return None
 
-    return doing(f"reading {name}", fraction, may_wait=fraction() is None)
+    return doing(f"reading {name}", fraction)

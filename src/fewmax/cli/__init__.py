@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import logging
 import os
 import signal
 import sys
@@ -16,7 +17,6 @@ from fewmax._app.system import launched_rank
 from fewmax._errors import InputError, naming_flags
 from fewmax.cli import demo, lm, status, vectors
 from fewmax.cli.output import note, printable
-from fewmax.cli.progress import announcing_compilation
 
 SECONDS_FOR_THE_FIRST_RANK = 10
 
@@ -47,10 +47,19 @@ def _options(
         typer.Option("--version", help="Show the version.", callback=_show_version, is_eager=True),
     ] = False,
 ) -> None:
-    if not launched_rank():
-        invocation.with_resource(status.showing())
-        if status.is_on_a_terminal():
-            invocation.with_resource(announcing_compilation())
+    if launched_rank():  # only the first rank prints
+        return
+    invocation.with_resource(status.showing())
+    if sys.stderr and sys.stderr.isatty():
+        logging.getLogger("fewmax").setLevel(logging.INFO)
+        logging.getLogger("fewmax").addFilter(_announce_compilation)
+        invocation.call_on_close(lambda: logging.getLogger("fewmax").setLevel(logging.NOTSET))
+
+
+def _announce_compilation(_record: logging.LogRecord) -> bool:
+    logging.getLogger("fewmax").setLevel(logging.NOTSET)  # one line, and not one for each kernel
+    note("compiling the kernels, which later runs find on disk")
+    return False
 
 
 def _skip_last_collection() -> None:

@@ -4,6 +4,7 @@ import shlex
 import shutil
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
 
@@ -12,6 +13,7 @@ from typer import Option
 from fewmax._app.activity import doing
 from fewmax.cli.options import Device, Overwrite
 from fewmax.cli.output import describe_log_z, note, print_table, printable
+from fewmax.cli.progress import LanguageModelDisplay
 
 
 def demo(
@@ -23,7 +25,6 @@ def demo(
     """Train a language model on Python's own source."""
     note("Training an LSTM with noise contrastive estimation on Python's standard library.")
     from fewmax._app.devices import resolve_device
-    from fewmax.cli.progress import LanguageModelDisplay
     from fewmax.lm.storage.folder import check_replaceable
     from fewmax.lm.training.demo import PROMPTS, SETTINGS, try_heads, write_standard_library
     from fewmax.lm.training.start import train
@@ -33,7 +34,8 @@ def demo(
     with tempfile.TemporaryDirectory() as scratch:
         text, folder = Path(scratch, "standard-library.txt"), out or Path(scratch, "model")
         write_standard_library(text, characters)
-        with LanguageModelDisplay(SETTINGS.tokenizer) as display:
+        with doing("") as activity:
+            display = LanguageModelDisplay(activity, SETTINGS.tokenizer)
             model = train(
                 text, folder, settings=SETTINGS, device=device, overwrite=overwrite, report=display
             )
@@ -70,22 +72,15 @@ def demo(
         print(f"  # {purpose}\n  {_program()} {printable(arguments)}")
 
 
-def _next_commands(out: Path | None) -> list[tuple[str, str]]:
-    general = [
-        ("lm train corpus.txt --out model", "train on your own text, a sentence to a line"),
-        ("lm compare corpus.txt --out comparison", "see which loss suits that text"),
-    ]
-    if out is None:
-        return [
-            ("demo --out demo-model", "run this again, and keep the model to play with"),
-            *general,
-        ]
-    folder = shlex.quote(str(out))
-    return [
-        (f'lm predict {folder} "with open ("', "ask this model for the next word"),
-        (f'lm generate {folder} "def" --lines 5', "let it write"),
-        *general,
-    ]
+def _next_commands(out: Path | None) -> Iterator[tuple[str, str]]:
+    if out:
+        folder = shlex.quote(str(out))
+        yield f'lm predict {folder} "with open ("', "ask this model for the next word"
+        yield f'lm generate {folder} "def" --lines 5', "let it write"
+    else:
+        yield "demo --out demo-model", "run this again, and keep the model to play with"
+    yield "lm train corpus.txt --out model", "train on your own text, a sentence to a line"
+    yield "lm compare corpus.txt --out comparison", "see which loss suits that text"
 
 
 def _program() -> str:

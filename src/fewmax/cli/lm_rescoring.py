@@ -66,12 +66,10 @@ def rescore(
     from fewmax.lm.rescoring.lists import read_nbest
     from fewmax.lm.rescoring.rescorer import BEAM, Rescorer
 
-    numbers = {"weight": weight, "word-penalty": word_penalty, "acoustic-scale": acoustic_scale}
-    for flag, value in numbers.items():
-        if value is not None and not abs(value) < 1e100:
-            raise InputError(f"--{flag} must be a finite number; got {value}")
-    if acoustic_scale is not None and acoustic_scale <= 0:
-        raise InputError(f"--acoustic-scale must be above 0; got {acoustic_scale}")
+    if not all(abs(value or 0) < 1e100 for value in (weight, word_penalty)):
+        raise InputError("--weight and --word-penalty must be finite numbers")
+    if acoustic_scale is not None and not 0 < acoustic_scale < 1e100:
+        raise InputError(f"--acoustic-scale must be a finite number above 0; got {acoustic_scale}")
     if beam is not None and not beam >= 0:
         raise InputError(f"--beam must be 0 or more; got {beam}")
     if nbest == references == STANDARD_INPUT:

@@ -1,19 +1,19 @@
 """`fewmax lm train` and `fewmax lm compare`."""
 
-from contextlib import nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Context, Option
 
 from fewmax import lm
+from fewmax._app.activity import doing
 from fewmax._app.system import launched_rank
 from fewmax._errors import InputError
 from fewmax.cli import options
 from fewmax.cli.lm_models import Ids, Verbatim
-from fewmax.cli.options import Device, Encoding, Field, Overwrite, Resume, settings_as_flags
-from fewmax.cli.output import describe_log_z, figure, note, paragraph, print_table, printable
-from fewmax.cli.progress import ComparisonDisplay, LanguageModelDisplay
+from fewmax.cli.output import describe_log_z, note, print_table, printable
+from fewmax.cli.progress import ComparisonDisplay, LanguageModelDisplay, resumable
 from fewmax.cli.recommendation import recommend
 from fewmax.lm.results import label
 from fewmax.lm.settings import COMPARED_LOSSES, COMPARED_SAMPLES, LOSSES, MODELS
@@ -50,8 +50,22 @@ MODEL_HELP = {
 }
 
 
-@settings_as_flags(
-    lm.Settings,
+@dataclass(kw_only=True)
+class Shared:
+    """The arguments that `lm.train` and `lm.compare` both take."""
+
+    valid: Valid = None
+    vocab: Vocab = None
+    user_dict: options.UserDict = None
+    encoding: options.Encoding = "utf-8"
+    field: options.Field = None
+    ids: Ids = False
+    verbatim: Verbatim = False
+    device: options.Device = "auto"
+    overwrite: options.Overwrite = False
+
+
+@options.with_flags(
     loss=f"One of {', '.join(LOSSES)}.",
     samples="Noise words in a step, k.",
     hard_negatives="Screen: draw each token's noise words from the model's own probabilities. "
@@ -67,23 +81,15 @@ def train(
     *,
     invocation: Context,
     out: Annotated[Path, Option(metavar="DIR", help="Where to save the model.")],
-    valid: Valid = None,
     init: Annotated[
         Path | None, Option(metavar="DIR", help="Train on from this model, and add the new words.")
     ] = None,
-    vocab: Vocab = None,
-    user_dict: options.UserDict = None,
     settings: lm.Settings,
-    encoding: Encoding = "utf-8",
-    field: Field = None,
-    ids: Ids = False,
-    verbatim: Verbatim = False,
-    device: Device = "auto",
+    shared: Shared,
     checkpoint_minutes: Annotated[
         float, Option(help="Time between checkpoints. Each epoch ends with one too.")
     ] = 10.0,
-    resume: Resume = False,
-    overwrite: Overwrite = False,
+    resume: options.Resume = False,
 ) -> None:
     """Train a language model, and keep its best epoch.
 
@@ -96,46 +102,34 @@ def train(
         typed = [name for name, source in sources.items() if source and source.name != "DEFAULT"]
         settings = inherit_settings(init, settings, typed)
     is_shown = not launched_rank()  # only the first rank prints
-    display = LanguageModelDisplay(settings.tokenizer, resume, out)
-    with display if is_shown else nullcontext():
+    with resumable() if is_shown else doing("") as activity:
+        display = LanguageModelDisplay(activity, settings.tokenizer, resume)
         lm.train(
             files,
             out,
-            valid=valid,
             settings=settings,
             init=init,
-            vocab=vocab,
-            user_dict=user_dict,
-            encoding=encoding,
-            field=field,
-            ids=ids,
-            verbatim=verbatim,
-            device=device,
             resume=resume,
-            overwrite=overwrite,
             checkpoint_minutes=checkpoint_minutes,
             report=display,
             distributed=launched_rank() is not None,
+            **vars(shared),
         )
-    if not is_shown:
-        return
-    best = display.best
-    print(
-        f"saved epoch {best.epoch} in {printable(str(out))}: validation perplexity "
-        f"{best.validation.perplexity:,.2f}, log Z {describe_log_z(best.validation)}"
-    )
+    if is_shown:
+        best = display.best
+        print(
+            f"saved epoch {best.epoch} in {printable(str(out))}: validation perplexity "
+            f"{best.validation.perplexity:,.2f}, log Z {describe_log_z(best.validation)}"
+        )
 
 
-@settings_as_flags(
-    lm.Settings, epochs="The budget as passes over the text, in place of --seconds.", **MODEL_HELP
+@options.with_flags(
+    epochs="The budget as passes over the text, in place of --seconds.", **MODEL_HELP
 )
 def compare(
     files: Files,
     *,
     out: Annotated[Path, Option(metavar="DIR", help="Where to save the figures and pictures.")],
-    valid: Valid = None,
-    vocab: Vocab = None,
-    user_dict: options.UserDict = None,
     losses: Annotated[
         list[str] | None,
         Option(
@@ -154,12 +148,7 @@ def compare(
         float | None, Option(help="The budget: each run's time to train. [default: 60]")
     ] = None,
     settings: lm.Settings,
-    encoding: Encoding = "utf-8",
-    field: Field = None,
-    ids: Ids = False,
-    verbatim: Verbatim = False,
-    device: Device = "auto",
-    overwrite: Overwrite = False,
+    shared: Shared,
 ) -> None:
     """Train one model under several losses, on the same budget."""
     try:
@@ -168,38 +157,21 @@ def compare(
         raise InputError(f"--samples must be whole numbers, such as 64,256; got {sizes}") from None
     if not plots.can_draw():
         note("There will be no pictures, which need matplotlib: pip install 'fewmax[plots]'")
-    losses, samples = _listed(losses) or list(COMPARED_LOSSES), samples or list(COMPARED_SAMPLES)
-    with ComparisonDisplay(settings, losses, samples, seconds) as display:
+    with doing("") as activity:
         outcomes = lm.compare(
             files,
             out,
-            valid=valid,
             settings=settings,
-            vocab=vocab,
-            user_dict=user_dict,
-            losses=losses,
-            samples=samples,
+            losses=_listed(losses) or COMPARED_LOSSES,
+            samples=samples or COMPARED_SAMPLES,
             seconds=seconds,
-            encoding=encoding,
-            field=field,
-            ids=ids,
-            verbatim=verbatim,
-            device=device,
-            overwrite=overwrite,
-            report=display,
+            report=ComparisonDisplay(activity, settings.tokenizer),
+            **vars(shared),
         )
     print_table(HEADER, [_row(outcome) for outcome in outcomes])
-    has_ns = any(outcome.loss == "negative-sampling" for outcome in outcomes)
-    paragraph(
-        "NS is negative sampling. "
-        * has_ns
-        + "'match' is the seconds to the full softmax's best perplexity. A model "
-        "normalises itself where log Z is near 0."
-    )
-    paragraph(f"Saved in {printable(str(out))}.")
-    note("")
-    for text in recommend(outcomes):
-        paragraph(text)
+    note("NS is negative sampling. 'match' is the seconds to the full softmax's best perplexity.")
+    note(f"A model normalises itself where log Z is near 0. Saved in {printable(str(out))}.\n")
+    note(recommend(outcomes))
 
 
 def _listed(values: list[str] | None) -> list[str]:
@@ -207,16 +179,13 @@ def _listed(values: list[str] | None) -> list[str]:
 
 
 def _row(outcome: lm.Outcome) -> list[str]:
-    """With every cell at its widest, a row takes 80 columns."""
-    validation, log_z = outcome.validation, "-"
-    if validation and len(log_z := describe_log_z(validation)) > 16:
-        log_z = f"{validation.log_z_mean:+.1e} ± {validation.log_z_std:.0e}"
+    validation, match = outcome.validation, outcome.seconds_to_softmax
     return [
         label(outcome).replace("negative sampling", "NS"),
-        figure(outcome.samples, 0, 9),
-        figure(validation.perplexity, 1, 10) if validation else "diverged",
-        figure(outcome.seconds, 1, 7),
-        figure(outcome.tokens_per_second, 0, 9),
-        log_z,
-        figure(outcome.seconds_to_softmax, 1, 7),
+        f"{outcome.samples:,}" if outcome.samples else "-",
+        f"{validation.perplexity:,.1f}" if validation else "diverged",
+        f"{outcome.seconds:,.1f}",
+        f"{outcome.tokens_per_second:,.0f}",
+        describe_log_z(validation) if validation else "-",
+        "-" if match is None else f"{match:,.1f}",
     ]

@@ -2,13 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from inspect import Parameter, Signature, signature
-from typing import Annotated, Any
+from typing import Annotated, Any, get_origin
 
 from typer import Option
-
-from fewmax.text.tokenizers import TOKENIZERS
 
 Device = Annotated[str, Option(help="cpu, cuda, ...; auto takes a GPU if there is one.")]
 Encoding = Annotated[str, Option(help="The encoding of the text.")]
@@ -27,28 +25,41 @@ UserDict = Annotated[
 ]
 
 MAX_VOCAB_HELP = "Keep at most this many words, the most frequent."
-TOKENIZER_HELP = f"One of auto, {', '.join(TOKENIZERS)}."
 
 Command = Callable[..., None]
 
 
-def settings_as_flags(kind: Any, **helps: str) -> Callable[[Command], Command]:
-    """Replace a command's argument `settings` by a flag for each field of `kind` in `helps`."""
-    flags = []
-    for field in dataclasses.fields(kind):
-        if field.name in helps:
-            option = Option("--" + field.name.replace("_", "-"), help=helps[field.name])
-            typed = {"default": field.default, "annotation": Annotated[field.type, option]}
-            flags.append(Parameter(field.name, Parameter.KEYWORD_ONLY, **typed))
+def with_flags(**helps: str) -> Callable[[Command], Command]:
+    """Replace each argument of a command that is a dataclass by flags for its fields.
+
+    A field gets a flag if its type is `Annotated` with one, or if `helps` describes it.
+    """
+
+    def flags_of(kind: Any) -> Iterator[Parameter]:
+        for field in dataclasses.fields(kind):
+            typed: Any = field.type
+            if field.name in helps:
+                flag = "--" + field.name.replace("_", "-")
+                typed = Annotated[typed, Option(flag, help=helps[field.name])]
+            if get_origin(typed) is Annotated:
+                yield Parameter(
+                    field.name, Parameter.KEYWORD_ONLY, default=field.default, annotation=typed
+                )
 
     def decorate(command: Command) -> Command:
+        parameters, groups = [], {}
+        for given in signature(command).parameters.values():
+            if dataclasses.is_dataclass(given.annotation):
+                groups[given] = list(flags_of(given.annotation))
+            parameters += groups.get(given, [given.replace(kind=Parameter.KEYWORD_ONLY)])
+
         @functools.wraps(command)
         def run(**values: Any) -> None:
-            command(settings=kind(**{name: values.pop(name) for name in helps}), **values)
+            for given, flags in groups.items():
+                fields = {flag.name: values.pop(flag.name) for flag in flags}
+                values[given.name] = given.annotation(**fields)
+            command(**values)
 
-        parameters = list(signature(command).parameters.values())
-        place = [parameter.name for parameter in parameters].index("settings")
-        parameters[place : place + 1] = flags
         vars(run)["__signature__"] = Signature(parameters)
         run.__annotations__ = {flag.name: flag.annotation for flag in parameters}
         return run

@@ -2,11 +2,9 @@
 
 import re
 import sys
-import textwrap
 
 from fewmax.lm.results import Evaluation
 
-COLUMNS = 80
 # Control characters, and those that reorder the text around them.
 _UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
@@ -20,28 +18,11 @@ def note(message: str) -> None:
     print(message, file=sys.stderr, flush=True)
 
 
-def wrapped(text: str) -> str:
-    return textwrap.fill(text, COLUMNS, break_long_words=False, break_on_hyphens=False)
-
-
-def paragraph(message: str) -> None:
-    note(wrapped(message))
-
-
-def figure(value: float | None, decimals: int, width: int) -> str:
-    """With fewer digits where it would be wider than `width`."""
-    if value is None:
-        return "-"
-    spellings = (f"{value:,.{decimals}f}", f"{value:,.0f}")
-    return next((each for each in spellings if len(each) <= width), f"{value:.1e}")
-
-
 def print_table(header: list[str], rows: list[list[str]]) -> None:
     """The first column to the left, and figures to the right."""
     widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
-    gap = "  " if sum(widths) + 2 * (len(widths) - 1) <= COLUMNS else " "
     for first, *rest in (header, *rows):
-        print(first.ljust(widths[0]), *map(str.rjust, rest, widths[1:]), sep=gap, flush=True)
+        print(first.ljust(widths[0]), *map(str.rjust, rest, widths[1:]), sep="  ", flush=True)
 
 
 def describe_log_z(evaluation: Evaluation) -> str:

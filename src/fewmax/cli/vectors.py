@@ -8,17 +8,17 @@ from typer import Argument, Option
 
 from fewmax import vectors
 from fewmax.cli import options, vectors_queries
-from fewmax.cli.options import Device, Encoding, Field, Overwrite, Resume, settings_as_flags
+from fewmax.cli.options import Device, Encoding, Field, Overwrite, Resume, with_flags
 from fewmax.cli.output import printable
-from fewmax.cli.progress import VectorsDisplay
+from fewmax.cli.progress import VectorsDisplay, resumable
+from fewmax.text.tokenizers import TOKENIZERS
 from fewmax.vectors.settings import FORMATS, LOSSES, MODELS
 
 app = typer.Typer(help="Train and use word vectors.", no_args_is_help=True)
 
 
 @app.command()
-@settings_as_flags(
-    vectors.Settings,
+@with_flags(
     model=f"One of {', '.join(MODELS)}.",
     loss=f"One of {', '.join(LOSSES)}.",
     dim="Size of a vector.",
@@ -31,7 +31,7 @@ app = typer.Typer(help="Train and use word vectors.", no_args_is_help=True)
     max_vocab=options.MAX_VOCAB_HELP,
     epochs="Passes over the text.",
     learning_rate="The initial learning rate. It decays to 0.0001.",
-    tokenizer=options.TOKENIZER_HELP,
+    tokenizer=f"One of auto, {', '.join(TOKENIZERS)}.",
     seed="With --threads 1, the same seed gives the same bytes.",
     ngrams="Learn subwords of these lengths, such as 3-6, to have vectors for unseen words.",
     buckets="The rows that subwords are hashed into.",
@@ -63,7 +63,8 @@ def train(
     overwrite: Overwrite = False,
 ) -> None:
     """Train word vectors by skip-gram or CBOW."""
-    with VectorsDisplay("" if user_dict or init else settings.tokenizer, resume) as display:
+    with resumable() as activity:
+        display = VectorsDisplay(activity, "" if user_dict or init else settings.tokenizer, resume)
         trained = vectors.train(
             files,
             out,
@@ -84,5 +85,5 @@ def train(
 
 
 for query in ("near", "analogy", "similarity", "odd_one_out", "lookup", "embed"):
-    app.command()(getattr(vectors_queries, query))
-app.command("eval")(vectors_queries.evaluate)
+    app.command()(with_flags()(getattr(vectors_queries, query)))
+app.command("eval")(with_flags()(vectors_queries.evaluate))

@@ -32,24 +32,34 @@ File = Annotated[
     str, Argument(metavar="FILE", help="Vectors: word2vec text or binary, GloVe, or fastText.")
 ]
 Top = Annotated[int, Option(min=1, help="How many words to show.")]
-Limit = Annotated[int | None, Option(help="Read only this many words of FILE.")]
 Restrict = Annotated[
     int | None, Option(min=1, help="Answer from this many first words, the most frequent.")
 ]
-Mapped = Annotated[bool, Option("--mmap", help="Leave a binary file's vectors on disk.")]
-WordEncoding = Annotated[str, Option(help="The encoding of the words.")]
 
 
-def _words(help: str, metavar: str = "[WORD]...") -> Any:
-    return Argument(metavar=metavar, help=help, show_default=False)
+@dataclasses.dataclass(kw_only=True)
+class Loading:
+    """The flags that say how to open FILE."""
+
+    limit: Annotated[int | None, Option(help="Read only this many words of FILE.")] = None
+    mmap: Annotated[bool, Option("--mmap", help="Leave a binary file's vectors on disk.")] = False
+    encoding: Annotated[str, Option(help="The encoding of the words.")] = "utf-8"
+
+    def load(self, file: str, has_words: object) -> "vectors.Vectors":
+        if file == STANDARD_INPUT and not has_words:
+            raise InputError("standard input cannot hold both the vectors and the queries")
+        return vectors.load(file, **vars(self))
+
+
+Words = Annotated[
+    list[str] | None,
+    Argument(metavar="[WORD]...", help="Without any, each line of standard input is a query."),
+]
 
 
 def near(
     file: File,
-    words: Annotated[
-        list[str] | None,
-        _words("The words to add up. Without any, each line of standard input: king woman -man."),
-    ] = None,
+    words: Words = None,
     top: Top = 10,
     negative: Annotated[
         list[str] | None, Option(metavar="WORD", help="A word to subtract. It may be repeated.")
@@ -58,14 +68,16 @@ def near(
         bool, Option("--by-vector", help="Each line of standard input is a vector's numbers.")
     ] = False,
     restrict_vocab: Restrict = None,
-    limit: Limit = None,
-    mmap: Mapped = False,
-    encoding: WordEncoding = "utf-8",
+    *,
+    loading: Loading,
 ) -> None:
-    """Print the words closest to some words, or to a vector, with their cosines."""
+    """Print the words closest to some words, or to a vector, with their cosines.
+
+    The words are added up. On standard input, a line such as `king woman -man` subtracts one too.
+    """
     if words and by_vector:
         raise InputError("--by-vector reads standard input, and takes no WORD")
-    model, subtracted = _load(file, words, limit, encoding, mmap), negative or []
+    model, subtracted = loading.load(file, words), negative or []
     if words:
         return print_words(
             model.most_similar(words, subtracted, top, restrict_vocab=restrict_vocab)
@@ -80,26 +92,23 @@ def near(
         plus, minus = [t for t in terms if t not in signed], [t[1:] for t in terms if t in signed]
         return all_known(plus, model), all_known(minus, model) + subtracted
 
-    print_neighbours(model, parse, encoding, top, restrict_vocab, is_numbered=by_vector)
+    print_neighbours(model, parse, loading.encoding, top, restrict_vocab, is_numbered=by_vector)
 
 
 def analogy(
     file: File,
-    a: Annotated[
-        str | None, _words("Such as man. Without words, each line of standard input.", "[A")
-    ] = None,
-    b: Annotated[str | None, _words("Such as king.", "B")] = None,
-    c: Annotated[str | None, _words("Such as woman.", "C]")] = None,
+    a: Annotated[str | None, Argument(metavar="[A", help="Such as man.")] = None,
+    b: Annotated[str | None, Argument(metavar="B", help="Such as king.")] = None,
+    c: Annotated[str | None, Argument(metavar="C]", help="Such as woman.")] = None,
     top: Top = 10,
     restrict_vocab: Restrict = None,
-    limit: Limit = None,
-    mmap: Mapped = False,
-    encoding: WordEncoding = "utf-8",
+    *,
+    loading: Loading,
 ) -> None:
-    """A is to B as C is to what?"""
+    """A is to B as C is to what? Without words, each line of standard input is a query."""
     if a is not None and (b is None or c is None):
         raise typer.BadParameter("give the three words A B C, or none to read standard input")
-    model = _load(file, a is not None, limit, encoding, mmap)
+    model = loading.load(file, a is not None)
     if a is not None:
         terms: list[Any] = [b, c]
         return print_words(model.most_similar(terms, [a], top, restrict_vocab=restrict_vocab))
@@ -108,68 +117,45 @@ def analogy(
         first, *others = all_known(exactly(fields(line), 3), model)
         return others, [first]
 
-    print_neighbours(model, parse, encoding, top, restrict_vocab)
+    print_neighbours(model, parse, loading.encoding, top, restrict_vocab)
 
 
-def similarity(
-    file: File,
-    words: Annotated[
-        list[str] | None, _words("Two words. Without any, each line of standard input.")
-    ] = None,
-    limit: Limit = None,
-    mmap: Mapped = False,
-    encoding: WordEncoding = "utf-8",
-) -> None:
+def similarity(file: File, words: Words = None, *, loading: Loading) -> None:
     """Print the cosine of two words."""
-    model = _load(file, words, limit, encoding, mmap)
-    print_answers(model, words, encoding, lambda two: f"{model.similarity(*exactly(two, 2)):.4f}")
+    model = loading.load(file, words)
+    print_answers(
+        model, words, loading.encoding, lambda two: f"{model.similarity(*exactly(two, 2)):.4f}"
+    )
 
 
-def odd_one_out(
-    file: File,
-    words: Annotated[
-        list[str] | None, _words("The words. Without any, each line of standard input.")
-    ] = None,
-    limit: Limit = None,
-    mmap: Mapped = False,
-    encoding: WordEncoding = "utf-8",
-) -> None:
+def odd_one_out(file: File, words: Words = None, *, loading: Loading) -> None:
     """Print the word that fits the others least."""
-    model = _load(file, words, limit, encoding, mmap)
-    print_answers(model, words, encoding, lambda given: printable(model.doesnt_match(given)))
+    model = loading.load(file, words)
+    print_answers(
+        model, words, loading.encoding, lambda given: printable(model.doesnt_match(given))
+    )
 
 
-def lookup(
-    file: File,
-    words: Annotated[
-        list[str] | None, _words("The words. Without any, those of standard input.")
-    ] = None,
-    limit: Limit = None,
-    mmap: Mapped = False,
-    encoding: WordEncoding = "utf-8",
-) -> None:
+def lookup(file: File, words: Words = None, *, loading: Loading) -> None:
     """Print each word with its vector."""
-    model = _load(file, words, limit, encoding, mmap)
+    model = loading.load(file, words)
 
     def rows(given: list[str]) -> str:
         pairs = zip(given, model[given], strict=True)
         return "\n".join(f"{printable(word)} {_numbers(row)}" for word, row in pairs)
 
-    print_answers(model, words, encoding, rows)
+    print_answers(model, words, loading.encoding, rows)
 
 
 def embed(
     file: File,
-    words: Annotated[
-        list[str] | None, _words("A sentence. Without one, each line of standard input.")
-    ] = None,
+    words: Words = None,
     tokenizer: Annotated[
         str | None, Option(help="If not given, that of training where it is stored, or whitespace.")
     ] = None,
     user_dict: UserDict = None,
-    limit: Limit = None,
-    mmap: Mapped = False,
-    encoding: WordEncoding = "utf-8",
+    *,
+    loading: Loading,
 ) -> None:
     """Print a sentence's vector: the mean of its words' unit vectors."""
     from fewmax.text.tokenizers import TOKENIZERS, make_tokenizer
@@ -178,13 +164,13 @@ def embed(
 
     if tokenizer not in (None, *TOKENIZERS):
         raise InputError(f"--tokenizer must be one of {', '.join(TOKENIZERS)}; got {tokenizer!r}")
-    model = _load(file, words, limit, encoding, mmap)
-    entries = read_user_dict(user_dict, encoding) if user_dict else ()
+    model = loading.load(file, words)
+    entries = read_user_dict(user_dict, loading.encoding) if user_dict else ()
     if entries or tokenizer not in (None, model.store.splitting.tokenizer):
         name = make_tokenizer(tokenizer or "auto", user_dict=entries).name
         model.store.splitting = Splitting(tokenizer=name, user_dict=entries)
     unmatched = 0
-    for block in [[" ".join(words)]] if words else line_blocks(encoding):
+    for block in [[" ".join(words)]] if words else line_blocks(loading.encoding):
         for line in block:
             mean = model.get_mean_vector(line)
             unmatched += bool(line.strip()) and not mean.any()
@@ -215,19 +201,18 @@ def evaluate(
         bool, Option("--no-subwords", help="Leave out the pairs that only subwords cover.")
     ] = False,
     restrict_vocab: Restrict = None,
-    limit: Limit = None,
-    mmap: Mapped = False,
-    encoding: WordEncoding = "utf-8",
+    *,
+    loading: Loading,
 ) -> None:
     """Score vectors on rated pairs and analogies."""
     if columns is not None and not re.fullmatch(r"( *[0-9]{1,9} *(,|$))+", columns):
         raise InputError(f"--columns takes numbers such as 1,2,4; got {columns!r:.60}")
     numbers = None if columns is None else list(map(int, re.findall("[0-9]+", columns)))
-    model = vectors.load(file, limit=limit, encoding=encoding, mmap=mmap)
+    model = loading.load(file, sets)
     scores = {
         name: model.evaluate(
             name,
-            encoding=encoding,
+            encoding=loading.encoding,
             restrict_vocab=restrict_vocab,
             subwords=not no_subwords,
             columns=numbers,
@@ -242,14 +227,6 @@ def evaluate(
         if sections and isinstance(score, vectors.AnalogyEvaluation):
             for section, part in score.sections.items():
                 print(f"{_describe(part)}    {printable(section)}")
-
-
-def _load(
-    file: str, has_words: object, limit: int | None, encoding: str, mmap: bool
-) -> "vectors.Vectors":
-    if file == STANDARD_INPUT and not has_words:
-        raise InputError("standard input cannot hold both the vectors and the queries")
-    return vectors.load(file, limit=limit, encoding=encoding, mmap=mmap)
 
 
 def _vector(line: str, model: "vectors.Vectors") -> "Floats":

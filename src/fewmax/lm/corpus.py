@@ -4,7 +4,6 @@ import hashlib
 import os
 import re
 import warnings
-import zipfile
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ from fewmax.lm.lexicon import Lexicon
 from fewmax.lm.reading import Reading
 from fewmax.lm.settings import Settings
 from fewmax.lm.spelling import Spelling, refuse_unknown_text
-from fewmax.text.reader import STANDARD_INPUT, Source, name_of
+from fewmax.text.reader import STANDARD_INPUT, Source, name_of, open_files
 from fewmax.text.sources import list_files, names_of
 from fewmax.text.stream import END_ID, LEFT_OUT, Stream, stream_text
 from fewmax.text.tokenizers import Tokenizer
@@ -164,8 +163,9 @@ def _refuse_test_sets(source: Source, files: list[Source]) -> None:
     """A data set often comes as one folder or zip archive, with its training and test parts."""
     if (path := Path(source)).is_dir():
         inside = [str(x.relative_to(path)) for x in map(Path, files) if x.is_relative_to(path)]
-    else:
-        inside = _members(path)
+    else:  # a pipe can be read only once
+        members = open_files(path) if path.is_file() else ()
+        inside = [name.removeprefix(f"{path}/") for name, _ in members]
     training = {name for name in inside if _TRAINING_NAME.search(name)}
     held_out = {name for name in inside if _HELD_OUT_NAME.search(name)}
     training, held_out = training - held_out, held_out - training
@@ -175,15 +175,6 @@ def _refuse_test_sets(source: Source, files: list[Source]) -> None:
             f"{source} holds {min(held_out)!r:.80} beside {min(training)!r:.80}, and both would "
             "be trained on. Name the training files alone, unpacked if they are in an archive"
         )
-
-
-def _members(path: Path) -> list[str]:
-    """The files of a zip archive. For anything else, a damaged one too, there are none."""
-    errors = zipfile.BadZipFile, OSError, ValueError, NotImplementedError, OverflowError
-    if path.is_file():  # a pipe can be read only once
-        with suppress(*errors), zipfile.ZipFile(path) as archive:
-            return [name for name in archive.namelist() if not name.endswith("/")]
-    return []
 
 
 def _take(stream: Stream, spans: Spans) -> Ids:

@@ -21,7 +21,7 @@ from fewmax.lm.results import END_OF_LINE_LABEL, LineScore, TextEvaluation, perp
 from fewmax.lm.scoring.lines import TextScorer
 from fewmax.lm.scoring.network_scorer import DecoderState, NetworkScorer
 from fewmax.lm.scoring.streams import TOKENS_AT_ONCE, score_stream, summarize
-from fewmax.lm.settings import Settings
+from fewmax.lm.settings import Settings, parameter_count
 from fewmax.lm.storage import folder as model_files
 from fewmax.lm.storage import metrics
 from fewmax.text.reader import Source
@@ -287,13 +287,12 @@ def load_network(folder: Path, description: model_files.Description) -> Network:
     """The stored network, on the CPU and in eval mode."""
     arrays = model_files.read_tensors(folder, model_files.WEIGHTS)
     settings, vocabulary = description.settings, description.vocabulary
-    kind = NETWORKS[settings.model]
     # Damaged settings must not make us allocate much more than the file holds.
-    size = len(vocabulary) * settings.dim + kind.inner_size(settings)
+    size = parameter_count(settings, len(vocabulary))
     if size > sum(array.size for array in arrays.values()) or settings.layers > len(arrays):
         raise model_files.mismatch(folder)
     with torch.random.fork_rng(devices=[]):  # loading keeps the caller's random state
-        network = kind(vocabulary, settings, blank=True)
+        network = NETWORKS[settings.model](vocabulary, settings, blank=True)
     try:
         network.load_arrays(arrays)
     except RuntimeError:

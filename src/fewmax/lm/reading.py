@@ -8,7 +8,7 @@ from itertools import chain
 from fewmax._errors import InputError, option
 from fewmax.lm.spelling import Spelling
 from fewmax.text.reader import Source, name_of
-from fewmax.text.sources import read_entries, read_files
+from fewmax.text.sources import read_files
 
 LINES_TO_CHECK, CHARACTERS_TO_CHECK = 100, 1 << 16
 # One short numbered list among many files is no reason to stop.
@@ -46,25 +46,23 @@ class Reading:
     def blocks(self, sources: Iterable[Source], spelling: Spelling | None = None) -> Iterator[str]:
         """The text as one stream, with "\\n" after every line."""
         min_lines = MIN_LINES
-        for name, blocks in read_files(sources, self.encoding, self.field, self.verbatim):
-            opening = ""
+        for document in read_files(sources, self.encoding, self.field, self.verbatim):
+            opening, blocks = "", document.text()
             while len(opening) < CHARACTERS_TO_CHECK and (block := next(blocks, "")):
                 opening += block
             lines = opening.split("\n", LINES_TO_CHECK)[:-1]
-            self._check(name, lines, min_lines, spelling)
-            if self.ids and not self.verbatim:
-                _refuse_words_as_ids(name, lines)
+            self._check(document.name, lines, min_lines, spelling)
             blocks, min_lines = chain([opening], blocks), MIN_LINES_IN_A_LATER_FILE
             if self.ids:
                 blocks = _without_ids(_whole_lines(blocks))
             if spelling and not self.verbatim:
-                blocks = _respelled(_whole_lines(blocks), spelling)
+                blocks = ("\n".join(map(spelling, x.split("\n"))) for x in _whole_lines(blocks))
             yield from filter(None, blocks)
 
     def entries(self, source: Source, spelling: Spelling) -> Iterator[tuple[list[str], list[str]]]:
         """The ids, if any, and the lines or records that have arrived. They are not respelled."""
-        batches = read_entries(source, self.encoding, self.field, self.verbatim)
-        for batch, lines in enumerate(batches):
+        documents = read_files([source], self.encoding, self.field, self.verbatim)
+        for batch, lines in enumerate(chain.from_iterable(x.entries() for x in documents)):
             if not batch:
                 self._check(name_of(source), lines, MIN_LINES, spelling)
             if self.ids:
@@ -100,15 +98,11 @@ class Reading:
             )
 
 
-def _first_and_others(lines: list[str]) -> tuple[list[str], list[str]]:
-    rows = [row for line in lines if (row := line.split())]
-    return [row[0] for row in rows], [word for row in rows for word in row[1:]]
-
-
 def _start_with_ids(lines: list[str], spelling: Spelling | None) -> bool:
     """Ids have digits and never recur. In a text of item numbers, that is true of every column."""
-    first, others = _first_and_others(lines)
-    ids = set(filter(_DIGIT.search, first))
+    rows = [line.split() for line in lines]
+    ids = {row[0] for row in rows if _DIGIT.search(row[0])}
+    others = [word for row in rows for word in row[1:]]
     if len(ids) < 0.9 * len(lines) or 2 * len(others) < len(lines):
         return False
     if spelling and 2 * sum(map(spelling.knows, ids)) > len(ids):
@@ -116,18 +110,6 @@ def _start_with_ids(lines: list[str], spelling: Spelling | None) -> bool:
     if 2 * sum(map(bool, map(_DIGIT.search, others))) < len(others):
         return True
     return 2 * len(set(others)) < len(others) and 10 * len(ids.intersection(others)) <= len(ids)
-
-
-def _refuse_words_as_ids(name: str, lines: list[str]) -> None:
-    """Among several files, one without ids would lose the first word of each line."""
-    first, _ = _first_and_others(lines)
-    has_digits = 2 * sum(map(bool, map(_DIGIT.search, first))) > len(first)
-    if len(first) >= MIN_LINES and not has_digits and len(set(first)) < 0.9 * len(first):
-        raise InputError(
-            f"the lines of {name} start with words such as {first[0]!r:.40}, and not with ids. "
-            f"With {option('ids', True)}, every file needs ids; to drop those words too, "
-            f"pass {option('verbatim', True)}"
-        )
 
 
 def _whole_lines(blocks: Iterable[str]) -> Iterator[str]:
@@ -149,7 +131,3 @@ def _without_ids(blocks: Iterable[str]) -> Iterator[str]:
     for block in blocks:
         yield _ID.sub("", last + block)[1:]
         last = block[-1:]
-
-
-def _respelled(blocks: Iterable[str], spelling: Spelling) -> Iterator[str]:
-    return ("\n".join(map(spelling, block.split("\n"))) for block in blocks)

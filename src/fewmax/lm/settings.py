@@ -95,3 +95,11 @@ class Settings(CheckedSettings):
 def context_size(settings: Settings) -> int:
     """How many tokens a layer looks back on, or 0 for an LSTM."""
     return settings.context or DEFAULT_CONTEXTS.get(settings.model, 0)
+
+
+def parameter_count(settings: Settings, words: int) -> int:
+    """A lower bound on a model's size, which is known before any of it is allocated."""
+    dim, layers = settings.dim, settings.layers
+    rows = {"lstm": 8 * layers * dim, "transformer": 12 * layers * dim}
+    tables = (1 if settings.tied else 2) * words
+    return (tables + rows.get(settings.model, context_size(settings))) * dim

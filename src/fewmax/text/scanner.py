@@ -4,10 +4,8 @@ import functools
 import re
 import sys
 import unicodedata
-from collections import deque
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from itertools import filterfalse, starmap
+from itertools import filterfalse
 
 import numpy as np
 
@@ -36,37 +34,13 @@ class Scanner:
         self._number(_padded(END_OF_LINE), np.array([[0, 1]]))
         self._entries[0, 1] = 0
 
-    def encode(self, blocks: Iterable[str], threads: int = 1) -> Iterator[Ids]:
-        """With a second thread, one block is numbered while the next is read and split."""
-        if threads == 1:
-            yield from starmap(self._number, self._split(blocks))
-            return
-        with ThreadPoolExecutor(1) as helper:
-            waiting: deque[Future[Ids]] = deque()
-            for text, spans in self._split(blocks):
-                waiting.append(helper.submit(self._number, text, spans))
-                if len(waiting) > 1:
-                    yield waiting.popleft().result()
-            yield waiting.popleft().result()
-
-    def tokens(self) -> list[str]:
-        size = self._entries[self._distinct, 0] - 1
-        return self._spellings[:size].tobytes().decode("utf-8", "surrogatepass").split("\0")
-
-    def counts(self) -> Ints:
-        return self._entries[: self._distinct, 1].copy()
-
-    def _split(self, blocks: Iterable[str]) -> Iterator[tuple[kernels.Bytes, Ints]]:
-        """Each block's bytes and spans. The spans stay valid until two more have been taken."""
+    def encode(self, blocks: Iterable[str]) -> Iterator[Ids]:
         tokenizer, state = self._tokenizer, kernels.AFTER_LINE_END
-        rules = tokenizer.scan_rules()
-        inside_token = re.compile(rules.inside_token)
+        rules, spans = tokenizer.scan_rules(), np.empty((0, 2), np.int64)
         unbroken = _padded(UNKNOWN)[: len(UNKNOWN)]
-        spans = spare = np.empty((0, 2), np.int64)
-        for block in map(tokenizer.prepare, cut_between_tokens(blocks, inside_token)):
-            text = _padded(block)
+        for block in cut_between_tokens(blocks, re.compile(rules.inside_token)):
+            text = _padded(block := tokenizer.prepare(block))
             kinds = _kinds(rules, 128 if block.isascii() else sys.maxunicode + 1)
-            spans, spare = spare, spans
             if len(spans) < len(text):
                 spans = np.empty((2 * len(text), 2), np.int64)
             count, state = kernels.split(
@@ -76,7 +50,14 @@ class Scanner:
                 start, end = spans[(spans[:count, 1] - spans[:count, 0]).argmax()]
                 if end - start > MAX_TOKEN_BYTES:
                     raise _too_long(text[start : start + 60].tobytes().decode("utf-8", "ignore"))
-            yield text, spans[:count]
+            yield self._number(text, spans[:count])
+
+    def tokens(self) -> list[str]:
+        size = self._entries[self._distinct, 0] - 1
+        return self._spellings[:size].tobytes().decode("utf-8", "surrogatepass").split("\0")
+
+    def counts(self) -> Ints:
+        return self._entries[: self._distinct, 1].copy()
 
     def _number(self, text: kernels.Bytes, spans: Ints) -> Ids:
         ids, done = np.empty(len(spans), np.int32), 0

@@ -4,10 +4,13 @@ import json
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from fewmax._errors import InputError, option
+from fewmax._io.files import real_path
 from fewmax.text.reader import (
     MAX_LINE_CHARACTERS,
     STANDARD_INPUT,
@@ -32,7 +35,6 @@ _JSON_ARRAY = re.compile(
 )
 MAX_NAMES = 3
 RECORDS_AT_ONCE = 4096
-MAX_OPENING = 1 << 16  # characters to wait for. Each small block from a pipe rescans them all
 
 
 def names_of(sources: Sequence[Source]) -> str:
@@ -65,7 +67,7 @@ def _walk(folder: Path, unwanted: set[Path]) -> Iterator[Path]:
     except OSError as error:
         raise InputError(f"cannot read {folder}: {error.strerror}") from None
     for entry in entries:
-        if entry.name.startswith(".") or (real := Path(os.path.realpath(entry))) in unwanted:
+        if entry.name.startswith(".") or (real := real_path(entry)) in unwanted:
             continue
         if entry.is_dir():
             yield from _walk(entry, unwanted | {real})  # a link may lead back up
@@ -73,48 +75,44 @@ def _walk(folder: Path, unwanted: set[Path]) -> Iterator[Path]:
             yield entry
 
 
+@dataclass(frozen=True, kw_only=True)
+class Document:
+    """A file's plain text in `blocks`, or for JSON the texts of its `records`. Read it once."""
+
+    name: str
+    blocks: Iterator[str]
+    records: Iterator[list[str]] | None = None
+
+    def text(self) -> Iterator[str]:
+        """Blocks, with "\\n" after every line and record."""
+        if self.records is None:
+            return self.blocks
+        return ("".join(x.removesuffix("\n") + "\n" for x in texts) for texts in self.records)
+
+    def entries(self) -> Iterator[list[str]]:
+        """The lines or records that have arrived. No list is empty."""
+        return self.records or split_lines(self.blocks, self.name)
+
+
 def read_text(sources: Iterable[Source], encoding: str, field: str | None) -> Iterator[str]:
     """The text of all `sources` in blocks, with "\\n" after every line and record."""
-    for _, blocks in read_files(sources, encoding, field):
-        yield from blocks
+    return chain.from_iterable(map(Document.text, read_files(sources, encoding, field)))
 
 
 def read_files(
     sources: Iterable[Source], encoding: str, field: str | None, verbatim: bool = False
-) -> Iterator[tuple[str, Iterator[str]]]:
-    """The name and the text of each file. With `verbatim`, JSON without a `field` is plain text."""
+) -> Iterator[Document]:
+    """With `verbatim`, JSON without a `field` is plain text."""
     for source in list_files(sources):
         for name, blocks in read_documents(source, encoding):
-            blocks, records = _find_records(blocks, name, field, verbatim)
-            yield name, blocks if records is None else map(_as_lines, records)
+            if field is None and (verbatim or _PLAIN_NAME.search(name)):
+                yield Document(name=name, blocks=blocks)
+            else:
+                yield _plain_or_json(blocks, name, field)
 
 
-def read_entries(
-    source: Source, encoding: str, field: str | None, verbatim: bool = False
-) -> Iterator[list[str]]:
-    """The lines that have arrived, or for JSON the records' `field`. No list is empty."""
-    for file in list_files([source]):
-        for name, blocks in read_documents(file, encoding):
-            # A program that writes to a pipe may be waiting for the answer to its first line.
-            waits = file != STANDARD_INPUT or field is not None
-            blocks, records = _find_records(blocks, name, field, verbatim, waits)
-            yield from records or split_lines(blocks, name)
-
-
-def _as_lines(texts: list[str]) -> str:
-    return "".join(text.removesuffix("\n") + "\n" for text in texts)
-
-
-def _find_records(
-    blocks: Iterator[str], name: str, field: str | None, verbatim: bool, waits: bool = True
-) -> tuple[Iterator[str], Iterator[list[str]] | None]:
-    """The blocks again, and the texts of their records if they are JSON, or else None."""
-    is_named_plain = bool(_PLAIN_NAME.search(name))
-    if field is None and (is_named_plain or verbatim):
-        return blocks, None
-    opening = next(blocks, "")
-    while waits and not _is_enough(opening) and (block := next(blocks, "")):
-        opening += block
+def _plain_or_json(blocks: Iterator[str], name: str, field: str | None) -> Document:
+    opening = next(blocks, "")  # no more, since a program may wait for the answer to one line
     blocks = chain(filter(None, [opening]), blocks)
     is_one_value = bool(_JSON_ARRAY.match(opening) or _INDENTED_OBJECT.match(opening))
     is_lines = bool(_RECORDS_NAME.search(name) or _JSON_OBJECT.match(opening))
@@ -123,32 +121,31 @@ def _find_records(
             f"{name} is {'JSON' if is_one_value else 'JSON Lines'}; name the field that holds its "
             f"text, as in {option('field', 'text')}. A file named *.txt is read as plain text"
         )
-    if field is None or (is_named_plain and not (is_one_value or is_lines)):
-        return blocks, None
-    return blocks, (_array_fields if is_one_value else _line_fields)(blocks, field, name)
+    if field is None or (_PLAIN_NAME.search(name) and not (is_one_value or is_lines)):
+        return Document(name=name, blocks=blocks)
+    records = (_array_fields if is_one_value else _line_fields)(blocks, field, name)
+    return Document(name=name, blocks=blocks, records=records)
 
 
-def _is_enough(opening: str) -> bool:
-    """One line is enough to recognise JSON, unless it only opens a bracket."""
-    first_line = opening.lstrip().partition("\n")[0]
-    lines_needed = 1 if first_line.strip("[{ \t") else 16
-    return opening.lstrip().count("\n") >= lines_needed or len(opening) >= MAX_OPENING
-
-
-def _array_fields(blocks: Iterator[str], field: str, name: str) -> Iterator[list[str]]:
-    """An array is held whole. An object on several lines is one record."""
-    parts, length, remedy = [], 0, "convert it to JSON Lines, with an object on each line"
+def parse_json(blocks: Iterable[str], name: str, remedy: str) -> Any:
+    """One value, which is held whole."""
+    parts, length = [], 0
     for block in blocks:
         parts.append(block)
         if (length := length + len(block)) > MAX_LINE_CHARACTERS:
             raise InputError(
                 f"{name} is JSON of more than {MAX_LINE_CHARACTERS:,} characters, the limit; "
-                f"{remedy}, as `jq -c '.[]'` does"
+                + remedy
             )
     try:
-        value = json.loads("".join(parts), strict=False)
+        return json.loads("".join(parts), strict=False)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{name} is not one JSON value ({error!s:.100}); {remedy}") from None
+
+
+def _array_fields(blocks: Iterator[str], field: str, name: str) -> Iterator[list[str]]:
+    """An object on several lines is one record."""
+    value = parse_json(blocks, name, "convert it to JSON Lines, as `jq -c '.[]'` does")
     records = value if isinstance(value, list) else [value]
     for first in range(0, len(records), RECORDS_AT_ONCE):
         numbered = enumerate(records[first : first + RECORDS_AT_ONCE], first + 1)

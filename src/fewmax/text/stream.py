@@ -1,10 +1,8 @@
 """Count and number tokens in one pass, so that pipes work. The ids go to a mapped file."""
 
 from array import array
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from itertools import count
 from numbers import Integral
 
 import numpy as np
@@ -24,7 +22,6 @@ from fewmax.text.vocabulary import END_OF_LINE, Ids
 END_ID = 0
 LEFT_OUT = np.iinfo(np.int32).min
 BLOCK_IDS = 1 << 18
-_TOKEN_KINDS = "a token must be a string or a whole number"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,11 +50,7 @@ class Stream:
 
 
 def stream_text(
-    blocks: Iterator[str],
-    tokenizer: Tokenizer | str,
-    threads: int = 2,
-    marks: bool = True,
-    user_dict: UserDict = (),
+    blocks: Iterator[str], tokenizer: Tokenizer | str, marks: bool = True, user_dict: UserDict = ()
 ) -> tuple[Stream, Tokenizer]:
     """The numbered text, and its tokenizer. A named one is made with `marks` and `user_dict`."""
     if isinstance(tokenizer, Subwords):
@@ -69,7 +62,7 @@ def stream_text(
     if isinstance(tokenizer, str):
         tokenizer = make_tokenizer(tokenizer, marks, marks, user_dict)
     scanner = Scanner(tokenizer)
-    ids = concatenate_on_disk(scanner.encode(blocks, threads), np.int32)
+    ids = concatenate_on_disk(scanner.encode(blocks), np.int32)
     return Stream(tokens=scanner.tokens(), counts=scanner.counts(), ids=ids), tokenizer
 
 
@@ -81,15 +74,31 @@ def _stream_subwords(blocks: Iterator[str], tokenizer: Subwords) -> Stream:
         new_ids[[index for line in tokenizer.encode(lines) for index in (*line, -1)]]
         for lines in split_lines(blocks, "the text")
     )
-    ids, counts = concatenate_on_disk(encoded, np.int32), np.zeros(len(tokens), np.int64)
-    np.add.at(counts, ids, 1)
+    return _counted(concatenate_on_disk(encoded, np.int32), tokens)
+
+
+def _counted(ids: Ids, tokens: list[str]) -> Stream:
+    counts = np.zeros(len(tokens), np.int64)
+    np.add.at(counts, ids, 1)  # `bincount` would copy the mapped ids
     return Stream(tokens=tokens, counts=counts, ids=ids)
+
+
+class _Numbers(dict[object, int]):
+    """Each token's id. The number 7 and the string "7" are one token."""
+
+    def __init__(self) -> None:
+        self.spellings: dict[str, int] = {}
+
+    def __missing__(self, token: object) -> int:
+        if not isinstance(token, str | Integral):
+            raise TypeError
+        self[token] = self.spellings.setdefault(str(token), len(self.spellings) + 1)
+        return self[token]
 
 
 def stream_lines(lines: Iterable[Iterable[str | int]]) -> Stream:
     """Lines that are already split. A whole number is the token that `str` makes of it."""
-    end = object()  # a sentinel that equals no token
-    numbers: defaultdict[object, int] = defaultdict(count(END_ID + 1).__next__, {end: END_ID})
+    numbers = _Numbers()
 
     def blocks() -> Iterator[Ids]:
         block = array("i")
@@ -100,26 +109,13 @@ def stream_lines(lines: Iterable[Iterable[str | int]]) -> Stream:
             try:
                 block.extend(map(numbers.__getitem__, tokens))
             except TypeError:
-                raise InputError(f"line {index} is not flat: {_TOKEN_KINDS}") from None
+                raise InputError(
+                    f"line {index}: a token must be a string or a whole number; got {tokens!r:.60}"
+                ) from None
             block.append(END_ID)
             if len(block) >= BLOCK_IDS:
                 yield np.frombuffer(block, np.int32)
                 block = array("i")
         yield np.frombuffer(block, np.int32)
 
-    ids = concatenate_on_disk(blocks(), np.int32)
-    # The number 7 and the string "7" are one token.
-    spelled: defaultdict[str, int] = defaultdict(count(END_ID + 1).__next__)
-    new_ids = [END_ID if token is end else spelled[_spell(token)] for token in numbers]
-    counts = np.zeros(len(spelled) + 1, np.int64)
-    stream = Stream(tokens=[END_OF_LINE, *spelled], counts=counts, ids=ids)
-    if len(stream.tokens) < len(numbers):
-        stream.renumber(np.array(new_ids, np.int32))
-    np.add.at(counts, ids, 1)
-    return stream
-
-
-def _spell(token: object) -> str:
-    if not isinstance(token, str | Integral):
-        raise InputError(f"{_TOKEN_KINDS}; got {token!r:.60}")
-    return str(token)
+    return _counted(concatenate_on_disk(blocks(), np.int32), [END_OF_LINE, *numbers.spellings])

@@ -85,11 +85,7 @@ class Segmenter:
     def __init__(self, user_dict: UserDict) -> None:
         import rjieba
 
-        self._jieba: Any = rjieba
-        if user_dict:
-            if not hasattr(getattr(rjieba, "Jieba", None), "add_word"):
-                raise InputError("a user dictionary needs rjieba 0.2.2: pip install -U rjieba")
-            self._jieba = rjieba.Jieba()
+        self._jieba: Any = rjieba.Jieba() if user_dict else rjieba
         for word, frequency in user_dict:
             self._jieba.add_word(word, frequency, None)
         # jieba cuts at `·`, `/` or a Greek letter before it consults its dictionary, so words that

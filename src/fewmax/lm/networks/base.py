@@ -52,14 +52,9 @@ class Network(nn.Module, ABC):
         if not (blank or settings.tied):
             nn.init.normal_(self.head.weight, std=0.02)
 
-    @staticmethod
-    @abstractmethod
-    def inner_size(settings: Settings) -> int:
-        """A lower bound on the number of parameters between the embedding and the head."""
-
     @abstractmethod
     def _build(self, settings: Settings) -> None:
-        """Create those parameters."""
+        """Create the parameters between the embedding and the head."""
 
     @abstractmethod
     def forward(self, ids: Tensor, state: State | None = None) -> tuple[Tensor, State]:

@@ -13,10 +13,6 @@ class LogBilinear(Network):
     The state is the latest ids. `lm/scoring/numpy_scorer.py` has this sum in NumPy.
     """
 
-    @staticmethod
-    def inner_size(settings: Settings) -> int:
-        return context_size(settings) * settings.dim
-
     def _build(self, settings: Settings) -> None:
         decay = 1 / torch.arange(1, context_size(settings) + 1)
         self.context = nn.Parameter(decay[:, None].repeat(1, settings.dim))

@@ -14,10 +14,6 @@ from fewmax.lm.settings import Settings
 class Lstm(Network):
     """`lm/scoring/numpy_scorer.py` has the same steps in NumPy."""
 
-    @staticmethod
-    def inner_size(settings: Settings) -> int:
-        return 8 * settings.layers * settings.dim**2
-
     def _build(self, settings: Settings) -> None:
         between_layers = settings.dropout if settings.layers > 1 else 0.0
         self.lstm = nn.LSTM(settings.dim, settings.dim, settings.layers, dropout=between_layers)

@@ -30,10 +30,6 @@ class Transformer(Network):
         others = [value for name, value in self.named_parameters() if not name.startswith("layers")]
         return [(1, others), (LAYERS_RATE_FACTOR, list(self.layers.parameters()))]
 
-    @staticmethod
-    def inner_size(settings: Settings) -> int:
-        return 12 * settings.layers * settings.dim**2
-
     def _build(self, settings: Settings) -> None:
         self.reach, self.heads = context_size(settings), math.gcd(settings.dim, MAX_HEADS)
         self.layers = nn.ModuleList(_Layer(settings.dim) for _ in range(settings.layers))

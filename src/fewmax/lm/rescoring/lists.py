@@ -1,6 +1,5 @@
 """Read n-best lists, an utterance at a time. A score is a log-probability: higher is better."""
 
-import json
 import math
 import re
 from collections.abc import Iterable, Iterator
@@ -12,12 +11,14 @@ from pathlib import Path
 from fewmax._app.delimited import split_fields
 from fewmax._errors import InputError, option
 from fewmax._io.archive import MALFORMED
-from fewmax.text.reader import MAX_LINE_CHARACTERS, STANDARD_INPUT, Source, name_of, read_lines
+from fewmax.text.reader import STANDARD_INPUT, Source, name_of, read_lines
+from fewmax.text.sources import parse_json
 
 ACOUSTIC_SCALE = 0.1
 UTTERANCES_TO_CHECK = 100
 # The names in Kaldi's rescoring scripts, and those after nbest-to-linear's arguments.
 KALDI_FILES = (("words_text", "text"), ("acwt", "ac_cost"), ("lmwt.withlm", "lm_cost"))
+_KALDI_NAMES = ", ".join(" or ".join(names) for names in KALDI_FILES)
 FORMS = (
     "an n-best list has lines of `utterance, rank, score, text` with tabs between, or Moses's "
     "`number ||| text ||| features ||| score`; or it is the folder that Kaldi or ESPnet wrote"
@@ -25,6 +26,7 @@ FORMS = (
 _SORT = "an utterance's lines must follow one another, as after `sort -s -k1,1`"
 _TITLES = ("utt(erance)?(_?id)?|id", "rank", "score", "text|hyp(othesis)?")
 _MOSES_LINE = re.compile(r"\s*+[0-9]++\s*+\|\|\|.*\|\|\|")
+_NUMBER = re.compile(r"\s*+[-+]?[0-9.]++(?:[eE][-+]?[0-9]++)?\s*+")
 _KALDI_KEY = re.compile(r"(\S+)-([0-9]{1,9})")
 _PHRASE_SPAN = re.compile(r"(?<!\S)\|[0-9]+-[0-9]+\|(?!\S)")  # from Moses's -report-segmentation
 _TENSOR = re.compile(r"tensor\(([^,)]*+).*\)\s*+")  # ESPnet prints its score with `str`
@@ -72,19 +74,6 @@ class _Hypothesis:
 
 def read_nbest(source: Source, encoding: str, acoustic_scale: float | None) -> Iterator[Utterance]:
     """The utterances of a list in any form. `acoustic_scale` is for Kaldi's."""
-    return _each_once(_read(source, encoding, acoustic_scale), name_of(source))
-
-
-def _each_once(utterances: Iterable[Utterance], name: str) -> Iterator[Utterance]:
-    seen = set()
-    for utterance in utterances:
-        if utterance.name in seen:
-            raise InputError(f"{name} has {utterance.name!r:.60} in two places; {_SORT}")
-        seen.add(utterance.name)
-        yield utterance
-
-
-def _read(source: Source, encoding: str, acoustic_scale: float | None) -> Iterator[Utterance]:
     path = Path(source)
     folder = path.parent if path.name in KALDI_FILES[0] and path.is_file() else path
     if source != STANDARD_INPUT and (archives := _kaldi_folders(folder)):
@@ -96,10 +85,7 @@ def _read(source: Source, encoding: str, acoustic_scale: float | None) -> Iterat
         return _read_file(source, encoding)
     if jobs := _espnet_folders(path):
         return _group(chain.from_iterable(_espnet(job, encoding) for job in jobs))
-    wanted = ", ".join(" or ".join(names) for names in KALDI_FILES)
-    raise InputError(
-        f"{source} has neither ESPnet's 1best_recog folder nor Kaldi's files: {wanted}"
-    )
+    raise InputError(f"{source} has neither ESPnet's 1best_recog nor Kaldi's {_KALDI_NAMES}")
 
 
 def is_nbest_folder(path: Path) -> bool:
@@ -129,10 +115,7 @@ def _read_file(source: Source, encoding: str) -> Iterator[Utterance]:
     if first.text.lstrip().startswith("{"):
         return _espnet_json(chain([first], lines), first.file)
     if "\t" not in first.text and _KALDI_KEY.fullmatch(first.key_and_rest()[0]):
-        raise first.error(
-            "these hypotheses have no scores. Give the folder that has Kaldi's "
-            f"{', '.join(names[0] for names in KALDI_FILES)}, or ESPnet's 1best_recog"
-        )
+        raise first.error("these hypotheses have no scores; give Kaldi's or ESPnet's whole folder")
     separator = next((x for x in "\t;," if first.text.split(x, 2)[2:]), "\t")
     is_quoted = first.text.startswith('"') or f'{separator}"' in first.text
     rows = ((table_row(x.text, separator, is_quoted), x) for x in chain([first], lines))
@@ -194,24 +177,20 @@ def _moses(lines: Iterable[_Line]) -> Iterator[_Hypothesis]:
         if int(name) < last:
             raise line.error(f"the sentences must be in order, and this follows number {last}")
         last, rank = int(name), rank + 1 if int(name) == last else 1
-        score = line.parse(next(filter(_is_number, fields[3:]), fields[-1]), "score")
+        score = line.parse(next(filter(_NUMBER.fullmatch, fields[3:]), fields[-1]), "score")
         text = _PHRASE_SPAN.sub("", fields[1])
         yield _Hypothesis(name=name, rank=rank, score=score, text=text, line=line)
 
 
-def _is_number(field: str) -> bool:
-    try:
-        float(field)
-    except ValueError:
-        return False
-    return True
-
-
 def _group(hypotheses: Iterable[_Hypothesis]) -> Iterator[Utterance]:
+    seen = set()
     for name, group in groupby(hypotheses, attrgetter("name")):
         ranked = sorted(group, key=attrgetter("rank"))
         if ranked[0].rank > 1:
             raise ranked[0].line.error(f"{name!r:.60} has no rank 1 here; {_SORT}")
+        if name in seen:
+            raise ranked[0].line.error(f"the list has {name!r:.60} in two places; {_SORT}")
+        seen.add(name)
         for first, second in pairwise(ranked):
             if first.rank == second.rank:
                 raise second.line.error(f"{name!r:.60} has rank {second.rank} twice")
@@ -223,26 +202,22 @@ def _by_number(folders: Iterable[Path]) -> list[Path]:
 
 
 def _kaldi_files(folder: Path) -> list[Path]:
-    found = (
-        [folder / name for name in names if (folder / name).is_file()] for names in KALDI_FILES
-    )
-    return [paths[0] for paths in found if paths]
+    """Its three archives, or nothing if one is missing."""
+    found = [[folder / x for x in names if (folder / x).is_file()] for names in KALDI_FILES]
+    return [paths[0] for paths in found] if all(found) else []
 
 
 def _kaldi_folders(folder: Path) -> list[Path]:
     """The folder itself, or one for each of its jobs."""
-    jobs = _by_number(filter(Path.is_dir, folder.glob("archives.[0-9]*")))
-    if not jobs or len(_kaldi_files(folder)) == len(KALDI_FILES):
-        return [folder] if len(_kaldi_files(folder)) == len(KALDI_FILES) else []
-    for job in jobs:
-        if len(_kaldi_files(job)) < len(KALDI_FILES):
-            raise InputError(f"{job} lacks one of {', '.join(names[0] for names in KALDI_FILES)}")
-    return jobs
+    if _kaldi_files(folder):
+        return [folder]
+    return _by_number(filter(Path.is_dir, folder.glob("archives.[0-9]*")))
 
 
 def _kaldi(folder: Path, encoding: str, acoustic_scale: float) -> Iterator[_Hypothesis]:
     """nbest-to-linear's archives. A key is `utterance-rank`, and both numbers are costs."""
-    paths = _kaldi_files(folder)
+    if not (paths := _kaldi_files(folder)):
+        raise InputError(f"{folder} lacks one of {_KALDI_NAMES}")
     for lines in zip_longest(*(_lines(path, encoding) for path in paths)):
         if None in lines:
             present = next(line for line in lines if line)
@@ -295,14 +270,10 @@ def _espnet_rank(folder: Path, rank: int, encoding: str) -> Iterator[_Hypothesis
 
 
 def _espnet_json(lines: Iterable[_Line], name: str) -> Iterator[Utterance]:
-    """ESPnet 1's `data.json`, which is held whole."""
-    parts, length = [], 0
-    for line in lines:
-        parts += ["\n"] * (line.number > 1) + [line.text]
-        if (length := length + len(line.text)) > MAX_LINE_CHARACTERS:
-            raise InputError(f"{name} is JSON of more than {MAX_LINE_CHARACTERS:,} characters")
+    """ESPnet 1's `data.json`."""
+    results = parse_json((f"{line.text}\n" for line in lines), name, "give ESPnet's data.json")
     try:
-        for key, entry in json.loads("".join(parts))["utts"].items():
+        for key, entry in results["utts"].items():
             texts = [output["rec_text"].removesuffix("<eos>") for output in entry["output"]]
             scores = [float(output["score"]) for output in entry["output"]]
             if not (scores and all(map(math.isfinite, scores))):

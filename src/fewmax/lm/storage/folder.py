@@ -149,12 +149,8 @@ def mismatch(folder: Path, name: str = WEIGHTS) -> InputError:
     return FORMAT.damaged(folder / name, f"it does not match {SETTINGS} and {VOCABULARY}")
 
 
-def _has_fields_of(kind: type, fields: object) -> bool:
-    return isinstance(fields, dict) and set(fields) == {f.name for f in dataclasses.fields(kind)}
-
-
 def _read_settings(fields: dict[str, Any], version: int) -> Settings:
-    if not _has_fields_of(Settings, fields := upgrade_settings(fields, version)):
+    if set(fields := upgrade_settings(fields, version)) != set(vars(Settings())):
         raise ValueError(f"its settings must be {', '.join(vars(Settings()))}")
     try:
         settings = Settings(**fields)
@@ -168,19 +164,16 @@ def _read_settings(fields: dict[str, Any], version: int) -> Settings:
 def _read_record(fields: Any) -> Record | None:
     if fields is None:
         return None
-    if _has_fields_of(Record, fields):
-        record, best = Record(**fields), fields["best"]
-        is_evaluation = _has_fields_of(Evaluation, best) and all(
-            type(value) in (int, float) and abs(value) < 1e300 for value in best.values()
-        )
-        counts = (record.step, record.epoch, record.best_epoch)
-        if (
-            all(type(count) is int and 0 <= count < 2**63 for count in counts)
-            and type(record.finished) is bool
-            and type(record.training_text) is type(record.validation_text) is str
-            and (is_evaluation or (best is None and not record.finished))
-        ):
-            return dataclasses.replace(record, best=Evaluation(**best) if best else None)
+    best = None if fields["best"] is None else Evaluation(**fields["best"])
+    record = Record(**fields | {"best": best})
+    counts, figures = (record.step, record.epoch, record.best_epoch), fields["best"] or {}
+    if (
+        all(type(count) is int and 0 <= count < 2**63 for count in counts)
+        and all(abs(figure) < 1e300 for figure in figures.values())
+        and type(record.training_text) is str
+        and (best or not record.finished)
+    ):
+        return record
     raise ValueError("its record of the training cannot be read")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from fewmax import losses as loss_objects
-from fewmax._app.activity import doing
+from fewmax._app.activity import doing, tracked
 from fewmax._app.devices import resolve_device
 from fewmax._errors import InputError, either, option
 from fewmax._io.archive import Format
@@ -83,9 +83,7 @@ def compare(
     seconds = _budget(settings, seconds)
     if not losses or not samples:
         raise InputError(f"give at least one loss and one value of {option('samples')}")
-    for loss in losses:
-        for k in samples:
-            dataclasses.replace(settings, loss=loss, samples=k)  # raises for a bad one
+    _plan_runs(settings, losses, samples, max(samples))  # a mistake raises before any reading
     folder, report = None if out is None else Path(out), report or (lambda _: None)
     with locked(folder) if folder else nullcontext():
         is_replacing = folder is not None and _holds_comparison(folder, overwrite)
@@ -93,11 +91,11 @@ def compare(
         reading = Reading(encoding=encoding, field=field, ids=ids, verbatim=verbatim)
         corpus = read_corpus(text, valid, settings, reading, outputs, lexicon)
         settings = fit_to_corpus(settings, corpus)
-        runs = plan_runs(settings, losses, samples, len(corpus.vocabulary))
+        runs = _plan_runs(settings, losses, samples, len(corpus.vocabulary))
         for run in runs:
             check_fits_in_memory(corpus, run, Job(where))
         outcomes: list[Outcome] = []
-        for run in runs:
+        for run in tracked(f"{len(runs)} runs", runs):
             new = _run(corpus, run, where, seconds, report)
             outcomes = _with_times_to_softmax([*outcomes, *new])
             if folder and not is_replacing:  # after every run, so that stopping loses only one
@@ -114,7 +112,7 @@ def compare(
     return outcomes
 
 
-def plan_runs(
+def _plan_runs(
     settings: Settings, losses: Sequence[str], samples: Sequence[int], size: int
 ) -> list[Settings]:
     """The settings of each loss at each k. No k exceeds `size`, the number of words."""

@@ -10,8 +10,7 @@ from fewmax._app.system import check_memory
 from fewmax._errors import InputError, either, option
 from fewmax.lm.corpus import Corpus
 from fewmax.lm.job import Job
-from fewmax.lm.networks import NETWORKS
-from fewmax.lm.settings import Settings, context_size
+from fewmax.lm.settings import Settings, context_size, parameter_count
 
 # A small text gets narrower batches and more epochs, or it would see too few steps to learn.
 MIN_BATCH_SIZE, MAX_BATCH_SIZE, STEPS_IN_AN_EPOCH = 4, 64, 200
@@ -60,8 +59,7 @@ def check_fits_in_memory(corpus: Corpus, settings: Settings, job: Job) -> None:
     """Refuse at once a model, or a step, that exceeds the machine's memory."""
     assert settings.batch_size is not None
     size = len(corpus.vocabulary)
-    tables = (1 if settings.tied else 2) * size * settings.dim
-    parameters = tables + NETWORKS[settings.model].inner_size(settings)
+    parameters = parameter_count(settings, size)
     # The weights and the best epoch's, and on a CPU Adam's state too.
     model_bytes = job.on_this_machine * (16 if job.device.type == "cpu" else 8) * parameters
     smaller = either("dim", "layers", "max_vocab")

@@ -6,7 +6,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from itertools import accumulate
 from typing import Any, cast
 
 import numpy as np
@@ -26,7 +25,7 @@ from fewmax.lm.job import Job, Result
 
 DEFAULT_TIMEOUT_SECONDS = 120
 HEARTBEAT_SECONDS = 0.5
-BYTES_AT_ONCE, ALIGNMENT = 1 << 26, 64
+BYTES_AT_ONCE = 1 << 26
 
 
 @contextmanager
@@ -96,7 +95,7 @@ class TorchrunJob(Job):
         self.on_this_machine, self._next_step = _local_size(), -1
 
     def once(self, work: Callable[[], Result]) -> Result:
-        """The result's arrays are sent in pieces, which other ranks keep in a mapped file."""
+        """The result's arrays are sent in pieces, which other ranks keep in mapped files."""
         buffers: list[pickle.PickleBuffer] = []
         results = []
 
@@ -110,24 +109,19 @@ class TorchrunJob(Job):
             pass
         pickled, sizes = self._ranks.from_first(describe)
         if self.is_first:
-            for buffer in buffers:
-                for start in range(0, len(data := np.asarray(buffer.raw())), BYTES_AT_ONCE):
-                    piece = np.require(data[start : start + BYTES_AT_ONCE], requirements="W")
-                    self._ranks.copy_from_first(torch.from_numpy(piece))
+            for data in (np.asarray(buffer.raw()) for buffer in buffers):
+                for start in range(0, len(data), BYTES_AT_ONCE):
+                    self._ranks.copy_from_first(torch.tensor(data[start : start + BYTES_AT_ONCE]))
             return results[0]
-        whole = concatenate_on_disk(self._receive(sizes), np.uint8)
-        starts = accumulate((size + -size % ALIGNMENT for size in sizes), initial=0)
-        arrays = [whole[start : start + size] for start, size in zip(starts, sizes, strict=False)]
+        arrays = [concatenate_on_disk(self._receive(size), np.uint8) for size in sizes]
         # The first rank has just made this pickle. No file is ever unpickled.
         return cast(Result, pickle.loads(pickled, buffers=arrays))
 
-    def _receive(self, sizes: list[int]) -> Iterator[NDArray[np.uint8]]:
-        for size in sizes:
-            for start in range(0, size, BYTES_AT_ONCE):
-                piece = np.empty(min(BYTES_AT_ONCE, size - start), np.uint8)
-                self._ranks.copy_from_first(torch.from_numpy(piece))
-                yield piece
-            yield np.zeros(-size % ALIGNMENT, np.uint8)
+    def _receive(self, size: int) -> Iterator[NDArray[np.uint8]]:
+        for start in range(0, size, BYTES_AT_ONCE):
+            piece = np.empty(min(BYTES_AT_ONCE, size - start), np.uint8)
+            self._ranks.copy_from_first(torch.from_numpy(piece))
+            yield piece
 
     def sum(self, values: Tensor) -> Tensor:
         return self._ranks.sum(values)

@@ -136,7 +136,6 @@ def load_corpus(
     settings: Settings,
     encoding: str,
     *,
-    threads: int = 1,
     field: str | None = None,
     marks: bool = True,
     user_dict: UserDict = (),
@@ -145,7 +144,7 @@ def load_corpus(
     """Any word of `old` is kept, however rare, and all of them count towards `max_vocab`."""
     if files:
         blocks = read_text(files, encoding, field)
-        stream, tokenizer = stream_text(blocks, settings.tokenizer, threads, marks, user_dict)
+        stream, tokenizer = stream_text(blocks, settings.tokenizer, marks, user_dict)
         names, tokenizer_name = names_of(files), tokenizer.name
     else:
         stream, names, tokenizer_name = stream_lines(lines), "the text", settings.tokenizer

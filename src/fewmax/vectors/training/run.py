@@ -106,7 +106,6 @@ def train(
             lines,
             settings,
             encoding,
-            threads=threads,
             field=field,
             marks=saved.marks if isinstance(saved, Checkpoint) else True,
             user_dict=entries,

@@ -17,10 +17,9 @@ from fewmax._core.scores import Scores
 from fewmax._core.shapes import without_padding
 from fewmax._core.tables import Table
 from fewmax._core.transform import COSINE_SCALE, as_positive
-from fewmax._heads import head_file, resizing, retiring, table, tying
+from fewmax._heads import head_file, resizing, retiring, table, tiny, tying
 from fewmax._heads.base import HeadBase, create_log_z, new_default_sampler, start_log_z
 from fewmax._heads.state import add_to_state, loading
-from fewmax._heads.tiny_loss import tiny_loss
 from fewmax._kernels.cpu import memory
 from fewmax._peers import is_dtensor
 from fewmax._torch_hooks.model_tables import HeadTables, head_tables
@@ -212,7 +211,7 @@ class Head(HeadBase):
                 classes. The mean over an example's targets takes these weights, whatever their sum.
         """
         is_plain = weights is include is exclude is target_weights is None and candidates is None
-        if is_plain and (loss := tiny_loss(self, hidden, target)) is not None:
+        if is_plain and (loss := tiny.loss(self, hidden, target)) is not None:
             return loss
         scores, sampler = self.scores_view(), self.sampler
         # The loss skips padding by itself, but whatever reads `hidden` before it does not.
@@ -241,6 +240,8 @@ class Head(HeadBase):
         It is about log p where `self_normalized`. `target` is (...) or, to score a list for each
         example, (..., T). The result has its shape, with zero for padding.
         """
+        if (scores := tiny.score(self, hidden, target)) is not None:
+            return scores
         return methods.score(self.scores_view(), hidden, target)
 
     def log_partition(self, hidden: Tensor) -> Tensor:
@@ -281,7 +282,8 @@ class Head(HeadBase):
                 entries other than zero are left out, and which needs no padding.
             allowed: (V,) booleans, the classes that the whole batch may get.
         """
-        return methods.topk(self.scores_view(), hidden, k, exclude, allowed)
+        found = tiny.topk(self, hidden, k, exclude) if allowed is None else None
+        return found or methods.topk(self.scores_view(), hidden, k, exclude, allowed)
 
     @torch.no_grad()
     def rank(

@@ -5,28 +5,30 @@ bands, a score's cell in an even grid says how many of them it is above. Only in
 a band are scores compared with the bands.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fewmax._kernels.cpu.jit import Floats, Ints, helper
+from fewmax._kernels.cpu.jit import Floats, Ints, helper, inlined
 from fewmax._kernels.cpu.threads import array, parallel, thread_count
-from fewmax._kernels.cpu.vector import f32, use_widest_vectors
+from fewmax._kernels.cpu.vector import f32, greater, lesser, use_widest_vectors
 
-CELLS, RUN = 2048, 256
+CELLS, RUN = 8192, 256
 TALLIES = 4  # neighbours count in different tallies, so that no addition waits for the last
 FEW_BANDS = 6  # up to this many, it is quicker to compare every score with each
 
 Int32s = NDArray[np.int32]
+Scratch = tuple[NDArray[Any], Int32s, Int32s]  # the grid, each score's cell, and the tallies
 
 
-@helper
+@inlined
 def _cell(score: f32, lowest: f32, scale: f32) -> np.int32:
     """A score's cell in the grid. It never falls as the score rises, even on overflow."""
-    place = (score - lowest) * scale
-    place = place if place > f32(-1) else f32(-1)
-    return np.int32(place if place < f32(CELLS - 2) else f32(CELLS - 2)) + np.int32(1)
+    place = greater(f32(-1), (score - lowest) * scale)
+    return np.int32(lesser(f32(CELLS - 2), place)) + np.int32(1)
 
 
 @helper
@@ -57,27 +59,28 @@ def _count_many(
     lows: Floats,
     highs: Floats,
     near: Int32s,
-    scratch: tuple[Int32s, Int32s, Int32s],
+    scratch: Scratch,
 ) -> int:
     use_widest_vectors()
     (grid, cells, tallies), bands = scratch, len(highs)
-    lowest, unsure = lows[0], np.uint32((bands + 1) * TALLIES)
+    lowest, unsure = lows[0], np.uint64(bands + 1)
     scale = min(f32(CELLS - 3) / (highs[-1] - lowest), f32(1e30))
     filled = 0
     for band in range(bands):
         first, last = _cell(lows[band], lowest, scale), _cell(highs[band], lowest, scale)
-        grid[filled:first] = band * TALLIES
+        grid[filled:first] = band
         grid[max(filled, first) : last + 1] = unsure
         filled = int(last) + 1
-    grid[filled:], tallies[:] = bands * TALLIES, 0
+    grid[filled:], tallies[:] = bands, 0
     for j in range(len(row)):
         cells[j] = _cell(row[j], lowest, scale)
     waiting = np.uint64(0)
     for j in range(len(row)):
-        reached = np.uint32(grid[np.uint32(cells[j])])
-        tallies[reached + np.uint32(j % TALLIES)] += 1
-        near[waiting] = j
-        waiting += np.uint64(reached == unsure)
+        reached = np.uint64(grid[np.uint32(cells[j])])
+        tallies[reached * np.uint64(TALLIES) + np.uint64(j % TALLIES)] += 1
+        if reached == unsure:
+            near[waiting] = j
+            waiting += np.uint64(1)
     found = 0
     for place in range(waiting):
         score, sure, maybe = row[near[place]], np.int32(0), np.int32(0)
@@ -121,7 +124,7 @@ def _count_reaching(
     scores: Floats,
     limits: tuple[Ints, Floats, Floats],
     found: tuple[Int32s, Ints],
-    scratch: tuple[Int32s, Int32s, Int32s],
+    scratch: Scratch,
 ) -> None:
     (targets, all_lows, all_highs), (near, sizes) = limits, found
     thread_scratch = scratch[0][thread], scratch[1][thread], scratch[2][thread]
@@ -143,8 +146,9 @@ def count_reaching(
     """`Backend.count_reaching`."""
     threads, (height, width) = thread_count(), scores.shape
     near, sizes = np.empty((height, width), np.int32), np.empty(height, np.int64)
-    lengths = CELLS, width, TALLIES * (highs.shape[1] + 2)
-    grid, cells, tallies = (np.empty((threads, length + 16), np.int32) for length in lengths)
+    grid = np.empty((threads, CELLS), np.uint16 if highs.shape[1] < 0xFFFF else np.uint32)
+    lengths = width, TALLIES * (highs.shape[1] + 2)
+    cells, tallies = (np.empty((threads, length + 16), np.int32) for length in lengths)
     limits = array(targets), array(lows), array(highs)
     _count_reaching(
         threads, array(counts), array(scores), limits, (near, sizes), (grid, cells, tallies)

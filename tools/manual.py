@@ -18,7 +18,7 @@ ROOT = Path(__file__).parent.parent
 PINNED = ROOT / "tests/samples/public-names.txt"
 MARKER = "<!-- generated -->"  # in a page, the generated text replaces all from here on
 # Private bases, whose members are shown under the public class.
-HIDDEN_BASES = {"SampledLoss": ("Loss",)}
+HIDDEN_BASES = {"SampledLoss": ("Loss",), "Head": ("HeadBase",)}
 
 
 def escaped(text: str) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from numbers import Real
 
 import torch
@@ -75,12 +75,16 @@ def is_checked_on_device(tensor: Tensor) -> bool:
     return tensor.is_cuda or (tensor.is_cpu and not can_read(tensor))
 
 
-def check_holds(condition: Tensor, message: str) -> None:
-    """Raise a `ValueError` unless it is true. CUDA asserts it without synchronising."""
+def check_holds(condition: Tensor, message: str, detailed: Callable[[], str] | None = None) -> None:
+    """Raise a `ValueError` unless it is true. CUDA asserts it without synchronising.
+
+    Args:
+        detailed: gives a better message, for which it may read values.
+    """
     if is_checked_on_device(condition):
         assert_on_device(condition, f"fewmax: {message}")
     elif not condition.is_meta and not condition:
-        raise ValueError(message)
+        raise ValueError(detailed() if detailed else message)
 
 
 def check_range(name: str, ids: Tensor, limit: int) -> None:

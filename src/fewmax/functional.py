@@ -50,19 +50,12 @@ def sampled_loss(
     Args:
         hidden: (..., d).
         weight: (V, d).
-        target: (...), class ids or `ignore_index`, or (..., T) for several. An example's loss is
-            then the mean over its targets. Under a `multi_label` loss they are all true at once.
+        target: (...), class ids or `ignore_index`, or (..., T) for several.
         candidates: usually `sampler(target, hidden=hidden)`.
         loss: a sampled loss from `fewmax.losses`.
         bias: (V,).
         log_z: NCE's log Z, one number or one for each example. None takes the loss's fixed value.
-        weights: (...), a factor for each example's loss. "mean" divides by their sum.
-        include: (..., M), classes that are candidates of an example for certain, such as hard
-            negatives, padded with `ignore_index`. Log Q is corrected for them and for the draw.
-        exclude: (..., E), classes that are never an example's negatives, padded with
-            `ignore_index`. The targets themselves are never excluded.
-        target_weights: (..., T), soft targets. An example's loss is the mean over its targets with
-            these weights, which need not sum to 1.
+        weights, include, exclude, target_weights: as for `Head.forward`.
         scale, softcap, cosine, margin, angular_margin, label_smoothing: as for `Head`.
         sparse: give `weight` and `bias` row-sparse gradients, as `nn.Embedding` does.
         ignore_index: targets with this value add no loss and no gradient.

@@ -112,11 +112,9 @@ class Head(HeadBase):
         self.softcap, self.cosine, self.sparse, self.is_encoded = softcap, cosine, sparse, False
         self.margin, self.angular_margin = margin, angular_margin
         table.transform_of(self)  # checks the options
-        self.given_scale = None
-        if scale is not None and not getattr(scale, "is_meta", False):
-            self.given_scale = as_positive(
-                "scale", scale.item() if isinstance(scale, Tensor) else scale
-            )
+        is_given = scale is not None and not getattr(scale, "is_meta", False)
+        first_scale = scale.item() if is_given and isinstance(scale, Tensor) else scale
+        self.given_scale = as_positive("scale", first_scale) if is_given else None
 
         def new_parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
@@ -228,11 +226,6 @@ class Head(HeadBase):
             exclude=exclude,
             target_weights=target_weights,
         )
-
-    @property
-    def self_normalized(self) -> bool:
-        """Whether training drives `score` towards log p, with no sum over the classes."""
-        return self.loss.self_normalized
 
     def score(self, hidden: Tensor, target: Tensor) -> Tensor:
         """The corrected score of each target, at the cost of one row.

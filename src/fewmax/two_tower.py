@@ -102,11 +102,6 @@ class TwoTowerHead(HeadBase):
             target_weights=target_weights,
         )
 
-    @property
-    def self_normalized(self) -> bool:
-        """Whether training drives the score towards log p, with no sum over the classes."""
-        return self.loss.self_normalized
-
     @torch.no_grad()
     def to_head(self, *, batch_size: int = 4096) -> Head:
         """Encode every class, in eval mode, into a frozen `Head` with the same scores.

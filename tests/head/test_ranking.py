@@ -176,6 +176,31 @@ def test_a_sparse_exclude_is_its_padded_lists(is_plain, monkeypatch):
             head.topk(hidden, 8, exclude=wrong.to_sparse_csr())
 
 
+@each_head
+@pytest.mark.parametrize("ignore_index", [-100, 0])
+@pytest.mark.parametrize("shape", [(), (1,)])
+def test_one_query_gets_what_it_gets_in_a_batch(options, ignore_index, shape):
+    head = random_head(ignore_index=ignore_index, **options)
+    hidden = torch.randn(2, D, dtype=head.weight.dtype)
+    best, query = head.topk(hidden, V)[1], hidden[0].view(*shape, D)
+    some = best[:, :6].where(torch.arange(6) % 2 == 0, ignore_index)
+    for exclude in (None, some, best[:, 3:]):
+        expected = head.topk(hidden, 5, exclude=exclude)
+        found = head.topk(
+            query, 5, exclude=None if exclude is None else exclude[0].view(*shape, -1)
+        )
+        torch.testing.assert_close(found, [part[0].view(*shape, 5) for part in expected])
+    for target in (torch.tensor([5, 9]), torch.tensor([5, ignore_index])):
+        torch.testing.assert_close(
+            head.score(hidden, target), head.score(hidden, target[:, None])[:, 0]
+        )
+    for wrong in (-3, V):
+        with pytest.raises(IndexError, match=f"excluded class {wrong} is out of range"):
+            head.topk(query, 5, exclude=torch.full((*shape, 1), wrong))
+        with pytest.raises(IndexError, match=f"target {wrong} is out of range"):
+            head.score(query, torch.full(shape, wrong))
+
+
 def test_scores_that_float32_cannot_tell_apart_are_ranked():
     head = Head(1, V)
     head.weight.data[:, 0], head.bias.data[:] = -torch.arange(V) / 2**30, -10

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fewmax._checks import check_device
-from fewmax._core.exact.blocks import BlockScorer
+from fewmax._core.exact.blocks import Block
 from fewmax._core.shapes import flatten_hidden
 from fewmax._core.tables import Table
 from fewmax._kernels import backends
@@ -93,15 +93,16 @@ class Scores:
             scores = scores.masked_fill(table.retired, -torch.inf)
         return scores.log_softmax(1).view(*hidden.shape[:-1], table.num_classes)
 
-    def block_scorer(self) -> BlockScorer:
+    def whole_block(self) -> Block:
         """For sums and searches that visit the table a block at a time."""
         table = self.table
         # With gradients, the offsets are made now: the sampler may learn before the backward pass.
         is_eager = self.noise is not None and torch.is_grad_enabled()
-        return BlockScorer(
+        return Block(
+            weight=table.weight,
             bias=self.offsets() if is_eager else table.bias,
             correction=None if is_eager or self.noise is None else self.correction,
-            retired=table.retired,
+            dropped=table.retired_rows(),
             classes=table.shard_classes(),
             transform=table.transform,
             link=self.loss.link,

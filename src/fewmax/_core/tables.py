@@ -12,7 +12,7 @@ from torch.nn import functional as F
 
 from fewmax._checks import check_range
 from fewmax._core.exact import blockwise
-from fewmax._core.exact.blocks import BlockScorer
+from fewmax._core.exact.blocks import Block
 from fewmax._core.exact.filters import Filter
 from fewmax._kernels.problem import Problem
 from fewmax._kernels.ragged import NO_CLASS
@@ -93,18 +93,17 @@ class Table:
         """(N, V), with `offsets` in place of the bias."""
         return all_scores(hidden, self.weight, offsets, self.transform)
 
-    def log_partition(self, hidden: Tensor, score: BlockScorer) -> Tensor:
-        return blockwise.log_partition(hidden, self.weight, score)
+    def log_partition(self, hidden: Tensor, block: Block) -> Tensor:
+        """`block` has this process's rows, here and below. A sharded table asks the others too."""
+        return blockwise.log_partition(hidden, block)
 
-    def topk(
-        self, hidden: Tensor, score: BlockScorer, k: int, left_out: Filter
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        return blockwise.topk(hidden, self.weight, score, k, left_out)
+    def topk(self, hidden: Tensor, block: Block, k: int, left_out: Filter) -> tuple[Tensor, ...]:
+        return blockwise.topk(hidden, block, k, left_out)
 
     def count_ahead(
-        self, hidden: Tensor, score: BlockScorer, thresholds: blockwise.Thresholds, left_out: Filter
+        self, hidden: Tensor, block: Block, thresholds: blockwise.Thresholds, left_out: Filter
     ) -> Tensor:
-        return blockwise.count_ahead(hidden, self.weight, score, thresholds, left_out)
+        return blockwise.count_ahead(hidden, block, thresholds, left_out)
 
 
 class ComputedTable(Table):

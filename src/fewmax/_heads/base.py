@@ -96,6 +96,11 @@ class HeadBase(nn.Module):
         self.reduction, self.backend = reduction, backend
 
     @property
+    def self_normalized(self) -> bool:
+        """Whether training drives the score towards log p, with no sum over the classes."""
+        return self.loss.self_normalized
+
+    @property
     def has_default_loss(self) -> bool:
         return self.loss is self.default_loss
 

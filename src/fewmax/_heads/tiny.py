@@ -41,8 +41,10 @@ def _linear_layer(head: HeadBase, hidden: Tensor) -> tuple[Tensor, Tensor | None
     if settings["ties"]:
         follow_ties(head)
     weight, bias, size = parameters["weight"], parameters["bias"], settings["num_classes"]
+    sampler = own_modules(head).get("sampler")
     if not (
         settings.items() >= _LINEAR
+        and (sampler is None or sampler.num_classes == size)
         and weight.is_cpu
         and weight.dtype is hidden.dtype is _FLOAT
         and weight.shape == (size, hidden.shape[-1])

@@ -1,6 +1,7 @@
 """Leave out the examples whose target is `ignore_index`, and reduce the losses of the rest."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -58,8 +59,8 @@ class Batch:
             own=own,
         )
 
-    def select(self, per_example: Tensor) -> Tensor:
-        """The rows of an (N, ...) tensor that belong to these examples."""
+    def select(self, per_example: Any) -> Any:
+        """The rows of an (N, ...) tensor, or of a CPU's `Ragged`, that belong to these examples."""
         if self._kept is None:
             return per_example
         if can_read(self._kept):

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewmax._core.exact.blocks import SPAN, BlockScorer
-from fewmax._core.exact.blockwise import Thresholds
+from fewmax._core.exact.blocks import SPAN, Block
+from fewmax._core.exact.blockwise import Thresholds, count_ahead, topk
 from fewmax._core.exact.filters import Filter
 from fewmax._core.tables import Table, classes_of, drawn_ids, on_rows
 from fewmax._kernels.problem import Problem
 from fewmax._kernels.ragged import NO_CLASS, padded
-from fewmax._kernels.reference.scores import gather_rows
+from fewmax._kernels.reference.scores import all_scores, gather_rows
 from fewmax._ranks import MappedGradient
 from fewmax.distributed.layout import Route, RowLayout
 
@@ -75,26 +75,26 @@ class ShardedTable(Table):
 
     def all_scores(self, hidden: Tensor, offsets: Tensor | None) -> Tensor:
         layout, (examples, counts) = self._layout, self._all_examples(hidden)
-        local = self._shard().all_scores(examples, None if offsets is None else self._mean(offsets))
+        offsets = None if offsets is None else self._mean(offsets)
+        local = all_scores(examples, self._mean(self.weight), offsets, self.transform)
         parts = self._send_back(F.pad(local, (0, layout.most_rows - layout.num_rows)), counts)
         ids = torch.arange(self.num_classes, device=local.device)
         return parts.transpose(0, 1)[:, layout.owners(ids), layout.rows(ids)]
 
-    def log_partition(self, hidden: Tensor, score: BlockScorer) -> Tensor:
+    def log_partition(self, hidden: Tensor, block: Block) -> Tensor:
         examples, counts = self._all_examples(hidden)
-        bias = None if score.bias is None else self._mean(score.bias)
-        local = self._shard().log_partition(examples, replace(score, bias=bias))
+        bias = None if block.bias is None else self._mean(block.bias)
+        block = replace(block, weight=self._mean(block.weight), bias=bias)
+        local = super().log_partition(examples, block)
         return self._send_back(local, counts).logsumexp(0)
 
     @torch.no_grad()
-    def topk(
-        self, hidden: Tensor, score: BlockScorer, k: int, left_out: Filter
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def topk(self, hidden: Tensor, block: Block, k: int, left_out: Filter) -> tuple[Tensor, ...]:
         layout, (examples, counts) = self._layout, self._all_examples(hidden)
         most = max(self._ranks.gather_numbers([k], hidden.device)[0])
-        local_k, shard = min(most, layout.num_rows), self._shard()
+        local_k = min(most, layout.num_rows)
         found = [
-            shard.topk(examples[run], score, local_k, local)
+            topk(examples[run], block, local_k, local)
             for run, local in self._all_filters(left_out, counts)
         ]
         scores, rows, log_z = map(torch.cat, zip(*found, strict=True))
@@ -111,14 +111,14 @@ class ShardedTable(Table):
 
     @torch.no_grad()
     def count_ahead(
-        self, hidden: Tensor, score: BlockScorer, thresholds: Thresholds, left_out: Filter
+        self, hidden: Tensor, block: Block, thresholds: Thresholds, left_out: Filter
     ) -> Tensor:
-        (examples, counts), shard = self._all_examples(hidden), self._shard()
+        examples, counts = self._all_examples(hidden)
         every = {name: self._all_lists(lists, counts) for name, lists in vars(thresholds).items()}
         every["rows"], found = self.rows_of(every["rows"]), []
         for run, local in self._all_filters(left_out, counts):
             part = Thresholds(**{name: lists[run] for name, lists in every.items()})
-            found.append(shard.count_ahead(examples[run], score, part, local))
+            found.append(count_ahead(examples[run], block, part, local))
         return self._send_back(torch.cat(found), counts).sum(0)[:, : thresholds.rows.shape[1]]
 
     def _all_filters(self, local: Filter, counts: list[int]) -> Iterator[tuple[slice, Filter]]:
@@ -168,9 +168,6 @@ class ShardedTable(Table):
         if any(need_gradient) and not hidden.requires_grad:  # all must join the backward pass
             hidden = hidden.detach().requires_grad_()
         return self._ranks.concatenate(hidden, counts), counts
-
-    def _shard(self) -> Table:
-        return Table(self._mean(self.weight), transform=self.transform)
 
     def _mean(self, shard: Tensor) -> Tensor:
         """A shard's gradient sums over the examples of all ranks, and must be their mean."""

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fewmax._app.arrays import Arrays
-from fewmax._core.exact.blockwise import with_padding
+from fewmax._core.exact.blockwise import topk, with_padding
 from fewmax._core.exact.filters import Filter, examples_of, make_filter
 from fewmax._core.exact.methods import checked_k
 from fewmax._core.scores import HasScores, Scores
@@ -376,7 +376,7 @@ def _whole_scores(head: HasScores) -> Scores:
 def _exact_topk(
     flat: Tensor, scores: Scores, k: int, left_out: Filter
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`Table.topk` of the scores before the link."""
+    """The exact `topk` of the scores before the link."""
     with without_autocast(flat.device):
-        scorer = replace(scores.block_scorer(), link=lambda values: values)
-        return scores.table.topk(flat, scorer, k, left_out)
+        block = replace(scores.whole_block(), link=lambda values: values)
+        return topk(flat, block, k, left_out)

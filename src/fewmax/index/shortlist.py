@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fewmax._core.tables import Table
-from fewmax._kernels.cpu.jit import Floats, Ints, Rows, helper, serial
+from fewmax._kernels.cpu.ids import count_below
+from fewmax._kernels.cpu.jit import Floats, Ints, Rows, serial
 from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.cpu.vector import dot, prefetch_row
 from fewmax._kernels.ragged import EXAMPLE_BITS
@@ -71,15 +72,6 @@ def _score_rows(queries: Floats, weight: Rows, offsets: Values, ids: Ints, score
             scores[n, j] = dot(weight[row], queries[n]) + offsets[row]
 
 
-@helper
-def _holds(keys: Ints, key: int) -> bool:
-    low, high = 0, len(keys)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (middle + 1, high) if keys[middle] < key else (low, middle)
-    return low < len(keys) and keys[low] == key
-
-
 @serial
 def _keep_best(
     scores: Values,
@@ -110,7 +102,9 @@ def _keep_best(
         kept = 0
         for j in places[:count]:
             is_dropped = len(dropped) and dropped[n, j]
-            if kept < k and not is_dropped and not _holds(keys, found[j] << EXAMPLE_BITS | n):
+            key = found[j] << EXAMPLE_BITS | n
+            is_listed = len(keys) and keys[count_below(keys, key + 1) - 1] == key
+            if kept < k and not is_dropped and not is_listed:
                 best[n, kept], classes[n, kept] = values[j], found[j]
                 kept += 1
         for rank in range(kept, k):

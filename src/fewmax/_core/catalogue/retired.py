@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewmax._checks import as_ids, can_read, check_device, check_range, is_checked_on_device
-from fewmax._compat import assert_on_device
+from fewmax._checks import as_ids, can_read, check_device, check_holds, check_range
 from fewmax._core.class_lists import with_removed
 from fewmax.candidates import Candidates
 
@@ -57,13 +56,10 @@ def check_live(target: Tensor, retired: Tensor, ignore_index: int) -> None:
     """Raise if a target is retired. CUDA asserts it without synchronising."""
     check_device("target", target := as_ids("target", target), retired)
     is_gone = is_retired(target, retired) & (target != ignore_index)
-    if is_checked_on_device(target):
-        assert_on_device(~is_gone.any(), "fewmax: a target is a retired class")
-    elif is_gone.any():
-        raise ValueError(
-            f"target {int(target[is_gone][0])} is a retired class; replace it with "
-            f"ignore_index ({ignore_index}), or bring it back with restore_"
-        )
+    problem = "is a retired class; replace it with ignore_index, or bring it back with restore_"
+    check_holds(
+        ~is_gone.any(), f"a target {problem}", lambda: f"target {target[is_gone][0]} {problem}"
+    )
 
 
 def without_retired(

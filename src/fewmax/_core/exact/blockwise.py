@@ -9,9 +9,9 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from fewmax._checks import check_same_shapes, is_plain_array, refuse_second_derivatives
-from fewmax._core.exact.blocks import Block, BlockScorer, class_blocks, score_type
+from fewmax._core.exact.blocks import Block, score_type
 from fewmax._core.exact.filters import Filter
-from fewmax._kernels.reference.scores import PLAIN, paired_scores, without_autocast
+from fewmax._kernels.reference.scores import PLAIN, without_autocast
 
 # Examples and classes in a block. A CPU's block fits its cache; a GPU's keeps it busy.
 CPU_BLOCK = (512, 2048)
@@ -23,23 +23,22 @@ MAX_GATHERED_SHARE, MAX_GATHERED = 1 / 4, 1 << 24
 MAX_COMPARISONS = 1 << 20  # of near ties with their thresholds, at once
 
 
-def _layout(
-    hidden: Tensor, weight: Tensor, score: BlockScorer, k: int = 0
-) -> tuple[list[slice], int]:
+def _layout(hidden: Tensor, table: Block, k: int = 0) -> tuple[list[slice], int]:
     """The runs of examples, and the number of classes in a block, which is several times `k`."""
+    weight, transform = table.weight, table.transform or PLAIN
     if torch.compiler.is_compiling():
         return [slice(None)], max(MIN_TRACED_WIDTH, -(-len(weight) // TRACED_BLOCKS), 4 * k)
     height, width = CPU_BLOCK if hidden.is_cpu else DEVICE_BLOCK
     size = height * width
     # Few examples leave room for more classes, and so for fewer calls, unless rows are copied.
-    copies_rows = weight.dtype != score_type(hidden, weight) or (score.transform or PLAIN).cosine
+    copies_rows = weight.dtype != score_type(hidden, weight) or transform.cosine
     width = max(4 * k, width * min(8 if copies_rows else 64, max(1, height // max(1, len(hidden)))))
     height = max(size // width, min(height, 128))
     return [slice(start, start + height) for start in range(0, len(hidden), height)], width
 
 
-def _lowest(hidden: Tensor, weight: Tensor) -> Tensor:
-    return hidden.new_full(hidden.shape[:1], -torch.inf, dtype=score_type(hidden, weight))
+def _lowest(hidden: Tensor, table: Block) -> Tensor:
+    return hidden.new_full(hidden.shape[:1], -torch.inf, dtype=score_type(hidden, table.weight))
 
 
 class _LogPartition(torch.autograd.Function):
@@ -47,14 +46,14 @@ class _LogPartition(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, score: BlockScorer
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, table: Block
     ) -> Tensor:
-        log_z, (runs, width) = _lowest(hidden, weight), _layout(hidden, weight, score)
-        for block in class_blocks(weight, score, width):
+        log_z, (runs, width) = _lowest(hidden, table), _layout(hidden, table)
+        for _, block in table.split(width):
             for examples in runs:
-                score.backend.add_to_log_sums(log_z[examples], score(hidden[examples], block))
+                table.backend.add_to_log_sums(log_z[examples], block.scores(hidden[examples]))
         inputs = [hidden, weight] if bias is None else [hidden, weight, bias]
-        ctx.score, ctx.shapes = score, [tensor.shape for tensor in inputs]
+        ctx.table, ctx.shapes = table, [tensor.shape for tensor in inputs]
         ctx.save_for_backward(*inputs, log_z)
         return log_z
 
@@ -64,39 +63,39 @@ class _LogPartition(torch.autograd.Function):
         *inputs, log_z = ctx.saved_tensors
         check_same_shapes(inputs, ctx.shapes)
         hidden, weight, *bias = inputs
-        score = replace(ctx.score, bias=bias[0] if bias else None)
+        table = replace(ctx.table, weight=weight, bias=bias[0] if bias else None)
         wanted = [index for index in range(3) if ctx.needs_input_grad[index]]
         totals = {i: torch.zeros_like(inputs[i], dtype=log_z.dtype) for i in wanted}
-        runs, width = _layout(hidden, weight, score)
-        for block in class_blocks(weight, score, width):
+        runs, width = _layout(hidden, table)
+        for first, block in table.split(width):
             for examples in runs:
-                parts: list[Any] = [hidden[examples], block.weight, block.offsets]
+                parts: list[Any] = [hidden[examples], block.weight, block.bias]
                 parts = [None if part is None else part.detach() for part in parts]
                 leaves = [parts[index].requires_grad_() for index in wanted]
                 with torch.enable_grad(), without_autocast(log_z.device):
-                    scores = score(parts[0], replace(block, weight=parts[1], offsets=parts[2]))
+                    scores = replace(block, weight=parts[1], bias=parts[2]).scores(parts[0])
                 # d log Z / d score is the class's probability.
                 shares = (scores - log_z[examples, None]).exp_().mul_(upstream[examples, None])
                 grads = torch.autograd.grad(scores, leaves, shares)
                 for index, grad in zip(wanted, grads, strict=True):
-                    totals[index][block.rows if index else examples] += grad
+                    totals[index][slice(first, first + width) if index else examples] += grad
         return totals.get(0), totals.get(1), totals.get(2), None
 
 
-def log_partition(hidden: Tensor, weight: Tensor, score: BlockScorer) -> Tensor:
+def log_partition(hidden: Tensor, table: Block) -> Tensor:
     """log Σ_w exp(score(w)) for each row of `hidden`."""
     if not torch.compiler.is_compiling():
-        return _LogPartition.apply(hidden, weight, score.bias, score)
+        return _LogPartition.apply(hidden, table.weight, table.bias, table)
 
     def log_sums(hidden: Tensor, block: Block) -> Tensor:
-        return _traced_log_sums(score(hidden, block))
+        return _traced_log_sums(block.scores(hidden))
 
     recomputes = torch.is_grad_enabled() and not torch.compiler.is_exporting()
     parts = [
         checkpoint(log_sums, hidden, block, use_reentrant=False)
         if recomputes
         else log_sums(hidden, block)
-        for block in class_blocks(weight, score, _layout(hidden, weight, score)[1])
+        for _, block in table.split(_layout(hidden, table)[1])
     ]
     return torch.stack(parts, 1).logsumexp(1)
 
@@ -107,21 +106,19 @@ def _traced_log_sums(scores: Tensor) -> Tensor:
 
 
 @torch.no_grad()
-def topk(
-    hidden: Tensor, weight: Tensor, score: BlockScorer, k: int, left_out: Filter
-) -> tuple[Tensor, Tensor, Tensor]:
+def topk(hidden: Tensor, table: Block, k: int, left_out: Filter) -> tuple[Tensor, Tensor, Tensor]:
     """For each row of `hidden`: the k largest scores, their rows, and log Z."""
-    if (rows := _few_rows(weight, left_out.mask, k)) is not None:
-        best, places, log_z = topk(hidden, weight[rows], score.of(rows), k, left_out.of(rows))
+    if (rows := _few_rows(table.weight, left_out.mask, k)) is not None:
+        best, places, log_z = topk(hidden, table.part(rows), k, left_out.of(rows))
         return best, rows[places], log_z
-    (runs, width), log_z = _layout(hidden, weight, score, k), _lowest(hidden, weight)
+    (runs, width), log_z = _layout(hidden, table, k), _lowest(hidden, table)
     kept: list[Any] = [None] * len(runs)
-    for block, run, scores in _filtered(hidden, weight, score, left_out, runs, width):
+    for first, _, run, scores in _filtered(hidden, table, left_out, runs, width):
         if torch.compiler.is_compiling():
             log_z = torch.stack([log_z, _traced_log_sums(scores)], 1).logsumexp(1)
         else:
-            score.backend.add_to_log_sums(log_z[runs[run]], scores)
-        kept[run] = score.backend.keep_largest(kept[run], scores, block.first, k)
+            table.backend.add_to_log_sums(log_z[runs[run]], scores)
+        kept[run] = table.backend.keep_largest(kept[run], scores, first, k)
     if not runs:
         return log_z.new_empty(0, k), log_z.new_empty(0, k, dtype=torch.long), log_z
     best, ids = (torch.cat(parts) for parts in zip(*kept, strict=True))
@@ -136,18 +133,15 @@ def with_padding(best: Tensor, ids: Tensor, log_z: Tensor, padding: int) -> tupl
 
 
 def _filtered(
-    hidden: Tensor,
-    weight: Tensor,
-    score: BlockScorer,
-    left_out: Filter,
-    runs: list[slice],
-    width: int,
-) -> Iterator[tuple[Block, int, Tensor]]:
-    """Each block's scores for each run of examples, with −∞ for what is left out."""
+    hidden: Tensor, table: Block, left_out: Filter, runs: list[slice], width: int
+) -> Iterator[tuple[int, Block, int, Tensor]]:
+    """Each block's first row, and its scores for each run, with −∞ for what is left out."""
+    if (mask := left_out.mask) is not None:
+        table = replace(table, dropped=mask if table.dropped is None else mask | table.dropped)
     drops = [left_out.dropper(examples) for examples in runs]
-    for block in class_blocks(weight, score, width, left_out.mask):
+    for first, block in table.split(width):
         for run, examples in enumerate(runs):
-            yield block, run, drops[run](score(hidden[examples], block), block.first)
+            yield first, block, run, drops[run](block.scores(hidden[examples]), first)
 
 
 def _few_rows(weight: Tensor, mask: Tensor | None, k: int) -> Tensor | None:
@@ -172,53 +166,38 @@ class Thresholds:
 
 
 @torch.no_grad()
-def count_ahead(
-    hidden: Tensor, weight: Tensor, score: BlockScorer, thresholds: Thresholds, left_out: Filter
-) -> Tensor:
+def count_ahead(hidden: Tensor, table: Block, thresholds: Thresholds, left_out: Filter) -> Tensor:
     """How many other rows reach each threshold, (N, T). A NaN reaches every one."""
-    score, rows, levels = replace(score, link=_finite), thresholds.rows, thresholds.levels
-    (runs, width), counts = _layout(hidden, weight, score), torch.zeros_like(rows)
-    blocks = _filtered(hidden, weight, score, left_out, runs, width)
-    if levels.dtype == (dtype := score_type(hidden, weight)):
-        for block, run, scores in blocks:
+    rows, levels = thresholds.rows, thresholds.levels
+    (runs, width), counts = _layout(hidden, table), torch.zeros_like(rows)
+    blocks = _filtered(hidden, replace(table, link=_finite), left_out, runs, width)
+    if levels.dtype == (dtype := score_type(hidden, table.weight)):
+        for first, _, run, scores in blocks:
             for place in range(counts.shape[1]):
                 row, level = rows[runs[run], place, None], levels[runs[run], place, None]
-                counts[runs[run], place] += (
-                    _reaching(scores, level, row - block.first).sum(1).long()
-                )
+                counts[runs[run], place] += _reaching(scores, level, row - first).sum(1).long()
         return counts
 
     # Sort each example's thresholds. A score from a low to below its high is too near to tell.
     highs, order = (levels + thresholds.margins).to(dtype).sort()
     rows, levels, margins = (part.gather(1, order) for part in (rows, levels, thresholds.margins))
     lows = (levels - margins).to(dtype).flip(1).cummin(1).values.flip(1)
-    for block, run, scores in blocks:
+    for first, block, run, scores in blocks:
         part = runs[run]
-        count, low, high, columns = counts[part], lows[part], highs[part], rows[part] - block.first
-        near = score.backend.count_reaching(count, scores, columns, low, high)
+        count, low, high, columns = counts[part], lows[part], highs[part], rows[part] - first
+        near = table.backend.count_reaching(count, scores, columns, low, high)
         for examples, places in near.split(MAX_COMPARISONS // max(1, counts.shape[1]) + 1, 1):
             if len(places):  # these are scored again, in float64
-                precise = _in_float64(hidden[part], block, score, examples, places)[:, None]
+                distinct, inverse = places.unique(return_inverse=True)
+                chosen = block.part(distinct)
+                chosen.weight = chosen.weight.double()
+                precise = chosen.scores(hidden[part].double())[examples, inverse, None]
                 rough = scores[examples, places, None]
                 is_ahead = (rough >= low[examples]) & (rough < high[examples])
                 is_ahead &= precise >= levels[part][examples]
                 is_ahead &= columns[examples] != places[:, None]
                 count.index_add_(0, examples, is_ahead.long())
     return torch.empty_like(counts).scatter_(1, order, counts)
-
-
-def _in_float64(
-    hidden: Tensor, block: Block, score: BlockScorer, examples: Tensor, columns: Tensor
-) -> Tensor:
-    """The scores of some pairs. Where many rows tie, one product of matrices is quicker."""
-    if len(columns) > len(block.weight):
-        distinct, places = columns.unique(return_inverse=True)
-        return score(hidden.double(), block.in_float64(distinct))[examples, places]
-    chosen = block.in_float64(columns)
-    rows, offsets = chosen.weight, None if chosen.offsets is None else chosen.offsets[:, None]
-    return _finite(
-        paired_scores(hidden[examples].double(), rows[:, None], offsets, score.transform)
-    )[:, 0]
 
 
 def _finite(scores: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ def score(scores: Scores, hidden: Tensor, target: Tensor) -> Tensor:
 def log_partition(scores: Scores, hidden: Tensor) -> Tensor:
     queries = scores.flat_queries(hidden)
     with without_autocast(queries.device):
-        log_sums = scores.table.log_partition(queries, scores.block_scorer())
+        log_sums = scores.table.log_partition(queries, scores.whole_block())
         return (log_sums - scores.log_z(queries)).view(hidden.shape[:-1])
 
 
@@ -58,7 +58,7 @@ def topk(
     k, queries = checked_k(k, table.num_classes), scores.flat_queries(hidden)
     left_out = make_filter(hidden, exclude, allowed, table.num_classes, scores.ignore_index)
     with without_autocast(queries.device):
-        best, indices, log_z = table.topk(queries, scores.block_scorer(), k, left_out)
+        best, indices, log_z = table.topk(queries, scores.whole_block(), k, left_out)
     if exclude is not None or allowed is not None or table.retired is not None:
         best, indices = with_padding(best, indices, log_z, scores.ignore_index)
     best = torch.where(best == -torch.inf, best, best - log_z[:, None])
@@ -74,7 +74,7 @@ def rank(
         queries = queries.double()
     with without_autocast(queries.device):
         thresholds = _thresholds(scores, queries, ids, padding)
-        ahead = table.count_ahead(queries, scores.block_scorer(), thresholds, left_out)
+        ahead = table.count_ahead(queries, scores.whole_block(), thresholds, left_out)
     return (ahead + 1).masked_fill(padding, 0).view(target.shape)
 
 

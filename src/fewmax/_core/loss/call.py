@@ -6,15 +6,7 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fewmax._checks import (
-    as_number,
-    can_read,
-    check_choice,
-    check_device,
-    is_checked_on_device,
-    is_plain_array,
-)
-from fewmax._compat import assert_on_device
+from fewmax._checks import as_number, check_choice, check_device, check_holds, is_plain_array
 from fewmax._core.class_lists import as_lists, flatten_lists
 from fewmax._core.scores import Scores
 from fewmax._core.shapes import REDUCTIONS, flatten_hidden, flatten_target
@@ -148,12 +140,8 @@ def _flat_target_weights(weights: Tensor, call: Call, loss: Loss) -> Tensor:
     shape = call.target.shape
     weights = weights.reshape(shape) if weights.numel() else weights.new_zeros(shape)
     weights = weights.masked_fill(call.target == call.ignore_index, 0)
-    is_valid = ((weights >= 0) & (weights < math.inf)).all()
     message = "target_weights must be finite and 0 or more: probabilities, not their logs"
-    if is_checked_on_device(is_valid):
-        assert_on_device(is_valid, f"fewmax: {message}")
-    elif can_read(is_valid) and not is_valid:
-        raise ValueError(message)
+    check_holds(((weights >= 0) & (weights < math.inf)).all(), message)
     return weights
 
 

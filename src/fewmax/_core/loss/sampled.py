@@ -65,6 +65,17 @@ def sampled_loss(
     return call.finish(losses)
 
 
+def every_class(target: Tensor, size: int) -> Candidates:
+    """With each class as a stratum of its own, sampled softmax is the cross-entropy."""
+    zeros = target.new_zeros(size + target.numel(), dtype=torch.float32)  # one launch on a GPU
+    return Candidates(
+        ids=torch.arange(size, device=target.device),
+        log_q=zeros[:size],
+        target_log_q=zeros[: target.numel()].view(target.shape),
+        replaces=target.clamp(0, size - 1),
+    )
+
+
 def _included(call: Call, loss: SampledLoss, retired: Tensor | None) -> Tensor | None:
     """The included classes that are neither excluded nor retired."""
     if call.included is not None and loss.omits_log_q:

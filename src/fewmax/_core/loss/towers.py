@@ -1,13 +1,11 @@
 """Turn an encoder's vectors into a small table, and class ids into its row numbers."""
 
-import math
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from fewmax._checks import PADDING_HINT, as_ids, can_read, is_checked_on_device
-from fewmax._compat import assert_on_device
+from fewmax._checks import PADDING_HINT, as_ids, can_read, check_holds
+from fewmax._core.transform import as_positive
 from fewmax._kernels.ragged import NO_CLASS
 from fewmax._kernels.reference.scores import unit_length, widen
 
@@ -15,14 +13,12 @@ MIN_LEARNED_TEMPERATURE = 0.01
 
 
 def check_temperature(temperature: Tensor | float) -> None:
-    if isinstance(temperature, Tensor):
-        if temperature.numel() != 1:
-            raise ValueError(f"temperature has shape {tuple(temperature.shape)}; expected ()")
-        if not can_read(temperature):
-            return
-        temperature = temperature.item()
-    if not 0 < temperature < math.inf:
-        raise ValueError(f"temperature must be a finite number above 0; got {temperature!r}")
+    if not isinstance(temperature, Tensor):
+        as_positive("temperature", temperature)
+    elif temperature.numel() != 1:
+        raise ValueError(f"temperature has shape {tuple(temperature.shape)}; expected ()")
+    elif can_read(temperature):
+        as_positive("temperature", temperature.item())
 
 
 def as_queries(hidden: Tensor, cosine: bool) -> Tensor:
@@ -56,12 +52,11 @@ class RowFinder:
         """`find`, with row 0 for a missing class that is not `needed`."""
         rows = self.find(as_ids(name, classes))
         missing = (rows == NO_CLASS) & needed
-        if is_checked_on_device(missing):
-            assert_on_device(~missing.any(), f"fewmax: a {name} has no vector")
-        elif not missing.is_meta and missing.any():
+
+        def detailed() -> str:
             first = int(classes[missing][0])
             remedy = "Encode it too, and pass the classes of all vectors as ids="
-            raise ValueError(
-                f"{name} {first} has no vector. {PADDING_HINT if first == -100 else remedy}"
-            )
+            return f"{name} {first} has no vector. {PADDING_HINT if first == -100 else remedy}"
+
+        check_holds(~missing.any(), f"a {name} has no vector", detailed)
         return rows.clamp(min=0)

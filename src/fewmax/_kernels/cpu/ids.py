@@ -69,7 +69,7 @@ def all_within(target: Ints, ids: Ints, replaces: Ints, num_rows: int, k: int) -
 
 
 @inlined
-def _count_below(ordered: Ints, wanted: int) -> int:
+def count_below(ordered: Ints, wanted: int) -> int:
     """A binary search with no branch to mispredict."""
     low, size = np.uint64(0), np.uint64(len(ordered))
     while size > 1:
@@ -89,7 +89,7 @@ def mark_listed(
     for n in range(len(marks)):
         drawn, places = ordered[n % len(ordered)], order[n % len(order)]
         for wanted in listed[bounds[n] : bounds[n + 1]]:
-            low = _count_below(drawn, wanted)
+            low = count_below(drawn, wanted)
             while low < len(drawn) and drawn[low] == wanted:
                 marks[n, places[low]] = True
                 low += 1

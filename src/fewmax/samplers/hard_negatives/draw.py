@@ -22,6 +22,7 @@ from fewmax._core.class_lists import (
 )
 from fewmax._core.loss.adaptive import PendingDraw, check_adaptive
 from fewmax._core.loss.own_candidates import ClassLists, with_included, with_lists, with_stratum
+from fewmax._core.loss.sampled import every_class
 from fewmax._core.scores import Scores
 from fewmax._core.tables import Table
 from fewmax._kernels import backends
@@ -91,15 +92,7 @@ def _is_estimate(problem: Problem) -> bool:
 
 
 def _every_class(problem: Problem, table: Table) -> Problem:
-    """With each class as a stratum of its own, sampled softmax is the cross-entropy."""
-    target, size = problem.target, table.num_classes
-    zeros = problem.candidates.log_q.new_zeros(size + target.numel())  # one launch on a GPU
-    drawn = Candidates(
-        ids=torch.arange(size, device=target.device),
-        log_q=zeros[:size],
-        target_log_q=zeros[: target.numel()].view(target.shape),
-        replaces=target.clamp(0, size - 1),
-    )
+    drawn = every_class(problem.target, table.num_classes)
     loss = SampledSoftmax() if _is_estimate(problem) else problem.loss
     return replace(problem, candidates=drawn, loss=loss, formula=fused_formula(loss))
 

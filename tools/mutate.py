@@ -174,19 +174,19 @@ FAULTS = {
         "vectors_kernel",
     ),
     "triton: the sign of log Q": Fault(
-        "_kernels/gpu/gather.py", "known) - load_each(", "known) + load_each(", "gpu_loss"
+        "_kernels/gpu/shared.py", "known) - load_each(", "known) + load_each(", "gpu_loss"
     ),
     "triton: hits stay": Fault(
-        "_kernels/gpu/score_grads.py", "x = remove(x, hits)", "pass", "gpu_loss"
+        "_kernels/gpu/score_grads.py", 'x = tl.where(hits, float("-inf"), x)', "pass", "gpu_loss"
     ),
     "triton: the bias's gradient ignores the upstream one": Fault(
         "_kernels/gpu/shared.py",
-        "load_each(scales, examples, examples < count)[:, None] * tile",
-        "tile",
+        "scale.to(tl.float32) * target_grad",
+        "target_grad",
         "gpu_loss",
     ),
     "triton: the target's score lacks log Z": Fault(
-        "_kernels/gpu/score_grads.py", "target_score -= log_zs", "pass", "gpu_loss"
+        "_kernels/gpu/score_grads.py", "positive -= log_zs", "pass", "gpu_loss"
     ),
 }
 

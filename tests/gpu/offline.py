@@ -6,7 +6,6 @@ It needs a process without `TRITON_INTERPRET`. Meta tensors give it real sizes a
 """
 
 import contextlib
-import itertools
 import re
 import subprocess
 import sys
@@ -20,16 +19,7 @@ from triton.backends.compiler import GPUTarget
 
 from fewmax import Candidates, losses
 from fewmax._compat import row_sparse
-from fewmax._kernels.gpu import (
-    arguments,
-    autograd,
-    choice,
-    draw,
-    merge,
-    pairs,
-    scan,
-    updates,
-)
+from fewmax._kernels.gpu import backend, choice, draw, merge, scan, updates
 from fewmax._kernels.problem import Factors, Problem
 from fewmax._kernels.reference.backend import AliasTables
 from fewmax._kernels.reference.scores import ScoreTransform
@@ -73,11 +63,15 @@ def resources(kernel):
     return tuple(int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
 
 
+def leaf(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, requires_grad=True)
+
+
 def loss_step(
     loss, n, d, classes, k, dtype, per_example=False, bias=True, reduction="mean", **options
 ):
     """Forward and backward, with `dtype` for hidden and the products."""
-    hidden, weight = torch.empty(n, d, dtype=dtype), torch.empty(classes, d)
+    hidden, weight = leaf(n, d, dtype=dtype), leaf(classes, d)
     target, ids = torch.empty(n).long(), torch.empty((n, k) if per_example else k).long()
     removed = torch.empty(n, k).bool() if n < 999 else None
     candidates = Candidates(ids, ids.float(), target.float(), target, removed)
@@ -85,7 +79,7 @@ def loss_step(
     problem = Problem(
         hidden=hidden,
         weight=weight,
-        bias=torch.empty(classes) if bias else None,
+        bias=leaf(classes) if bias else None,
         log_z=log_z,
         target=target,
         candidates=candidates,
@@ -93,20 +87,11 @@ def loss_step(
         formula=fused_formula(loss),
         ignore_index=-100,
         reduction=reduction,
-        num_classes=classes,
+        sparse=bias or n > 999,
         **options,
     )
-    posed = arguments.make_arguments(problem)
-    value, saved = autograd.forward(posed._replace(product_dtype=dtype))
-    wanted = arguments.Wanted(True, True, bias, log_z is not None)
-    return autograd.backward(value, posed.hidden, weight, saved, wanted, k, sparse=bias or n > 999)
-
-
-def pairs_step(dim, dtype, cosine):
-    hidden, weight = torch.empty(8192, dim), torch.empty(10**7, dim, dtype=dtype)
-    ids, wanted = torch.empty(8192, 17).long(), arguments.Wanted(True, True, True, False)
-    scores = pairs.forward(hidden, weight, torch.empty(10**7), ids, cosine)
-    pairs.backward(scores, hidden, weight, ids, wanted, True, cosine)
+    value = backend.kernel_loss(problem, dtype)
+    torch.autograd.grad(value.sum(), [hidden, weight, problem.bias][: 2 + bias])
 
 
 def update_step(rule, shape, dtype=torch.float32, sparse=True, scaled=False, stochastic=False):
@@ -186,19 +171,9 @@ def every_kernel():
     loss_step(losses.SampledSoftmax(), 25_600, 128, 10**6, 256, single, per_example=True)
     loss_step(losses.NCE(log_z=1), 3, 5000, 3 * 10**9, 1, brain, per_example=True)
     loss_step(losses.GBCE(), 3, 1, 9, 5, half, True, bias=False, reduction="sum")
-    margins = {"margin": 0.1, "angular_margin": 0.4}
-    every = {"transform": ScoreTransform(scale=30.0, softcap=20.0, cosine=True, **margins)}
-    loss_step(losses.SampledSoftmax(), 8192, 512, 10**7, 8192, brain, **every)
-    for loss, per_example in itertools.product((losses.SampledSoftmax(), losses.NCE()), (0, 1)):
-        loss_step(
-            loss, 1024, 64, 10**5, 3001, half, per_example, transform=ScoreTransform(softcap=9.0)
-        )
-    loss_step(losses.NCE(log_z=1), 500, 128, 10**7, 64, single, per_example=True, **every)
-    loss_step(
-        losses.NCE(), 8192, 256, 10**7, 64, single, True, transform=ScoreTransform(cosine=True)
-    )
-    pairs_step(64, brain, cosine=False)
-    pairs_step(512, single, cosine=True)
+    for dim in (64, 512, 4096):
+        options = ScoreTransform(scale=30.0, softcap=20.0, cosine=True)
+        loss_step(losses.ImportanceSampling(), 8192, dim, 10**7, 32, brain, True, transform=options)
     for rule in ("adamw", "adagrad", "rowadam"):
         update_step(rule, (10**7, 64), brain, stochastic=True)
         update_step(rule, (10**7, 512))

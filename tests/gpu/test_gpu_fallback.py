@@ -63,7 +63,7 @@ def test_when_no_kernel_builds(device, monkeypatch):
 @pytest.mark.parametrize(
     ("kernel", "checks"),
     [
-        ("shared._sum_columns", {"loss"}),
+        ("shared._spread_upstream", {"loss"}),
         ("merge._merge", {"merge", "update"}),
         ("updates._update", {"update"}),
     ],
@@ -142,7 +142,7 @@ def test_the_checks_build_what_then_runs(
     device, builds, monkeypatch, k, per_example, reduction, frozen
 ):
     monkeypatch.setattr("fewmax._kernels.gpu.score_grads.MAX_BLOCK", 64)
-    monkeypatch.setattr("fewmax._kernels.gpu.arguments.LARGEST_CHECKED_DRAW", 128)
+    monkeypatch.setattr("fewmax._kernels.gpu.backend.LARGEST_CHECKED_DRAW", 128)
     sampler = samplers.Uniform(20, k, per_example=per_example, draw="independent")
     loss = losses.NCE() if k == 50 else losses.SampledSoftmax(remove_hits=True)
     head = Head(1, 20, loss=loss, sampler=sampler, sparse=True, reduction=reduction, device=device)
@@ -160,8 +160,8 @@ def test_the_checks_build_what_then_runs(
 @pytest.mark.parametrize(
     ("options", "per_example", "shape"),
     [
-        (OPTIONS[-1] | {"label_smoothing": 0}, False, (3,)),
-        (OPTIONS[3], True, (3,)),
+        (OPTIONS[0], False, (3,)),
+        (OPTIONS[1] | OPTIONS[2], True, (3,)),
         (OPTIONS[1], False, (3, 2)),
     ],
 )
@@ -173,7 +173,7 @@ def test_the_checks_build_what_score_options_and_lists_run(
     hidden = torch.randn(3, 3, device=device, requires_grad=True)
     head(hidden, torch.randint(20, shape, device=device)).backward()
     checked, used = builds
-    assert ("_score_pairs" in {name for name, _ in used}) == (len(shape) > 1)
+    assert ("_score_pairs" in {name for name, _ in used}) == (per_example or len(shape) > 1)
     assert used <= checked
 
 

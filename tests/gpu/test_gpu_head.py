@@ -200,8 +200,8 @@ def test_torch_compile_is_one_graph_if_dense_and_right_if_sparse(
         inputs = batch(device, n)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
             value = compiled(*inputs)
-        kernels = "TritonLoss" if sparse else "fewmax::sampled_loss"
-        assert kernels in {event.name for event in profile.events()}
+        kernels = "_LossOfScores" if per_example else "SharedLoss"
+        assert (kernels in {event.name for event in profile.events()}) == sparse
         expected = exact(*(part.cpu() for part in inputs))
         assert_near(value, expected)
         pairs = [(value, model), (expected, exact)]

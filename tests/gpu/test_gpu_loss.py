@@ -279,7 +279,8 @@ def test_spare_entries_are_spread_over_the_rows_in_use(device, per_example, n, k
         entries = grad._indices()[0].cpu()
         assert entries.unique().tolist() == list(range(7, 7 * k + 1, 7))
         assert entries[entries != 7].bincount().max() <= math.ceil(len(entries) / k)
-        assert (entries == 7).sum() <= math.ceil(len(entries) / k) + n - padding
+        as_target = n if per_example else n - padding  # there, padding borrows the targets too
+        assert (entries == 7).sum() <= math.ceil(len(entries) / k) + as_target
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

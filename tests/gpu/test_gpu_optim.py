@@ -198,38 +198,19 @@ def test_embeddings_that_share_their_gradients_memory_get_their_own_steps(device
     assert_near(*results)
 
 
-CHANGES = {
-    "none": lambda parameter: None,
-    "scaled": lambda parameter: parameter.grad.mul_(3),
-    "noise on every entry": lambda parameter: parameter.grad._values().add_(1),
-    "accumulated": lambda parameter: parameter.grad.add_(parameter.grad.clone()),
-    "replaced": lambda parameter: setattr(parameter, "grad", 2 * parameter.grad),
-    "other data": lambda parameter: setattr(parameter.grad, "data", parameter.grad.coalesce()),
-}
-
-
-@pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("shared_rows", [True, False])
-def test_a_table_and_bias_are_merged_once_unless_changed(device, monkeypatch, change, shared_rows):
-    from fewmax._kernels.gpu import merge
-
+def test_a_table_and_its_bias_are_clipped_and_updated_together(device, shared_rows):
     shapes, rows = [(5, 600), (5,)], [[1, 4, 1, 0, 1], [1, 4, 1, 0, 1] if shared_rows else [2] * 5]
     pairs = [Twins(device, shape, AdamW, lr=0.1, eps=1.0) for shape in shapes]
-    fast, launch, merges = [each.fast for each in pairs], merge._launch, []
-    optimizer = AdamW(fast, lr=0.1, eps=1.0)
-    monkeypatch.setattr(merge, "_launch", lambda *given: merges.append(launch(*given)))
-    for _ in range(2):  # the first step has the self-check's merges too
-        merges.clear()
-        for parameter, own in zip(fast, rows, strict=True):
-            parameter.grad = row_gradient(parameter.shape, own).to(device)
-        dense = torch.cat([each.grad.to_dense().flatten() for each in fast])
-        assert_near(clip_grad_norm_(fast, 0.5), dense.norm())
-        for twins in pairs:
-            CHANGES[change](twins.fast)
-            twins.exact.grad = twins.fast.grad.cpu().double()
-            twins.optimizers[1].step()
-        optimizer.step()
-    assert (len(merges) == 1) == (change == "none")
+    fast = [each.fast for each in pairs]
+    for parameter, own in zip(fast, rows, strict=True):
+        parameter.grad = row_gradient(parameter.shape, own).to(device)
+    dense = torch.cat([each.grad.to_dense().flatten() for each in fast])
+    assert_near(clip_grad_norm_(fast, 0.5), dense.norm())
+    for twins in pairs:
+        twins.exact.grad = twins.fast.grad.cpu().double()
+        twins.optimizers[1].step()
+    AdamW(fast, lr=0.1, eps=1.0).step()
     for twins in pairs:
         assert_near(twins.fast, twins.exact, 2e-6)
 

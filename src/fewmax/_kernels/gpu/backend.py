@@ -13,17 +13,11 @@ from torch import Tensor
 from fewmax._checks import PLAIN_TENSORS, can_read, is_gpu
 from fewmax._compat import is_transforming
 from fewmax._kernels.gpu import joining, self_check
-from fewmax._kernels.gpu.arguments import build_settings, describe, make_arguments
 from fewmax._kernels.padding import Batch
 from fewmax._kernels.problem import Factors, Problem
 from fewmax._kernels.ragged import padded
-from fewmax._kernels.reference.backend import (
-    AliasTables,
-    Backend,
-    common_obstacle,
-    scores_by_kernel,
-)
-from fewmax._kernels.reference.scores import PLAIN
+from fewmax._kernels.reference.backend import AliasTables, Backend, common_obstacle, table_obstacle
+from fewmax._kernels.reference.scores import PLAIN, ScoreTransform
 from fewmax._kernels.reference.updates import Update
 from fewmax._kernels.strata import Chosen, Pool, Strata
 from fewmax.candidates import Candidates
@@ -31,6 +25,7 @@ from fewmax.candidates import Candidates
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 MOST_STRATA = 1024  # that `choose` holds in registers
 LONGEST_CHECKED_ROW = 1 << 15
+LARGEST_CHECKED_DRAW = 16384  # past `score_grads.MAX_BLOCK`, where all draws share a build
 
 
 class TritonBackend(Backend):
@@ -43,16 +38,16 @@ class TritonBackend(Backend):
         is_empty = 0 in (hidden.shape[0], problem.candidates.ids.shape[-1])
         if self._declines(obstacle) or is_empty or _has_rare_option(problem):
             return super().sampled_loss(problem)
-        arguments, sparse = make_arguments(problem), problem.sparse
-        if not self.required and self_check.fault(
-            "loss", hidden.device, **build_settings(arguments, sparse)
-        ):
+        if torch.compiler.is_compiling():
+            if not problem.sparse:  # a kernel would break the graph
+                return super().sampled_loss(problem)
+            return torch.compiler.disable(self.sampled_loss)(problem)
+        dtype = _product_dtype(hidden, problem.weight)
+        if not self.required and _loss_fault(problem, dtype):
             return super().sampled_loss(problem)
-        from fewmax._kernels.gpu import autograd
-
         if can_read(problem.target):  # under the interpreter: a CPU names a bad id at once
             Batch(problem.target, len(problem.weight), problem.ignore_index).select_problem(problem)
-        return autograd.sampled_loss(arguments, sparse)
+        return kernel_loss(problem, dtype)
 
     def for_several_reads(self, problem: Problem) -> Backend:
         tensors = (problem.hidden, problem.weight, problem.bias)
@@ -62,19 +57,18 @@ class TritonBackend(Backend):
 
     def paired_scores(self, factors: Factors, ids: Tensor) -> Tensor:
         hidden, weight, bias = factors.hidden, factors.weight, factors.bias
-        is_packed = weight.is_contiguous() and (bias is None or bias.is_contiguous())
-        if _is_traced() or not is_packed or not ids.numel() or _obstacle(hidden, weight, bias):
+        if (
+            _is_traced()
+            or not ids.numel()
+            or _obstacle(hidden, weight, bias)
+            or table_obstacle(factors)
+        ):
             return super().paired_scores(factors, ids)
-        transform = factors.transform or PLAIN
-        tensors = describe(
-            hidden=hidden, weight=weight, bias=bias if transform.only_adds_bias else None
-        )
-        options = {"dim": weight.shape[1], "sparse": factors.sparse, "cosine": transform.cosine}
-        if self_check.fault("pairs", hidden.device, tensors=tensors, **options):
+        if self_check.fault("pairs", hidden.device, sparse=factors.sparse, **_settings(factors)):
             return super().paired_scores(factors, ids)
-        from fewmax._kernels.gpu.autograd import PairedScores
+        from fewmax._kernels.gpu.pairs import paired_scores
 
-        return scores_by_kernel(PairedScores.apply, factors, ids)
+        return paired_scores(factors, ids)
 
     def scan(self, factors: Factors, pool: Pool, seed: Tensor) -> tuple[Strata, Tensor]:
         hidden, weight = factors.hidden, factors.weight
@@ -82,18 +76,13 @@ class TritonBackend(Backend):
         is_plain = all(_runs_eagerly(tensor) and tensor.dtype in FLOATS for tensor in given)
         if pool.members is not None or not (is_plain and hidden.numel() and weight.numel()):
             return super().scan(factors, pool, seed)
-        transform = factors.transform or PLAIN
         if self_check.fault(
             "scan",
             hidden.device,
-            tensors=describe(hidden=hidden, weight=weight, bias=factors.bias, retired=pool.retired),
-            dim=weight.shape[1],
+            **_settings(factors, retired=pool.retired),
             width=pool.width,
             skips=padded(pool.skipped, seed.device).numel() > 0,
             probes=pool.probes.numel() > 0,
-            softcap=transform.softcap and 3.0,  # any cap has the same build
-            cosine=transform.cosine,
-            inner_bias=transform.inner_bias,
         ):
             return super().scan(factors, pool, seed)
         from fewmax._kernels.gpu.scan import scan
@@ -195,6 +184,57 @@ class _JoiningBackend(TritonBackend):
         return replace(problem, weight=weight, bias=None if problem.bias is None else bias)
 
 
+def kernel_loss(problem: Problem, product_dtype: torch.dtype) -> Tensor:
+    """The reduced loss, or (N,) losses, in float32."""
+    from fewmax._kernels.gpu import per_example, shared
+
+    if problem.candidates.ids.dim() > 1:
+        return per_example.per_example_loss(problem)
+    hidden, transform = problem.hidden, problem.transform
+    queries = hidden if transform is None else transform.queries(hidden)
+    leaves = (queries, problem.weight, problem.bias, problem.log_z)
+    return shared.SharedLoss.apply(*leaves, problem, product_dtype)
+
+
+def _product_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:
+    device = "cuda" if hidden.is_cuda else "cpu"
+    if torch.is_autocast_enabled(device):
+        return torch.get_autocast_dtype(device)
+    return hidden.dtype if hidden.dtype == weight.dtype else torch.float32
+
+
+def _settings(factors: Factors, **others: Tensor | None) -> dict[str, Any]:
+    """For a self-check: each tensor's name, type and need of a gradient, and the score options."""
+    tensors = {"hidden": factors.hidden, "weight": factors.weight, "bias": factors.bias, **others}
+    is_learning, transform = torch.is_grad_enabled(), factors.transform
+    described = [
+        (name, tensor.dtype, is_learning and tensor.requires_grad)
+        for name, tensor in tensors.items()
+        if tensor is not None
+    ]
+    if transform is not None:  # any scale and any cap have the same build
+        options = {"cosine": transform.cosine, "inner_bias": transform.inner_bias}
+        transform = ScoreTransform(scale=0.5, softcap=transform.softcap and 3.0, **options)
+    return {"tensors": tuple(described), "dim": factors.weight.shape[1], "transform": transform}
+
+
+def _loss_fault(problem: Problem, product_dtype: torch.dtype) -> str:
+    drawn = problem.candidates
+    # Builds differ by k's next power of two, and by whether k is a multiple of 16.
+    k = min(1 << (drawn.ids.shape[-1] - 1).bit_length(), LARGEST_CHECKED_DRAW)
+    return self_check.fault(
+        "loss",
+        problem.hidden.device,
+        {"loss": problem.loss},
+        **_settings(problem, log_z=problem.log_z, **vars(drawn)),
+        formula=problem.formula,
+        k=k - 1 if k >= 16 and drawn.ids.shape[-1] % 16 else k,
+        is_shared=drawn.ids.dim() == 1,
+        sparse=problem.sparse,
+        product_dtype=product_dtype,
+    )
+
+
 def _obstacle(first: Tensor, *others: Tensor | None) -> str | None:
     for tensor in (first, *others):
         if tensor is not None and tensor.dtype not in FLOATS:
@@ -211,7 +251,10 @@ def _obstacle(first: Tensor, *others: Tensor | None) -> str | None:
 def _has_rare_option(problem: Problem) -> bool:
     """These take the reference path even if the user asked for this back end by name."""
     assert problem.formula is not None
-    return problem.formula.blackout or problem.formula.z_penalty > 0 or problem.label_smoothing > 0
+    transform, is_shared = problem.transform or PLAIN, problem.candidates.ids.dim() == 1
+    if is_shared and (transform.cosine or transform.softcap is not None):
+        return True
+    return problem.formula.blackout or problem.formula.z_penalty > 0 or not problem.is_plain_loss
 
 
 def _is_traced() -> bool:

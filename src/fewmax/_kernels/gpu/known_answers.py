@@ -12,24 +12,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
 
 from fewmax._compat import row_sparse
 from fewmax._kernels.gpu import choice
 from fewmax._kernels.gpu import scan as scanning
-from fewmax._kernels.gpu.arguments import Arguments, Described
-from fewmax._kernels.gpu.autograd import PairedScores, TritonLoss
+from fewmax._kernels.gpu.backend import kernel_loss
 from fewmax._kernels.gpu.draw import draw as draw_candidates
 from fewmax._kernels.gpu.merge import merge_rows
+from fewmax._kernels.gpu.pairs import paired_scores
 from fewmax._kernels.gpu.updates import update_rows
-from fewmax._kernels.problem import Factors
+from fewmax._kernels.problem import Factors, Problem
 from fewmax._kernels.reference import screening
-from fewmax._kernels.reference.backend import AliasTables
+from fewmax._kernels.reference.backend import AliasTables, Backend
 from fewmax._kernels.reference.scores import ScoreTransform, all_scores
 from fewmax._kernels.reference.updates import Update
 from fewmax._kernels.strata import Pool, Strata
 from fewmax._kernels.update_constants import DECAY_UNIT
+from fewmax.candidates import Candidates
 
+Described = tuple[tuple[str, torch.dtype, bool], ...]  # see `_settings` in `backend.py`
+REFERENCE = Backend()
 CLASSES, EXAMPLES, TOLERANCE = 11, 6, 0.03
 REPEATED_ROWS = [3, 0, 3, 1, 2, 3, 0]  # of a table of four
 DECAY_OF_A_QUARTER = round(-math.log(0.75) / DECAY_UNIT)
@@ -79,82 +81,49 @@ def _compare_with_gradients(
         expected.backward(upstream.double())
     for name, leaf in given.items():
         if leaf.grad is not None and (truth := exact[name].grad) is not None:
-            compare(leaf.grad, truth)
+            compare(leaf.grad, truth.to_dense())
 
 
 def loss(
     device: torch.device,
+    loss: Any,
     tensors: Described,
     dim: int,
     k: int,
     is_shared: bool,
-    sparse: bool,
-    has_cap: bool,
-    has_margin: bool,
-    **switches: Any,
+    product_dtype: torch.dtype,
+    **options: Any,
 ) -> None:
-    """For the settings of `arguments.build_settings`."""
-    new, draw, cosine = Inputs(), (k,) if is_shared else (EXAMPLES, k), switches["cosine"]
-    angle = 0.5 * has_margin * cosine
-    transform = ScoreTransform(
-        softcap=3.0 if has_cap else None,
-        cosine=cosine,
-        margin=0.2 * has_margin,
-        angular_margin=angle,
-    )
-    margins = [1.0, transform.margin, math.cos(angle), math.sin(angle)] if has_margin else None
-    switches.update(ignore_index=-100, reduction="mean", softcap=transform.softcap, margins=margins)
-    values = new.factors(CLASSES, dim)
-    values |= {name: new.floats(EXAMPLES) for name in ("log_z", "target_log_q", "target_weights")}
-    values.update(hidden=transform.queries(values["hidden"]), target=new.ids(CLASSES, EXAMPLES))
+    new, draw = Inputs(), (k,) if is_shared else (EXAMPLES, k)
+    values = new.factors(CLASSES, dim) | {"target": new.ids(CLASSES, EXAMPLES)}
+    values.update(log_z=new.floats(EXAMPLES), target_log_q=new.floats(EXAMPLES))
     values.update(ids=new.ids(CLASSES, *draw), log_q=new.floats(*draw))
     values.update(replaces=new.ids(k, EXAMPLES), removed=new.ids(3, EXAMPLES, k) == 0)
 
-    def kernels(**given: Any) -> Tensor:
-        leaves = map(given.get, ("hidden", "weight", "bias", "log_z"))
-        return TritonLoss.apply(*leaves, Arguments(**given, **switches), sparse)
+    def posed(given: dict[str, Any]) -> Problem:
+        drawn = {name: given.pop(name, None) for name in Candidates.__dataclass_fields__}
+        fixed: dict[str, Any] = {"loss": loss, "ignore_index": -100, "reduction": "mean"}
+        return Problem(candidates=Candidates(**drawn), **given, **fixed, **options)
 
-    def definition(**given: Any) -> Tensor:
-        return _mean_loss(Arguments(**given, **switches), transform)
-
-    _compare_with_gradients(kernels, definition, values, tensors, device)
-
-
-def _mean_loss(problem: Arguments, transform: ScoreTransform) -> Tensor:
-    target, ids = problem.target[:, None], problem.ids.expand(EXAMPLES, -1)
-    products = F.linear(problem.hidden, transform.rows(problem.weight))
-    products = products.scatter(1, target, transform.with_margin(products.gather(1, target)))
-    scores = transform.finish(products, problem.bias)
-    if problem.log_z is not None:
-        scores = scores - problem.log_z[:, None]
-    positive, noise = scores.gather(1, target)[:, 0], scores.gather(1, ids)
-    if problem.log_q is not None:
-        noise = noise - problem.log_q
-    if problem.target_log_q is not None:
-        positive = positive - problem.target_log_q
-    if problem.removed is not None:
-        noise = noise.masked_fill(problem.removed, -torch.inf)
-    if problem.removes_hits:
-        noise = noise.masked_fill(ids == target, -torch.inf)
-    if problem.replaces is not None:
-        noise = noise.scatter(1, problem.replaces[:, None], -torch.inf)
-    if problem.softmax:
-        return (torch.cat([positive[:, None], noise], 1).logsumexp(1) - positive).mean()
-    weights = 1 if problem.target_weights is None else problem.target_weights
-    return (weights * F.softplus(-positive) + F.softplus(noise).sum(1)).mean()
+    _compare_with_gradients(
+        lambda **given: kernel_loss(posed(given), product_dtype),
+        lambda **given: REFERENCE.sampled_loss(posed(given)),
+        values,
+        (*tensors, ("target", torch.long, False)),
+        device,
+    )
 
 
-def pairs(device: torch.device, tensors: Described, dim: int, sparse: bool, cosine: bool) -> None:
+def pairs(device: torch.device, tensors: Described, dim: int, **options: Any) -> None:
     """Lists that are longer than a tile of rows."""
-    ids, transform = Inputs().ids(CLASSES, EXAMPLES, 35), ScoreTransform(cosine=cosine)
-
-    def kernels(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return PairedScores.apply(hidden.float(), weight, bias, ids.to(device), sparse, cosine)
-
-    def definition(hidden: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        return F.linear(hidden, transform.rows(weight), bias).gather(1, ids)
-
-    _compare_with_gradients(kernels, definition, Inputs().factors(CLASSES, dim), tensors, device)
+    ids = Inputs().ids(CLASSES, EXAMPLES, 35)
+    _compare_with_gradients(
+        lambda **given: paired_scores(Factors(**given, **options), ids.to(device)),
+        lambda **given: REFERENCE.paired_scores(Factors(**given, **options), ids),
+        Inputs().factors(CLASSES, dim),
+        tensors,
+        device,
+    )
 
 
 def _repeated_rows(device: torch.device, dtype: torch.dtype, *row: int) -> tuple[Tensor, Tensor]:
@@ -245,10 +214,10 @@ def scan(
     width: int,
     skips: bool,
     probes: bool,
-    **options: Any,
+    transform: ScoreTransform | None,
 ) -> None:
     """A table that is walked in two parts. Each example skips rows that it also probes."""
-    size, transform = (scanning.FEWEST_STEPS + 1) * width, ScoreTransform(scale=0.5, **options)
+    size = (scanning.FEWEST_STEPS + 1) * width
     values = Inputs().factors(size, dim) | {"retired": torch.arange(size) % 7 == 0}
     given: dict[str, Any] = {name: values[name].to(device, dtype) for name, dtype, _ in tensors}
     retired = given.pop("retired", None)

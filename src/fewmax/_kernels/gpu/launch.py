@@ -20,6 +20,10 @@ _builds: dict[tuple[Any, ...], Any] = {}  # Triton's own cache keeps each one lo
 _runtime = triton.knobs.runtime
 
 
+def contiguous(value: Any) -> Any:
+    return value.contiguous() if isinstance(value, Tensor) else value
+
+
 def ceil_div(size: int, block: int) -> int:
     return (size + block - 1) // block
 

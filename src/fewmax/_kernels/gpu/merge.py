@@ -12,13 +12,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fewmax._compat import owns_values, row_sparse, sparse_parts, write_count
-from fewmax._kernels.gpu.arguments import index_dtype
+from fewmax._compat import owns_values, row_sparse, sparse_parts
 from fewmax._kernels.gpu.blocks import load_rows, program_range, store_rows, within
 from fewmax._kernels.gpu.launch import MAX_TILE_ROWS, ceil_div, launch, tile_shape
 
 BIAS_ROWS = tl.constexpr(MAX_TILE_ROWS)
-MEMO = "fewmax_merged"  # the attribute that marks a merged gradient
 # For each entry of a gradient: its row, (1, n), and the row's float32 sum, or −1 and zeros.
 Merged = tuple[Tensor, Tensor]
 
@@ -70,39 +68,23 @@ def _merge(
         _merge_entries(bias, program_range(BIAS_ROWS, tl.cdiv(count, ROWS)), CLAIMS, 1, 1)
 
 
-def merge_rows(grads: list[Tensor]) -> list[Merged]:
-    """For the optimizer. What `merged_grads` gave is not merged again, unless it has changed."""
-    known = []
-    for grad in grads:
-        # A mark is used only once, since the replay of a CUDA graph refills a gradient unnoticed.
-        stamp, rows = vars(grad).pop(MEMO, (None, None))
-        if stamp and stamp == _stamp(grad, values := sparse_parts(grad)[1]):
-            known.append((rows, values))
-    return known if len(known) == len(grads) else _merge_all(grads)[0]
-
-
 def merged_grads(grads: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     """For clipping: equal gradients, and aliases of their values whose writes are not counted."""
     results, values = [], []
-    for grad, (rows, sums), in_place in zip(grads, *_merge_all(grads), strict=True):
-        if not in_place:
-            ids, sums = sparse_parts(grad)[0][0], sums.to(grad.dtype)
+    for grad, (_, sums) in zip(grads, merge_rows(grads), strict=True):
+        ids, original = sparse_parts(grad)
+        if sums.data_ptr() != original.data_ptr():
+            sums = sums.to(grad.dtype)
             grad = row_sparse(ids, sums, grad.shape, merged=False)
         torch.autograd.graph.increment_version(grad)  # for the caller's writes
-        if sums.dtype == torch.float32 and not grad.is_inference():
-            vars(grad)[MEMO] = _stamp(grad, sums), rows
         results.append(grad)
         values.append(sums.data)
     return results, values
 
 
-def _stamp(grad: Tensor, values: Tensor) -> tuple[int, int]:
-    return write_count(grad), values.data_ptr()
-
-
-def _merge_all(grads: list[Tensor]) -> tuple[list[Merged], list[bool]]:
-    """Also tells which were merged in their own memory, and not in a copy."""
-    results, in_place = [], []
+def merge_rows(grads: list[Tensor]) -> list[Merged]:
+    """In each gradient's own memory if it has any, and otherwise in a copy."""
+    results = []
     jobs: list[tuple[Any, int, list[Tensor]]] = []  # what a bias must match, DIM, and tensors
     for grad in grads:
         (ids, sums), shape = sparse_parts(grad), grad.shape
@@ -117,16 +99,16 @@ def _merge_all(grads: list[Tensor]) -> tuple[list[Merged], list[bool]]:
         elif size := sums.numel():
             jobs.append((kind, size // count, [ids, *merged]))
         results.append(merged)
-        in_place.append(is_private)
     for (num_rows, count, _), dim, tensors in jobs:
         _launch(num_rows, count, dim, *tensors)
-    return results, in_place
+    return results
 
 
 def _launch(num_rows: int, count: int, dim: int, *parts: Tensor) -> None:
     has_bias = len(parts) > 3
     # It needs no clearing, since it is read only where it was written.
-    winners = parts[0].new_empty((1 + has_bias) * num_rows, dtype=index_dtype(count))
+    dtype = torch.int32 if count < 2**31 else torch.long
+    winners = parts[0].new_empty((1 + has_bias) * num_rows, dtype=dtype)
     tensors = (winners, *parts, None, None, None)[:7]
     for claims, size in ((True, 1), (False, dim)):
         rows, columns = tile_shape(size)

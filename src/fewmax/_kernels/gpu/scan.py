@@ -14,9 +14,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fewmax._kernels.gpu.arguments import contiguous
 from fewmax._kernels.gpu.blocks import exp, load_each, load_rows, program_range, within
-from fewmax._kernels.gpu.launch import ceil_div, launch, launch_rows, next_power_of_two
+from fewmax._kernels.gpu.launch import ceil_div, contiguous, launch, launch_rows, next_power_of_two
 from fewmax._kernels.gpu.rounding import Rounded, Side, find_centre, round_side
 from fewmax._kernels.gpu.transform import capped
 from fewmax._kernels.problem import Factors

@@ -20,9 +20,11 @@ _faults: dict[tuple[Any, ...], str] = {}
 _lock = threading.Lock()
 
 
-@constant_for_compiler
-def fault(check: str, device: torch.device, **settings: Any) -> str:
-    """Why the function `check` of `known_answers` fails on `device`, or "" if it passes."""
+def fault(check: str, device: torch.device, context: Any = (), **settings: Any) -> str:
+    """Why the function `check` of `known_answers` fails on `device`, or "" if it passes.
+
+    It runs once for each `settings`. `context` is a dict of more arguments, which decide no build.
+    """
     if found := _switched_off():
         return found
     key = (check, device, *settings.values())
@@ -30,7 +32,7 @@ def fault(check: str, device: torch.device, **settings: Any) -> str:
         if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             return import_fault()  # reading a result would spoil the capture
         with _lock:
-            _faults[key] = found = find_fault(check, device, settings)
+            _faults[key] = found = find_fault(check, device, dict(context, **settings))
         if found:
             message = f"fewmax takes its slower plain PyTorch path on {device}: {found}"
             warnings.warn(message, RuntimeWarning, stacklevel=1)

@@ -255,17 +255,22 @@ def _largest(scores: Tensor, k: int) -> tuple[Tensor, Tensor]:
 
 def common_obstacle(problem: Problem) -> str | None:
     """Why neither Numba's nor Triton's kernels can take this problem, if so."""
-    weight, bias, candidates = problem.weight, problem.bias, problem.candidates
+    candidates = problem.candidates
     if problem.formula is None:
         return NOT_BUILT_IN
-    if problem.transform is not None and problem.transform.inner_bias and bias is not None:
-        return "it does not scale or cap the bias"
     if problem.hidden.dtype == torch.float64:
         return "it computes in float32, and hidden is torch.float64"
-    if problem.sparse and not (weight.is_contiguous() and (bias is None or bias.is_contiguous())):
-        return "with sparse=True it needs contiguous tables"
     if is_transforming():
         return "it does not support torch.func"
     if candidates.log_q.requires_grad or candidates.target_log_q.requires_grad:
         return "it gives log Q no gradient"
+    return table_obstacle(problem)
+
+
+def table_obstacle(factors: Factors) -> str | None:
+    weight, bias = factors.weight, factors.bias
+    if factors.transform is not None and factors.transform.inner_bias and bias is not None:
+        return "it does not scale or cap the bias"
+    if factors.sparse and not (weight.is_contiguous() and (bias is None or bias.is_contiguous())):
+        return "with sparse=True it needs contiguous tables"
     return None

@@ -1,7 +1,7 @@
 """Every use of a private name of torch or Numba, with its reason. Each has a test.
 
 Functions import torch or Numba themselves: word vectors need only Numba, and `--help` neither.
-Where a name is gone, a public equivalent takes its place if there is one. Otherwise its use raises.
+Where a name is gone, its use raises an error that says so, unless it only saves time.
 """
 
 import functools
@@ -36,7 +36,6 @@ _TORCH_FUNCTIONS = {
     "assert_on_device": "_assert_async",  # without host-device synchronisation
     # One launch for a list of tensors. The public functions sort them first, or refuse sparse ones.
     "add_to_each": "_foreach_add_",
-    "norms_of": "_foreach_norm",
     "scale_each": "_foreach_mul_",
     # `F.cross_entropy` without its Python, which is a twentieth of a tiny step.
     "cross_entropy": "_C._nn.cross_entropy_loss",
@@ -49,25 +48,11 @@ _TORCH_FUNCTIONS = {
 }
 
 
-def _assert_on_host(condition: "Tensor", message: str) -> None:
-    if not condition:
-        raise RuntimeError(message)
-
-
-_FALLBACKS: dict[str, Callable[..., Any]] = {
-    "is_transforming": lambda: False,  # a kernel then raises, but only under `torch.func`
-    "assert_on_device": _assert_on_host,
-    "add_to_each": lambda tensors, terms: [x.add_(y) for x, y in zip(tensors, terms, strict=True)],
-    "norms_of": lambda tensors, order: [each.flatten().norm(order) for each in tensors],
-    "scale_each": lambda tensors, factor: [each.mul_(factor) for each in tensors],
-}
-
-
 def __getattr__(name: str) -> Any:
     if name not in _TORCH_FUNCTIONS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     path = _TORCH_FUNCTIONS[name]
-    return _find(path) or _FALLBACKS.get(name, lambda *_: _refuse(path))
+    return _find(path) or (lambda *_: refuse_torch(path))
 
 
 @functools.cache
@@ -79,7 +64,7 @@ def _find(path: str) -> Any:
         return None
 
 
-def _refuse(name: str) -> NoReturn:
+def refuse_torch(name: str) -> NoReturn:
     raise RuntimeError(
         f"fewmax needs torch's {name}, which has changed in torch "
         f"{import_module('torch').__version__}; upgrade fewmax, or install an earlier torch"
@@ -89,7 +74,7 @@ def _refuse(name: str) -> NoReturn:
 def check_module_hooks() -> None:
     for name in _MODULE_HOOKS:
         if not _find(f"nn.Module.{name}"):
-            _refuse(f"nn.Module.{name}")
+            refuse_torch(f"nn.Module.{name}")
 
 
 def fork_between_compilations() -> None:
@@ -178,7 +163,7 @@ def wrap_total_norm(wrapper: Callable[..., "Tensor"]) -> None:
     cells = [cell for cell in utils.get_total_norm.__closure__ or () if cell.cell_contents is stock]
     clip = getattr(utils.clip_grad_norm_, "__wrapped__", utils.clip_grad_norm_)
     if stock is None or not cells or stock.__name__ not in clip.__code__.co_names:
-        _refuse("nn.utils.clip_grad._get_total_norm")
+        refuse_torch("nn.utils.clip_grad._get_total_norm")
     cells[0].cell_contents = never_compiled(functools.partial(wrapper, stock))
 
 
@@ -271,19 +256,9 @@ def uncompiled(module: "nn.Module") -> "nn.Module | None":
 
 def ddp_ignored_names(ddp: Any) -> set[str] | None:
     """The live set that a DDP under construction has yet to read, or None at any other time."""
-    return None if "reducer" in vars(ddp) else _ddp_ignored(ddp)
-
-
-def check_ddp_ignores(ddp: Any, names: set[str], has_hook_run: bool = True) -> None:
-    """Raise unless DDP has read `DDP_IGNORED`. It would otherwise mix up the ranks' shards."""
-    if not (has_hook_run and names <= _ddp_ignored(ddp)):
-        _refuse(DDP_IGNORED)
-
-
-def _ddp_ignored(ddp: Any) -> set[str]:
     if "parameters_to_ignore" not in vars(ddp):
-        _refuse("DistributedDataParallel.parameters_to_ignore")
-    return ddp.parameters_to_ignore
+        refuse_torch("DistributedDataParallel.parameters_to_ignore")
+    return None if "reducer" in vars(ddp) else ddp.parameters_to_ignore
 
 
 def let_ddp_reduce_nothing(ddp: Any, spare: "Tensor") -> None:
@@ -303,13 +278,6 @@ def let_ddp_reduce_nothing(ddp: Any, spare: "Tensor") -> None:
 def is_joining(ddp: Any) -> bool:
     """Whether DDP's `join()` is on, whose finished ranks answer only DDP's own collectives."""
     return ddp._join_config.enable
-
-
-def direct_apply(function: Any) -> Callable[..., "Tensor"]:
-    """An autograd function's `apply`, without the checks that only `torch.func` needs."""
-    import torch
-
-    return super(torch.autograd.Function, function).apply
 
 
 def never_compiled(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -334,30 +302,6 @@ def constant_for_compiler(function: Callable[Arguments, Result]) -> Callable[Arg
     """`torch.compiler.assume_constant_result`, likewise without that import."""
     vars(function)["_dynamo_marked_constant"] = True
     return function
-
-
-def hooked_when_needed(func: Callable[..., Any]) -> Any:
-    """`Optimizer.profile_hook_step`, which costs a tenth of a small step, only where it matters."""
-    import torch
-
-    shared = sys.modules["torch.optim.optimizer"]
-    hooked = torch.optim.Optimizer.profile_hook_step(func)
-
-    @functools.wraps(func)
-    def call(self: Any, *arguments: Any, **options: Any) -> Any:
-        try:
-            is_watched = (
-                self._optimizer_step_pre_hooks
-                or self._optimizer_step_post_hooks
-                or shared._global_optimizer_pre_hooks
-                or shared._global_optimizer_post_hooks
-                or torch.autograd.profiler._is_profiler_enabled
-            )
-        except AttributeError:
-            is_watched = True
-        return (hooked if is_watched else func)(self, *arguments, **options)
-
-    return call
 
 
 def without_compiler_import(method: Callable[..., Any]) -> Any:

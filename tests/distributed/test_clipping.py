@@ -12,6 +12,7 @@ from torch.nn.utils import get_total_norm  # before any hook is installed
 
 from fewmax import Head
 from fewmax.distributed import DataParallel, ShardedHead
+from fewmax.distributed.sharded_table import ShardedTable
 
 pytestmark = pytest.mark.on_ranks
 
@@ -47,3 +48,27 @@ def test_a_ddp_that_cannot_be_told_to_leave_the_shards_alone_is_refused():
         pytest.raises(RuntimeError, match="fewmax needs torch's"),
     ):
         DataParallel(model, init_sync=False)
+
+
+def test_every_ranks_grad_scaler_skips_a_step_that_overflows_in_one_shard():
+    head = new_head(ShardedHead, bias=False, backend="torch")
+    optimizer, before = torch.optim.SGD(head.parameters(), 0.1), head.weight.detach().clone()
+    scaler = torch.amp.GradScaler(DEVICE, init_scale=8.0)
+    hidden, target = torch.ones(2, DIM, device=DEVICE), torch.arange(2, device=DEVICE)
+    fetch = ShardedTable._fetch
+
+    def overflowing_in_one_row(table, route):
+        rows, bias = fetch(table, route)
+        rows.register_hook(lambda grad: grad.masked_fill(route.ids[:, None] == 0, torch.inf))
+        return rows, bias
+
+    with (
+        mock.patch.object(ShardedTable, "_fetch", overflowing_in_one_row),
+        torch.autocast(DEVICE, torch.float16),
+    ):
+        loss = head(hidden, target)
+    scaler.scale(loss).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert scaler.get_scale() == 4
+    assert head.weight.equal(before)

@@ -87,16 +87,16 @@ def without_private_names(monkeypatch):
 
 
 @pytest.mark.usefixtures("without_private_names")
-def test_public_equivalents_stand_in_for_names_that_are_gone():
-    test_an_assertion_and_a_shared_addition()
-    test_norms_and_scaling_of_several_tensors()
+def test_names_that_only_save_time_may_go():
     test_a_function_stays_uncompiled_under_the_compiler()
     assert _compat.is_recording()  # the answers that are safe, and only slower
     assert not _compat.owns_values(torch.ones(1))
 
 
 @pytest.mark.usefixtures("without_private_names")
-@pytest.mark.parametrize("name", ["active_ddp", "backward_pass_id", "check_module_hooks"])
+@pytest.mark.parametrize(
+    "name", ["active_ddp", "is_transforming", "backward_pass_id", "check_module_hooks"]
+)
 def test_a_name_without_an_equivalent_is_missed_loudly(name):
     with pytest.raises(RuntimeError, match=r"fewmax needs torch's .* install an earlier torch"):
         getattr(_compat, name)()
@@ -127,10 +127,10 @@ def test_a_sparse_tensor_keeps_its_repeats_and_its_memory():
     ]
 
 
-def test_norms_and_scaling_of_several_tensors():
+def test_scaling_of_several_tensors():
     tensors = [torch.tensor([3.0, 4.0]), torch.tensor([[-1.0]])]
     _compat.scale_each(tensors, torch.tensor(2.0))
-    assert [float(each) for each in _compat.norms_of(tensors, 2)] == [10, 2]
+    assert [each.tolist() for each in tensors] == [[6, 8], [[-2]]]
 
 
 def test_values_are_owned_only_while_nothing_else_holds_their_memory():
@@ -139,15 +139,6 @@ def test_values_are_owned_only_while_nothing_else_holds_their_memory():
     assert not _compat.owns_values(own := _compat.sparse_parts(grad)[1])
     del values
     assert _compat.owns_values(own)
-
-
-def test_a_direct_apply_records_the_backward_pass():
-    class Triple(torch.autograd.Function):
-        forward = backward = staticmethod(lambda ctx, value: 3 * value)
-
-    leaf = torch.ones((), requires_grad=True)
-    _compat.direct_apply(Triple)(leaf).backward()
-    assert leaf.grad == 3
 
 
 def test_views_and_writes():

@@ -20,14 +20,9 @@ def install(*, has_sparse: bool = True, has_shards: bool = False) -> None:
         return
     _hook_ddp()
     if has_sparse:
-        _hook_sparse_tables()
+        sparse_ops.register()
     if has_shards:
         _hook_shards()
-
-
-@functools.cache
-def _hook_sparse_tables() -> None:
-    sparse_ops.register()
 
 
 @functools.cache

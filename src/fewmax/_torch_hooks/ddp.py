@@ -55,16 +55,11 @@ def take_over_tables(ddp: DistributedDataParallel, module: nn.Module) -> None:
         return
     if (ignored := ddp_ignored_names(ddp)) is None:
         return
-    ignored -= tables.announced
-    tables.announced.clear()
-    left_to_user = {p for name, p in module.named_parameters() if name in ignored}
-    tables.sparse -= left_to_user
-    dense = tables.dense - left_to_user
-    if sizes := [(weight, len(weight)) for weight in dense if weight.requires_grad]:
+    if sizes := [(weight, len(weight)) for weight in tables.dense if weight.requires_grad]:
         ddp.register_forward_pre_hook(functools.partial(_check_not_resized, sizes))
-    needy = [p for p in tables.of_heads - left_to_user if p.requires_grad or p in tables.shards]
+    needy = [table for table in tables.of_heads if table.requires_grad or table in tables.shards]
     if needy or is_requested:
-        _start(ddp, tables, ignored)
+        _start(ddp, tables)
         ignored |= tables.names()
         spare = next(iter(needy or module.parameters())).new_zeros(1)
         let_ddp_reduce_nothing(ddp, spare.requires_grad_())
@@ -77,9 +72,8 @@ def _check_not_resized(sizes: list[tuple[torch.Tensor, int]], *_: Any) -> None:
         raise RuntimeError("a head with dense gradients has been resized; wrap the model again")
 
 
-def _start(ddp: DistributedDataParallel, tables: ModelTables, ignored: set[str]) -> None:
-    tables.start(ddp, Ranks(ddp.process_group), ignored)
-    tables.syncs = True  # a direct call of `forward` runs no hook
+def _start(ddp: DistributedDataParallel, tables: ModelTables) -> None:
+    tables.start(ddp, Ranks(ddp.process_group))
     _tables_of[ddp] = tables
 
 
@@ -89,5 +83,5 @@ def _before_forward(ddp: DistributedDataParallel, inputs: Any) -> None:
         raise NotImplementedError(f"a sparse Head cannot train under join(): {INSTEAD_OF_JOIN}")
     if torch.is_grad_enabled():
         if ddp not in _tables_of:  # a copy
-            _start(ddp, ModelTables(ddp.module), set())
+            _start(ddp, ModelTables(ddp.module))
         _tables_of[ddp].syncs = ddp.require_backward_grad_sync

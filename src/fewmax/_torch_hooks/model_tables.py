@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fewmax._compat import after_backward, backward_pass_id
+from fewmax._compat import DDP_IGNORED, after_backward, backward_pass_id
 from fewmax._peers import link
 from fewmax._ranks import Ranks
 from fewmax._torch_hooks.replicas import average_gradients
@@ -39,12 +39,10 @@ def head_tables(module: nn.Module) -> HeadTables | None:
 
 
 class ModelTables:
-    """A model's sparse tables, shards and samplers.
+    """A model's sparse tables, shards and samplers, less those that its user hides from DDP.
 
     Attributes:
         syncs: whether a backward pass ends by averaging the sparse tables' gradients.
-        announced: the names that fewmax, and not the user, has told DDP to ignore, until the
-            hook takes the tables over.
     """
 
     def __init__(
@@ -52,21 +50,22 @@ class ModelTables:
     ) -> None:
         self._init_sync = init_sync
         self._module, parts = module, list(module.modules())
+        self._hidden = set(getattr(module, DDP_IGNORED, ()))
+        hidden = {value for name, value in module.named_parameters() if name in self._hidden}
         self._heads = {part: tables for part in parts if (tables := head_tables(part))}
         heads = self._heads.values()
         embeddings = (part for part in parts if isinstance(part, nn.Embedding | nn.EmbeddingBag))
         self.shards = {shard for head in heads for shard in head.shards}
         self.sparse = {*more_sparse, *(layer.weight for layer in embeddings if layer.sparse)}
-        self.sparse = self.sparse.union(*(head.sparse for head in heads)) - self.shards
+        self.sparse = self.sparse.union(*(head.sparse for head in heads)) - self.shards - hidden
         # The tables that a head trains. DDP could take those that are only embeddings, over gloo.
         trained = {table for head in heads for table in (*head.dense, *head.sparse, *head.shards)}
-        self.of_heads = trained & (self.sparse | self.shards)
-        self.dense = trained - self.of_heads
+        self.of_heads = trained & (self.sparse | self.shards) - hidden
+        self.dense = trained - self.of_heads - hidden
         # DDP would send the samplers' buffers, which have V entries, at every step.
         buffers = (part.buffers() for part in parts if isinstance(part, Sampler))
         self.outside_ddp = self.sparse.union(self.shards, *buffers)
         self.syncs = False
-        self.announced: set[str] = set()
         self._changed: set[Tensor] = set()
         self._last_pass: int | None = None
 
@@ -78,13 +77,14 @@ class ModelTables:
         )
         return {dot + name for name, each in named if each in self.outside_ddp for dot in ("", ".")}
 
-    def start(self, wrapper: nn.Module, ranks: Ranks, ignored: set[str]) -> None:
+    def start(self, wrapper: nn.Module, ranks: Ranks) -> None:
         """Give all ranks the first one's tables, and keep them equal while `wrapper` lives."""
         module, self._ranks = self._module, ranks
+        self.syncs = True  # a direct call of `forward` runs no hook
         named = {
             name: tensor
             for name, tensor in chain(module.named_parameters(), module.named_buffers())
-            if tensor in self.outside_ddp and tensor not in self.shards and name not in ignored
+            if tensor in self.outside_ddp and tensor not in self.shards and name not in self._hidden
         }
         _check_same_sizes(named, ranks)
         for tensor in named.values() if self._init_sync else ():

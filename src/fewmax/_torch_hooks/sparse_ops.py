@@ -3,6 +3,7 @@
 Their `_foreach` forms fall back on these. No dense tensor reaches them.
 """
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ DISPATCH_KEYS = ("SparseCPU", "SparseCUDA", "SparseMPS", "SparseXPU")
 _library = torch.library.Library("aten", "IMPL")  # its kernels last as long as it does
 
 
+@functools.cache
 def register() -> None:
     """These replace torch's own. It has a norm from 2.14 on, but that is wrong at some orders."""
     kernels: dict[str, Callable[..., Tensor]] = {

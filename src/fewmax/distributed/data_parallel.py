@@ -9,7 +9,7 @@ from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
 from fewmax import _torch_hooks
-from fewmax._compat import DDP_IGNORED, check_ddp_ignores
+from fewmax._compat import DDP_IGNORED, refuse_torch
 from fewmax._core.placement import LOCAL
 from fewmax._heads.base import HeadBase
 from fewmax._ranks import Ranks
@@ -55,14 +55,9 @@ class DataParallel(DistributedDataParallel):
             raise ValueError("sparse_parameters must be parameters of the module")
         check_shared_by(module, ranks)
         _torch_hooks.install()
-        parts, tables = (
-            list(module.modules()),
-            ModelTables(module, extra, options.get("init_sync", True)),
-        )
-        has_late_collectives = (
-            tables.shards or sum(isinstance(part, HeadBase) for part in parts) > 1
-        )
-        if has_late_collectives and options.get("find_unused_parameters"):
+        tables = ModelTables(module, extra, options.get("init_sync", True))
+        heads = [part for part in module.modules() if isinstance(part, HeadBase)]
+        if (tables.shards or len(heads) > 1) and options.get("find_unused_parameters"):
             warnings.warn(
                 "with a ShardedHead or several heads, all ranks must leave the same dense "
                 "parameters unused, or the backward pass can hang",
@@ -73,16 +68,16 @@ class DataParallel(DistributedDataParallel):
         ignored = set(getattr(module, DDP_IGNORED, ()))
         trained = {name for name, value in module.named_parameters() if value.requires_grad}
         if trained - ignored - tables.names():
-            tables.announced = tables.names() - ignored
-        vars(module)[DDP_IGNORED] = ignored | tables.announced
+            vars(module)[DDP_IGNORED] = ignored | tables.names()
         try:
             super().__init__(module, process_group=process_group, **options)
         finally:
             vars(module)[DDP_IGNORED] = ignored
-        check_ddp_ignores(self, tables.names(), has_hook_run=not tables.announced)
-        for part in parts:
-            if isinstance(part, HeadBase) and part.placement is LOCAL:
-                part.placement = Replicated()
+        if not tables.syncs:  # the hook has not run, and DDP would mix up the ranks' shards
+            refuse_torch("DistributedDataParallel")
+        for head in heads:
+            if head.placement is LOCAL:
+                head.placement = Replicated()
 
     def __getstate__(self) -> NoReturn:
         raise TypeError("DataParallel cannot be copied or pickled; take its .module")

@@ -155,11 +155,18 @@ class ShardedTable(Table):
     def _fetch(self, route: Route) -> tuple[Tensor, Tensor | None]:
         """The weights and biases of `route.ids`, or a row of zeros if there are none."""
         rows, bias = gather_rows(self.weight, self.bias, route.local_rows, self.sparse)
+        device = rows.device.type
+        if torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16:
+            rows = MappedGradient.apply(rows, self._share_overflow)
         rows = route.from_owners(self._mean(rows))
         bias = None if bias is None else route.from_owners(self._mean(bias))
         if len(rows):
             return rows, bias
         return F.pad(rows, (0, 0, 0, 1)), None if bias is None else F.pad(bias, (0, 1))
+
+    def _share_overflow(self, grad: Tensor) -> Tensor:
+        """NaN on all ranks if one has overflowed, so that every `GradScaler` skips the step."""
+        return grad + self._ranks.sum((0 * grad).sum())
 
     def _all_examples(self, hidden: Tensor) -> tuple[Tensor, list[int]]:
         """Every rank's examples, and how many each has."""

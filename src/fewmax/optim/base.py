@@ -12,7 +12,7 @@ from torch.optim.optimizer import ParamsT
 
 from fewmax import _torch_hooks
 from fewmax._checks import can_read, check_non_negative, is_row_sparse
-from fewmax._compat import hooked_when_needed, never_compiled, without_compiler_import
+from fewmax._compat import never_compiled, without_compiler_import
 from fewmax._kernels import backends
 from fewmax._kernels.reference.updates import Update, decay_mark, decay_rows
 from fewmax.optim import retired
@@ -39,7 +39,6 @@ class RowOptimizer(torch.optim.Optimizer, ABC):
     _calls = 0  # of `step`, for a device whose own count the host does not read
 
     add_param_group = without_compiler_import(torch.optim.Optimizer.add_param_group)
-    profile_hook_step = staticmethod(hooked_when_needed)
     _zero_in_place = without_compiler_import(torch.optim.Optimizer.zero_grad)
 
     def __init__(

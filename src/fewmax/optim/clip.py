@@ -1,7 +1,6 @@
 """Gradient clipping that takes sparse gradients."""
 
 from collections.abc import Iterable
-from itertools import chain
 from typing import Any, cast
 
 import torch
@@ -9,10 +8,10 @@ from torch import Tensor
 from torch.nn.utils import get_total_norm
 
 from fewmax._checks import can_read, is_row_sparse
-from fewmax._compat import never_compiled, norms_of, scale_each
+from fewmax._compat import never_compiled, scale_each
 from fewmax._kernels import backends
 from fewmax._kernels.reference.backend import Backend
-from fewmax._peers import Peers, is_dtensor, peers_of
+from fewmax._peers import is_dtensor, peers_of
 
 
 @never_compiled
@@ -34,48 +33,29 @@ def clip_grad_norm_(
     if not max_norm >= 0:
         raise ValueError(f"max_norm must be 0 or more; got {max_norm!r}")
     listed = [parameters] if isinstance(parameters, Tensor) else parameters
-    owners: dict[Peers | None, list[Tensor]] = {}
+    owners: dict[Any, list[Tensor]] = {}  # by a shard's peers, by FSDP's mesh, or None
     for parameter in dict.fromkeys(listed):  # a tied table may be listed twice
-        owners.setdefault(peers_of(parameter), []).append(parameter)
+        owner = peers_of(parameter) or getattr(parameter, "device_mesh", None)
+        owners.setdefault(owner, []).append(parameter)
     with torch.set_grad_enabled(False):
-        local = _merged_values(owners.pop(None, []))
-        shards: dict[Peers | None, list[Tensor]] = {  # a rank with no gradient takes part too
-            peers: [tables[0].new_zeros(1), *_merged_values(tables)]
-            for peers, tables in owners.items()
-            if peers
-        }
-        norms = [
-            peers.gather(get_total_norm(shards[peers], norm_type)) for peers in owners if peers
-        ]
-        # Plain tensors of one device and type take a quicker way than `get_total_norm`.
-        kinds = {(grad.device, grad.dtype) if type(grad) is Tensor else None for grad in local}
-        is_uniform = len(kinds) == 1 and None not in kinds and not shards and foreach is None
-        if None in kinds and (shards or not all(map(is_dtensor, local))):
-            spread = [grad for grad in local if is_dtensor(grad)]
-            norms += _norms_by_mesh(spread, norm_type)
-            local = [grad for grad in local if not is_dtensor(grad)]
-            shards[None] = [grad.to_local() for grad in cast(list[Any], spread)]
-        if is_uniform and not error_if_nonfinite:
-            norm = torch.linalg.vector_norm(torch.stack(norms_of(local, norm_type)), norm_type)
-        else:
-            norm = get_total_norm(local + norms, norm_type, error_if_nonfinite, foreach)
+        values = _merged_values(owners.pop(None, []))
+        terms = values.copy()  # of the norm, in which what is split across ranks has its own norm
+        for owner, tables in owners.items():
+            split: list[Any] = _merged_values(tables)
+            if not is_dtensor(tables[0]):  # a rank with no gradient takes part too
+                terms.append(
+                    owner.gather(get_total_norm([tables[0].new_zeros(1), *split], norm_type))
+                )
+                values += split
+            elif split:
+                terms.append(cast(Any, get_total_norm(split, norm_type)).full_tensor())
+                values += [grad.to_local() for grad in split]
+        norm = get_total_norm(terms, norm_type, error_if_nonfinite, foreach)
         scale = norm.add(1e-6).reciprocal_().mul_(max_norm).clamp_max_(1.0)
-        if can_read(scale) and scale.item() == 1:
-            return norm
-        if is_uniform:
-            scale_each(local, scale)
-        else:
-            for values in chain(local, *shards.values()):
-                values.mul_(scale.to(values.device))
+        if not (can_read(scale) and scale.item() == 1):
+            for device in {grad.device for grad in values}:
+                scale_each([grad for grad in values if grad.device == device], scale.to(device))
     return norm
-
-
-def _norms_by_mesh(grads: list[Any], norm_type: float) -> list[Tensor]:
-    """The norms of `DTensor`s as plain tensors, since no operation takes both kinds."""
-    meshes: dict[object, list[Tensor]] = {}
-    for grad in grads:
-        meshes.setdefault(grad.device_mesh, []).append(grad)
-    return [cast(Any, get_total_norm(same, norm_type)).full_tensor() for same in meshes.values()]
 
 
 def _merged_values(parameters: list[Tensor]) -> list[Tensor]:

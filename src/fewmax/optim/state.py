@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fewmax._checks import can_read, is_plain_array
+from fewmax._checks import can_read
 from fewmax._compat import add_to_each
 from fewmax._kernels.cpu import memory
 from fewmax._kernels.reference.updates import Update
@@ -60,16 +60,12 @@ def count_step(updates: list[Update]) -> None:
     steps = [update.state["step"] for update in updates]
     decays = [update.state["decay"] for update in updates if "last_decay" in update.state]
     one: int | Tensor = 1 if found_inf is None else found_inf.eq(0).long().reshape(())
-    decay = one * decay_of_a_step(group) if decays else 0
-    totals, amounts = steps + decays, [one] * len(steps) + [decay] * len(decays)
-    if decays and type(decay) is not type(one):  # a call takes numbers or tensors, not both
-        add_to_each(steps, amounts[: len(steps)])
-        add_to_each(decays, amounts[len(steps) :])
-    elif found_inf is None and all(map(is_plain_array, totals)):
-        for total, amount in zip(totals, amounts, strict=True):
-            total.numpy()[()] += amount  # a fraction of the cost of `add_`
+    decay = one * decay_of_a_step(group) if decays else one
+    if type(decay) is type(one):  # a call takes numbers or tensors, not both
+        add_to_each(steps + decays, [one] * len(steps) + [decay] * len(decays))
     else:
-        add_to_each(totals, amounts)
+        add_to_each(steps, [one] * len(steps))
+        add_to_each(decays, [decay] * len(decays))
 
 
 def complete(

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fewmax._checks import can_read, is_plain_array
-from fewmax._compat import direct_apply, never_compiled
+from fewmax._compat import never_compiled
 from fewmax._kernels.cpu import ranks, reductions, rows, updates
 from fewmax._kernels.cpu.autograd import SampledLoss
 from fewmax._kernels.cpu.block_scores import block_scores, few_products
@@ -33,7 +33,7 @@ from fewmax.candidates import Candidates
 TABLE_TYPES = (torch.float32, torch.bfloat16)
 FEW_EXAMPLES = 2  # up to this many, reading the rows takes longer than the products
 MIN_SOFTMAX_SCORES = 1 << 22  # fewer scores stay in the cache, where torch's passes cost little
-_apply_loss = never_compiled(direct_apply(SampledLoss))
+_apply_loss = never_compiled(SampledLoss.apply)
 
 
 class NumbaBackend(Backend):

@@ -45,8 +45,3 @@ def new_empty(like: Tensor, *shape: int, dtype: torch.dtype | None = None) -> Te
         return like.new_empty(shape, dtype=dtype)
     memory = aligned_empty(-(-size // 4)).view(np.uint8)[:size]
     return torch.from_numpy(memory).view(dtype).view(shape).data  # `data` is no view
-
-
-def is_float32_array(tensor: Tensor) -> bool:
-    """Whether a kernel can work on it in place."""
-    return tensor.is_cpu and tensor.dtype == torch.float32 and tensor.is_contiguous()

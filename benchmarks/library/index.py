@@ -7,18 +7,22 @@ Times are of the CPU, so use one thread. No measured query is one that the index
 """
 
 import argparse
+import math
 import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import faiss
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 import fewmax
 from benchmarks import related
 from benchmarks.common import describe_machine, print_table
+from benchmarks.library.serving import least_milliseconds
 from fewmax import samplers
 
 TUNING, QUERIES, ROUNDS, EXACT_A_ROUND = 1000, 1000, 10, 3
@@ -50,6 +54,31 @@ def measure(head: fewmax.Head, index: fewmax.Index, hidden: Tensor, contexts: An
     exact, own = (statistics.median(each) for each in zip(*times, strict=True))
     recall = index.measure_recall(hidden, exclude=contexts)
     return [f"{recall:.3f}", f"{exact:.1f}", f"{own:.3f}", f"{exact / own:.0f}×"]
+
+
+def beside_faiss(head: fewmax.Head, file: Path, hidden: Tensor) -> None:
+    """IVF-Flat with √V lists, given the bias as a column, and probes enough for the same recall."""
+    vectors = torch.cat([head.weight, head.bias[:, None]], 1).detach().numpy()
+    queries, best = F.pad(hidden, (0, 1), value=1).numpy(), head.topk(hidden, 10)[1].numpy()
+    began, name = time.process_time(), f"IVF{round(len(vectors) ** 0.5)},Flat"
+    peer = faiss.index_factory(vectors.shape[1], name, faiss.METRIC_INNER_PRODUCT)
+    peer.train(vectors)
+    peer.add(vectors)
+    seconds, wanted = time.process_time() - began, fewmax.Index.load(file, head).recall
+    while (
+        recall := (peer.search(queries, 10)[1][..., None] == best[:, None]).sum() / best.size
+    ) < wanted:
+        peer.nprobe = math.ceil(1.3 * peer.nprobe)
+    faiss.write_index(peer, peer_file := str(file.with_suffix(".faiss")))
+    tasks = {
+        "faiss's load": lambda: faiss.read_index(peer_file),
+        "Index.load": lambda: fewmax.Index.load(file, head),
+        "faiss, 100 queries": lambda: [peer.search(query[None], 10) for query in queries[:100]],
+    }
+    print(f"\n{name}: built in {seconds:.1f} s, recall {recall:.3f} at {peer.nprobe} probes\n")
+    print_table(
+        ["", "ms"], [[task, f"{ms:.0f}"] for task, ms in least_milliseconds(tasks, 3).items()]
+    )
 
 
 def updates(tables: dict[str, Tensor], tuning: Tensor, hidden: Tensor) -> None:
@@ -101,4 +130,5 @@ if __name__ == "__main__":
         for excluded, contexts in (("none", None), ("the context", saved["contexts"][TUNING:])):
             rows.append([name, excluded, *measure(head, index, hidden, contexts)])
     print_table(["tuned on", "excluded", "recall@10", "exact, ms", "index, ms", "speed-up"], rows)
+    beside_faiss(head, file, hidden)
     updates(saved["head"], tuning, hidden)

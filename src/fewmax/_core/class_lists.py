@@ -48,7 +48,8 @@ def flatten_lists(
             broadcast = lists.masked_fill(is_padding, NO_CLASS).expand(*shape, width)
             return broadcast.reshape(count, width)
         ragged = Ragged.of(lists, ignore_index)
-    check_range(f"{name}d class", torch.from_numpy(ragged.ids), num_classes)
+    if ragged.ids.view(np.uint64).max(initial=0) >= num_classes:  # or below 0
+        check_range(f"{name}d class", torch.from_numpy(ragged.ids), num_classes)
     if len(ragged) == count:
         return ragged
     numbers = np.arange(len(ragged)).reshape(lists.shape[:-1])
@@ -79,8 +80,11 @@ def extended(lists: Lists, more: Tensor) -> Lists:
     """With `more`, (N, T), in front of each list."""
     if isinstance(lists, Tensor):
         return torch.cat([more, lists], 1)
-    ids = np.insert(lists.ids, lists.bounds[:-1].repeat(more.shape[1]), more.cpu().numpy().ravel())
-    bounds = lists.bounds + more.shape[1] * np.arange(len(lists) + 1)
+    numbers, width = np.arange(len(lists) + 1), more.shape[1]
+    examples = np.concatenate([numbers[:-1].repeat(width), lists.spread(numbers[:-1])])
+    order = examples.argsort(kind="stable")  # it merges two sorted runs in linear time
+    ids = np.concatenate([more.numpy(force=True).ravel(), lists.ids])[order]
+    bounds = lists.bounds + width * numbers
     return Ragged(ids=ids, bounds=bounds).where(ids != NO_CLASS)
 
 

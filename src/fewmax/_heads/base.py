@@ -72,11 +72,6 @@ class HeadBase(nn.Module):
         super().__init__()
         if not isinstance(loss, SampledLoss | ExhaustiveLoss | None):
             raise TypeError(f"loss must be a loss object, such as losses.NCE(); got {loss!r}")
-        if not isinstance(sampler, Sampler | None):
-            raise TypeError(
-                f"sampler must be a sampler object, such as samplers.Uniform({num_classes}, 1024); "
-                f"got {sampler!r:.80}"
-            )
         check_choice("reduction", reduction, REDUCTIONS)
         self.in_features = as_size("in_features", in_features)
         self.num_classes = as_size("num_classes", num_classes)
@@ -84,12 +79,12 @@ class HeadBase(nn.Module):
         self.ties: list[Any] = []
         vars(self).setdefault("placement", LOCAL)
         self.loss = SampledSoftmax() if loss is None else loss
+        check_sampler(self, sampler, self.num_classes)
         self.sampler = new_default_sampler(self) if sampler is None else sampler
         self.default_loss = self.loss if loss is None else None
         self.has_default_sampler = sampler is None
-        self._check_sampler_size()
-        check_sampler(self, self.sampler)
-        is_adaptive = self.sampler is not None and self.sampler.is_adaptive
+        if is_adaptive := self.sampler is not None and self.sampler.is_adaptive:
+            check_adaptive(self.loss)
         check_smoothing(label_smoothing, self.loss, is_adaptive)
         backends.select(torch.empty(0), backend).check_formula(fused_formula(self.loss))
         self.label_smoothing, self.ignore_index = float(label_smoothing), ignore_index
@@ -99,10 +94,6 @@ class HeadBase(nn.Module):
     def self_normalized(self) -> bool:
         """Whether training drives the score towards log p, with no sum over the classes."""
         return self.loss.self_normalized
-
-    @property
-    def has_default_loss(self) -> bool:
-        return self.loss is self.default_loss
 
     def _loss(
         self,
@@ -164,9 +155,7 @@ class HeadBase(nn.Module):
     def _scores(self, table: Table) -> Scores:
         """The view of `table`, under this head's loss and without its retired classes."""
         sampler, flags = self.sampler, self.retired_flags
-        self._check_sampler_size()  # it may have been replaced
-        if not self.has_table:
-            check_sampler(self, sampler)
+        check_sampler(self, sampler, self.num_classes)  # it may have been replaced
         if flags is not None and not table.weight.is_meta:
             if flags.device != table.weight.device:
                 flags = self.retired_flags = moved_flags(flags, lambda t: t.to(table.weight.device))
@@ -180,13 +169,6 @@ class HeadBase(nn.Module):
             log_z_weight=self.log_z_weight,
             log_z_bias=self.log_z_bias,
         )
-
-    def _check_sampler_size(self) -> None:
-        if (sampler := self.sampler) is not None and sampler.num_classes != self.num_classes:
-            raise ValueError(
-                f"the sampler has {sampler.num_classes} classes, but the head has "
-                f"{self.num_classes}"
-            )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "sampler" and value is not getattr(self, name, None):
@@ -215,17 +197,24 @@ def new_default_sampler(head: HeadBase) -> Sampler | None:
     return default_sampler(head.num_classes, head.in_features)
 
 
-def check_sampler(head: HeadBase, sampler: Sampler | None) -> None:
-    if sampler is not None and sampler.is_adaptive:
-        if not head.has_table:
-            raise TypeError(NEEDS_TABLE)
-        check_adaptive(head.loss)
+def check_sampler(head: HeadBase, sampler: Sampler | None, size: int) -> None:
+    if sampler is None:
+        return
+    if not isinstance(sampler, Sampler):
+        raise TypeError(
+            f"sampler must be a sampler object, such as samplers.Uniform({size}, 1024); "
+            f"got {sampler!r:.80}"
+        )
+    if sampler.num_classes != size:
+        raise ValueError(f"the sampler has {sampler.num_classes} classes; expected {size}")
+    if not head.has_table and sampler.is_adaptive:
+        raise TypeError(NEEDS_TABLE)
 
 
 def estimates_cross_entropy(head: HeadBase) -> bool:
     """Whether the loss is the unchanged default, which does that on a screened draw."""
     loss: Any = head.loss
-    return head.has_default_loss and not loss.z_penalty and loss.remove_hits is None
+    return loss is head.default_loss and not loss.z_penalty and loss.remove_hits is None
 
 
 def targets_for(sampler: Sampler, scores: Scores, target: Tensor) -> Tensor:

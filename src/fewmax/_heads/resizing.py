@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from fewmax._checks import as_size
 from fewmax._core.catalogue import growth
 from fewmax._core.catalogue.retired import check_new_size, resized_flags
+from fewmax._core.loss.adaptive import check_adaptive
 from fewmax._heads import retiring
 from fewmax._heads.base import HeadBase, check_sampler, device_of_head
 from fewmax._heads.table import checked_tables, follow_ties, tables_of
@@ -130,11 +131,9 @@ def _resized_sampler(
             new = old.with_num_classes(size)
         except NotImplementedError as error:
             raise NotImplementedError(f"{error}; or pass a new one as sampler=") from None
-    if not isinstance(new, Sampler):
-        raise TypeError(f"sampler must be a sampler object; got {new!r:.80}")
-    if new.num_classes != size:
-        raise ValueError(f"the sampler has {new.num_classes} classes; expected {size}")
-    check_sampler(head, new)
+    check_sampler(head, new, size)
+    if new.is_adaptive:
+        check_adaptive(head.loss)
     if old is not None:
         new.take_over(old)
     if old is None or new.training != old.training:

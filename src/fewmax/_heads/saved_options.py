@@ -133,7 +133,7 @@ def _take_loss(head: HeadBase, saved: Options, state: dict[str, Any], prefix: st
     if head.has_default_sampler:  # it can take only a saved draw of its own size
         k = saved_num_samples(state, prefix + "sampler.")
         lacks_q = k is None or abs(k - min(NUM_SAMPLES, head.num_classes)) > 0.5
-    if not head.has_default_loss or (loss.omits_log_q and lacks_q):
+    if head.loss is not head.default_loss or (loss.omits_log_q and lacks_q):
         _refuse(prefix, repr(loss) + " and its sampler" * loss.omits_log_q, repr(head.loss))
     head.loss = loss
     if head.has_default_sampler and (sampler := new_default_sampler(head)):

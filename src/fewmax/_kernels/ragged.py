@@ -42,9 +42,8 @@ class Ragged:
         return per_example.repeat(self.bounds[1:] - self.bounds[:-1])
 
     def where(self, is_kept: NDArray[np.bool_]) -> "Ragged":
-        if is_kept.all():
+        if len(places := is_kept.nonzero()[0]) == len(is_kept):
             return self
-        places = is_kept.nonzero()[0]
         return Ragged(ids=self.ids[places], bounds=places.searchsorted(self.bounds))
 
     def sorted_keys(self) -> Ints:

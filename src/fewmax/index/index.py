@@ -270,18 +270,13 @@ class Index:
 
     def _updated(self, hidden: Tensor | None) -> "Index":
         head, scores, old = self._head, _whole_scores(self._head), self._settings["head"]
-        table, offsets, old_offsets = (
-            scores.table,
-            _offsets(scores),
-            torch.from_numpy(self._offsets),
-        )
+        table, offsets = scores.table, _offsets(scores)
+        old_offsets = torch.from_numpy(self._offsets)
         classes = (offsets > self._masked_below).nonzero()[:, 0]
         can_follow = "centre" in self._arrays and table.weight.shape[1] == old["size"][1]
         if not can_follow or len(classes) < MIN_CLASSES:
             return build_index(head, hidden, self._wanted_recall)
-        hidden = (
-            None if hidden is None else queries.sampled(hidden, len(scores.flat_queries(hidden)))
-        )
+        hidden = None if hidden is None else queries.sampled(scores, hidden)
         now, shared = describe(table, old_offsets), min(len(offsets), len(old_offsets))
         may_have_moved = torch.ones_like(offsets, dtype=torch.bool)
         if now["weight"] == old["weight"]:
@@ -312,7 +307,7 @@ def build_index(head: HasScores, hidden: Tensor | None, recall: float) -> Index:
     table, offsets = scores.table, _offsets(scores)
     classes = (offsets != -torch.inf).nonzero()[:, 0]
     _check_finite(vectors := functools.partial(_vectors, table, offsets), classes)
-    hidden = None if hidden is None else queries.sampled(hidden, len(scores.flat_queries(hidden)))
+    hidden = None if hidden is None else queries.sampled(scores, hidden)
     settings = {"head": describe(table, offsets), "levels": [], "recall": 1.0}
     settings["wanted_recall"], arrays = float(recall), {"offsets": offsets.numpy()}
     if len(classes) < MIN_CLASSES:

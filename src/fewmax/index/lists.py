@@ -21,6 +21,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fewmax._app.arrays import Arrays
+from fewmax._kernels.cpu.block_scores import block_scores
 from fewmax._kernels.cpu.jit import Floats, Ints
 
 LISTS_PER_ROOT, POINTS_PER_LIST, ROUNDS = 6, 36, 6
@@ -85,9 +86,10 @@ def build(vectors: VectorsOf, classes: Tensor, queries: Tensor) -> Arrays:
     classes = classes[order]
     count, dim = math.ceil(LISTS_PER_ROOT * math.sqrt(len(classes))), forward.shape[1]
     sample = mapped(some(classes[: max(count, len(classes) // 2)], POINTS_PER_LIST * count))
-    clusters = faiss.Kmeans(dim, count, niter=ROUNDS, spherical=True, min_points_per_centroid=1)
-    clusters.train(sample.numpy())
-    directions = torch.from_numpy(clusters.centroids)
+    directions = F.normalize(sample[:count])
+    for _ in range(ROUNDS):  # spherical k-means, in which an empty cluster keeps its direction
+        sums = (1e-9 * directions).index_add_(0, _nearest(sample, directions, []), sample)
+        directions = F.normalize(sums)
 
     sample = sample[:CODE_POINTS]
     nearest = directions[_nearest(sample, directions, [])]
@@ -221,7 +223,7 @@ def _nearest(vectors: Tensor, directions: Tensor, taken: list[Tensor]) -> Tensor
     """The direction with the largest product, among those that a vector has not `taken`."""
     found = []
     for start in range(0, len(vectors), 256):
-        products = vectors[start : start + 256] @ directions.T
+        products = block_scores(vectors[start : start + 256], directions, None, False, None)
         for homes in taken:
             products.scatter_(1, homes[start : start + len(products), None], -torch.inf)
         found.append(products.numpy().argmax(1))  # several times as fast as torch's

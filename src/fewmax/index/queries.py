@@ -25,8 +25,9 @@ def augmented(flat: Tensor, table: Table, slope: float = 1.0) -> Floats:
     return queries
 
 
-def sampled(hidden: Tensor, count: int) -> Tensor:
-    """Some of the `count` queries that a user gave."""
+def sampled(scores: Scores, hidden: Tensor) -> Tensor:
+    """Some of the queries that a user gave."""
+    count = len(scores.flat_queries(hidden))
     if count < MIN_QUERIES or not hidden.isfinite().all():
         raise ValueError(f"an index is tuned on {MIN_QUERIES} finite queries or more; got {count}")
     order = torch.randperm(count, generator=torch.Generator().manual_seed(0), device="cpu")
@@ -36,9 +37,8 @@ def sampled(hidden: Tensor, count: int) -> Tensor:
 def stand_ins(scores: Scores, offsets: Tensor, classes: Tensor) -> Tensor:
     """Queries near a row, whose products spread by 1.5 to 4 nats, as trained models' do."""
     table, generator = scores.table, torch.Generator().manual_seed(0)
-    scale = (
-        (table.transform or PLAIN).scale if scores.learned_scale is None else scores.learned_scale
-    )
+    learned = scores.learned_scale
+    scale = (table.transform or PLAIN).scale if learned is None else learned
     pool = classes[torch.randint(len(classes), (SPAN,), generator=generator, device="cpu")]
     rows = widen(table.weight[pool.to(table.weight.device)]).cpu()
     rows, popularity = rows - rows.mean(0), offsets[pool].softmax(0)

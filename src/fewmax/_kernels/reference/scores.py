@@ -123,8 +123,10 @@ def paired_scores(
     transform = transform or PLAIN
     hidden, rows = transform.queries(hidden), transform.rows(rows)
     dtype = torch.promote_types(hidden.dtype, rows.dtype)
-    products = torch.bmm(rows.to(dtype), hidden.to(dtype).unsqueeze(2)).squeeze(2)
-    return transform.finish(widen(products), bias)
+    hidden, rows = hidden.to(dtype)[:, None], rows.to(dtype)
+    # On a CPU the second is several times as fast, but the rows' gradient comes out transposed.
+    products = torch.bmm(rows, hidden.mT) if rows.requires_grad else torch.bmm(hidden, rows.mT)
+    return transform.finish(widen(products.flatten(1)), bias)
 
 
 def gather_rows(

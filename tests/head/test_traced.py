@@ -80,8 +80,13 @@ def test_exact_methods_compile_to_one_graph(name):
 
 def test_exact_methods_export_with_a_dynamic_batch():
     model = Served("corrected").eval()
-    program = torch.export.export(model, batch(4), dynamic_shapes=dynamic_shapes()).module()
-    for inputs in map(batch, (1, 600)):
+    model.head.ignore_index = 2  # a class, which `exclude` then leaves out too
+    example, *batches = (
+        [part.where(part != -100, 2) if part.dtype == torch.long else part for part in batch(count)]
+        for count in (4, 1, 600)
+    )
+    program = torch.export.export(model, tuple(example), dynamic_shapes=dynamic_shapes()).module()
+    for inputs in batches:
         assert_same(program(*inputs), model(*inputs))
 
 

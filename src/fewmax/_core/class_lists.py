@@ -5,6 +5,7 @@ stay padded with NO_CLASS, as an (N, E) tensor, since dropping would synchronise
 """
 
 import dataclasses
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -28,7 +29,7 @@ def flatten_lists(
     name: str, lists: Tensor, hidden: Tensor, num_classes: int, ignore_index: int
 ) -> Lists:
     """The classes of the option `name`, checked, for each of the N examples."""
-    shape, count = hidden.shape[:-1], hidden.shape[:-1].numel()
+    shape, count = hidden.shape[:-1], math.prod(hidden.shape[:-1])  # `numel` fixes a dynamic size
     if isinstance(lists, Tensor) and lists.layout != torch.strided:
         ragged = _sparse_lists(name, lists, count, num_classes)
     else:

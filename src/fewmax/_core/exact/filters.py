@@ -1,5 +1,6 @@
 """The classes that `topk` and `rank` leave out: `exclude` and `allowed`, checked and applied."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -81,7 +82,7 @@ def make_filter(
     hidden = hidden.new_empty(1) if is_shared else hidden
     lists = flatten_lists("exclude", exclude, hidden, num_classes, ignore_index)
     if 0 <= ignore_index < num_classes:
-        shape = (hidden.shape[:-1].numel(), 1)
+        shape = (math.prod(hidden.shape[:-1]), 1)
         lists = extended(lists, hidden.new_full(shape, ignore_index, dtype=torch.long))
     if not is_shared:
         return Filter(mask=mask, lists=lists)

@@ -102,9 +102,10 @@ def histories() -> None:
 def one_query() -> None:
     """Microseconds, for a table so small that a call's checks count."""
     head, hidden, target = random_head(size=10_000), torch.randn(1, D), torch.tensor([7])
-    weight, bias = head.export()
+    (weight, bias), seen = head.export(), torch.randint(10_000, (1, 50))
     calls = {
         "topk": lambda: head.topk(hidden, 10),
+        "topk, 50 excluded": lambda: head.topk(hidden, 10, exclude=seen),
         "plain topk": lambda: torch.addmm(bias, hidden, weight.T).log_softmax(1).topk(10),
         "score": lambda: head.score(hidden, target),
         "plain score": lambda: (hidden * weight[target]).sum(1) + bias[target],
@@ -112,7 +113,7 @@ def one_query() -> None:
     tasks = {
         name: functools.partial(timeit.timeit, call, number=1000) for name, call in calls.items()
     }
-    print_table(list(tasks), [[f"{us:.0f}" for us in least_milliseconds(tasks, 5).values()]])
+    print_table(list(tasks), [[f"{us:.1f}" for us in least_milliseconds(tasks, 5).values()]])
 
 
 class Served(torch.nn.Module):

@@ -214,7 +214,7 @@ def check_sampler(head: HeadBase, sampler: Sampler | None, size: int) -> None:
 def estimates_cross_entropy(head: HeadBase) -> bool:
     """Whether the loss is the unchanged default, which does that on a screened draw."""
     loss: Any = head.loss
-    return loss is head.default_loss and not loss.z_penalty and loss.remove_hits is None
+    return head.loss is head.default_loss and not loss.z_penalty and loss.remove_hits is None
 
 
 def targets_for(sampler: Sampler, scores: Scores, target: Tensor) -> Tensor:

@@ -117,17 +117,18 @@ def topk(
         weight, bias = _linear_layer(head, hidden)
         if head.num_classes > MAX_TOPK_CLASSES or hidden.numel() != hidden.shape[-1]:
             return None
-        scores = few_products(hidden.view(1, -1), weight).view(-1)
+        scores = few_products(hidden.view(1, -1), weight)
         if bias is not None:
             scores += bias
         if exclude is not None:
-            if exclude.shape[:-1] != hidden.shape[:-1] or not exclude.dim():
+            ids = (listed := exclude.numpy())[listed != head.ignore_index]
+            fits = exclude.dtype is _LONG and exclude.shape[:-1] == hidden.shape[:-1]
+            if not (fits and exclude.dim() and ids.min(initial=0) >= 0):
                 return None
-            ids = exclude.numpy()
-            scores.scatter_(0, torch.from_numpy(ids[ids != head.ignore_index]), -math.inf)
+            scores.numpy()[0, ids] = -math.inf
             if 0 <= head.ignore_index < head.num_classes:
-                scores[head.ignore_index] = -math.inf
-        best, ids = scores.log_softmax(0).view(*hidden.shape[:-1], -1).topk(k)
-        return (best, ids) if math.isfinite(best.numpy().flat[-1]) else None
+                scores[0, head.ignore_index] = -math.inf
+        best, classes = scores.log_softmax(1).view(*hidden.shape[:-1], -1).topk(k)
+        return (best, classes) if math.isfinite(best.numpy().flat[-1]) else None
     except _REFUSALS:
         return None

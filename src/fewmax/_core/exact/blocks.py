@@ -29,12 +29,12 @@ class Block:
     backend: Backend
 
     def part(self, rows: slice | Tensor) -> "Block":
-        weight, bias, dropped, classes = (
+        bias, dropped, classes = (
             None if values is None else values[rows]
-            for values in (self.weight, self.bias, self.dropped, self.classes)
+            for values in (self.bias, self.dropped, self.classes)
         )
         classes = rows if classes is None and isinstance(rows, Tensor) else classes
-        return replace(self, weight=weight, bias=bias, dropped=dropped, classes=classes)
+        return replace(self, weight=self.weight[rows], bias=bias, dropped=dropped, classes=classes)
 
     def split(self, width: int) -> Iterator[tuple[int, "Block"]]:
         """Blocks of `width` rows, each with the number of its first."""

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from fewmax._checks import check_same_shapes, is_plain_array, refuse_second_derivatives
+from fewmax._checks import can_read, check_same_shapes, is_plain_array, refuse_second_derivatives
 from fewmax._core.exact.blocks import Block, score_type
 from fewmax._core.exact.filters import Filter
-from fewmax._kernels.reference.scores import PLAIN, without_autocast
+from fewmax._kernels.reference.scores import PLAIN, paired_scores, without_autocast
 
 # Examples and classes in a block. A CPU's block fits its cache; a GPU's keeps it busy.
 CPU_BLOCK = (512, 2048)
@@ -169,7 +169,9 @@ class Thresholds:
 def count_ahead(hidden: Tensor, table: Block, thresholds: Thresholds, left_out: Filter) -> Tensor:
     """How many other rows reach each threshold, (N, T). A NaN reaches every one."""
     rows, levels = thresholds.rows, thresholds.levels
-    (runs, width), counts = _layout(hidden, table), torch.zeros_like(rows)
+    # Each example's targets are set up once for each block, so many of them want wide blocks.
+    quarter = CPU_BLOCK[1] * min(4, rows.shape[1] // 12) if can_read(hidden) else 0
+    (runs, width), counts = _layout(hidden, table, quarter), torch.zeros_like(rows)
     blocks = _filtered(hidden, replace(table, link=_finite), left_out, runs, width)
     if levels.dtype == (dtype := score_type(hidden, table.weight)):
         for first, _, run, scores in blocks:
@@ -188,16 +190,26 @@ def count_ahead(hidden: Tensor, table: Block, thresholds: Thresholds, left_out: 
         near = table.backend.count_reaching(count, scores, columns, low, high)
         for examples, places in near.split(MAX_COMPARISONS // max(1, counts.shape[1]) + 1, 1):
             if len(places):  # these are scored again, in float64
-                distinct, inverse = places.unique(return_inverse=True)
-                chosen = block.part(distinct)
-                chosen.weight = chosen.weight.double()
-                precise = chosen.scores(hidden[part].double())[examples, inverse, None]
+                precise = _in_float64(hidden[part], block, examples, places)[:, None]
                 rough = scores[examples, places, None]
                 is_ahead = (rough >= low[examples]) & (rough < high[examples])
                 is_ahead &= precise >= levels[part][examples]
                 is_ahead &= columns[examples] != places[:, None]
                 count.index_add_(0, examples, is_ahead.long())
     return torch.empty_like(counts).scatter_(1, order, counts)
+
+
+def _in_float64(hidden: Tensor, block: Block, examples: Tensor, columns: Tensor) -> Tensor:
+    """The scores of some pairs. Where many rows tie, one product of matrices is quicker."""
+    if len(columns) > len(block.weight):
+        distinct, places = columns.unique(return_inverse=True)
+        block = block.part(distinct)
+        return replace(block, weight=block.weight.double()).scores(hidden.double())[
+            examples, places
+        ]
+    rows, bias = block.weight[columns, None].double(), block.bias
+    bias = None if bias is None else bias[columns, None]
+    return _finite(paired_scores(hidden[examples].double(), rows, bias, block.transform))[:, 0]
 
 
 def _finite(scores: Tensor) -> Tensor:

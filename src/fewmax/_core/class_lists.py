@@ -82,9 +82,10 @@ def extended(lists: Lists, more: Tensor) -> Lists:
     if isinstance(lists, Tensor):
         return torch.cat([more, lists], 1)
     numbers, width = np.arange(len(lists) + 1), more.shape[1]
-    examples = np.concatenate([numbers[:-1].repeat(width), lists.spread(numbers[:-1])])
-    order = examples.argsort(kind="stable")  # it merges two sorted runs in linear time
-    ids = np.concatenate([more.numpy(force=True).ravel(), lists.ids])[order]
+    ids = np.concatenate([more.numpy(force=True).ravel(), lists.ids])
+    if len(lists) > 1:
+        examples = np.concatenate([numbers[:-1].repeat(width), lists.spread(numbers[:-1])])
+        ids = ids[examples.argsort(kind="stable")]  # it merges two sorted runs in linear time
     bounds = lists.bounds + width * numbers
     return Ragged(ids=ids, bounds=bounds).where(ids != NO_CLASS)
 

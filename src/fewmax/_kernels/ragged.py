@@ -48,7 +48,11 @@ class Ragged:
 
     def sorted_keys(self) -> Ints:
         """`id << EXAMPLE_BITS | example` for each entry."""
-        return np.sort(self.ids << EXAMPLE_BITS | self.spread(np.arange(len(self))))
+        keys = self.ids << EXAMPLE_BITS
+        if len(self) > 1:
+            keys |= self.spread(np.arange(len(self)))
+        keys.sort()
+        return keys
 
 
 Lists = Tensor | Ragged

@@ -29,7 +29,7 @@ from benchmarks import related
 from benchmarks.common import describe_machine, print_table
 from fewmax import losses, samplers
 from fewmax._kernels import backends
-from fewmax.samplers.hard_negatives import NUM_SAMPLES, default_sampler, draw, upkeep
+from fewmax.samplers.hard_negatives import NUM_SAMPLES, clustered, default_sampler, upkeep
 
 DRAWS = {
     "full": "the full softmax",
@@ -90,7 +90,7 @@ def pool_share(head: fewmax.Head, hidden: Tensor, left_out: Tensor) -> str:
     if (tree := getattr(head.sampler, "_tree", None)) is None:
         return ""
     wanted, level = torch.ones(len(hidden), dtype=torch.bool), tree.levels[0]
-    members = level.members[tree.search(backends.select(hidden), hidden, wanted, draw.PROBES)]
+    members = level.members[tree.search(backends.select(hidden), hidden, wanted, clustered.PROBES)]
     shares = []
     for query, own, gone in zip(hidden, members.flatten(1).long(), left_out, strict=True):
         scores = F.linear(query, head.weight, head.bias).index_fill_(0, gone, -torch.inf)

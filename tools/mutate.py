@@ -81,13 +81,22 @@ FAULTS = {
         "lm/scoring/numpy_scorer.py", "i, f, g, o =", "f, i, g, o =", "lm_models"
     ),
     "clusters: the base draw also stands for the pool": Fault(
-        "samplers/hard_negatives/draw.py",
+        "samplers/hard_negatives/clustered.py",
         "with_removed(problem.candidates, is_covered)",
         "problem.candidates",
         "clusters",
     ),
+    "clusters: the wide draw also stands for the pool": Fault(
+        "samplers/hard_negatives/wide_draw.py", "strata.masses.mul_(is_kept)", "pass", "clusters"
+    ),
+    "clusters: the wide draw's classes lose the base's Q": Fault(
+        "samplers/hard_negatives/wide_draw.py", " / len(draws)", "", "clusters"
+    ),
     "clusters: a missed target is pulled up in full": Fault(
-        "samplers/hard_negatives/draw.py", "damps_missed=True", "damps_missed=False", "clusters"
+        "samplers/hard_negatives/clustered.py",
+        "damps_missed=True",
+        "damps_missed=False",
+        "clusters",
     ),
     "clusters: the target replaces none of their candidates": Fault(
         "_core/loss/own_candidates.py",

@@ -11,7 +11,7 @@ import fewmax
 from fewmax import losses, samplers
 from fewmax.functional import sampled_loss, two_tower_loss
 from fewmax.samplers import HardNegatives
-from fewmax.samplers.hard_negatives import cluster_tree, draw
+from fewmax.samplers.hard_negatives import cluster_tree, clustered
 from fewmax.samplers.hard_negatives import sampler as hard_negatives
 
 D, V, SIZE = 24, 2400, 8
@@ -21,7 +21,7 @@ SLOTS = "head.sampler.cluster_slots"
 @pytest.fixture(autouse=True)
 def _small_tables_have_clusters(monkeypatch):
     monkeypatch.setattr(hard_negatives, "MIN_CLUSTERED", 1)
-    monkeypatch.setattr(draw, "PROBES", 3)
+    monkeypatch.setattr(clustered, "PROBES", 3)
 
 
 def fitted(base=None, classes=V, **options):
@@ -65,8 +65,10 @@ def test_each_class_is_drawn_as_often_as_its_q_says(per_example):
 
 
 @pytest.mark.parametrize("kind", ["stratified", "independent"])
-def test_the_base_draw_and_the_clusters_estimate_z_without_bias(backend, kind):
-    base = samplers.Unigram(torch.rand(V) + 0.5, 400, draw=kind)
+@pytest.mark.parametrize("per_example", [False, True])
+def test_the_base_draw_and_the_clusters_estimate_z_without_bias(backend, kind, per_example):
+    """A shared draw is screened too, and most of its classes come several times."""
+    base = samplers.Unigram(torch.rand(V) + 0.5, 400, draw=kind, per_example=per_example)
     head, hidden, target = fitted(base, reduction="none", backend=backend, scale=0.3)
     exclude, head.sampler.training = (target[:, None] + torch.arange(1, 900, 3)) % V, False
     with torch.no_grad():
@@ -76,8 +78,30 @@ def test_the_base_draw_and_the_clusters_estimate_z_without_bias(backend, kind):
     assert abs(ratios.mean() - 1) < 0.01
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"cosine": True, "scale": 6.0}, {"softcap": 4.0}], ids=repr
+)
+def test_the_default_losss_mean_gradient_is_the_cross_entropys(backend, options):
+    head, hidden, target = fitted(samplers.Unigram(torch.rand(V) + 0.5, 1024), **options)
+    head.retire_(retired := torch.arange(0, V, SIZE))
+    hidden, target, head.backend = 0.5 * hidden, target | 1, backend
+    head.sampler.num_hard, head.sampler.training, repeats = 32, False, 60
+    (exact,) = torch.autograd.grad(
+        -head.log_prob(hidden).gather(1, target[:, None]).mean(), head.bias
+    )
+    for _ in range(repeats):
+        (head(hidden, target) / repeats).backward()
+    pushes = [
+        (grad + target.bincount(minlength=V) / 50).view(-1, SIZE)
+        for grad in (head.bias.grad, exact)
+    ]
+    assert (pushes[0].sum(1) - pushes[1].sum(1)).abs().sum() < 0.06
+    assert not head.bias.grad[retired].any()
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("draw", ["stratified", "independent"])
-@pytest.mark.parametrize(("loss", "k", "m"), [(losses.SampledSoftmax(), 4, 2), (None, 32, 8)])
+@pytest.mark.parametrize(("loss", "k", "m"), [(losses.SampledSoftmax(), 4, 2), (None, 4, 8)])
 def test_a_softmax_loss_rests_at_the_true_distribution(loss, k, m, draw):
     """The default's target replaces no candidate, so it is consistent only up to 1 / k."""
     head, hidden, _ = fitted(samplers.Unigram(torch.rand(V) + 0.5, k, draw=draw), loss=loss)
@@ -86,7 +110,7 @@ def test_a_softmax_loss_rests_at_the_true_distribution(loss, k, m, draw):
     p = head.log_prob(hidden[0]).detach().exp()
     head(hidden, p.multinomial(200, True))
     head.sampler.eval()
-    for _ in range(repeats := 150):
+    for _ in range(repeats := 600):  # a batch shares its few draws, which are the noise
         head(hidden, p.multinomial(200, True)).backward()
     order = p.argsort()
     thirds = (3 * p[order].cumsum(0)).long().clamp(max=2)
@@ -114,9 +138,9 @@ def test_no_draw_depends_on_the_target(kind):
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
-def test_the_last_batchs_targets_move_to_their_new_clusters_at_once():
+def test_the_targets_that_the_last_pools_missed_move_to_their_new_clusters_at_once():
     head, hidden, target = fitted()
-    head(hidden, target)
+    head(-hidden, target)
     level = head.sampler._tree.levels[0]
     before = level.node_of(target)
     head.weight.data[target] *= -1
@@ -197,7 +221,6 @@ class Tied(nn.Module):
         return self
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 @pytest.mark.parametrize("loss", [None, losses.SampledSoftmax(), losses.NCE()], ids=repr)
 def test_it_learns_what_a_small_shared_draw_misses(loss):

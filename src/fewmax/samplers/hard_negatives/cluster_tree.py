@@ -1,8 +1,8 @@
 """Coarse spherical k-means clusters of a table's rows, refreshed a few rows at a time.
 
-Past a few thousand clusters, their centroids are clustered in turn. Every shape is fixed and
-nothing synchronises with a GPU. A refresh draws nothing, so ranks that give it the same vectors
-keep the same tree.
+A search of all centroids finds the most, so only past a million classes are the centroids
+clustered in turn. Nothing synchronises with a GPU. A refresh draws nothing, so ranks that give it
+the same vectors keep the same tree.
 """
 
 import math
@@ -23,13 +23,13 @@ from fewmax._kernels.reference.scores import unit_length
 from fewmax._kernels.strata import NONE, Pool
 
 # A saved state is read by the layout that the next two lines give.
-CLUSTER_SIZE, BRANCHING, MOST_AT_TOP = 80, 32, 4096
+CLUSTER_SIZE, BRANCHING, MOST_AT_TOP = 80, 16, 16_384
 SPARE_ROOM, WIDTH = 1.5, 16  # a node has room for whole rows of a pool of this width
 BEAM, CHOICES = 8, 4
-TOP_WIDTH = 64
+TOP_WIDTH = 32
 SHARPNESS = 2000.0  # cosines times this leave the scan's draws no choice but the best
-RECENTRINGS = 16  # of each node in a sweep, since a cluster's rows move together
-RECENT = 4096  # targets whose rows are refreshed early, since they have just moved the most
+ITEMS_A_RECENTRING = 3  # far fewer than a node has, since a cluster's rows move together
+RECENT = 4096  # targets, of which those that a pool missed are refreshed early
 GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
 # The keys of a tree's state, and the number of dimensions of each tensor.
 STATE_KEYS = {
@@ -140,7 +140,7 @@ class ClusterTree:
 
     Attributes:
         progress: the number of classes whose turn for a refresh has come.
-        recent: the last RECENT targets, padded with NONE.
+        recent: the last RECENT targets, with NONE for padding and for those that a pool held.
     """
 
     def __init__(self, levels: list[Level], progress: Tensor, recent: Tensor) -> None:
@@ -216,9 +216,10 @@ class ClusterTree:
         for index, level in enumerate(self.levels):
             vectors = Vectors.rows_of(self.levels[index - 1].centroids) if index else rows
             items = in_turn(start, count, len(level.slots) - 1)
-            share = math.ceil(RECENTRINGS * len(items) / level.size)
-            nodes = in_turn(RECENTRINGS * start // level.size, share, len(level.centroids))
+            share = math.ceil(len(items) / ITEMS_A_RECENTRING)
+            nodes = in_turn(start // ITEMS_A_RECENTRING, share, len(level.centroids))
             items = items if index else _without_repeats(torch.cat([items, urgent]))
+            items = items[items != NONE] if can_read(items) else items
             queries = vectors.of(items)
             level.recentre(nodes, vectors, queries)
             belongs = queries.any(1)

@@ -13,8 +13,9 @@ from fewmax._kernels import backends
 from fewmax._kernels.problem import Factors
 from fewmax._kernels.ragged import Lists
 from fewmax._kernels.reference.scores import PLAIN, ScoreTransform, without_autocast
-from fewmax._kernels.strata import NONE, Pool
+from fewmax._kernels.strata import NONE, Chosen, Pool, Strata
 from fewmax.samplers.hard_negatives.cluster_tree import WIDTH, Level
+from fewmax.samplers.hard_negatives.wide_draw import WideDraw
 
 TABLE_WIDTH = 256  # strata
 
@@ -90,7 +91,10 @@ def _from_rows(
     pool = Pool(width=TABLE_WIDTH, visits=visits, skipped=skipped, probes=targets, retired=retired)
     strata = (targets % TABLE_WIDTH).where(targets != NONE, NONE) if targets.numel() else targets
     factors = Factors(hidden=hidden, weight=weight, bias=bias, transform=transform)
-    drawn = _screen(factors, pool, strata, count, seed, backend)
+    kernels = backends.select(hidden, backend)
+    with without_autocast(seed.device):
+        found, probed = kernels.scan(factors, pool, seed)
+        drawn = _drawn(kernels.choose(found, count, strata, seed), strata, probed)
     return drawn.ids, drawn.log_q, drawn.groups, drawn.target_log_q
 
 
@@ -117,15 +121,16 @@ def _(
 
 
 def from_clusters(
-    scores: Scores, request: Request, clusters: Level, count: int, seed: Tensor
+    scores: Scores,
+    request: Request,
+    clusters: Level,
+    wide: WideDraw | None,
+    count: int,
+    seed: Tensor,
 ) -> Drawn:
-    """The pool is the example's clusters."""
-    table, visits, targets, members = (
-        scores.table,
-        request.visits,
-        request.targets,
-        clusters.members,
-    )
+    """The pool is the example's clusters, and the classes of `wide` that lie outside them."""
+    table, visits, targets = scores.table, request.visits, request.targets
+    members, backend = clusters.members, backends.select(request.hidden, scores.backend)
     if table.num_shards > 1:  # only the visited clusters are read
         visited, members = visits.clamp(min=0).unique(), torch.empty_like(members)
         members[visited] = table.rows_of(clusters.members[visited].long()).int()
@@ -144,17 +149,21 @@ def from_clusters(
     factors = Factors(
         hidden=request.hidden, weight=table.weight, bias=table.bias, transform=table.transform
     )
-    return _with_classes(table, _screen(factors, pool, strata, count, seed, scores.backend))
+    found, probed = backend.scan(factors, pool, seed)
+    if wide is not None:
+        rest = wide.scan(
+            backend, table, request.hidden, request.skipped, clusters, visits, seed ^ 1
+        )
+        found = Strata(
+            **{key: torch.cat([own, vars(rest)[key]], 1) for key, own in vars(found).items()}
+        )
+    chosen = backend.choose(found, count, strata, seed)
+    chosen = chosen if wide is None else wide.as_rows(table, chosen)
+    return _with_classes(table, _drawn(chosen, strata, probed))
 
 
-def _screen(
-    factors: Factors, pool: Pool, strata: Tensor, count: int, seed: Tensor, name: str
-) -> Drawn:
-    """`strata` are those of the pool's probes."""
-    backend = backends.select(factors.hidden, name)
-    with without_autocast(seed.device):
-        winners, probed = backend.scan(factors, pool, seed)
-        chosen = backend.choose(winners, count, strata, seed)
+def _drawn(chosen: Chosen, strata: Tensor, probed: Tensor) -> Drawn:
+    """`strata` are those of the pool's probes, and `probed` their log û."""
     groups, target_log_q = chosen.groups, chosen.log_scales
     if strata.numel():
         # A masked target has û = 0. Any finite Q then leaves its loss as large as its score is low.

@@ -1,6 +1,7 @@
 """A sampler that draws, for each example, from what the model itself predicts."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from fewmax._legacy.pickles import OLD_CLUSTER_KEYS, upgraded_hard_negatives
 from fewmax.candidates import Candidates
 from fewmax.samplers.base import LOCK, Sampler, checked_ids, random_integers
 from fewmax.samplers.hard_negatives.cluster_tree import STATE_KEYS, ClusterTree, is_whole_state
+from fewmax.samplers.hard_negatives.clustered import Clusters
 from fewmax.samplers.hard_negatives.draw import ScreenedDraw
 from fewmax.samplers.hard_negatives.routes import scans_clusters
 from fewmax.samplers.online import Online
@@ -32,15 +34,15 @@ class HardNegatives(Sampler):
     the loss is taken exactly on them. Q is exact, so sampled softmax and NCE stay consistent.
 
     The pool is every class, where that is affordable. For a larger table it is the clusters of rows
-    that are nearest to the example, and the draw of `base` stands for all other classes. Each loss
+    that are nearest to the example, and draws of `base` stand for all other classes. Each loss
     in train mode then moves a few rows among the clusters, which are part of the `state_dict`.
 
     A head without a sampler is screened too. Pass this one to give it counts.
 
     Args:
         base: any other sampler. `num_samples`, `log_q` and a head's first bias are its own.
-        num_hard: the negatives of each example. The default is 32, or 16 with clusters, or every
-            class where that is cheaper than screening.
+        num_hard: the negatives of each example. The default is 32, or every class where that is
+            cheaper than screening.
 
     Example:
         >>> sampler = samplers.HardNegatives(samplers.Unigram(counts, 1024))
@@ -73,7 +75,11 @@ class HardNegatives(Sampler):
             drawn = self.base(target, hidden=hidden, generator=generator)
         else:  # a checkpointed function runs again, and the base must not learn twice
             drawn = self.base.draw_before_update(target.long(), hidden, generator)
-        tree_for = self._tree_for if self._has_clusters else None
+        clusters = None
+        if self._has_clusters:
+            few = target if self.reads_targets else target.flatten()[:1]  # their Q is not needed
+            redraw = partial(self.base.draw_before_update, few.long(), hidden, generator)
+            clusters = Clusters(tree_for=self._tree_for, redraw=redraw, sampler=self)
         return ScreenedDraw(
             ids=drawn.ids,
             log_q=drawn.log_q,
@@ -81,7 +87,7 @@ class HardNegatives(Sampler):
             replaces=drawn.replaces,
             removed=drawn.removed,
             sampler=self,
-            tree_for=tree_for,
+            clusters=clusters,
             generator=generator,
         )
 
@@ -102,7 +108,7 @@ class HardNegatives(Sampler):
             log_q=nothing,
             target_log_q=nothing.new_empty(()).expand(target.shape),
             sampler=self,
-            tree_for=None,
+            clusters=None,
             generator=generator,
         )
 

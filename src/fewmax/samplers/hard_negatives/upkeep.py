@@ -19,7 +19,7 @@ from fewmax.samplers.hard_negatives.cluster_tree import (
 )
 
 MIN_TURNS, MAX_CLASSES_A_TURN = 16, 16_384  # a sweep over all classes is taken in turns
-FIRST_SWEEPS, MOST_FIRST_FITTED = 3, 1 << 22  # the rest of a larger table joins during training
+MOST_FIRST_FITTED = 1 << 22  # the rest of a larger table joins during training
 CENTRE_ROWS = 256
 
 
@@ -35,17 +35,17 @@ def fit_clusters(tree: ClusterTree, table: Table, backend: Backend, classes: int
 
 def fit_if_new(tree: ClusterTree, table: Table, backend: Backend) -> None:
     if tree.is_new():
-        classes = min(FIRST_SWEEPS * table.num_classes, MOST_FIRST_FITTED)
-        fit_clusters(tree, table, backend, classes)
+        fit_clusters(tree, table, backend, min(table.num_classes, MOST_FIRST_FITTED))
 
 
 def take_step(tree: ClusterTree, table: Table, backend: Backend, targets: Tensor) -> None:
-    """Refresh the last batch's targets, and half as many classes in turn.
+    """Refresh the targets that the last batch's pools missed, and some classes in turn.
 
-    So the work follows the batch, as the table's change does, and does not grow with V.
+    `targets` has NONE for those that were found. The work follows the batch, as the table's change
+    does, and does not grow with V.
     """
     if count := min(len(targets), RECENT):
-        tree.refresh(backend, _centred_rows(table), math.ceil(count / 2), tree.recent[-count:])
+        tree.refresh(backend, _centred_rows(table), math.ceil(count / 4), tree.recent[-count:])
         tree.recent.copy_(torch.cat([tree.recent, targets])[-RECENT:])
 
 

@@ -204,7 +204,7 @@ def scan_blocks(
                     slot = positions.skipped[e] - origin
                     if np.uint64(slot) < np.uint64(len(own)):
                         own[slot] = -np.inf
-                prepare(states[i], hash32(hash32(seed >> 32 ^ visits[top + i]) + u32(seed)), True)
+                prepare(states[i], hash32(hash32(seed >> 32 ^ ~visits[top + i]) + u32(seed)), True)
             add_run(scores, depth, states, f32(0))
             for i in range(height):
                 unit = f32(LOG_UNIT) + nan_if_broken + spoilt[i]

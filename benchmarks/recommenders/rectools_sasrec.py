@@ -2,25 +2,24 @@
 
 OMP_NUM_THREADS=1 python -m benchmarks.recommenders.rectools_sasrec Beauty.txt
 
-Each user's last item is the test. The two models differ only in their training loss.
+Each user's last item is the test. The two models differ only in their training loss. A time is
+that of one call of `fit`, since `fit_partial` prepares the data anew at each call.
 """
 
-import argparse
 import re
 import time
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import torch
 from rectools.dataset import Dataset
 from rectools.models import SASRecModel
 from rectools.models.nn.transformers.lightning import TransformerLightningModule
 
-from benchmarks.common import ROOT, describe_machine, spare_peers_page_faults
+from benchmarks.common import ROOT, spare_peers_page_faults
+from benchmarks.recommenders.protocol import Figures, new_parser, report
 from examples.sasrec import read_users
 
-SETTINGS = {"n_factors": 64, "n_heads": 1, "session_max_len": 20, "lr": 0.005}
+SETTINGS = {"n_factors": 128, "n_blocks": 1, "n_heads": 1, "session_max_len": 20, "lr": 0.002}
 
 
 def recipe() -> type:
@@ -30,13 +29,13 @@ def recipe() -> type:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("file", type=Path)
-    parser.add_argument("--epochs", type=int, default=2, help="fewmax takes twice as many")
+    parser = new_parser(__doc__, epochs=3)
+    parser.add_argument("--softmax", action="store_true", help="RecTools' own loss")
     options = parser.parse_args()
     spare_peers_page_faults()
-    print(describe_machine())
-    users = [items.tolist() for items in read_users(options.file)]
+    users = [
+        items.tolist()[: -1 if options.validate else None] for items in read_users(options.data)
+    ]
     rows = [
         (user, item, 1.0, place)
         for user, items in enumerate(users)
@@ -45,18 +44,18 @@ def main() -> None:
     columns = ["user_id", "item_id", "weight", "datetime"]
     dataset = Dataset.construct(pd.DataFrame(rows, columns=columns))
     last = np.array([items[-1] for items in users])
-    runs = {"fewmax": (recipe(), 2), "softmax": (TransformerLightningModule, 1)}
-    for name, (module, factor) in runs.items():
-        torch.manual_seed(0)
-        model, seconds = SASRecModel(lightning_module_type=module, **SETTINGS), 0.0
-        for epoch in range(1, factor * options.epochs + 1):
-            start = time.process_time()
-            model.fit_partial(dataset, 1, 1)
-            seconds += time.process_time() - start
-            best = model.recommend(np.arange(len(users)), dataset, k=10, filter_viewed=True)
-            ranks = best["rank"][best["item_id"] == last[best["user_id"]]]
-            ndcg = (1 / np.log2(ranks + 1)).sum() / len(users)
-            print(f"{name}, epoch {epoch}: NDCG@10 {ndcg:.4f} in {seconds:.0f} s", flush=True)
+    module = TransformerLightningModule if options.softmax else recipe()
+
+    def run() -> Figures:
+        model = SASRecModel(lightning_module_type=module, epochs=options.epochs, **SETTINGS)
+        start = time.process_time()
+        model.fit(dataset)
+        seconds = time.process_time() - start
+        best = model.recommend(np.arange(len(users)), dataset, k=10, filter_viewed=True)
+        ranks = best["rank"][best["item_id"] == last[best["user_id"]]]
+        return {"NDCG@10": (1 / np.log2(ranks + 1)).sum() / len(users), "seconds": seconds}
+
+    report(run, options.seeds)
 
 
 if __name__ == "__main__":

@@ -145,7 +145,8 @@ class Head(HeadBase):
         """A head tied to `embedding`: it shares the weight, and leaves its values alone.
 
         `sparse` defaults to the embedding's, and the gradient is sparse if both uses are.
-        `ignore_index` defaults to its `padding_idx`, whose row still learns when it is drawn.
+        `ignore_index` defaults to its `padding_idx`. Screening never draws that row, but it learns
+        under a plain sampler or an exact loss.
         An embedding whose rows are not its weight's, as under LoRA or `max_norm`, is refused.
         """
         tying.check_embedding(embedding)

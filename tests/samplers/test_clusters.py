@@ -189,6 +189,23 @@ def test_the_split_loss_is_the_formula_on_the_joined_list(loss, lists):
     torch.testing.assert_close(*found, rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.parametrize("loss", [None, losses.SampledSoftmax()], ids=repr)
+@pytest.mark.parametrize("min_clustered", [1, V + 1], ids=["clusters", "scan"])
+@pytest.mark.parametrize("exclude", [None, torch.tensor([[7, 3]])], ids=["all", "exclude"])
+def test_a_tied_embeddings_padding_is_drawn_only_if_it_may_be_a_target(
+    loss, min_clustered, exclude
+):
+    items, has_grad = nn.Embedding(V, D, padding_idx=3), []
+    for options in ({}, {"ignore_index": -100}):
+        sampler = HardNegatives(samplers.Uniform(V, V), num_hard=6)
+        head = fewmax.Head.from_embedding(items, bias=True, sampler=sampler, loss=loss, **options)
+        sampler.min_clustered, head.bias.data[3] = min_clustered, 9
+        left_out = exclude if exclude is None or not options else exclude[:, :1]
+        value = head(0.1 * torch.randn(50, D), torch.randint(4, V, (50,)), exclude=left_out)
+        has_grad.append(bool(torch.autograd.grad(value, items.weight)[0][3].any()))
+    assert has_grad == [False, True]
+
+
 def assert_slots_and_members_agree(sampler):
     for level in sampler._tree.levels:
         members, placed = level.members.flatten(), (level.slots >= 0).nonzero()[:, 0]

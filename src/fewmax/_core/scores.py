@@ -25,6 +25,7 @@ class Scores:
         table: the rows and the bias, with the transform and the retired classes.
         loss: gives the link, the correction and a fixed log Z.
         noise: the sampler whose log Q the loss leaves out of the scores, or None.
+        ignores_padding: the row of `ignore_index` is the padding of a tied embedding.
         learned_scale: multiplies the query, so that autograd gives it its gradient.
         unit_queries: `hidden` is scaled to length 1 here, and not by the transform.
     """
@@ -33,6 +34,7 @@ class Scores:
     loss: Loss
     backend: str = "auto"
     ignore_index: int = -100
+    ignores_padding: bool = False
     noise: Any = None
     log_z_weight: Tensor | None = None
     log_z_bias: Tensor | None = None

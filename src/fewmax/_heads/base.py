@@ -160,11 +160,13 @@ class HeadBase(nn.Module):
             if flags.device != table.weight.device:
                 flags = self.retired_flags = moved_flags(flags, lambda t: t.to(table.weight.device))
             table.retired, table.num_retired = flags, self.num_retired
+        paddings = [getattr(tie.layer, "padding_idx", None) for tie in self.ties]
         return Scores(
             table=table,
             loss=self.loss,
             backend=self.backend,
             ignore_index=self.ignore_index,
+            ignores_padding=self.ignore_index in paddings,
             noise=sampler if self.loss.omits_log_q else None,
             log_z_weight=self.log_z_weight,
             log_z_bias=self.log_z_bias,

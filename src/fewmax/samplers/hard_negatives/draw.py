@@ -9,6 +9,7 @@ from fewmax._checks import check_range
 from fewmax._core.catalogue.retired import is_retired
 from fewmax._core.class_lists import (
     as_lists,
+    extended,
     find_excluded,
     without_targets,
 )
@@ -61,6 +62,12 @@ def _screened(problem: Problem, draw: ScreenedDraw, scores: Scores, lists: Class
         lists = ClassLists(included=None, excluded=lists.excluded)
         return with_lists(_every_class(problem, table), table.retired, lists)
     problem = replace(problem, is_screened=True)
+    if scores.ignores_padding:
+        # One draw would give this row a whole step of Adam, and every padded input would change.
+        row = problem.target.new_full((len(hidden), 1), problem.ignore_index)
+        lists = replace(
+            lists, excluded=row if lists.excluded is None else extended(lists.excluded, row)
+        )
     if lists.excluded is not None and not is_estimate(problem):
         lists = replace(lists, excluded=without_targets(lists.excluded, problem.target))
     if problem.label_smoothing > 0:

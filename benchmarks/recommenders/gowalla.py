@@ -1,10 +1,10 @@
 """Matrix factorisation of Gowalla's check-ins, as the PSL paper split them.
 
-OMP_NUM_THREADS=1 python -m benchmarks.recommenders.gowalla FOLDER [--refit] [--dot] [--als]
+OMP_NUM_THREADS=1 python -m benchmarks.recommenders.gowalla FOLDER [--als]
 
 The folder has train.txt and test.txt, with `user item item …` on each line. As in the
-paper's code, a tenth of each user's training items is the validation. Without --refit the model
-never sees those, and they stay among the candidates in the test.
+paper's code, a tenth of each user's training items is the validation. The model never sees those,
+and they stay among the candidates in the test.
 """
 
 import time
@@ -17,7 +17,10 @@ from torch.nn.utils.rnn import pad_sequence
 import fewmax
 from benchmarks.recommenders.protocol import Figures, new_parser, read_split, report, set_rate
 
-DIM, SCALE, RATE, BATCH, LIST_LENGTH, K, PADDING = 64, 8.5, 0.05, 1024, 16, 20, -100
+DIM, K, PADDING = 64, 20, -100
+SCALE, RATE, WEIGHT_DECAY, BATCH, LIST_LENGTH, NUM_EXCLUDED = 8.5, 0.02, 0.1, 1024, 16, 64
+USER_EXPONENT = -0.4  # the metrics count each user once, so a busy user's check-ins weigh less
+BIAS_FACTOR = 0.8  # popularity counts a little less in ranking than in training
 
 
 def read_pairs(folder: Path, name: str) -> Tensor:
@@ -43,27 +46,28 @@ def random_lists(pairs: Tensor) -> tuple[Tensor, Tensor]:
     return lists, torch.repeat_interleave(num_lists)
 
 
-def factorise(
-    pairs: Tensor, shape: list[int], epochs: int, cosine: bool
-) -> tuple[Tensor, fewmax.Head]:
+def factorise(pairs: Tensor, shape: list[int], epochs: int) -> tuple[Tensor, fewmax.Head]:
     """An example is a user with a list of targets, which share one scan of the items."""
     users = nn.Embedding(shape[0], DIM, sparse=True)
-    head = fewmax.Head(DIM, shape[1], cosine=cosine, scale=SCALE if cosine else 1.0, sparse=True)
+    head = fewmax.Head(DIM, shape[1], cosine=True, scale=SCALE, sparse=True)
     for table in (users, head):
         nn.init.normal_(table.weight, std=0.1)
-    optimizer = fewmax.optim.AdamW([users.weight, *head.parameters()], RATE, weight_decay=0)
+    optimizer = fewmax.optim.AdamW(
+        [users.weight, *head.parameters()], RATE, weight_decay=WEIGHT_DECAY
+    )
     pairs, _, sizes = shuffle_by_user(pairs)
-    histories = pad_sequence(pairs[:, 1].split(sizes.tolist()), True, PADDING)
+    histories = pad_sequence(pairs[:, 1].split(sizes.tolist()), True, PADDING)[:, :NUM_EXCLUDED]
     for epoch in range(epochs):
         lists, owners = random_lists(pairs)
         batches = torch.randperm(len(lists)).split(BATCH)
         for step, batch in enumerate(batches):
             set_rate(optimizer, (epoch + step / len(batches)) / epochs)
             user, target = owners[batch], lists[batch]
-            weights, seen = (target != PADDING).sum(1), histories[user, : sizes[user].max()]
+            weights = (target != PADDING).sum(1) * sizes[user] ** USER_EXPONENT
             optimizer.zero_grad()
-            head(users(user), target, weights=weights, exclude=seen).backward()
+            head(users(user), target, weights=weights, exclude=histories[user]).backward()
             optimizer.step()
+    head.bias.detach().mul_(BIAS_FACTOR)
     return users.weight, head
 
 
@@ -95,28 +99,24 @@ def evaluate(users: Tensor, head: fewmax.Head, known: Tensor, held_out: Tensor) 
 
 
 def main() -> None:
-    parser = new_parser(__doc__, epochs=14)
-    parser.add_argument("--refit", action="store_true", help="train on the validation items too")
-    parser.add_argument("--dot", action="store_true", help="dot products, and not cosines")
+    parser = new_parser(__doc__, epochs=40)
     parser.add_argument("--als", action="store_true", help="run implicit's ALS, and not fewmax")
     parser.add_argument("--alpha", type=float, default=30, help="ALS's weight of a check-in")
     parser.add_argument("--regularization", type=float, default=30, help="of ALS")
     options = parser.parse_args()
-    if options.refit and options.validate:
-        parser.error("--refit leaves nothing to validate on")
     pairs, test = read_pairs(options.data, "train"), read_pairs(options.data, "test")
     shape = (torch.cat([pairs, test]).amax(0) + 1).tolist()
     torch.manual_seed(0)
     pairs, places, sizes = shuffle_by_user(pairs)
     is_trained = places >= (sizes // 10).clamp(min=1)[pairs[:, 0]]
-    training, validation = pairs if options.refit else pairs[is_trained], pairs[~is_trained]
+    training, validation = pairs[is_trained], pairs[~is_trained]
 
     def run() -> Figures:
         start = time.process_time()
         if options.als:
             model = als(training, shape, options.alpha, options.regularization)
         else:
-            model = factorise(training, shape, options.epochs, not options.dot)
+            model = factorise(training, shape, options.epochs)
         seconds = {"seconds": time.process_time() - start}
         return evaluate(*model, training, validation if options.validate else test) | seconds
 

@@ -7,7 +7,8 @@
 
 A run of `quality` is one of DRAWS, or k for a plain draw. `bare-` in front takes no counts, and
 `nce-` that loss. Name a run again for another seed. The runs take turns, so that drift slows them
-all alike.
+all alike. `--full PERPLEXITY NDCG` gives the results of an earlier whole run of `full`, which then
+takes only one step in each turn, for its time.
 """
 
 import argparse
@@ -36,7 +37,7 @@ DRAWS = {
     "scan": "screening every class",
     "clusters": "screening with clusters",
 }
-TURN = 20  # steps
+TURN = 30  # steps
 Results = list[tuple[str, float, float, float]]  # the run, seconds, perplexity and NDCG
 
 
@@ -68,13 +69,17 @@ def quality(arguments: argparse.Namespace) -> None:
         randoms.append(torch.get_rng_state())
     steps = related.EPOCHS * (len(data.train) // related.BATCH)
     runs = [related.timed_steps(model, data.train, steps=steps) for model in models]
-    for _, (index, run) in itertools.product(range(0, steps, TURN), enumerate(runs)):
+    for start, (index, run) in itertools.product(range(0, steps, TURN), enumerate(runs)):
         torch.set_rng_state(randoms[index])
-        seconds[index] += sum(itertools.islice(run, TURN))
+        if names[index] == "full" and arguments.full:
+            seconds[index] += next(run) * min(TURN, steps - start)
+        else:
+            seconds[index] += sum(itertools.islice(run, TURN))
         randoms[index] = torch.get_rng_state()
     results, rows = [], []
     for name, model, spent in zip(names, models, seconds, strict=True):
-        perplexity, ndcg = related.evaluate(model, data.held_out)
+        known = arguments.full if name == "full" else None
+        perplexity, ndcg = known or related.evaluate(model, data.held_out)
         results.append((name, spent, perplexity, ndcg))
         figures = [f"{perplexity:.1f}", f"{ndcg:.4f}", f"{spent:.0f}"]
         context = data.held_out[:200]
@@ -227,9 +232,7 @@ def _community_steps(size: int) -> tuple[Callable[[], float], Callable[[], str]]
     with torch.no_grad():
         head.weight.normal_(std=0.06).view(-1, 20, dim).add_(centres[:, None])
     table = head.scores_view().table
-    upkeep.fit_clusters(
-        head.sampler._tree_for(head.weight), table, backends.select(centres), 4 * size
-    )
+    upkeep.fit_clusters(head.sampler._tree_for(head.weight), table, backends.select(centres), size)
     optimizer = fewmax.optim.AdamW(head.parameters(), 1e-4)
 
     def examples(count: int) -> tuple[Tensor, Tensor]:
@@ -268,6 +271,7 @@ if __name__ == "__main__":
     part.add_argument("runs", nargs="+")
     part.add_argument("--min-count", type=int, default=5)
     part.add_argument("--seed", type=int, default=0)
+    part.add_argument("--full", type=float, nargs=2, metavar=("PERPLEXITY", "NDCG"))
     part.add_argument("--picture", type=Path)
     part = parts.add_parser("lstm")
     part.set_defaults(run=lstm)

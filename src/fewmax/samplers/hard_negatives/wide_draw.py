@@ -15,6 +15,7 @@ from fewmax._kernels.reference.backend import Backend
 from fewmax._kernels.reference.scores import PLAIN, widen
 from fewmax._kernels.strata import NONE, Chosen, Pool, Strata
 from fewmax.candidates import Candidates
+from fewmax.samplers.base import lookup
 from fewmax.samplers.hard_negatives.cluster_tree import Level
 
 WIDTH = 128  # strata
@@ -76,26 +77,30 @@ class WideDraw:
     def as_rows(self, table: Table, chosen: Chosen) -> Chosen:
         """With the rows of this draw's classes, and the Q of both steps."""
         places = (chosen.ids - (len(table.weight) - 1)).clamp(min=0)
-        rows = F.pad(table.rows_of(self.ids), (1, 0)).take(places).where(places > 0, chosen.ids)
-        return replace(
-            chosen, ids=rows, log_q=chosen.log_q + F.pad(self.log_q, (1, 0)).take(places)
+        rows, log_q = (
+            lookup(F.pad(each, (1, 0)), places) for each in (table.rows_of(self.ids), self.log_q)
         )
+        return replace(chosen, ids=rows.where(places > 0, chosen.ids), log_q=chosen.log_q + log_q)
 
     def _places(self, ids: Tensor) -> Tensor:
         places = torch.searchsorted(self.ids, ids.contiguous()).clamp(max=len(self.ids) - 1)
-        return places.where(self.ids[places] == ids, NONE)
+        return places.where(lookup(self.ids, places) == ids, NONE)
 
     def _factors(self, table: Table, hidden: Tensor) -> Factors:
         """A table of the drawn rows, whose scores are less log Q."""
         rows, transform = table.rows_of(self.ids), table.transform or PLAIN
         is_gone = (
-            rows == NONE if table.retired is None else (rows == NONE) | table.retired[self.ids]
+            rows == NONE
+            if table.retired is None
+            else (rows == NONE) | lookup(table.retired, self.ids)
         )
         rows = rows.clamp(min=0)
         weight = table.weight.index_select(0, rows)
         offsets = -self.log_q.to(widen(weight[:0]).dtype)
         if table.bias is not None:  # outside any cap, which only makes the scores rougher
-            offsets += widen(table.bias[rows]) * (transform.scale if transform.inner_bias else 1)
+            offsets += widen(lookup(table.bias, rows)) * (
+                transform.scale if transform.inner_bias else 1
+            )
         return Factors(
             hidden=hidden,
             weight=weight,

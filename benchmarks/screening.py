@@ -31,6 +31,7 @@ from benchmarks.common import describe_machine, print_table
 from fewmax import losses, samplers
 from fewmax._kernels import backends
 from fewmax.samplers.hard_negatives import NUM_SAMPLES, clustered, default_sampler, upkeep
+from fewmax.samplers.hard_negatives.sampler import MEMORY
 
 DRAWS = {
     "full": "the full softmax",
@@ -47,7 +48,7 @@ def new_model(data: related.Data, run: str) -> related.Model:
     if kind == "clusters":
         base = samplers.Unigram(counts, NUM_SAMPLES)
         sampler = samplers.HardNegatives(
-            samplers.Online(size, NUM_SAMPLES) if "bare" in words else base
+            samplers.Online(size, NUM_SAMPLES, memory=MEMORY) if "bare" in words else base
         )
     else:  # a stratified draw of every class is the fastest exact loss that takes `exclude`
         sampler = samplers.Unigram(counts, size if kind in DRAWS else int(kind))

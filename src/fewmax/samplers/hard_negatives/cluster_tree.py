@@ -219,7 +219,6 @@ class ClusterTree:
             share = math.ceil(len(items) / ITEMS_A_RECENTRING)
             nodes = in_turn(start // ITEMS_A_RECENTRING, share, len(level.centroids))
             items = items if index else _without_repeats(torch.cat([items, urgent]))
-            items = items[items != NONE] if can_read(items) else items
             queries = vectors.of(items)
             level.recentre(nodes, vectors, queries)
             belongs = queries.any(1)
@@ -239,6 +238,8 @@ def is_whole_state(state: dict[str, Tensor]) -> bool:
 
 
 def _without_repeats(items: Tensor) -> Tensor:
+    """In the same order. A GPU cannot drop them without synchronising, so they become NONE."""
+    items = items[items != NONE] if can_read(items) else items
     ordered, order = items.sort(stable=True)
     is_repeat = F.pad(ordered[1:] == ordered[:-1], (1, 0))
     return items.scatter(0, order, ordered.masked_fill(is_repeat, NONE))

@@ -18,7 +18,7 @@ from fewmax.candidates import Candidates
 from fewmax.samplers.base import lookup
 from fewmax.samplers.hard_negatives.cluster_tree import Level
 
-WIDTH = 128  # strata
+WIDTH = 64  # strata
 
 
 @dataclass(kw_only=True, eq=False)

@@ -99,7 +99,6 @@ def test_the_default_losss_mean_gradient_is_the_cross_entropys(backend, options)
     assert not head.bias.grad[retired].any()
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("draw", ["stratified", "independent"])
 @pytest.mark.parametrize(("loss", "k", "m"), [(losses.SampledSoftmax(), 4, 2), (None, 4, 8)])
 def test_a_softmax_loss_rests_at_the_true_distribution(loss, k, m, draw):

@@ -53,7 +53,8 @@ def with_rows(
 
 
 def _near_mean(sample: Tensor, noise: Tensor) -> Tensor:
-    spread, mean = torch.std_mean(sample, 0, correction=0)
+    mean = sample.mean(0)
+    spread = (sample - mean).square_().mean(0).sqrt()  # `std` is ten times as slow down columns
     return noise.mul_(NOISE * spread).add_(mean)
 
 

@@ -110,7 +110,8 @@ def _sum_of_steps(
 def _adagrad(update: Update, rows: Rows, weights: Tensor, grad: Tensor, shrink: Tensor) -> Tensor:
     state, group = update.state, update.group
     state["sum"][rows] = sums = state["sum"][rows] + _mean_squares(grad)
-    return shrink * weights - group["lr"] * grad / _per_row(sums.sqrt() + group["eps"], grad)
+    rates = -group["lr"] / (sums.sqrt() + group["eps"])
+    return (shrink * weights).addcmul_(grad, _per_row(rates, grad))
 
 
 def _row_adam(update: Update, rows: Rows, weights: Tensor, grad: Tensor, shrink: Tensor) -> Tensor:
@@ -120,11 +121,14 @@ def _row_adam(update: Update, rows: Rows, weights: Tensor, grad: Tensor, shrink:
     second = torch.exp(gap.to(second) * betas.log_beta2) * second
     state["row_avg_sq"][rows] = second = second + betas.one_less_beta2 * _mean_squares(grad)
     spread = (second / -torch.expm1(step.to(second) * betas.log_beta2)).sqrt()
-    return shrink * weights - group["lr"] * grad / _per_row(spread + group["eps"], grad)
+    rates = -group["lr"] / (spread + group["eps"])
+    return (shrink * weights).addcmul_(grad, _per_row(rates, grad))
 
 
 def _mean_squares(grad: Tensor) -> Tensor:
-    return grad.square() if grad.dim() < 2 else grad.square().flatten(1).mean(1)
+    if grad.dim() < 2:
+        return grad.square()
+    return grad.flatten(1).norm(dim=1).square() / math.prod(grad.shape[1:])  # it copies nothing
 
 
 def _per_row(values: Tensor, like: Tensor) -> Tensor:

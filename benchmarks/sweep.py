@@ -562,6 +562,7 @@ def main() -> None:
     parser.add_argument("words", nargs="*", metavar="WORD")
     words = parser.parse_args().words
     spare_peers_page_faults()
+    torch.ones(1 << 28)  # grows the heap now, or the first peers would pay for it
     warnings.simplefilter("ignore")
     print(describe_machine(), end="\n\n")
     named = [entry for entry in AREAS if entry[0].__name__ in words]

@@ -54,7 +54,7 @@ FAULTS = {
         "_core/exact/methods.py", "link(scores.corrected(values, ids))", "link(values)", "head"
     ),
     "definition: log Z's gradient ignores the upstream one": Fault(
-        "_core/exact/blockwise.py", ".mul_(upstream[examples, None])", "", "head"
+        "_core/exact/blockwise.py", "shares *= upstream[examples, :1]", "pass", "head"
     ),
     "definition: Adam's v does not decay when idle": Fault(
         "_kernels/reference/updates.py", "gap * betas.log_beta2", "0 * gap", "optim"

@@ -51,6 +51,21 @@ def test_the_default_sharded_head_estimates_the_cross_entropy(has_clusters, list
     assert (grads[0] - grads[1]).norm() < 0.06 * grads[1].norm()
 
 
+@pytest.mark.parametrize(
+    "options", [{"margin": 0.2, "label_smoothing": 0.1}, {"loss": losses.SampledLogistic()}]
+)
+def test_eval_mode_with_options_gives_the_loss_and_gradient_of_one_process(options):
+    whole, split = (kind(D, V, **options).to(DEVICE).eval() for kind in (fewmax.Head, ShardedHead))
+    split.load_state_dict(whole.state_dict())
+    torch.manual_seed(rank := dist.get_rank())
+    hidden = torch.randn(20, D).to(DEVICE).requires_grad_()
+    target = torch.randint(V, (20, 2 + rank)).to(DEVICE)
+    exclude = torch.randint(V, (20, 500)).to(DEVICE) if rank else None
+    values = [head(hidden, target, exclude=exclude) for head in (split, whole)]
+    torch.testing.assert_close(*values)
+    torch.testing.assert_close(*(torch.autograd.grad(value, hidden) for value in values))
+
+
 def test_a_learned_scale_gets_the_mean_gradient_of_all_ranks(tmp_path):
     whole, split = (
         kind(D, V, cosine=True, scale=torch.nn.Parameter(torch.tensor(5.0))).to(DEVICE)

@@ -294,3 +294,17 @@ def test_learning_samplers_exclusion_and_weights_never_synchronise(device, refus
     assert head.weight.grad[:10].any()
     assert not head.weight.grad[10:].any()
     assert best.sort().values.tolist() == [list(range(10))] * 5
+
+
+@pytest.mark.parametrize(
+    "options", [{"margin": 0.2, "label_smoothing": 0.1}, {"loss": losses.SampledLogistic()}]
+)
+def test_eval_mode_with_exclusions_never_synchronises(device, refusing_syncs, options):
+    exact = Head(8, V, dtype=torch.float64, **options).eval()
+    head = copy.deepcopy(exact).to(device, torch.float32)
+    hidden, target, exclude = torch.randn(5, 8), torch.randint(V, (5, 2)), torch.randint(V, (5, 9))
+    target[1] = -100
+    inputs = [tensor.to(device) for tensor in (hidden, target, exclude)]
+    with refusing_syncs():
+        found = head(*inputs[:2], exclude=inputs[2])
+    assert_near(found.cpu(), exact(hidden.double(), target, exclude=exclude))

@@ -62,10 +62,6 @@ class Table:
     def sum_of_shards(self, local: Tensor) -> Tensor:
         return local
 
-    def most_examples(self, count: int) -> int:
-        """The largest batch of any process that shares this table, given this one's."""
-        return count
-
     def whole(self) -> "Table | None":
         """A local table of every class, if this process can have one."""
         return self
@@ -93,9 +89,11 @@ class Table:
         """(N, V), with `offsets` in place of the bias."""
         return all_scores(hidden, self.weight, offsets, self.transform)
 
-    def log_partition(self, hidden: Tensor, block: Block) -> Tensor:
+    def sums(
+        self, hidden: Tensor, block: Block, left_out: Filter, terms: blockwise.Terms | None = None
+    ) -> Tensor:
         """`block` has this process's rows, here and below. A sharded table asks the others too."""
-        return blockwise.log_partition(hidden, block)
+        return blockwise.sums(hidden, block, left_out, terms)
 
     def topk(self, hidden: Tensor, block: Block, k: int, left_out: Filter) -> tuple[Tensor, ...]:
         return blockwise.topk(hidden, block, k, left_out)

@@ -11,7 +11,6 @@ from torch import Tensor
 from fewmax._core.class_lists import as_lists, without_excluded, without_targets
 from fewmax._core.loss.adaptive import PendingDraw
 from fewmax._core.loss.call import make_call
-from fewmax._core.loss.evaluation import SCORES_AT_ONCE, runs
 from fewmax._core.loss.full import full_loss
 from fewmax._core.loss.sampled import sampled_loss
 from fewmax._core.scores import Scores
@@ -21,6 +20,8 @@ from fewmax._kernels.reference.scores import widen, without_autocast
 from fewmax.diagnosis.results import Trial
 from fewmax.losses import FullLogistic, SampledLogistic, SampledLoss, SampledSoftmax, Softmax
 from fewmax.samplers import InBatch, Sampler
+
+SCORES_AT_ONCE, FEWEST_AT_ONCE = 1 << 24, 16
 
 
 class Batch:
@@ -63,9 +64,14 @@ class Batch:
         table.retired = None if original.retired is None else original.retired[: len(weight)]
         return replace(self.scores, table=table)
 
+    def _runs(self) -> list[slice]:
+        """Slices of the batch whose scores of every class fit in memory."""
+        step = max(FEWEST_AT_ONCE, SCORES_AT_ONCE // len(self.weight))
+        return [slice(start, start + step) for start in range(0, len(self.hidden), step)]
+
     def _exact_gradient(self) -> Tensor:
         scores, grads = self._scores_of(self.weight, self.offsets), []
-        for run in runs(len(self.hidden), scores.table):
+        for run in self._runs():
             part = self.call.part(run)
             with without_autocast(self.hidden.device):
                 loss = full_loss(scores, part, self.exact_loss).sum()
@@ -79,7 +85,7 @@ class Batch:
         Once such a class is drawn it outweighs all else, and so counts for too little on average.
         """
         log_q, missed, total = sampler.log_q(self.scores.table.row_classes()), 0.0, 0.0
-        for run in runs(len(self.hidden), self.scores.table):
+        for run in self._runs():
             part = self.call.part(run)
             log_p = self.scores.log_prob(part.hidden)
             if part.excluded is not None:

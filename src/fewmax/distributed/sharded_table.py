@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from fewmax._core.exact.blocks import SPAN, Block
-from fewmax._core.exact.blockwise import Thresholds, count_ahead, topk
+from fewmax._core.exact.blockwise import Terms, Thresholds, count_ahead, joined, sums, topk
 from fewmax._core.exact.filters import Filter
 from fewmax._core.tables import Table, classes_of, drawn_ids, on_rows
 from fewmax._kernels.problem import Problem
@@ -52,9 +52,6 @@ class ShardedTable(Table):
     def sum_of_shards(self, local: Tensor) -> Tensor:
         return self._ranks.sum(local)
 
-    def most_examples(self, count: int) -> int:
-        return max(self._ranks.gather_numbers([count], self.weight.device)[0])
-
     def gather(self, ids: Tensor, wanted: Tensor) -> tuple[Tensor, Tensor | None]:
         route = Route(self._layout, ids[wanted])
         places = torch.zeros_like(ids).masked_scatter(wanted, route.places)
@@ -81,12 +78,14 @@ class ShardedTable(Table):
         ids = torch.arange(self.num_classes, device=local.device)
         return parts.transpose(0, 1)[:, layout.owners(ids), layout.rows(ids)]
 
-    def log_partition(self, hidden: Tensor, block: Block) -> Tensor:
+    def sums(
+        self, hidden: Tensor, block: Block, left_out: Filter, terms: Terms | None = None
+    ) -> Tensor:
         examples, counts = self._all_examples(hidden)
         bias = None if block.bias is None else self._mean(block.bias)
         block = replace(block, weight=self._mean(block.weight), bias=bias)
-        local = super().log_partition(examples, block)
-        return self._send_back(local, counts).logsumexp(0)
+        local = sums(examples, block, Filter(lists=self._all_rows(left_out, counts)), terms)
+        return joined(self._send_back(local, counts))
 
     @torch.no_grad()
     def topk(self, hidden: Tensor, block: Block, k: int, left_out: Filter) -> tuple[Tensor, ...]:
@@ -123,17 +122,21 @@ class ShardedTable(Table):
 
     def _all_filters(self, local: Filter, counts: list[int]) -> Iterator[tuple[slice, Filter]]:
         """Runs of all ranks' examples, with the rows of this shard that each run leaves out."""
-        ranks, lists = self._ranks, local.lists
-        if lists is None:
-            lists = self.weight.new_empty(counts[ranks.rank], 0, dtype=torch.long)
-        lists = self.rows_of(self._all_lists(padded(lists, self.weight.device), counts, NO_CLASS))
-        if not any(ranks.gather_numbers([int(local.mask is not None)], lists.device)[0]):
-            yield slice(None), Filter(lists=lists if lists.shape[1] else None)
+        lists, has_mask = self._all_rows(local, counts), int(local.mask is not None)
+        if not any(self._ranks.gather_numbers([has_mask], self.weight.device)[0]):
+            yield slice(None), Filter(lists=lists)
             return
         start = 0
         for count, mask in zip(counts, self._all_masks(local.mask), strict=True):
             run, start = slice(start, start + count), start + count
-            yield run, Filter(mask=mask, lists=lists[run] if lists.shape[1] else None)
+            yield run, Filter(mask=mask, lists=None if lists is None else lists[run])
+
+    def _all_rows(self, local: Filter, counts: list[int]) -> Tensor | None:
+        """The rows of this shard that every rank's lists leave out, if any rank has lists."""
+        if (lists := local.lists) is None:
+            lists = self.weight.new_empty(counts[self._ranks.rank], 0, dtype=torch.long)
+        rows = self.rows_of(self._all_lists(padded(lists, self.weight.device), counts, NO_CLASS))
+        return rows if rows.shape[1] else None
 
     def _all_masks(self, mask: Tensor | None) -> Tensor:
         """Each rank's mask of classes, for this shard's rows: (ranks, rows)."""

@@ -1,6 +1,6 @@
 """Sums and searches over all V classes, a block of scores at a time."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,6 +22,9 @@ TRACED_BLOCKS, MIN_TRACED_WIDTH = 16, 1 << 14
 MAX_GATHERED_SHARE, MAX_GATHERED = 1 / 4, 1 << 24
 MAX_COMPARISONS = 1 << 20  # of near ties with their thresholds, at once
 
+# From scores, (n, width), to sums over their classes, (n, C), to which a score of −∞ adds nothing.
+Terms = Callable[[Tensor], Tensor]
+
 
 def _layout(hidden: Tensor, table: Block, k: int = 0) -> tuple[list[slice], int]:
     """The runs of examples, and the number of classes in a block, which is several times `k`."""
@@ -41,68 +44,101 @@ def _lowest(hidden: Tensor, table: Block) -> Tensor:
     return hidden.new_full(hidden.shape[:1], -torch.inf, dtype=score_type(hidden, table.weight))
 
 
-class _LogPartition(torch.autograd.Function):
+class _Sums(torch.autograd.Function):
     """The backward pass computes each block again, so that memory stays bounded there too."""
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, table: Block
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        table: Block,
+        left_out: Filter,
+        terms: Terms | None,
     ) -> Tensor:
         log_z, (runs, width) = _lowest(hidden, table), _layout(hidden, table)
-        for _, block in table.split(width):
-            for examples in runs:
-                table.backend.add_to_log_sums(log_z[examples], block.scores(hidden[examples]))
+        totals = log_z[:, None][:, :0] if terms is None else terms(log_z[:, None])
+        for _, _, run, scores in _filtered(hidden, table, left_out, runs, width):
+            table.backend.add_to_log_sums(log_z[runs[run]], scores)
+            if terms is not None:
+                totals[runs[run]] += terms(scores)
         inputs = [hidden, weight] if bias is None else [hidden, weight, bias]
-        ctx.table, ctx.shapes = table, [tensor.shape for tensor in inputs]
-        ctx.save_for_backward(*inputs, log_z)
-        return log_z
+        ctx.arguments, ctx.shapes = (table, left_out, terms), [tensor.shape for tensor in inputs]
+        ctx.save_for_backward(*inputs, _above_minus_infinity(log_z))
+        return torch.cat([log_z[:, None], totals], 1)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
         refuse_second_derivatives("use head.log_prob")
         *inputs, log_z = ctx.saved_tensors
         check_same_shapes(inputs, ctx.shapes)
-        hidden, weight, *bias = inputs
-        table = replace(ctx.table, weight=weight, bias=bias[0] if bias else None)
+        (hidden, weight, *bias), (table, left_out, terms) = inputs, ctx.arguments
+        table = replace(table, weight=weight, bias=bias[0] if bias else None)
         wanted = [index for index in range(3) if ctx.needs_input_grad[index]]
         totals = {i: torch.zeros_like(inputs[i], dtype=log_z.dtype) for i in wanted}
         runs, width = _layout(hidden, table)
+        drops = [left_out.dropper(examples) for examples in runs]
         for first, block in table.split(width):
-            for examples in runs:
+            for examples, drop in zip(runs, drops, strict=True):
                 parts: list[Any] = [hidden[examples], block.weight, block.bias]
                 parts = [None if part is None else part.detach() for part in parts]
                 leaves = [parts[index].requires_grad_() for index in wanted]
                 with torch.enable_grad(), without_autocast(log_z.device):
                     scores = replace(block, weight=parts[1], bias=parts[2]).scores(parts[0])
                 # d log Z / d score is the class's probability.
-                shares = (scores - log_z[examples, None]).exp_().mul_(upstream[examples, None])
+                shares = drop(scores - log_z[examples, None], first).exp_()
+                shares *= upstream[examples, :1]
+                if terms is not None:
+                    kept = drop(scores.clone(), first).requires_grad_()
+                    with torch.enable_grad():
+                        shares += torch.autograd.grad(terms(kept), kept, upstream[examples, 1:])[0]
                 grads = torch.autograd.grad(scores, leaves, shares)
                 for index, grad in zip(wanted, grads, strict=True):
                     totals[index][slice(first, first + width) if index else examples] += grad
-        return totals.get(0), totals.get(1), totals.get(2), None
+        return totals.get(0), totals.get(1), totals.get(2), None, None, None
 
 
-def log_partition(hidden: Tensor, table: Block) -> Tensor:
-    """log Σ_w exp(score(w)) for each row of `hidden`."""
+def sums(hidden: Tensor, table: Block, left_out: Filter, terms: Terms | None) -> Tensor:
+    """log Σ_w exp(score(w)) for each row of `hidden`, and then its `terms`: (N, 1 + C).
+
+    `left_out` has lists alone, and no mask.
+    """
     if not torch.compiler.is_compiling():
-        return _LogPartition.apply(hidden, table.weight, table.bias, table)
+        return _Sums.apply(hidden, table.weight, table.bias, table, left_out, terms)
 
-    def log_sums(hidden: Tensor, block: Block) -> Tensor:
-        return _traced_log_sums(block.scores(hidden))
+    def block_sums(hidden: Tensor, block: Block, first: int) -> Tensor:
+        return sums_of(left_out.dropper(slice(None))(block.scores(hidden), first), terms)
 
     recomputes = torch.is_grad_enabled() and not torch.compiler.is_exporting()
     parts = [
-        checkpoint(log_sums, hidden, block, use_reentrant=False)
+        checkpoint(block_sums, hidden, block, first, use_reentrant=False)
         if recomputes
-        else log_sums(hidden, block)
-        for _, block in table.split(_layout(hidden, table)[1])
+        else block_sums(hidden, block, first)
+        for first, block in table.split(_layout(hidden, table)[1])
     ]
-    return torch.stack(parts, 1).logsumexp(1)
+    return joined(torch.stack(parts))
+
+
+def sums_of(scores: Tensor, terms: Terms | None) -> Tensor:
+    """`sums`, for scores that are at hand."""
+    log_z = _traced_log_sums(scores)[:, None]
+    return log_z if terms is None else torch.cat([log_z, terms(scores)], 1)
+
+
+def joined(parts: Tensor) -> Tensor:
+    """The `sums` over all classes, from those over parts of them, (parts, N, 1 + C)."""
+    log_z = _above_minus_infinity(parts[..., :1]).logsumexp(0)
+    return log_z if parts.shape[2] == 1 else torch.cat([log_z, parts[..., 1:].sum(0)], 1)
 
 
 def _traced_log_sums(scores: Tensor) -> Tensor:
-    """A row of −∞ alone would give NaN in the gradient, and in ONNX Runtime."""
-    return scores.clamp(min=torch.finfo(scores.dtype).min).logsumexp(1)
+    return _above_minus_infinity(scores).logsumexp(1)
+
+
+def _above_minus_infinity(scores: Tensor) -> Tensor:
+    """A sum over −∞ alone would give NaN in the gradient, and in ONNX Runtime."""
+    return scores.clamp(min=torch.finfo(scores.dtype).min)
 
 
 @torch.no_grad()

@@ -11,7 +11,7 @@ from fewmax._compat import constant_for_compiler
 from fewmax._core.catalogue.retired import check_live
 from fewmax._core.exact.blocks import score_type
 from fewmax._core.exact.blockwise import Thresholds, with_padding
-from fewmax._core.exact.filters import make_filter
+from fewmax._core.exact.filters import Filter, make_filter
 from fewmax._core.scores import Scores
 from fewmax._core.shapes import REDUCTIONS, without_padding
 from fewmax._kernels.reference.scores import PLAIN, paired_scores, widen, without_autocast
@@ -34,7 +34,7 @@ def score(scores: Scores, hidden: Tensor, target: Tensor) -> Tensor:
 def log_partition(scores: Scores, hidden: Tensor) -> Tensor:
     queries = scores.flat_queries(hidden)
     with without_autocast(queries.device):
-        log_sums = scores.table.log_partition(queries, scores.whole_block())
+        log_sums = scores.table.sums(queries, scores.whole_block(), Filter())[:, 0]
         return (log_sums - scores.log_z(queries)).view(hidden.shape[:-1])
 
 

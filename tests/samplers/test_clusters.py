@@ -332,6 +332,25 @@ def test_score_options_autocast_and_a_mixed_base(options, loss):
         assert (loss.drawn.ids[:, -6:] // SIZE == target[:, None] // SIZE).float().mean() > 0.5
 
 
+def test_a_base_that_reads_hidden_gets_its_targets_in_every_draw():
+    class Contextual(samplers.Uniform):
+        reads_hidden = True
+
+        def forward(self, target, *, hidden=None, generator=None):
+            shapes.append((target.shape, hidden.shape[:-1]))
+            return super().forward(target, hidden=hidden, generator=generator)
+
+    (head, hidden, target), shapes = fitted(Contextual(V, 16)), []
+    head(hidden, target)
+    assert shapes == [(target.shape, target.shape)] * clustered.MOST_REPEATS
+
+
+def test_clusters_need_no_take_which_mps_lacks(monkeypatch):
+    head, hidden, target = fitted(backend="torch")
+    monkeypatch.setattr(torch.Tensor, "take", None)
+    assert head(hidden, target).isfinite()
+
+
 def test_what_is_unsound_is_refused_with_the_reason():
     (head, hidden, target), base = fitted(), samplers.Uniform(V, 4)
     for loss, reason in [

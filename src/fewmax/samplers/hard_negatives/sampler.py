@@ -77,7 +77,8 @@ class HardNegatives(Sampler):
             drawn = self.base.draw_before_update(target.long(), hidden, generator)
         clusters = None
         if self._has_clusters:
-            few = target if self.reads_targets else target.flatten()[:1]  # their Q is not needed
+            is_read = self.reads_targets or self.reads_hidden
+            few = target if is_read else target.flatten()[:1]  # their Q is not needed
             redraw = partial(self.base.draw_before_update, few.long(), hidden, generator)
             clusters = Clusters(tree_for=self._tree_for, redraw=redraw, sampler=self)
         return ScreenedDraw(

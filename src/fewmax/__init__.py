@@ -1,6 +1,7 @@
-"""Candidate sampling for PyTorch: a training step costs the rows it touches, not all V.
+"""Train PyTorch models with many classes sooner, on a few well-chosen negatives.
 
-Start at `Head`. What is public is the `__all__` of this package and of the modules that it names.
+Start at `Head`, which takes the place of the last `nn.Linear` and the cross-entropy. Evaluation
+stays exact. What is public is the `__all__` of this package and of the modules that it names.
 """
 
 from typing import TYPE_CHECKING

@@ -56,9 +56,9 @@ class Head(HeadBase):
             target's h·w, as in CosFace and ArcFace. The angle is in radians, and needs `cosine`.
         label_smoothing: the share of each target that the training loss spreads evenly over all
             classes, as in `cross_entropy`. For the softmax losses, NCE and negative sampling.
-        sparse: give `weight` and `bias` row-sparse gradients. This is the fast way, and needs the
-            optimizers and the `clip_grad_norm_` of `fewmax.optim`. An exhaustive loss touches
-            every row, so its gradients are dense either way.
+        sparse: give `weight` and `bias` row-sparse gradients. They need an optimizer that takes
+            them, as those of `fewmax.optim` do. An exhaustive loss touches every row, so its
+            gradients are dense either way.
         ignore_index: targets with this value are padding.
         reduction: "mean", "sum" or "none", for the training loss.
         backend: "auto", "torch", "numba" or "triton", for the loss and the exact methods. One

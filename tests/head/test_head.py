@@ -372,3 +372,16 @@ def test_a_z_penalty_that_is_switched_on_later_counts():
     head = Head(4, 9)
     head.loss.z_penalty = 0.1
     assert head.self_normalized
+
+
+@pytest.mark.parametrize("num_classes", [10, 5000])
+@pytest.mark.parametrize("hidden", [torch.zeros(1, 4).numpy(), (torch.zeros(1, 4), None)])
+def test_hidden_that_is_no_tensor_is_named(hidden, num_classes):
+    """A server's query may be an array, and an LSTM returns a tuple."""
+    head, target = Head(4, num_classes), torch.tensor([1])
+    message = f"hidden must be a tensor, not {type(hidden).__name__}"
+    for method in (head, head.nll, head.rank, head.score):
+        with pytest.raises(TypeError, match=message):
+            method(hidden, target)
+    with pytest.raises(TypeError, match=message):
+        head.topk(hidden, 3)

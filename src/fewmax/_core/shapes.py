@@ -7,7 +7,13 @@ from fewmax._checks import as_ids, can_read, check_device
 REDUCTIONS = ("mean", "sum", "none")
 
 
+def _check_is_tensor(hidden: object) -> None:
+    if not isinstance(hidden, Tensor):
+        raise TypeError(f"hidden must be a tensor, not {type(hidden).__name__}")
+
+
 def flatten_hidden(hidden: Tensor, weight: Tensor) -> Tensor:
+    _check_is_tensor(hidden)
     if not hidden.is_floating_point():
         raise TypeError(f"hidden must hold floating-point numbers, not {hidden.dtype}")
     if hidden.dim() == 0 or hidden.shape[-1] != weight.shape[1]:
@@ -40,6 +46,7 @@ def without_padding(hidden: Tensor, target: Tensor, ignore_index: int) -> Tensor
 
     Masking their results is not enough, since a zero gradient times NaN is NaN.
     """
+    _check_is_tensor(hidden)
     target = flatten_target(target, hidden, ignore_index)
     if can_read(target) and ignore_index not in target.numpy():
         return hidden

@@ -111,9 +111,9 @@ def topk(
     head: HeadBase, hidden: Tensor, k: int, exclude: Tensor | None
 ) -> tuple[Tensor, Tensor] | None:
     """For one query, under `no_grad`."""
-    if not can_read(hidden) or is_recording() or not _is_uncorrected(head.loss):
-        return None
     try:
+        if not can_read(hidden) or is_recording() or not _is_uncorrected(head.loss):
+            return None
         weight, bias = _linear_layer(head, hidden)
         if head.num_classes > MAX_TOPK_CLASSES or hidden.numel() != hidden.shape[-1]:
             return None

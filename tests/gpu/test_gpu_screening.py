@@ -355,6 +355,27 @@ def test_the_loss_estimates_the_cross_entropy_and_draws_anew(device, monkeypatch
     assert (values[0] == values[2]).all()
 
 
+def test_clusters_estimate_the_cross_entropy_without_synchronising(
+    device, monkeypatch, refusing_syncs
+):
+    monkeypatch.setattr("fewmax.samplers.hard_negatives.routes.MIN_GPU_CLUSTERED", 1)
+    monkeypatch.setattr("fewmax.samplers.hard_negatives.upkeep.MIN_TURNS", 2)
+    sampler = samplers.HardNegatives(samplers.Uniform(600, 600), num_hard=32)
+    sampler.min_clustered = 1
+    head = fewmax.Head(8, 600, sampler=sampler, sparse=True, reduction="none", device=device)
+    hidden, target = 3 * torch.randn(4, 8, device=device), torch.arange(4, device=device)
+    exclude = torch.arange(300, 600, device=device).expand(4, -1)
+    head(hidden, target, exclude=exclude).sum().backward()  # the self-checks synchronise
+    head.zero_grad()
+    with refusing_syncs():
+        (values := head(hidden, target, exclude=exclude)).sum().backward()
+    scores = F.linear(hidden, head.weight, head.bias)[:, :300]
+    exact = F.cross_entropy(scores, target, reduction="none")
+    torch.testing.assert_close(values, exact, rtol=0, atol=0.3)
+    assert not head.bias.grad.to_dense()[300:].any()
+    assert sampler.state_dict()["cluster_slots"].min() >= 0
+
+
 @pytest.mark.card
 def test_each_replay_of_a_graph_draws_anew(device):
     head, graph = screened_head(device, reduction="none"), torch.cuda.CUDAGraph()

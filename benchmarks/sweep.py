@@ -126,6 +126,8 @@ def training(size: int) -> Entries:
             given = {"hidden": data.hidden, "target": data.target} | calls.get(name, {})
             peer = data.backward(peers.get(name, data.cross_entropy))
             yield f"{name}, {kind}", data.backward(data.head(**options), **given), peer
+    full = data.backward(data.head(**heads["Softmax"]), data.hidden, data.target, exclude=data.seen)
+    yield "Softmax, exclude", full, data.backward(data.cross_entropy, data.seen)
 
 
 def exact(size: int, count: int = BATCH) -> Entries:

@@ -80,12 +80,33 @@ class Fixed(Distribution):
         return self._sums.searchsorted(points, "right")
 
 
-class Learned(Fixed):
-    """Every count starts at 1."""
+class Learned(Distribution):
+    """Every count starts at 1. Sums over blocks keep a draw and an update far cheaper than V."""
+
+    FAN = 64
 
     def __init__(self, size: int) -> None:
-        super().__init__(np.ones(size))
+        super().__init__(size)
+        self._levels: list[Ints] = []
+        sums = np.ones(size, np.int64)
+        while not self._levels or len(sums) > 1:
+            self._levels.append(np.pad(sums, (0, -len(sums) % self.FAN)))
+            sums = self._levels[-1].reshape(-1, self.FAN).sum(1)
+
+    def probabilities(self, ids: Ints) -> Doubles:
+        return self._levels[0][ids] / self._levels[-1].sum()
+
+    def draw(self, count: int, random: np.random.Generator) -> Ints:
+        points = random.integers(self._levels[-1].sum(), size=count)
+        ids = np.zeros(count, np.int64)
+        for level in reversed(self._levels):
+            blocks = level.reshape(-1, self.FAN)[ids]
+            is_passed = blocks.cumsum(1) <= points[:, None]
+            points -= (blocks * is_passed).sum(1)
+            ids = ids * self.FAN + is_passed.sum(1)
+        return ids
 
     def count(self, ids: Ints) -> None:
-        np.add.at(self._weights, ids, 1)
-        self._weights.cumsum(out=self._sums)
+        for level in self._levels:
+            np.add.at(level, ids, 1)
+            ids = ids // self.FAN

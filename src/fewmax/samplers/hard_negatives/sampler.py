@@ -144,6 +144,10 @@ class HardNegatives(Sampler):
         if self._tree is None:
             self._set_tree(earlier.state_dict())
 
+    def __repr__(self) -> str:
+        """The default's base is private, and mostly unused."""
+        return "HardNegatives(default)" if self.is_default else super().__repr__()
+
     def extra_repr(self) -> str:
         return "" if self.num_hard is None else f"num_hard={self.num_hard}"
 

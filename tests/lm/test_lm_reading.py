@@ -123,6 +123,8 @@ def test_ids_are_refused_and_then_left_out(toy_model, tmp_path, fewmax, name):
         expected = fewmax("lm", *before, plain, *after).out.splitlines()
         found = fewmax("lm", *before, keyed, *after, "--ids").out.splitlines()
         assert [line.split("\t")[0] for line in found] == expected
+    with pytest.raises(InputError, match="not with ids"):
+        lm.train(plain, settings=TINY, ids=True)
     table = write(tmp_path / "table", (f"u{n},{line}" for n, line in enumerate(LINES)))
     assert "is a table" in fewmax("lm", "score", toy_model, table, "--ids", status=1).err
 

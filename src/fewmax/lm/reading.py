@@ -52,6 +52,8 @@ class Reading:
                 opening += block
             lines = opening.split("\n", LINES_TO_CHECK)[:-1]
             self._check(document.name, lines, min_lines, spelling)
+            if self.ids and not self.verbatim:
+                _refuse_words_as_ids(document.name, lines)
             blocks, min_lines = chain([opening], blocks), MIN_LINES_IN_A_LATER_FILE
             if self.ids:
                 blocks = _without_ids(_whole_lines(blocks))
@@ -110,6 +112,18 @@ def _start_with_ids(lines: list[str], spelling: Spelling | None) -> bool:
     if 2 * sum(map(bool, map(_DIGIT.search, others))) < len(others):
         return True
     return 2 * len(set(others)) < len(others) and 10 * len(ids.intersection(others)) <= len(ids)
+
+
+def _refuse_words_as_ids(name: str, lines: list[str]) -> None:
+    """Among several files, one without ids would lose the first word of each line."""
+    first = [word for line in lines for word in line.split()[:1]]
+    has_digits = 2 * sum(map(bool, map(_DIGIT.search, first))) > len(first)
+    if len(first) >= MIN_LINES and not has_digits and len(set(first)) < 0.9 * len(first):
+        raise InputError(
+            f"the lines of {name} start with words such as {first[0]!r:.40}, and not with ids. "
+            f"With {option('ids', True)}, every file needs ids; to drop those words too, "
+            f"pass {option('verbatim', True)}"
+        )
 
 
 def _whole_lines(blocks: Iterable[str]) -> Iterator[str]:

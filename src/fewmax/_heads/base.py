@@ -208,7 +208,9 @@ def check_sampler(head: HeadBase, sampler: Sampler | None, size: int) -> None:
             f"got {sampler!r:.80}"
         )
     if sampler.num_classes != size:
-        raise ValueError(f"the sampler has {sampler.num_classes} classes; expected {size}")
+        raise ValueError(
+            f"the sampler has {sampler.num_classes} classes, but the head needs {size}"
+        )
     if not head.has_table and sampler.is_adaptive:
         raise TypeError(NEEDS_TABLE)
 

@@ -70,12 +70,13 @@ class ModelTables:
         self._last_pass: int | None = None
 
     def names(self) -> set[str]:
-        """Every name of each. DDP also spells the module's own with a dot in front."""
+        """All names of what stays outside DDP, which also spells some with a dot in front."""
         named = chain(
             self._module.named_parameters(remove_duplicate=False),
             self._module.named_buffers(remove_duplicate=False),
         )
-        return {dot + name for name, each in named if each in self.outside_ddp for dot in ("", ".")}
+        outside = [name for name, tensor in named if tensor in self.outside_ddp]
+        return {dot + name for name in outside for dot in ("", ".")}
 
     def start(self, wrapper: nn.Module, ranks: Ranks) -> None:
         """Give all ranks the first one's tables, and keep them equal while `wrapper` lives."""
@@ -91,7 +92,7 @@ class ModelTables:
             ranks.copy_from_first(tensor)
             torch.autograd.graph.increment_version(tensor)  # so that a sampler notices
         trained = [parameter for parameter in module.parameters() if parameter.requires_grad]
-        self._reduced: list[Tensor] = [each for each in trained if each in self.sparse]
+        self._reduced: list[Tensor] = [table for table in trained if table in self.sparse]
         for parameter in trained if self._reduced else ():
             # When an earlier wrapper is collected differs from rank to rank.
             if earlier := _hooks.get(parameter):
@@ -113,13 +114,13 @@ class ModelTables:
 
     def _average(self) -> None:
         changed, self._changed = self._changed, set()
-        average_gradients(self._reduced, [each in changed for each in self._reduced], self._ranks)
+        average_gradients(self._reduced, [table in changed for table in self._reduced], self._ranks)
 
 
 def _check_same_sizes(tensors: dict[str, Tensor], ranks: Ranks) -> None:
     if tensors:
         device = next(iter(tensors.values())).device
-        sizes = ranks.gather_numbers([each.numel() for each in tensors.values()], device)
-        for name, each in zip(tensors, sizes, strict=True):
-            if len(set(each)) > 1:
-                raise ValueError(f"{name} must have one size on all ranks; they have {each}")
+        sizes = ranks.gather_numbers([tensor.numel() for tensor in tensors.values()], device)
+        for name, by_rank in zip(tensors, sizes, strict=True):
+            if len(set(by_rank)) > 1:
+                raise ValueError(f"{name} must have one size on all ranks; they have {by_rank}")

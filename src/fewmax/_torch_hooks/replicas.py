@@ -23,14 +23,14 @@ def average_gradients(tables: Sequence[Tensor], changed: Sequence[bool], ranks: 
 
     It takes two collectives for all tables: one for the numbers of rows, and one for the rows.
     """
-    own = [_distinct_rows(table) for table in tables]
+    local = [_distinct_rows(table) for table in tables]
     sizes = [
         NO_GRADIENT if table.grad is None else len(rows) if is_row_sparse(table.grad) else DENSE
-        for table, (rows, _) in zip(tables, own, strict=True)
+        for table, (rows, _) in zip(tables, local, strict=True)
     ]
     seen = ranks.gather_numbers([*sizes, *map(int, changed)], tables[0].device)
     sparse = []
-    for table, mine, counts, changes in zip(tables, own, seen, seen[len(own) :], strict=False):
+    for table, mine, counts, changes in zip(tables, local, seen, seen[len(local) :], strict=False):
         if not any(changes) or set(counts) == {NO_GRADIENT}:
             continue
         if DENSE in counts:  # it is tied to a dense layer, or an exact method was trained through
@@ -68,13 +68,13 @@ def _gather_together(parts: list[tuple[Tensor, list[int]]], ranks: Ranks) -> Ite
         read(message, start, part, len(part)).copy_(part)
     messages = ranks.gather(message)
     for (part, lengths), start in zip(parts, starts, strict=False):
-        yield [read(each, start, part, n) for each, n in zip(messages, lengths, strict=True)]
+        yield [read(sent, start, part, n) for sent, n in zip(messages, lengths, strict=True)]
 
 
 def _mean(rows: list[Tensor], values: list[Tensor], table: Tensor) -> Tensor:
     """A rank's rows are distinct and the ranks are added in order, so it is deterministic."""
     union, places = torch.cat(rows).unique(return_inverse=True)
     sums = widen(table[:0]).new_zeros(len(union), *table.shape[1:])
-    for own_places, own in zip(places.split([len(each) for each in rows]), values, strict=True):
-        sums.index_add_(0, own_places, widen(own))
+    for rank_places, grads in zip(places.split([len(ids) for ids in rows]), values, strict=True):
+        sums.index_add_(0, rank_places, widen(grads))
     return row_sparse(union, sums.div_(len(rows)).to(table.dtype), table.shape, merged=True)

@@ -132,7 +132,7 @@ def all_candidate_sampler(
     true_classes = as_true_classes("true_classes", true_classes, num_true)
     check_range("true class", true_classes, as_size("num_sampled", num_sampled))
     ids = torch.arange(num_sampled, device=true_classes.device)
-    ones = (torch.ones_like(each, dtype=torch.float32) for each in (true_classes, ids))
+    ones = (torch.ones_like(classes, dtype=torch.float32) for classes in (true_classes, ids))
     return SampledValues(ids, *ones)
 
 
@@ -167,10 +167,12 @@ def _sample(
         ids, tries = distribution.draw_distinct(count, random)
     else:
         ids, tries = distribution.draw(count, random), count
-    counts = (distribution.expected_counts(each, count, tries) for each in (on_cpu.numpy(), ids))
+    counts = (
+        distribution.expected_counts(classes, count, tries) for classes in (on_cpu.numpy(), ids)
+    )
     return SampledValues(
         torch.as_tensor(ids, device=true_classes.device),
-        *(torch.tensor(each, dtype=torch.float32, device=true_classes.device) for each in counts),
+        *(torch.tensor(q, dtype=torch.float32, device=true_classes.device) for q in counts),
     )
 
 

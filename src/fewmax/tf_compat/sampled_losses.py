@@ -126,9 +126,9 @@ def _first_loss_and_true_logits(
         sampled_values = log_uniform_candidate_sampler(
             labels, num_true, num_sampled, True, num_classes, seed
         )
-    ids, *counts = (torch.as_tensor(each, device=inputs.device).detach() for each in sampled_values)
+    ids, *counts = (torch.as_tensor(part, device=inputs.device).detach() for part in sampled_values)
     # A reserved id has an expected count of 0, and can still be a label.
-    true_log_q, log_q = (each.clamp(min=torch.finfo(torch.float32).tiny).log() for each in counts)
+    true_log_q, log_q = (q.clamp(min=torch.finfo(torch.float32).tiny).log() for q in counts)
     if ids.shape != (num_sampled,) or true_log_q.shape != labels.shape:
         raise ValueError(
             f"sampled_values has {tuple(ids.shape)} candidates and {tuple(true_log_q.shape)} true "

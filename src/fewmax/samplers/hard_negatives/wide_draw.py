@@ -78,7 +78,8 @@ class WideDraw:
         """With the rows of this draw's classes, and the Q of both steps."""
         places = (chosen.ids - (len(table.weight) - 1)).clamp(min=0)
         rows, log_q = (
-            lookup(F.pad(each, (1, 0)), places) for each in (table.rows_of(self.ids), self.log_q)
+            lookup(F.pad(values, (1, 0)), places)
+            for values in (table.rows_of(self.ids), self.log_q)
         )
         return replace(chosen, ids=rows.where(places > 0, chosen.ids), log_q=chosen.log_q + log_q)
 

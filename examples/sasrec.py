@@ -20,7 +20,7 @@ import fewmax
 from fewmax import losses, samplers
 
 DIM, LENGTH, EVENTS_IN_A_BATCH, PADDING = 64, 50, 1024, 0
-SCALE, DROPOUT, RATE = 12.0, 0.3, 5e-3
+SCALE, INPUT_DROPOUT, DROPOUT, RATE, WEIGHT_DECAY = 13.5, 0.5, 0.2, 3e-3, 0.3
 HEADS = {
     "default": lambda counts: {},
     "dot": lambda counts: {"cosine": False, "scale": 1.0},
@@ -35,8 +35,10 @@ class SASRec(nn.Module):
         self.items = nn.Embedding(len(counts), DIM, PADDING, sparse=head_name != "full")
         nn.init.normal_(self.items.weight, std=0.02)
         self.positions = nn.Parameter(0.02 * torch.randn(LENGTH, DIM))
-        self.entry = nn.Sequential(nn.LayerNorm(DIM), nn.Dropout(DROPOUT))
-        layer = nn.TransformerEncoderLayer(DIM, 2, 2 * DIM, DROPOUT, "gelu", batch_first=True)
+        self.entry = nn.Sequential(nn.LayerNorm(DIM), nn.Dropout(INPUT_DROPOUT))
+        layer = nn.TransformerEncoderLayer(
+            DIM, 2, 2 * DIM, DROPOUT, "gelu", batch_first=True, norm_first=True
+        )
         self.encoder = nn.TransformerEncoder(layer, 2, enable_nested_tensor=False)
         options = {"cosine": True, "scale": SCALE} | HEADS[head_name](counts)
         self.head = fewmax.Head.from_embedding(self.items, bias=True, **options)
@@ -78,7 +80,7 @@ def train(users: list[Tensor], head_name: str, epochs: int) -> tuple[SASRec, flo
     training = [items[:-2][-LENGTH - 1 :] for items in users if len(items) > 3]
     counts = torch.cat(training).bincount(minlength=int(torch.cat(users).max()) + 1)
     model = SASRec(counts, head_name)
-    optimizer = fewmax.optim.AdamW(model.parameters(), RATE)
+    optimizer = fewmax.optim.AdamW(model.parameters(), RATE, weight_decay=WEIGHT_DECAY)
     start = time.process_time()
     for epoch in range(epochs):
         steps = list(batches(training))
@@ -104,7 +106,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("file", type=Path)
     parser.add_argument("--heads", nargs="+", choices=HEADS, default=["default"])
-    parser.add_argument("--epochs", type=int, default=7)
+    parser.add_argument("--epochs", type=int, default=20)
     options = parser.parse_args()
     users = read_users(options.file)
     for name in options.heads:

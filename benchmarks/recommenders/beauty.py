@@ -8,7 +8,7 @@ from examples import sasrec
 
 
 def main() -> None:
-    options = new_parser(__doc__, epochs=7).parse_args()
+    options = new_parser(__doc__, epochs=20).parse_args()
     users = sasrec.read_users(options.data)
     tested = [items[:-1] for items in users] if options.validate else users
 

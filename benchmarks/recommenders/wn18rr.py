@@ -78,19 +78,12 @@ def evaluate(model: ComplEx, triples: Tensor, known: Tensor) -> Figures:
     lists = [torch.tensor(answers[entity, relation]) for entity, relation, _ in triples.tolist()]
     others = pad_sequence(lists, True, model.head.ignore_index)
     queries = product(model.entities(triples[:, 0]), model.relations(triples[:, 1]))
-    ranks, without_self = (
-        model.head.rank(queries, triples[:, 2], exclude=excluded).float()
-        for excluded in (others, torch.cat([others, triples[:, :1]], 1))
-    )
-    return {
-        "MRR": float((1 / ranks).mean()),
-        "hits@10": float((ranks <= 10).float().mean()),
-        "MRR without the query's entity": float((1 / without_self).mean()),
-    }
+    ranks = model.head.rank(queries, triples[:, 2], exclude=others).float()
+    return {"MRR": float((1 / ranks).mean()), "hits@10": float((ranks <= 10).float().mean())}
 
 
 def main() -> None:
-    parser = new_parser(__doc__, epochs=8)
+    parser = new_parser(__doc__, epochs=40)
     parser.add_argument("--time-full-softmax", action="store_true", help="from part of an epoch")
     options = parser.parse_args()
     spare_peers_page_faults()

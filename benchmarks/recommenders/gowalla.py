@@ -99,7 +99,7 @@ def evaluate(users: Tensor, head: fewmax.Head, known: Tensor, held_out: Tensor) 
 
 
 def main() -> None:
-    parser = new_parser(__doc__, epochs=40)
+    parser = new_parser(__doc__, epochs=80)
     parser.add_argument("--als", action="store_true", help="run implicit's ALS, and not fewmax")
     parser.add_argument("--alpha", type=float, default=30, help="ALS's weight of a check-in")
     parser.add_argument("--regularization", type=float, default=30, help="of ALS")

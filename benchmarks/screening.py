@@ -8,7 +8,7 @@
 A run of `quality` is one of DRAWS, or k for a plain draw. `bare-` in front takes no counts, and
 `nce-` that loss. Name a run again for another seed. The runs take turns, so that drift slows them
 all alike. `--full PERPLEXITY NDCG` gives the results of an earlier whole run of `full`, which then
-takes only one step in each turn, for its time.
+takes only three steps in each turn. The fastest of them gives its time.
 """
 
 import argparse
@@ -73,7 +73,7 @@ def quality(arguments: argparse.Namespace) -> None:
     for start, (index, run) in itertools.product(range(0, steps, TURN), enumerate(runs)):
         torch.set_rng_state(randoms[index])
         if names[index] == "full" and arguments.full:
-            seconds[index] += next(run) * min(TURN, steps - start)
+            seconds[index] += min(itertools.islice(run, 3)) * min(TURN, steps - start)
         else:
             seconds[index] += sum(itertools.islice(run, TURN))
         randoms[index] = torch.get_rng_state()

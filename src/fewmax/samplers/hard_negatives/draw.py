@@ -34,7 +34,7 @@ from fewmax.samplers.hard_negatives.exchange import (
 )
 from fewmax.samplers.hard_negatives.routes import scans_clusters, takes_exact_loss
 
-NUM_HARD, NUM_HARD_WITH_CLUSTERS = 32, 16
+NUM_HARD = 32
 NUM_UNIFORM = 4  # targets that stand for the uniform part of a smoothed label
 
 
@@ -73,8 +73,7 @@ def _screened(problem: Problem, draw: ScreenedDraw, scores: Scores, lists: Class
     if problem.label_smoothing > 0:
         problem = _with_uniform_targets(problem, draw, table, lists.excluded)
     seed = random_integers((), hidden.device, draw.generator)
-    usual = NUM_HARD_WITH_CLUSTERS if clusters else NUM_HARD
-    count = count_for_shard(sampler.num_hard or usual, table)
+    count = count_for_shard(sampler.num_hard or NUM_HARD, table)
     if clusters:
         return with_clusters(problem, clusters, scores, lists, count, seed)
     request = request_for(problem, table, lists)

@@ -41,8 +41,8 @@ class HardNegatives(Sampler):
 
     Args:
         base: any other sampler. `num_samples`, `log_q` and a head's first bias are its own.
-        num_hard: the negatives of each example. The default is 32, or 16 with clusters, or every
-            class where that is cheaper than screening.
+        num_hard: the negatives of each example. The default is 32, or every class where that is
+            cheaper than screening.
 
     Example:
         >>> sampler = samplers.HardNegatives(samplers.Unigram(counts, 1024))

@@ -359,7 +359,7 @@ def failing(*arguments):
         ),
         (lambda head, own: {"optimizer": torch.optim.LBFGS([head.weight])}, ValueError, "by row"),
         (lambda head, own: {"optimizer": [own, "adam"]}, TypeError, "must be an optimizer"),
-        (lambda head, own: {"sampler": Uniform(V, K)}, ValueError, "expected 41"),
+        (lambda head, own: {"sampler": Uniform(V, K)}, ValueError, "the head needs 41"),
         (lambda head, own: vars(head).update(ignore_index=V), ValueError, "ignore_index is 30"),
         (
             lambda head, own: vars(head.sampler).update(with_num_classes=failing),

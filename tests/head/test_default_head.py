@@ -106,7 +106,7 @@ each_case = pytest.mark.parametrize("name", [*CASES.split(), "scale", "cosine-sc
 def test_the_mean_of_the_training_loss_and_its_gradients_is_the_cross_entropys(route, name):
     head, hidden, target, given = case(name)
     expected = with_gradients(cross_entropy(head, hidden, target, **given), head, hidden)
-    repeats = 1 if route == "exact" else 64
+    repeats = {"exact": 1, "whole": 64, "clusters": 128}[route]
     runs = [with_gradients(head(hidden, target, **given), head, hidden) for _ in range(repeats)]
     value, *grads = (torch.stack(each).mean(0) for each in zip(*runs, strict=True))
     is_exact = route == "exact" and name != "bfloat16"

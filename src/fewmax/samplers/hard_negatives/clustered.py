@@ -39,7 +39,7 @@ from fewmax.samplers.hard_negatives.exchange import (
 from fewmax.samplers.hard_negatives.pools import Drawn
 from fewmax.samplers.hard_negatives.wide_draw import WideDraw
 
-PROBES = 4  # clusters that an example scans
+PROBES = 6  # clusters that an example scans
 WIDE_SIZE, MOST_REPEATS = 4096, 4  # of the base draws that are screened together
 # The draws whose loss still has its autograd graph, by their `id`.
 _kept_draws: "weakref.WeakValueDictionary[int, KeptDraw]" = weakref.WeakValueDictionary()

@@ -87,6 +87,7 @@ def test_it_is_traced_as_one_graph(name, monkeypatch):
     hidden, target = torch.randn(9, DIM, requires_grad=True), torch.randint(SIZE, (9, 2))
     exclude = torch.randint(SIZE, (9, 30))
     compiled = torch.compile(head, fullgraph=True, backend="aot_eager")
+    compiled(torch.randn(5, DIM), torch.randint(SIZE, (5, 2)))  # which makes N dynamic
     values = [model(hidden, target, exclude=exclude) for model in (compiled, head)]
     torch.testing.assert_close(*values)
     torch.testing.assert_close(*(torch.autograd.grad(value, hidden) for value in values))

@@ -34,8 +34,9 @@ def flatten_lists(
         ragged = _sparse_lists(name, lists, count, num_classes)
     else:
         lists = as_ids(name, lists)
+        # Under torch.compile, `in` does not find a number that equals a dynamic size.
         fits = lists.dim() == hidden.dim() and all(
-            size in (1, wanted) for size, wanted in zip(lists.shape, shape, strict=False)
+            size == wanted for size, wanted in zip(lists.shape, shape, strict=False) if size != 1
         )
         if not fits:
             raise ValueError(

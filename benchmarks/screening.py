@@ -27,7 +27,7 @@ from torch.nn import functional as F
 
 import fewmax
 from benchmarks import related
-from benchmarks.common import describe_machine, print_table
+from benchmarks.common import describe_machine, print_table, spare_peers_page_faults
 from fewmax import losses, samplers
 from fewmax._kernels import backends
 from fewmax.samplers.hard_negatives import NUM_SAMPLES, clustered, default_sampler, upkeep
@@ -177,10 +177,10 @@ def _train_lstm(
 
 
 def _best_times(calls: list[Callable[[], object]], budget: float = 1.0) -> list[float]:
-    """The calls take turns until the budget of seconds is spent, and at least twice."""
+    """The calls take turns until the budget of seconds is spent, and at least four times."""
     best, began = [float("inf")] * len(calls), time.perf_counter()
     for turn in itertools.count():
-        if turn >= 2 and time.perf_counter() - began > budget:
+        if turn >= 4 and time.perf_counter() - began > budget:
             return best
         for i, call in enumerate(calls):
             for _ in range(20 if best[i] < 1e-3 else 1):  # or each would find the caches cold
@@ -192,6 +192,7 @@ def _best_times(calls: list[Callable[[], object]], budget: float = 1.0) -> list[
 
 def sizes(arguments: argparse.Namespace) -> None:
     """The loss and its dense gradients, with no option given."""
+    spare_peers_page_faults()
     rows = []
     for count, size, dim in (map(int, each.split(",")) for each in arguments.shapes):
         linear, hidden = nn.Linear(dim, size), torch.randn(count, dim, requires_grad=True)

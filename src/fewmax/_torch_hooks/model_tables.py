@@ -70,7 +70,7 @@ class ModelTables:
         self._last_pass: int | None = None
 
     def names(self) -> set[str]:
-        """All names of what stays outside DDP, which also spells some with a dot in front."""
+        """Names of the tensors outside DDP, which spells the module's own with a dot too."""
         named = chain(
             self._module.named_parameters(remove_duplicate=False),
             self._module.named_buffers(remove_duplicate=False),

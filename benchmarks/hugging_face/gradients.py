@@ -16,7 +16,7 @@ import transformers
 from torch import Tensor
 from torch.nn import functional as F
 
-from benchmarks.common import describe_machine, print_table
+from benchmarks.common import describe_machine, print_table, spare_peers_page_faults
 from fewmax import samplers
 from fewmax.hf.logits import Logits
 from fewmax.hf.objective import Objective
@@ -90,4 +90,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
+    spare_peers_page_faults()
     main()

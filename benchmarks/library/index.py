@@ -7,6 +7,7 @@ Times are of the CPU, so use one thread. No measured query is one that the index
 """
 
 import argparse
+import functools
 import math
 import statistics
 import time
@@ -21,7 +22,7 @@ from torch.nn import functional as F
 
 import fewmax
 from benchmarks import related
-from benchmarks.common import describe_machine, print_table
+from benchmarks.common import describe_machine, print_table, spare_peers_page_faults
 from benchmarks.library.serving import least_milliseconds
 from fewmax import samplers
 
@@ -57,28 +58,53 @@ def measure(head: fewmax.Head, index: fewmax.Index, hidden: Tensor, contexts: An
 
 
 def beside_faiss(head: fewmax.Head, file: Path, hidden: Tensor) -> None:
-    """IVF-Flat with √V lists, given the bias as a column, and probes enough for the same recall."""
-    vectors = torch.cat([head.weight, head.bias[:, None]], 1).detach().numpy()
-    queries, best = F.pad(hidden, (0, 1), value=1).numpy(), head.topk(hidden, 10)[1].numpy()
-    began, name = time.process_time(), f"IVF{round(len(vectors) ** 0.5)},Flat"
-    peer = faiss.index_factory(vectors.shape[1], name, faiss.METRIC_INNER_PRODUCT)
-    peer.train(vectors)
-    peer.add(vectors)
-    seconds, wanted = time.process_time() - began, fewmax.Index.load(file, head).recall
-    while (
-        recall := (peer.search(queries, 10)[1][..., None] == best[:, None]).sum() / best.size
-    ) < wanted:
-        peer.nprobe = math.ceil(1.3 * peer.nprobe)
-    faiss.write_index(peer, peer_file := str(file.with_suffix(".faiss")))
-    tasks = {
-        "faiss's load": lambda: faiss.read_index(peer_file),
-        "Index.load": lambda: fewmax.Index.load(file, head),
-        "faiss, 100 queries": lambda: [peer.search(query[None], 10) for query in queries[:100]],
-    }
-    print(f"\n{name}: built in {seconds:.1f} s, recall {recall:.3f} at {peer.nprobe} probes\n")
-    print_table(
-        ["", "ms"], [[task, f"{ms:.0f}"] for task, ms in least_milliseconds(tasks, 3).items()]
+    """faiss takes the bias as a column, and its fastest settings that reach the index's recall."""
+    index, best = fewmax.Index.load(file, head), head.topk(hidden, 10)[1].numpy()
+    vectors = F.pad(torch.cat([head.weight, head.bias[:, None]], 1), (0, 1)).detach().numpy()
+    queries, wanted = F.pad(hidden, (0, 2), value=1).numpy(), index.measure_recall(hidden)
+    (size, dim), root = vectors.shape, len(vectors) ** 0.5
+    searches = {"fewmax": lambda: [index.topk(query, 10) for query in hidden]}
+    loads, rows = (
+        {"fewmax": lambda: fewmax.Index.load(file, head)},
+        {"fewmax": ["", f"{wanted:.3f}"]},
     )
+    for name, factors in {
+        f"IVF{root:.0f},Flat": [1],
+        f"IVF{6 * root:.0f},PQ{dim // 2}x4fsr,RFlat": [4, 8, 16, 32],
+    }.items():
+        began = time.process_time()
+        peer = faiss.index_factory(dim, name, faiss.METRIC_INNER_PRODUCT)
+        peer.train(vectors)
+        peer.add(vectors)
+        seconds, path = time.process_time() - began, str(file.with_name(f"{name}.faiss"))
+        faiss.write_index(peer, path)
+        for factor in factors:
+            copy, label = faiss.read_index(path), f"{name}, shortlist {10 * factor}"
+            if factor > 1:
+                copy.k_factor = factor
+            rows[label] = [f"{seconds:.1f}", f"{probe_until(copy, queries, best, wanted):.3f}"]
+            searches[label] = functools.partial(search_one_by_one, copy, queries)
+            loads[label] = functools.partial(faiss.read_index, path)
+    search, load = least_milliseconds(searches, 5), least_milliseconds(loads, 3)
+    print_table(
+        [f"V = {size:,}", "seconds to build", "recall@10", "ms a query", "ms to load"],
+        ([n, *row, f"{search[n] / len(hidden):.3f}", f"{load[n]:.0f}"] for n, row in rows.items()),
+    )
+
+
+def probe_until(peer: Any, queries: Any, best: Any, wanted: float) -> float:
+    """Visit more lists until the recall is reached, or all are visited. Returns the recall."""
+    lists = faiss.extract_index_ivf(peer)
+    while True:
+        recall = (peer.search(queries, 10)[1][..., None] == best[:, None]).sum() / best.size
+        if recall >= wanted or lists.nprobe >= lists.nlist:
+            return recall
+        lists.nprobe = math.ceil((1.05 if recall > wanted - 0.02 else 1.5) * lists.nprobe)
+
+
+def search_one_by_one(peer: Any, queries: Any) -> None:
+    for query in queries:
+        peer.search(query[None], 10)
 
 
 def updates(tables: dict[str, Tensor], tuning: Tensor, hidden: Tensor) -> None:
@@ -104,6 +130,7 @@ def updates(tables: dict[str, Tensor], tuning: Tensor, hidden: Tensor) -> None:
 
 
 if __name__ == "__main__":
+    spare_peers_page_faults()
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("folder", type=Path)

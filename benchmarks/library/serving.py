@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 import fewmax
-from benchmarks.common import print_table, run_parts
+from benchmarks.common import print_table, run_parts, spare_peers_page_faults
 
 V, D = 1_000_000, 64
 
@@ -153,4 +153,5 @@ def onnx() -> None:
 
 
 if __name__ == "__main__":
+    spare_peers_page_faults()
     run_parts(__doc__, [topk, filters, histories, one_query, onnx])

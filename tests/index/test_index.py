@@ -30,7 +30,9 @@ SAMPLES = Path(__file__).parents[1] / "samples"
 @pytest.fixture(autouse=True)
 def _small_tables_get_lists(monkeypatch):
     monkeypatch.setattr(searching, "MIN_CLASSES", 100)
-    monkeypatch.setattr("fewmax.index.queries.MAX_QUERIES", 200)
+    monkeypatch.setattr("fewmax.index.queries.MAX_QUERIES", 300)
+    monkeypatch.setattr(searching, "CLASSES_PER_DEPTH", 4)
+    monkeypatch.setattr("fewmax.index.lists.ALWAYS_SCORED", 8)
     monkeypatch.setattr(searching, "DEPTHS", (10, 20, 64))
 
 
@@ -75,6 +77,75 @@ def test_it_is_tuned_on_the_queries_that_it_is_given():
     low, high = (head.index(hidden, recall=each) for each in (0.5, 0.995))
     assert low.recall < 0.97 < high.recall
     assert low.measure_recall(hidden) == pytest.approx(low.recall, abs=0.05)
+
+
+def head_with_huge_queries():
+    """The queries are very long in a direction in which the rows hardly differ."""
+    head, hidden = clustered_head(bias=False, loss=losses.Softmax())
+    head.weight.data -= 0.99 * head.weight.data.mean(1, keepdim=True)
+    return head, hidden + 30
+
+
+def test_queries_unlike_the_stand_ins_are_answered_exactly(tmp_path):
+    head, hidden = head_with_huge_queries()
+    head.index().save(tmp_path / "index")
+    index = Index.load(tmp_path / "index", head)
+    hidden[::2] -= 30
+    best = head.topk(hidden, 30)[1]
+    for filters in ({}, {"exclude": best}, {"allowed": torch.rand(V) < 0.5}):
+        with pytest.warns(UserWarning, match=r"head\.index\(queries\)"):
+            ids = index.topk(hidden, 10, **filters)[1]
+        exact = head.topk(hidden, 10, **filters)[1]
+        assert ids[1::2].equal(exact[1::2])
+        assert recall(ids[::2], exact[::2]) > 0.9
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("growth", [1.1, 3], ids=["tuned again", "built again"])
+def test_an_update_keeps_the_real_queries(growth, tmp_path):
+    head, hidden = head_with_huge_queries()
+    head.index(hidden).save(tmp_path / "index")
+    index = Index.load(tmp_path / "index", head)
+    head.weight.data *= growth
+    assert "lists" in repr(index.update())
+    assert recall(index.topk(hidden, 10)[1], head.topk(hidden, 10)[1]) > 0.93
+
+
+@pytest.mark.parametrize("name", ["weight", "bias"])
+def test_a_class_far_from_all_others_is_found_when_it_is_the_best(name):
+    head, hidden = clustered_head(loss=losses.Softmax())
+    if name == "weight":
+        head.weight.data[5] *= 8
+    else:
+        head.bias.data[5] += 15
+    is_best = head.topk(hidden, 1)[1] == 5
+    assert is_best.sum() > 20
+    assert (head.index(hidden, recall=0.8).topk(hidden, 1)[1][is_best] == 5).all()
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_zero_query_gets_the_classes_with_the_highest_bias():
+    head, hidden = clustered_head(loss=losses.Softmax())
+    head.bias.data.normal_(std=0.4)
+    ids = head.index(hidden).topk(torch.zeros(D), 8)[1]
+    assert ids.equal(head.bias.topk(8).indices)
+
+
+@pytest.mark.filterwarnings("error")
+def test_the_stand_ins_do_not_depend_on_a_columns_scale():
+    head, hidden = clustered_head(loss=losses.Softmax())
+    head.weight.data[:, 0] *= 30
+    hidden[:, 0] /= 30
+    assert head.index().measure_recall(hidden) > 0.93
+
+
+def test_the_reported_recall_holds_for_new_queries_when_the_given_ones_are_few():
+    dim, centres = 384, torch.randn(30, 384)
+    head = Head(dim, V, loss=losses.Softmax())
+    head.weight.data[:] = (centres[torch.randint(30, (V,))] + 3 * torch.randn(V, dim)) / dim
+    hidden = centres[torch.randint(30, (400,))] + 3 * torch.randn(400, dim)
+    index = head.index(hidden[:150], recall=0.8)
+    assert index.measure_recall(hidden[150:]) == pytest.approx(index.recall, abs=0.05)
 
 
 def test_filters_and_retired_classes():
@@ -309,17 +380,24 @@ def test_damaged_and_foreign_files_are_named(tmp_path):
     ):
         path.write_bytes(content)
         refused("is damaged")
-    for name, wrong in [("members", arrays["members"] + 10**6), ("codes", np.zeros(3, np.uint8))]:
+    for name, wrong in {
+        "members": arrays["members"] + 10**6,
+        "codes": np.zeros(3, np.uint8),
+        "query_map": arrays["query_map"] * np.nan,
+        "queries": np.zeros((100, 1), np.float32),
+    }.items():
         FILE.save(path, settings, arrays | {name: wrong})
         refused("is damaged")
-    FILE.save(path, settings | {"levels": [[10, 0, 88]]}, arrays)
-    refused("is damaged")
+    for level in ([10, 0, 88], [10, 10**9, 88], [10, 4, 10**12], [math.inf, 4, 88]):
+        FILE.save(path, settings | {"levels": [level]}, arrays)
+        refused("is damaged")
     path.write_bytes(sample.with_name("head.safetensors").read_bytes())
     refused("no index")
     dataclasses.replace(FILE, version=FILE.version + 1).save(path, settings, arrays)
     refused("upgrade fewmax")
 
 
+@pytest.mark.filterwarnings("ignore:queries unlike")
 def test_a_small_or_constant_table_is_served():
     head, hidden = Head(D, 50), torch.randn(3, D)
     assert torch.equal(head.index().topk(hidden, 50)[1], head.topk(hidden, 50)[1])
@@ -338,8 +416,8 @@ def test_mistakes_are_named(monkeypatch):
     head.weight.data[8, 0] = math.nan
     with pytest.raises(ValueError, match="class 8 has NaN"):
         head.index()
-    monkeypatch.setattr("faiss.__version__", "1.9.0")
-    with pytest.raises(ImportError, match=r"1\.13 or later"):
+    monkeypatch.setattr("faiss.__version__", "1.15.1")
+    with pytest.raises(ImportError, match=r"1\.16 or later"):
         head.index()
     monkeypatch.setitem(sys.modules, "faiss", None)
     with pytest.raises(ImportError, match=r"fewmax\[index\]"):

@@ -3,6 +3,7 @@
 import functools
 import math
 import os
+import warnings
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +24,7 @@ from fewmax._io.archive import Format
 from fewmax._kernels.cpu.jit import Ints
 from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.reference.scores import PLAIN, without_autocast
-from fewmax.index import lists, queries, shortlist
+from fewmax.index import lists, queries, rows, shortlist
 from fewmax.index.levels import Level, depth_for, level_for
 from fewmax.index.shortlist import NO_FLAGS, Values
 from fewmax.index.watch import ROUNDING, Watch, describe
@@ -34,12 +35,13 @@ FILE = Format(
 MIN_CLASSES = 20_000  # fewer are searched exactly in about the same time
 # A search is tuned to find the best so many classes, and interpolated for numbers in between.
 DEPTHS = (10, 20, 64, 256, 1024)
+CLASSES_PER_DEPTH = 100  # with fewer, the exact search is faster
 MORE_PROBES = 1.15
+NOISE_QUANTILE, NOISE_MARGIN = 0.98, 4  # a query noisier than this is unlike those tuned on
 CAPPED_SLOPES = (0.3, 0.05)  # a softcap flattens high products, and the bias then counts more
 MAX_GATHERED = 1 << 22
 RETUNED_SHARE = 0.05  # updates that have placed this share of the classes tune the search again
 MAX_OUTLIER_SHARE = 0.02  # an update that leaves more builds the index anew
-MASKED_PRODUCTS, MASKED_NATS = 4, 30  # how far a masked class's offset lies below the best ones
 
 
 class Index:
@@ -66,6 +68,7 @@ class Index:
         self._offsets = arrays["offsets"]
         if self._offsets.shape != (size,) or self._offsets.dtype not in (np.float32, np.float64):
             raise ValueError("its offsets have the wrong shape or type")
+        queries.check_stored(arrays, dim)
         self._watch = Watch(settings["head"], torch.from_numpy(self._offsets))
         self._lists = lists.Lists(arrays, dim + 1, size) if "codes" in arrays else None
         self._levels = [
@@ -73,7 +76,9 @@ class Index:
             for depth, probes, length in settings["levels"]
         ]
         if any(
-            not self._lists or min(level) < 1 or level.depth > level.shortlist
+            not self._lists
+            or not 1 <= level.probes <= self._lists.count
+            or not 1 <= level.depth <= level.shortlist <= MAX_GATHERED
             for level in self._levels
         ):
             raise ValueError("its settings are out of range")
@@ -81,6 +86,7 @@ class Index:
         # Version 1 has only `recall`, and its first update is a new build.
         self._wanted_recall = float(settings.get("wanted_recall", min(self.recall, 0.99)))
         self._masked_below = float(settings.get("masked_below", -math.inf))
+        self._most_noise = float(settings.get("most_noise", math.inf))
         self._placed = int(settings.get("placed_since_tuning", 0))
         lists.keep_forks_to_one_thread()
         if tuning is not None:
@@ -95,7 +101,7 @@ class Index:
         try:
             index = cls(head, settings, arrays)
             change = index._watch.change(scores)
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, OverflowError, TypeError, ValueError) as error:
             raise FILE.damaged(path, error) from None
         if change:
             raise InputError(
@@ -105,7 +111,7 @@ class Index:
         return index
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write one file, atomically. It does not hold the head, which `load` needs too."""
+        """Write one file, atomically. It holds the index's real queries, but not the head."""
         FILE.save(Path(path), self._settings, self._arrays)
 
     @torch.no_grad()
@@ -117,7 +123,8 @@ class Index:
         shallower. If the rows have left the range of the old lists, the index is built anew.
 
         Args:
-            queries: real `hidden` vectors, as for `head.index`, on which to tune now.
+            queries: real `hidden` vectors, as for `head.index`, on which to tune now. They
+                replace the earlier ones, which the index keeps.
         """
         vars(self).update(vars(self._updated(queries)))
         return self
@@ -133,7 +140,8 @@ class Index:
         """`(scores, indices)` of about the k best classes, each (..., k), best first.
 
         The scores are exactly `head.score`'s, so they are not normalised. The arguments are those
-        of `Head.topk`. A query that needs more than the 1,024 best is answered exactly.
+        of `Head.topk`. A query is answered exactly if it needs more than the 1,024 best, or if the
+        index's codes are too coarse for it, as they can be for one unlike those it was tuned on.
         """
         scores = self._head.scores_view()
         k, flat = checked_k(k, scores.table.num_classes), scores.flat_queries(hidden)
@@ -183,9 +191,16 @@ class Index:
         longest = len(keys) if len(flat) < 2 else int(np.bincount(examples_of(keys)).max(initial=0))
         level = level_for(self._levels, depth_for(k, left_out.mask, longest), deeper_than)
         if level is None or not flat.shape[0]:
-            exact, best = with_padding(*_exact_topk(flat, scores, k, left_out), scores.ignore_index)
-            return array(exact), array(best)
+            return _exact_search(flat, scores, k, left_out)
         values, ids, is_short = self._best(flat, scores.table, level, k, left_out.mask, keys)
+        if len(unlike := (self._noise(flat, scores.table) > self._most_noise).nonzero()[0]):
+            warnings.warn(
+                "queries unlike those that the index was tuned on are answered exactly, which is "
+                "slow. Build it with real ones: head.index(queries)",
+                stacklevel=3,
+            )
+            rest = left_out.of_examples(unlike)
+            values[unlike], ids[unlike] = _exact_search(flat[unlike], scores, k, rest)
         if is_short:
             short = np.flatnonzero(values[:, -1] == -np.inf)
             rest = left_out.of_examples(short)
@@ -222,6 +237,10 @@ class Index:
         found = shortlist.scored(flat, augmented, table, self._offsets, ids)
         return shortlist.best_of(found, ids, level.depth, k, dropped, keys)
 
+    def _noise(self, flat: Tensor, table: Table) -> Values:
+        assert self._lists is not None
+        return self._lists.noise(queries.augmented(flat, table))
+
     def _values_of(self, flat: Tensor, table: Table, ids: Ints) -> Values:
         """As a search scores them, so that equal rows tie exactly."""
         ids = ids.clip(0, len(self._offsets) - 1)
@@ -237,15 +256,19 @@ class Index:
         return np.where((best > -np.inf) & (values > -np.inf), values, -np.inf)
 
     def _tune(self, hidden: Tensor, scores: Scores) -> None:
-        """Tune on half of the queries, and measure `recall` on the others."""
-        self._levels = list(self._tuned_levels(scores.flat_queries(hidden)[::2], scores))
-        self.recall, self._placed = self.measure_recall(hidden[1::2]), 0
+        flat = scores.flat_queries(hidden)
+        self._levels = list(self._tuned_levels(flat[queries.TUNED], scores))
+        self._most_noise = math.inf
+        self.recall, self._placed = self.measure_recall(hidden[queries.HELD_OUT]), 0
+        noise = np.quantile(self._noise(flat, scores.table), NOISE_QUANTILE)
+        self._settings["most_noise"] = self._most_noise = NOISE_MARGIN * float(noise)
         self._settings.update(levels=self._levels, recall=self.recall, placed_since_tuning=0)
 
     def _tuned_levels(self, flat: Tensor, scores: Scores) -> Iterator[Level]:
         """At each depth, the fewest lists to visit for the recall, with a margin for chance."""
         assert self._lists is not None
-        depths = [depth for depth in DEPTHS if 4 * depth <= (self._offsets > -np.inf).sum()]
+        deepest = (self._offsets > -np.inf).sum() / CLASSES_PER_DEPTH
+        depths = [depth for depth in DEPTHS if depth <= deepest]
         best = self._best_values(flat, scores, max(depths, default=1), Filter())
         before = {level.depth: level.probes for level in self._levels}
         recall, probes, no_keys = self._wanted_recall, 4, np.empty(0, np.int64)
@@ -270,13 +293,16 @@ class Index:
 
     def _updated(self, hidden: Tensor | None) -> "Index":
         head, scores, old = self._head, _whole_scores(self._head), self._settings["head"]
-        table, offsets = scores.table, _offsets(scores)
+        table, offsets = scores.table, rows.offsets_of(scores)
         old_offsets = torch.from_numpy(self._offsets)
         classes = (offsets > self._masked_below).nonzero()[:, 0]
-        can_follow = "centre" in self._arrays and table.weight.shape[1] == old["size"][1]
+        is_as_wide = table.weight.shape[1] == old["size"][1]
+        real = queries.from_arrays(self._arrays, table) if is_as_wide else None
+        if hidden is not None:
+            hidden = real = queries.sampled(scores, hidden)
+        can_follow = is_as_wide and self._arrays.keys() >= lists.UPDATE_ARRAYS
         if not can_follow or len(classes) < MIN_CLASSES:
-            return build_index(head, hidden, self._wanted_recall)
-        hidden = None if hidden is None else queries.sampled(scores, hidden)
+            return build_index(head, real, self._wanted_recall)
         now, shared = describe(table, old_offsets), min(len(offsets), len(old_offsets))
         may_have_moved = torch.ones_like(offsets, dtype=torch.bool)
         if now["weight"] == old["weight"]:
@@ -284,17 +310,17 @@ class Index:
             may_have_moved[:shared] = ~torch.isclose(*both, ROUNDING, ROUNDING)
         has_new_options = now["score options"] != old["score options"]
         may_have_moved |= has_new_options
-        vectors = functools.partial(_vectors, table, offsets)
-        _check_finite(vectors, (may_have_moved & (offsets != -torch.inf)).nonzero()[:, 0])
+        vectors = functools.partial(rows.vectors_of, table, offsets)
+        rows.check_finite(vectors, (may_have_moved & (offsets != -torch.inf)).nonzero()[:, 0])
         with without_autocast(table.weight.device), without_autocast(offsets.device):
             arrays, placed = lists.update(self._arrays, vectors, classes, may_have_moved)
             if len(arrays["outliers"]) > MAX_OUTLIER_SHARE * len(classes):
-                return build_index(head, hidden, self._wanted_recall)
+                return build_index(head, real, self._wanted_recall)
             placed += self._placed
-            if hidden is None and (has_new_options or placed > RETUNED_SHARE * len(classes)):
-                hidden = queries.stand_ins(scores, offsets, classes)
+            if has_new_options or placed > RETUNED_SHARE * len(classes):
+                hidden = queries.stand_ins(scores, offsets, classes) if real is None else real
             settings = {"head": describe(table, offsets), "placed_since_tuning": placed}
-            arrays["offsets"] = offsets.numpy()
+            arrays |= {"offsets": offsets.numpy()} | queries.to_arrays(real)
             return Index(head, self._settings | settings, arrays, hidden)
 
 
@@ -304,50 +330,24 @@ def build_index(head: HasScores, hidden: Tensor | None, recall: float) -> Index:
     if not 0 < recall < 1:
         raise ValueError(f"recall must lie between 0 and 1; got {recall!r}. topk() is exact")
     scores = _whole_scores(head)
-    table, offsets = scores.table, _offsets(scores)
+    table, offsets = scores.table, rows.offsets_of(scores)
     classes = (offsets != -torch.inf).nonzero()[:, 0]
-    _check_finite(vectors := functools.partial(_vectors, table, offsets), classes)
+    rows.check_finite(vectors := functools.partial(rows.vectors_of, table, offsets), classes)
     hidden = None if hidden is None else queries.sampled(scores, hidden)
     settings = {"head": describe(table, offsets), "levels": [], "recall": 1.0}
-    settings["wanted_recall"], arrays = float(recall), {"offsets": offsets.numpy()}
+    settings["wanted_recall"] = float(recall)
+    arrays = {"offsets": offsets.numpy()} | queries.to_arrays(hidden)
     if len(classes) < MIN_CLASSES:
         return Index(head, settings, arrays)
     with without_autocast(table.weight.device), without_autocast(offsets.device):
         hidden = queries.stand_ins(scores, offsets, classes) if hidden is None else hidden
         augmented = torch.from_numpy(queries.augmented(scores.flat_queries(hidden), table))
-        settings["masked_below"] = floor = _masked_below(vectors, classes, offsets, augmented)
+        floor = rows.masked_below(vectors, classes, offsets, augmented, DEPTHS[-1])
+        settings["masked_below"] = floor
         if len(classes := classes[offsets[classes] > floor]) < MIN_CLASSES:
             return Index(head, settings, arrays)
-        return Index(head, settings, arrays | lists.build(vectors, classes, augmented), hidden)
-
-
-def _offsets(scores: Scores) -> Tensor:
-    offsets, retired = scores.offsets().to("cpu", copy=True), scores.table.retired
-    return offsets if retired is None else offsets.masked_fill_(retired.cpu(), -torch.inf)
-
-
-def _vectors(table: Table, offsets: Tensor, ids: Tensor) -> Tensor:
-    rows = (table.transform or PLAIN).rows(table.weight[ids.to(table.weight.device)])
-    return torch.cat([rows.to("cpu", torch.float32), offsets[ids, None].float()], 1)
-
-
-def _check_finite(vectors: lists.VectorsOf, classes: Tensor) -> None:
-    for part in classes.split(lists.SPAN):
-        if len(broken := part[~vectors(part).isfinite().all(1)]):
-            raise ValueError(f"class {int(broken[0])} has NaN or infinity in its weight or bias")
-
-
-def _masked_below(
-    vectors: lists.VectorsOf, classes: Tensor, offsets: Tensor, augmented: Tensor
-) -> float:
-    """An offset so low that no query like `augmented` can bring its class within a search's depth.
-
-    Such a mask would use up the precision of the codes, so only an exact search finds the class.
-    """
-    longest = max(vectors(part)[:, :-1].norm(dim=1).max() for part in classes.split(lists.SPAN))
-    largest_product = longest * (augmented[:, :-1].norm(dim=1) / augmented[:, -1]).max()
-    deepest = offsets.topk(DEPTHS[-1]).values[-1]
-    return float(deepest - MASKED_PRODUCTS * largest_product - MASKED_NATS)
+        arrays |= lists.build(vectors, classes, offsets, augmented[queries.FITTED])
+        return Index(head, settings, arrays, hidden)
 
 
 def _hits(found: Values, best: Values) -> Ints:
@@ -365,6 +365,11 @@ def _whole_scores(head: HasScores) -> Scores:
     if (scores := head.scores_view()).table.whole() is None:
         raise TypeError("an index needs the whole table; load this head's checkpoint into a Head")
     return scores
+
+
+def _exact_search(flat: Tensor, scores: Scores, k: int, left_out: Filter) -> tuple[Values, Ints]:
+    values, ids = with_padding(*_exact_topk(flat, scores, k, left_out), scores.ignore_index)
+    return array(values), array(ids)
 
 
 @torch.no_grad()

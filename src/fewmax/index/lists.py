@@ -3,8 +3,8 @@
 A class is the vector [row, offset] and a query is [hidden, 1]. Both go through one linear map that
 keeps their products and whitens the queries, so that an error costs the same in any direction.
 
-A stock "IVF,PQx4fsr,RFlat" index is as fast on 100,000 classes. On the 689,517 of docs/serving.md
-its search takes three times as long for the same recall, and it keeps a copy of the table.
+A stock "IVF,PQx4fsr,RFlat" index can be faster on 100,000 classes. On the 689,517 of
+docs/serving.md it is slower for the same recall, and it keeps a copy of the table.
 """
 
 import functools
@@ -22,19 +22,25 @@ from torch.nn import functional as F
 
 from fewmax._app.arrays import Arrays
 from fewmax._kernels.cpu.block_scores import block_scores
-from fewmax._kernels.cpu.jit import Floats, Ints
+from fewmax._kernels.cpu.jit import Floats, Ints, serial
+from fewmax._kernels.cpu.vector import dot
 
 LISTS_PER_ROOT, POINTS_PER_LIST, ROUNDS = 6, 36, 6
 CODE_POINTS, SPAN = 1 << 14, 1 << 16
 # A class's reach is its mean score plus this many standard deviations. Long rows with a high bias
 # are among the best for queries far from them, so those with the most reach are in more lists.
 DEVIATIONS, SPILLED_SHARES = 4.0, (0.7, 0.35, 0.12)
+# Every search scores so many classes with the most reach, which the codes would clip, and as many
+# with the highest offsets, which are the best for a short query.
+ALWAYS_SCORED = 100
 EXPLAINED = 0.7  # of a vector's part along one centroid, taken away to choose its next
 # A class is placed anew once its code's squared error is this many times that of a new code.
 STALE_ERROR = 1.5
 GRID = np.linspace(-2.5, 2.5, 16, dtype=np.float32)  # the best even one for a standard normal
 SPARE_LISTS = 1.5  # so many times the lists to visit are found on that grid, and scored again
 QUERY_BY_QUERY = 11  # faiss's default sorts a batch by list, which costs one query a seventh more
+
+UPDATE_ARRAYS = {"centre", "mean_query", "spill_reaches", "largest_error", "outliers"}
 
 VectorsOf = Callable[[Tensor], Tensor]
 Entries = tuple[Ints, Ints, NDArray[np.uint8]]  # lists, classes and codes
@@ -47,10 +53,10 @@ def load_faiss() -> Any:
         raise ImportError(
             "an index needs the faiss-cpu package: pip install 'fewmax[index]'"
         ) from None
-    if tuple(map(int, faiss.__version__.split(".")[:2])) < (1, 13):
-        raise ImportError(  # given nprobe with a call, it scans the wrong lists
-            f"an index needs faiss 1.13 or later, and this is {faiss.__version__}: "
-            "pip install 'faiss-cpu>=1.13'"
+    if tuple(map(int, faiss.__version__.split(".")[:2])) < (1, 16):
+        raise ImportError(  # it scans the wrong lists for rows of over 1,024 numbers
+            f"an index needs faiss 1.16 or later, and this is {faiss.__version__}: "
+            "pip install 'faiss-cpu>=1.16'"
         )
     return faiss
 
@@ -67,7 +73,7 @@ def keep_forks_to_one_thread() -> None:
         os.register_at_fork(after_in_child=in_child)
 
 
-def build(vectors: VectorsOf, classes: Tensor, queries: Tensor) -> Arrays:
+def build(vectors: VectorsOf, classes: Tensor, offsets: Tensor, queries: Tensor) -> Arrays:
     """The arrays of `Lists`. `vectors` gives those of some of `classes`."""
     faiss, generator = load_faiss(), torch.Generator().manual_seed(0)
 
@@ -84,6 +90,7 @@ def build(vectors: VectorsOf, classes: Tensor, queries: Tensor) -> Arrays:
     reach = torch.cat([_reach(mapped(part), mean_query) for part in classes.split(SPAN)])
     reach, order = reach.sort(descending=True)
     classes = classes[order]
+    highest = classes[offsets[classes].topk(ALWAYS_SCORED).indices]
     count, dim = math.ceil(LISTS_PER_ROOT * math.sqrt(len(classes))), forward.shape[1]
     sample = mapped(some(classes[: max(count, len(classes) // 2)], POINTS_PER_LIST * count))
     directions = F.normalize(sample[:count])
@@ -107,7 +114,7 @@ def build(vectors: VectorsOf, classes: Tensor, queries: Tensor) -> Arrays:
         "mean_query": mean_query.numpy(),
         "spill_reaches": reach[[int(share * len(reach)) for share in SPILLED_SHARES]].numpy(),
         "largest_error": 2 * np.quantile(errors, [0.999]).astype(np.float32),
-        "outliers": np.empty(0, np.int64),
+        "outliers": np.union1d(classes[:ALWAYS_SCORED].numpy(), highest.numpy()),
     }
     return arrays | _joined(list(_Coder(arrays, vectors).place(classes)), count)
 
@@ -138,7 +145,8 @@ def update(
     stays = is_wanted & has_good_code & ~is_stale
     new, kept = torch.from_numpy(np.flatnonzero(is_wanted & ~stays)), stays[members]
     entries = [(lists[kept], members[kept], codes[kept]), *coder.place(new)]
-    outliers = np.concatenate([arrays["outliers"][stays[arrays["outliers"]]], *coder.outliers])
+    old_outliers = arrays["outliers"][is_wanted[arrays["outliers"]]]
+    outliers = np.unique(np.concatenate([old_outliers, *coder.outliers]))
     return arrays | _joined(entries, len(sizes)) | {"outliers": outliers}, len(new)
 
 
@@ -204,9 +212,10 @@ def _whitening(queries: Tensor, generator: torch.Generator) -> tuple[Tensor, Ten
     """The maps for classes and for queries. A rotation spreads the bias over all the codes."""
     count, dim = queries.shape
     moments = queries.double().T @ queries.double() / count
-    # Few queries say little of the directions that they miss.
-    typical, weight = moments.diagonal()[:-1].mean().clamp(min=1e-12), 0.05 + dim / (dim + count)
-    moments.diagonal()[:-1] += weight * typical
+    # Few queries say little of the directions that they miss. A median ignores huge dimensions.
+    squares = moments.diagonal()[:-1]
+    typical = queries[:, :-1].var(0).median().clamp(min=1e-4 * squares.mean() + 1e-12)
+    squares += (0.05 + dim / (dim + count)) * typical
     values, axes = torch.linalg.eigh(moments)
     even = dim + dim % 2
     random = torch.randn(even, even, generator=generator, dtype=torch.float64, device="cpu")
@@ -245,7 +254,7 @@ class Lists:
             "list_sizes": ("int64", self.count),
             "members": ("int64", sum(sizes.tolist())),
             "codes": ("uint8", len(members), (even + 2) // 4),
-            # Version 1 lacks these, which only `update` needs.
+            # Version 1 lacks these.
             "centre": ("float32", dim),
             "mean_query": ("float32", even),
             "spill_reaches": ("float32", len(SPILLED_SHARES)),
@@ -254,6 +263,8 @@ class Lists:
         }.items():
             if name in arrays and (arrays[name].dtype, *arrays[name].shape) != (dtype, *shape):
                 raise ValueError(f"its {name} have the wrong shape or type")
+            if name in arrays and dtype == "float32" and not np.isfinite(arrays[name]).all():
+                raise ValueError(f"its {name} are not finite")
         in_range = (
             0 <= ids.min() <= ids.max() < num_classes
             for ids in (members, self.outliers)
@@ -263,6 +274,7 @@ class Lists:
             raise ValueError("its lists are out of range")
 
         centroids, codebook = arrays["centroids"], arrays["codebook"]
+        self._moments = centroids.T @ centroids / np.float32(self.count)
         rough = faiss.IndexPQFastScan(even, even, 4, faiss.METRIC_INNER_PRODUCT)
         grids = centroids.mean(0)[:, None] + centroids.std(0)[:, None] * GRID
         faiss.copy_array_to_vector(grids.ravel(), rough.pq.centroids)
@@ -288,6 +300,22 @@ class Lists:
         if not np.isfinite(queries).all():
             queries = np.nan_to_num(queries, posinf=0, neginf=0)
         return self._index.search(queries, size, params=_visiting(probes))[1]
+
+    def noise(self, queries: NDArray[np.float32]) -> Floats:
+        """For each query, the variance that coding adds to scores against their own, to a factor.
+
+        Codes err alike in all directions, so it is large for a query that is long in a direction
+        in which the classes hardly differ, unless the map was fitted to such queries.
+        """
+        mapped, ratios = queries @ self._map, np.empty(len(queries), np.float32)
+        _norms_over_spreads(mapped, mapped @ self._moments, ratios)
+        return ratios
+
+
+@serial
+def _norms_over_spreads(queries: Floats, products: Floats, ratios: Floats) -> None:
+    for n in range(len(queries)):
+        ratios[n] = dot(queries[n], queries[n]) / max(dot(queries[n], products[n]), 1e-30)
 
 
 @functools.lru_cache(64)

@@ -5,6 +5,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from fewmax._app.arrays import Arrays
 from fewmax._core.scores import Scores
 from fewmax._core.tables import Table
 from fewmax._kernels.cpu.jit import Floats
@@ -12,7 +13,9 @@ from fewmax._kernels.cpu.threads import array
 from fewmax._kernels.reference.scores import PLAIN, widen
 from fewmax.index.lists import SPAN
 
-MIN_QUERIES, MAX_QUERIES = 100, 1024
+MIN_QUERIES, MAX_QUERIES = 100, 1536
+# Recall is too high for the queries that the lists were fitted to, so each job has its own.
+FITTED, TUNED, HELD_OUT = (slice(start, None, 3) for start in range(3))
 
 
 def augmented(flat: Tensor, table: Table, slope: float = 1.0) -> Floats:
@@ -34,6 +37,24 @@ def sampled(scores: Scores, hidden: Tensor) -> Tensor:
     return hidden.reshape(count, -1)[order[:MAX_QUERIES]]
 
 
+def to_arrays(hidden: Tensor | None) -> Arrays:
+    """Real queries stay with the index, so that an update is not tuned on stand-ins."""
+    return {} if hidden is None else {"queries": widen(hidden.detach()).cpu().numpy()}
+
+
+def check_stored(arrays: Arrays, dim: int) -> None:
+    if (kept := arrays.get("queries")) is not None and (
+        kept.shape[1:] != (dim,) or len(kept) < MIN_QUERIES or not np.isfinite(kept).all()
+    ):
+        raise ValueError("its queries have the wrong shape, or are not finite")
+
+
+def from_arrays(arrays: Arrays, table: Table) -> Tensor | None:
+    if "queries" not in arrays:
+        return None
+    return widen(torch.tensor(arrays["queries"], device=table.weight.device))
+
+
 def stand_ins(scores: Scores, offsets: Tensor, classes: Tensor) -> Tensor:
     """Queries near a row, whose products spread by 1.5 to 4 nats, as trained models' do."""
     table, generator = scores.table, torch.Generator().manual_seed(0)
@@ -42,8 +63,11 @@ def stand_ins(scores: Scores, offsets: Tensor, classes: Tensor) -> Tensor:
     pool = classes[torch.randint(len(classes), (SPAN,), generator=generator, device="cpu")]
     rows = widen(table.weight[pool.to(table.weight.device)]).cpu()
     rows, popularity = rows - rows.mean(0), offsets[pool].softmax(0)
+    # A model with longer columns and shorter queries is the same, so it gets the same scores here.
+    units = rows.std(0).clamp(min=1e-3 * rows.std() + 1e-12)
+    rows = rows / units
     near = rows[popularity.multinomial(MAX_QUERIES, replacement=True, generator=generator)]
     hidden = F.normalize(near) + 0.5 * F.normalize(rows[:MAX_QUERIES])
     spreads = abs(float(scale)) * (hidden @ rows[-4096:].T).std(1, keepdim=True)
     wanted = torch.empty_like(spreads).uniform_(1.5, 4, generator=generator)
-    return (hidden * wanted / spreads.clamp(min=1e-6)).to(table.weight.device)
+    return (hidden / units * wanted / spreads.clamp(min=1e-6)).to(table.weight.device)

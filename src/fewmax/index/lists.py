@@ -315,7 +315,7 @@ class Lists:
 @serial
 def _norms_over_spreads(queries: Floats, products: Floats, ratios: Floats) -> None:
     for n in range(len(queries)):
-        ratios[n] = dot(queries[n], queries[n]) / max(dot(queries[n], products[n]), 1e-30)
+        ratios[n] = dot(queries[n], queries[n]) / (abs(dot(queries[n], products[n])) + 1e-30)
 
 
 @functools.lru_cache(64)

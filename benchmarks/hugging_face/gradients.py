@@ -43,7 +43,7 @@ def compare(runs: list[tuple[float, Tensor, float]], loss: float, exact: Tensor)
     losses, grads, seconds = zip(*runs, strict=True)
     scaled = (torch.stack(grads) - exact) / exact.norm()
     squared_error = scaled.square().sum() / len(runs)
-    variance = scaled.var(0).sum() if len(runs) > 1 else 0
+    variance = scaled.var(0).sum()
     return [
         f"{sum(losses) / len(runs) - loss:+.4f}",
         f"{squared_error.sqrt():.3f}",
@@ -78,13 +78,11 @@ def main() -> None:
         "counts=": Objective(SHARED, samplers.Unigram(counts, SHARED)),
     }
     rows = []
-    for dtype, others in ((torch.float32, shared), (torch.bfloat16, {"unpatched": None})):
+    for dtype, others in ((torch.float32, shared), (torch.bfloat16, {})):
         inputs = (hidden.to(dtype), weight.to(dtype), labels)
         exact = measure(None, inputs[0].float(), inputs[1].float(), labels)
-        if dtype == torch.float32:
-            rows.append([dtype, "unpatched", *compare([exact], *exact[:2])])
-        for name, objective in ({"default": Objective()} | others).items():
-            runs = [measure(objective, *inputs) for _ in range(DRAWS if objective else 1)]
+        for name, objective in ({"unpatched": None, "default": Objective()} | others).items():
+            runs = [measure(objective, *inputs) for _ in range(DRAWS)]
             rows.append([dtype, name, *compare(runs, *exact[:2])])
     print_table(["type", "patch", "loss − exact", "error", "bias", "ms"], rows)
 

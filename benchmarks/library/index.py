@@ -99,7 +99,8 @@ def probe_until(peer: Any, queries: Any, best: Any, wanted: float) -> float:
         recall = (peer.search(queries, 10)[1][..., None] == best[:, None]).sum() / best.size
         if recall >= wanted or lists.nprobe >= lists.nlist:
             return recall
-        lists.nprobe = math.ceil((1.05 if recall > wanted - 0.02 else 1.5) * lists.nprobe)
+        factor = 1.05 if recall > wanted - 0.02 else 1.5
+        lists.nprobe = min(math.ceil(factor * lists.nprobe), lists.nlist)
 
 
 def search_one_by_one(peer: Any, queries: Any) -> None:

@@ -334,13 +334,14 @@ def sample_head():
     return head
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", ["1", "2", "2-queries"])
 def test_a_stored_index_opens_is_saved_as_it_was_and_is_updated(version, tmp_path):
     folder, head = SAMPLES / f"index-format-{version}", sample_head()
     expected = json.loads((folder / "expected.json").read_text())
     Index.load(folder / "index", head).save(tmp_path / "index")
     index, hidden = Index.load(tmp_path / "index", head), torch.tensor(expected["hidden"])
     assert repr(index) == expected["repr"]
+    assert FILE.read(tmp_path / "index")[1].keys() == FILE.read(folder / "index")[1].keys()
     assert index.topk(hidden, 3)[1].tolist() == expected["indices"]
     assert [path.name for path in tmp_path.iterdir()] == ["index"]
     head.bias.data[7] = 50
@@ -398,12 +399,13 @@ def test_damaged_and_foreign_files_are_named(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:queries unlike")
-def test_a_small_or_constant_table_is_served():
+def test_a_small_or_constant_table_is_served(tmp_path):
     head, hidden = Head(D, 50), torch.randn(3, D)
     assert torch.equal(head.index().topk(hidden, 50)[1], head.topk(hidden, 50)[1])
     head = Head(D, 300)
     head.weight.data.zero_()
-    scores, ids = head.index().topk(hidden, 5)
+    head.index().save(tmp_path / "index")
+    scores, ids = Index.load(tmp_path / "index", head).topk(hidden, 5)
     assert_near(scores, head.score(hidden, ids))
 
 
